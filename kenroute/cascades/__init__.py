@@ -1,0 +1,1 @@
+"""The route loop, its drivers, budgets and cost accounting."""

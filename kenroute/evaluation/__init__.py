@@ -1,0 +1,1 @@
+"""From a user's questions to a policy: record, calibrate, sweep."""

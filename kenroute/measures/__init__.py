@@ -1,0 +1,1 @@
+"""Running models to obtain the evidence that signals read."""

@@ -1,0 +1,1 @@
+"""The local engine, and the HTTP and LangChain back ends."""

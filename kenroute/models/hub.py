@@ -1,0 +1,56 @@
+"""Finding a model's files: a folder, the local cache, or else a download."""
+
+import json
+from pathlib import Path
+
+from kenroute.errors import ModelError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The folder that holds the model. A whole cached copy is used without touching the network."""
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).is_absolute():
+        raise ModelError(f"the model folder {name} does not exist; correct the path")
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(cached, str) and _whole(Path(cached).parent, weights):
+            return Path(cached).parent
+        patterns = _SMALL_FILES + _WEIGHTS * weights
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+    except Exception as error:  # the hub raises its own, httpx2's and the system's errors
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise ModelError(
+            f"cannot fetch model '{name}': {str(error).strip().splitlines()[0] if str(error) else repr(error)}. "
+            "Check its name and revision, the network and, for a gated model, HF_TOKEN",
+            retryable=status not in (401, 403, 404) and not isinstance(error, ValueError),
+        ) from error
+    if not _whole(folder, weights):
+        raise ModelError(
+            f"model '{name}' has no whole set of safetensors weights and tokenizer files in {folder}. "
+            "If its download was cut, go online and run again"
+        )
+    return folder
+
+
+def commit_of(folder: Path) -> str | None:
+    """The revision of a fetched model, or None for a folder of the user's own."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+    return [folder / "model.safetensors"]
+
+
+def _whole(folder: Path, weights: bool) -> bool:
+    vocabulary = any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.txt", "*.model"))
+    needed = [folder / "config.json", folder / "tokenizer_config.json", *(weight_files(folder) if weights else ())]
+    return vocabulary and all(path.exists() for path in needed)

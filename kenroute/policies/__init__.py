@@ -1,0 +1,1 @@
+"""The policy schema and its conditions. Imports no torch."""

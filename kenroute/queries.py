@@ -1,0 +1,239 @@
+"""A caller's input, checked and put in one form."""
+
+import json
+import math
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from kenroute.errors import Cancelled, DeadlineError, InputError, suggest
+from kenroute.records import Passage, ToolCall
+
+MAX_CHARACTERS = 2_000_000
+MAX_MESSAGES = 10_000
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "human": "user", "ai": "assistant"}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    text: str
+    media: tuple[Mapping[str, Any], ...] = ()  # content parts other than text, in OpenAI's form
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def to_openai(self) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": self.role, "content": self.text}
+        if self.media:
+            message["content"] = [{"type": "text", "text": self.text}] * bool(self.text) + list(self.media)
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        if self.tool_call_id:
+            message["tool_call_id"] = self.tool_call_id
+        if self.name:
+            message["name"] = self.name
+        return message
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The caller's generation settings. None leaves the choice to the policy."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    stop: tuple[str, ...] = ()
+    tools: tuple[Mapping[str, Any], ...] = ()  # in OpenAI's form, like the next three
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Query:
+    messages: tuple[Message, ...]
+    settings: Settings = Settings()
+    documents: tuple[Passage, ...] | None = None  # passages that the caller has already retrieved
+
+    @property
+    def turn(self) -> int:
+        """The index of the last human request, which is what gets routed."""
+        return max(i for i, message in enumerate(self.messages) if message.role == "user")
+
+    @property
+    def question(self) -> str:
+        return self.messages[self.turn].text
+
+    @property
+    def history(self) -> tuple[Message, ...]:
+        """What the human and the assistant said before the question, as text."""
+        earlier = self.messages[: self.turn]
+        return tuple(Message(m.role, m.text) for m in earlier if m.role in ("user", "assistant") and m.text)
+
+
+@dataclass(frozen=True)
+class Call:
+    """The handles of one request, which any thread may use."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    deadline: float = math.inf  # on the time.monotonic clock
+    cancel: threading.Event = field(default_factory=threading.Event)
+    on_text: Callable[[str], None] | None = None  # receives text once it is safe to show
+
+    def remaining(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def check(self) -> None:
+        """Raise if the work is no longer wanted."""
+        if self.cancel.is_set():
+            raise Cancelled("the request was cancelled")
+        if self.remaining() <= 0:
+            raise DeadlineError("the request's deadline passed; raise limits.deadline_seconds", retryable=True)
+
+
+def parse_query(query: object, documents: object = None, **settings: Any) -> Query:
+    """Read a string, OpenAI-style messages, (role, text) pairs or LangChain messages."""
+    if isinstance(query, Query):
+        return query
+    if isinstance(query, str):
+        query = [{"role": "user", "content": query}]
+    if not isinstance(query, list | tuple):
+        raise InputError(f"a query is a string or a list of chat messages, not {type(query).__name__}")
+    if len(query) > MAX_MESSAGES:
+        raise InputError(f"the query has {len(query):,} messages; the limit is {MAX_MESSAGES:,}")
+    messages = tuple(_message(raw) for raw in query)
+    passages = None if documents is None else parse_documents(documents)
+    size = sum(len(m.text) for m in messages) + sum(len(p.text) for p in passages or ())
+    if size > MAX_CHARACTERS:
+        raise InputError(f"the query has {size:,} characters; the limit is {MAX_CHARACTERS:,}. Index long documents")
+    asked = [message for message in messages if message.role == "user"]
+    if not asked:
+        raise InputError("the query has no user message; add one")
+    if not asked[-1].text.strip(" \t\r\n\u200b\ufeff").strip() and not asked[-1].media:
+        raise InputError("the query is empty; give a question")
+    return Query(messages, parse_settings(settings), passages)
+
+
+def parse_documents(documents: object) -> tuple[Passage, ...]:
+    """Read strings, {"text": ...} mappings, passages or LangChain documents."""
+    if not isinstance(documents, list | tuple):
+        raise InputError(f"documents is a list of passages, not {type(documents).__name__}; wrap it in a list")
+    passages = []
+    for number, raw in enumerate(documents, 1):
+        if isinstance(raw, Passage):
+            raw = vars(raw)
+        elif isinstance(raw, str):
+            raw = {"text": raw}
+        elif hasattr(raw, "page_content"):
+            raw = {**raw.metadata, "text": raw.page_content, "id": raw.id or raw.metadata.get("id")}
+        if not isinstance(raw, Mapping) or not isinstance(raw.get("text"), str):
+            raise InputError(f"document {number} has no text; give a string, a mapping with 'text' or a Document")
+        if raw["text"].strip():
+            page = raw.get("page")
+            passages.append(
+                Passage(
+                    text=_whole(raw["text"]),
+                    source=_whole(str(raw.get("source") or f"document {number}")),
+                    id=_whole(str(raw.get("id") or "")),
+                    title=_whole(str(raw.get("title") or "")),
+                    page=page if isinstance(page, int) else None,
+                )
+            )
+    return tuple(passages)
+
+
+_RANGES = {
+    "max_tokens": (int, 1, 1_000_000),
+    "seed": (int, -(2**63), 2**63),
+    "temperature": (int | float, 0, 100),
+    "top_p": (int | float, 0, 1),
+    "frequency_penalty": (int | float, -2, 2),
+    "presence_penalty": (int | float, -2, 2),
+}
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    known = [f.name for f in fields(Settings)]
+    for name in given:
+        if name not in known:
+            raise InputError(f"unknown setting '{name}'; {suggest(name, known)}")
+    values = {name: value for name, value in given.items() if value is not None}
+    for name, (kind, low, high) in _RANGES.items():
+        value: Any = values.get(name, low)
+        if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+            raise InputError(f"{name} is {value!r}; give a {'whole ' * (kind is int)}number from {low} to {high}")
+    stop = values.get("stop", ())
+    stop = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stop, list | tuple) or not all(isinstance(word, str) and word for word in stop):
+        raise InputError(f"stop is {stop!r}; give a non-empty string or a list of them")
+    tools = values.get("tools", ())
+    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise InputError("tools must be a list of tool definitions in OpenAI's form")
+    if not isinstance(values.get("response_format", {}), Mapping):
+        raise InputError("response_format must be a mapping such as {'type': 'json_object'}")
+    if values.get("response_format", {}).get("type") == "text":
+        del values["response_format"]
+    return Settings(**{**values, "stop": tuple(stop), "tools": tuple(tools)})
+
+
+def _whole(text: str) -> str:
+    """Join split surrogate pairs and mark lone halves with U+FFFD, since tokenizers reject them."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _message(raw: Any) -> Message:
+    if isinstance(raw, Message):
+        return raw
+    if hasattr(raw, "content_blocks"):
+        from langchain_core.messages import convert_to_openai_messages
+
+        raw = convert_to_openai_messages(raw)
+    if isinstance(raw, tuple) and len(raw) == 2:
+        raw = {"role": raw[0], "content": raw[1]}
+    if not isinstance(raw, Mapping):
+        raise InputError(f"a message is a mapping with 'role' and 'content', not {type(raw).__name__}")
+    role = str(raw.get("role"))
+    if role not in _ROLES:
+        raise InputError(f"unknown message role '{role[:40]}'; {suggest(role[:40], _ROLES)}")
+    text, media = _content(raw.get("content"))
+    try:
+        calls = tuple(_tool_call(call) for call in raw.get("tool_calls") or ())
+    except (KeyError, TypeError, AttributeError):
+        raise InputError("a tool call needs 'id' and 'function': {'name', 'arguments'}") from None
+    return Message(_ROLES[role], _whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"))
+
+
+def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...]]:
+    if content is None or isinstance(content, str):
+        return content or "", ()
+    if not isinstance(content, Sequence):
+        raise InputError(f"a message's content is a string or a list of parts, not {type(content).__name__}")
+    texts, media = [], []
+    for part in content:
+        part = {"type": "text", "text": part} if isinstance(part, str) else part
+        if not isinstance(part, Mapping) or "type" not in part:
+            raise InputError("a content part is a string or a mapping with 'type'")
+        if part["type"] not in ("text", "input_text"):
+            media.append(part)
+        elif isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        else:
+            raise InputError("a text part needs a string under 'text'")
+    return "\n".join(texts), tuple(media)
+
+
+def _tool_call(call: Mapping[str, Any]) -> ToolCall:
+    arguments = call["function"].get("arguments") or "{}"
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return ToolCall(str(call["id"]), str(call["function"]["name"]), text)

@@ -1,0 +1,88 @@
+"""The frozen records that pass between layers and reach the caller."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Action = Literal["answer", "retrieve", "escalate", "abstain"]
+Outcome = Literal["skipped", "rejected", "failed", "accepted"]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a document. `score` is its cosine with the query."""
+
+    text: str
+    source: str = ""  # the file, or the caller's name for the document
+    id: str = ""
+    title: str = ""
+    page: int | None = None  # from 1, in a PDF
+    score: float = 0.0
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, as the model wrote it
+
+
+@dataclass(frozen=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`parts` splits the total by unit of work: the probe, retrieval, each draft, each check."""
+
+    total: float
+    unit: str
+    seconds: float
+    parts: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What became of one route."""
+
+    route: str
+    outcome: Outcome
+    reason: str
+    signals: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """The route that a query takes, and why. `route` is None on abstention."""
+
+    action: Action
+    route: str | None
+    signals: Mapping[str, float]
+    steps: tuple[Step, ...]
+    warnings: tuple[str, ...]
+    cost: Cost
+    request_id: str = ""
+    policy_hash: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record as plain JSON values."""
+        return json.loads(json.dumps(asdict(self)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Decision):
+    """An answer, or the abstention message. `verified` is None where the route has no `verify`."""
+
+    answer: str
+    verified: bool | None
+    sources: tuple[Passage, ...] = ()
+    finish_reason: str = "stop"  # or length, tool_calls, content_filter
+    tool_calls: tuple[ToolCall, ...] = ()
+    model: str | None = None
+    usage: Usage = Usage()  # of every draft, the rejected ones too

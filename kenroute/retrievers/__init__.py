@@ -1,0 +1,1 @@
+"""Reading documents, chunking, embedding and FAISS."""

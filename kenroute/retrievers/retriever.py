@@ -1,0 +1,25 @@
+"""What the route loop asks of a retriever."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kenroute.records import Passage
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@dataclass(frozen=True)
+class Hits:
+    passages: tuple[Passage, ...]  # each with its cosine; may be empty
+    tflop: float = 0.0  # 2 x the embedder's parameters x the tokens that it read for this query
+    warnings: tuple[str, ...] = ()
+
+
+class Retriever(Protocol):
+    """Safe to call from many threads. Raises KenrouteError when it fails."""
+
+    def search(self, texts: Sequence[str], top_k: int) -> list[Hits]: ...
+
+    def load(self) -> None:
+        """Do now what the first search would do."""

@@ -1,0 +1,1 @@
+"""Router and ChatRouter: load a policy, wire the parts, decide and ask."""

@@ -1,0 +1,1 @@
+"""One file per method: arrays in, a number out. Imports no torch."""
