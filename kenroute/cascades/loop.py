@@ -1,0 +1,205 @@
+"""The route loop. It does no I/O: it yields what it needs next, and a driver supplies it."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from kenroute.cascades.needs import Admit, Answer, Draft, Need, Read, Reading
+from kenroute.cascades.plan import ASSESSMENT, QUERY_TOKENS, Plan
+from kenroute.errors import Cancelled, DeadlineError, KenrouteError, TooLong, Unsupported
+from kenroute.policies.conditions import Condition
+from kenroute.policies.schema import Route
+from kenroute.records import Outcome, Step, Usage
+from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.signal import Key, Signal, Value
+
+T = TypeVar("T")
+Asking = Generator[Need, Any, T]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A condition that did not hold, with the error if a signal could not be computed."""
+
+    reason: str
+    error: KenrouteError | None = None
+
+
+class Walk:
+    """One query's way down the routes. Run `go` to its end, then read the attributes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.route: Route | None = None  # the route that was taken; None on abstention or error
+        self.draft: Draft | None = None
+        self.verified: bool | None = None
+        self.error: KenrouteError | None = None
+        self.steps: list[Step] = []
+        self.work: dict[str, float] = {}
+        self.usage = Usage()
+        self.warnings: list[str] = []
+        self.caveats: list[str] = []  # from the profile; any of them voids a certificate
+        self._values: dict[Key, Value | KenrouteError] = {}
+        self._refusals: dict[str, Unsupported | None] = {}
+        self._errors: list[KenrouteError | None] = []  # by step
+        self._seen: dict[str, float] = {}  # the signals of the step under way
+
+    @property
+    def cost(self) -> float:
+        return sum(self.work.values())
+
+    @property
+    def signals(self) -> dict[str, float]:
+        """The query's signals, and those of the route that was taken."""
+        of_query = {
+            key.name: value
+            for key, value in self._values.items()
+            if isinstance(value, float)
+            and (key in self.plan.named or key in ASSESSMENT)
+            and (key.scope is None or key.name == "retrieval_score")
+        }
+        return of_query | (dict(self.steps[-1].signals) if self.route else {})
+
+    def go(self, *, decide_only: bool = False) -> Asking[None]:
+        for route in self.plan.policy.routes:
+            self._seen = {}
+            if (yield from self._try(route, decide_only)):
+                self.route = route
+                return
+            if self.error:
+                return
+        self.error = self._why_not_abstain()
+
+    def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
+        if refusal := (yield from self._admit(route)):
+            return self._step(route, "skipped", Verdict(str(refusal), refusal))
+        if verdict := (yield from self._test(route.when, route)):
+            return self._step(route, "skipped", verdict)
+        if decide_only:
+            return self._step(route, "accepted", Verdict("`when` holds" if route.when else "it has no `when`"))
+
+        draft: Draft = yield Answer(route.name)
+        self.work |= draft.work
+        self.usage += draft.usage
+        if draft.error:
+            if draft.released:
+                self.error = draft.error
+            return self._step(route, "skipped", Verdict(str(draft.error), draft.error))
+
+        reason = "it calls a tool" if draft.tool_calls else "`verify` holds" if route.verify else "it has no `verify`"
+        if route.verify and not draft.tool_calls:
+            if not draft.text.strip():
+                return self._step(route, "rejected", Verdict("the answer is empty"))
+            yield from self._fetch(self.plan.captured(route.name))
+            self._report(self.plan.captured(route.name))
+            if verdict := (yield from self._test(route.verify, route)):
+                return self._step(route, "rejected", verdict)
+            self.verified = True
+        self.draft = draft
+        self.warnings += draft.warnings
+        return self._step(route, "accepted", Verdict(reason))
+
+    def _step(self, route: Route, outcome: Outcome, verdict: Verdict) -> bool:
+        if verdict.error and not isinstance(verdict.error, Unsupported):
+            outcome = "failed"
+        if isinstance(verdict.error, Cancelled | DeadlineError):
+            self.error = verdict.error
+        self.steps.append(Step(route.name, outcome, verdict.reason, self._seen))
+        self._errors.append(verdict.error)
+        return outcome == "accepted"
+
+    def _why_not_abstain(self) -> KenrouteError | None:
+        """Abstaining is for a query that was judged. An outage, or a query that no route can take, is an error."""
+        story = "; ".join(f"{step.route} {step.outcome}: {step.reason}" for step in self.steps)
+        failures = [error for error in self._errors if error and not isinstance(error, Unsupported)]
+        if failures:
+            last = next((error for error in reversed(failures) if error.retryable), failures[-1])
+            advice = "Retrying may help." if last.retryable else "Retrying will not help."
+            message = f"no route gave an answer ({story}). {advice}"
+            return type(last)(message, retryable=last.retryable, retry_after=last.retry_after)
+        if all(self._errors):
+            kind = TooLong if any(isinstance(error, TooLong) for error in self._errors) else Unsupported
+            return kind(f"no route can take this query ({story})")
+        return None
+
+    def _admit(self, route: Route) -> Asking[Unsupported | None]:
+        if route.name not in self._refusals:
+            self._refusals[route.name] = yield Admit(route.name)
+        return self._refusals[route.name]
+
+    def _test(self, condition: Condition, route: Route) -> Asking[Verdict | None]:
+        """Stops at the first term that fails, and leaves the terms that need more model calls until last."""
+        dear = [name for name in condition.bounds if self.plan.is_dear(self.plan.policy.key(name, route))]
+        for name in [name for name in condition.bounds if name not in dear] + ["any"] + dear:
+            if name == "any":
+                verdict = yield from self._test_any(condition.any or (), route)
+            else:
+                value = yield from self._value(self.plan.policy.key(name, route))
+                if isinstance(value, KenrouteError):
+                    return Verdict(f"{name} cannot be computed: {value}", value)
+                self._seen[name] = float(value)
+                complaint = condition.bounds[name].complaint(name, float(value))
+                verdict = Verdict(complaint) if complaint else None
+            if verdict:
+                return verdict
+        return None
+
+    def _test_any(self, alternatives: Sequence[Condition], route: Route) -> Asking[Verdict | None]:
+        verdicts: list[Verdict] = []
+        for alternative in alternatives:
+            verdict = yield from self._test(alternative, route)
+            if verdict is None:
+                self.warnings += [v.reason for v in verdicts if v.error]
+                return None
+            verdicts.append(verdict)
+        if not verdicts:
+            return None
+        error = next((v.error for v in verdicts if v.error), None)
+        return Verdict("no alternative holds: " + ", and ".join(v.reason for v in verdicts), error)
+
+    def _report(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            if key in self.plan.named and isinstance(value := self._values[key], float):
+                self._seen[key.name] = value
+
+    def _fetch(self, keys: Sequence[Key]) -> Asking[None]:
+        if missing := tuple(key for key in keys if key not in self._values):
+            readings: dict[Key, Reading] = yield Read(missing)
+            for key, reading in readings.items():
+                self._values[key] = reading.value
+                self.work |= reading.work
+                self.warnings += reading.warnings
+
+    def _value(self, key: Key) -> Asking[Value | KenrouteError]:
+        if key not in self._values:
+            if isinstance(REGISTRY[key.name], Signal):
+                yield from self._fetch(self.plan.gate if measured(key.name).needs.source == "gate" else (key,))
+            else:
+                self._values[key] = yield from (self._advantage if key.name == "advantage" else self._predict)(key)
+        return self._values[key]
+
+    def _predict(self, key: Key) -> Asking[Value | KenrouteError]:
+        values = {}
+        for one in self.plan.fitted.inputs(key):
+            value = yield from self._value(one)
+            if isinstance(value, KenrouteError):
+                return value
+            values[one] = value
+        self.caveats += self.plan.fitted.caveats(key, values)
+        return float(self.plan.fitted.predict(key, values))
+
+    def _advantage(self, key: Key) -> Asking[Value | KenrouteError]:
+        """This route's worth, less the best among the later routes that can take the query and abstention's 0."""
+        tokens = yield from self._value(QUERY_TOKENS)
+        if isinstance(tokens, KenrouteError):
+            return tokens
+        worths = []
+        for route in self.plan.rivals(key):
+            if (yield from self._admit(route)):
+                continue
+            confidence = yield from self._value(Key("route_confidence", route.name))
+            if isinstance(confidence, KenrouteError):
+                return confidence
+            cost = self.plan.fitted.expected_cost(route.name, float(tokens))
+            worths.append(float(confidence) - self.plan.policy.gate.cost_weight * cost)
+        return worths[0] - max([0.0, *worths[1:]])

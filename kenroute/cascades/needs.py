@@ -1,0 +1,85 @@
+"""What the route loop asks for, and what it is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from kenroute.errors import KenrouteError, Unsupported
+from kenroute.records import Passage, ToolCall, Usage
+from kenroute.signals.signal import Key, Value
+
+# Cost by unit of work, in the policy's cost unit. Work that several replies rest on (the shared prompt, a search)
+# appears in each of them under one name, and is paid for once.
+Work = Mapping[str, float]
+Row = TypeVar("Row", contravariant=True)
+
+
+@dataclass(frozen=True)
+class Admit:
+    """Can this route take the query at all?"""
+
+    route: str
+
+
+@dataclass(frozen=True)
+class Read:
+    """The values of training-free signals."""
+
+    keys: tuple[Key, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    route: str
+
+
+Need = Admit | Read | Answer
+
+
+@dataclass(frozen=True)
+class Reading:
+    value: Value | KenrouteError
+    work: Work = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A route's answer, or with `error` its failure, which may have cost something too."""
+
+    text: str = ""
+    finish_reason: str = "stop"
+    tool_calls: tuple[ToolCall, ...] = ()
+    sources: tuple[Passage, ...] = ()
+    model: str | None = None
+    usage: Usage = Usage()
+    tokens: tuple[int, ...] = ()  # of a local answer, from which more signals can be read later
+    work: Work = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    error: KenrouteError | None = None
+    released: bool = False  # some of its text has reached the caller, so no other route may follow
+
+
+class Supplier(Protocol[Row]):
+    """Meets one need for many rows at once: from models, or from a recording."""
+
+    def admit(self, route: str, rows: Sequence[Row]) -> Sequence[Unsupported | None]: ...
+
+    def read(self, keys: Sequence[Key], rows: Sequence[Row]) -> Sequence[Mapping[Key, Reading]]: ...
+
+    def answer(self, route: str, rows: Sequence[Row]) -> Sequence[Draft]: ...
+
+
+class Fitted(Protocol):
+    """A profile, as the loop uses it. Keys are those of calibrated signals other than `advantage`."""
+
+    def inputs(self, key: Key) -> tuple[Key, ...]:
+        """The signals that this one is computed from. Raises PolicyError if the profile cannot give it."""
+
+    def predict(self, key: Key, values: Mapping[Key, Value]) -> float: ...
+
+    def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
+        """Reasons to trust this prediction less, such as a query unlike those that it was fitted on."""
+
+    def expected_cost(self, route: str, query_tokens: float) -> float:
+        """On the scale where the dearest route's mean cost is 1."""

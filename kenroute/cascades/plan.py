@@ -1,0 +1,61 @@
+"""Which signals a policy can come to read, worked out once."""
+
+from collections.abc import Iterable, Iterator
+
+from kenroute.cascades.needs import Fitted
+from kenroute.errors import PolicyError
+from kenroute.policies.schema import Policy, Route
+from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.signal import Key, Signal
+
+# Reported whenever the self-assessment is read, since they cost nothing more.
+ASSESSMENT = (Key("internal_confidence"), Key("p_yes"), Key("p_yes_mean"))
+QUERY_TOKENS = Key("query_tokens")
+
+
+class Plan:
+    def __init__(self, policy: Policy, fitted: Fitted | None = None) -> None:
+        self.policy = policy
+        self._fitted = fitted
+        named = [(policy.key(n, r), r) for r in policy.routes for n in r.when.names() + r.verify.names()]
+        self.named = frozenset(key for key, _ in named)
+        self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
+        gate = [key for key in self.keys if measured(key.name).needs.source == "gate"]
+        if any(measured(key.name).needs is measured("p_yes").needs for key in gate):
+            gate += ASSESSMENT
+        self.gate = tuple(dict.fromkeys(gate))  # all of it is one forward call
+
+    @property
+    def fitted(self) -> Fitted:
+        if self._fitted is None:
+            raise PolicyError("the policy reads calibrated signals; run `kenroute calibrate` and set gate.profile")
+        return self._fitted
+
+    def expand(self, key: Key) -> Iterator[Key]:
+        """The training-free signals behind a signal."""
+        inputs: Iterable[Key]
+        if isinstance(REGISTRY[key.name], Signal):
+            yield key
+            return
+        if key.name == "advantage":
+            inputs = [QUERY_TOKENS, *(Key("route_confidence", route.name) for route in self.rivals(key))]
+        else:
+            inputs = self.fitted.inputs(key)
+        for one in inputs:
+            yield from self.expand(one)
+
+    def rivals(self, advantage: Key) -> tuple[Route, ...]:
+        """The route of this `advantage`, and those after it."""
+        routes = self.policy.routes
+        return routes[[route.name for route in routes].index(advantage.scope or "") :]
+
+    def captured(self, route: str) -> tuple[Key, ...]:
+        """The signals that come with this route's answer at no further cost."""
+        return tuple(
+            key
+            for key in self.keys
+            if key.scope == route and measured(key.name).stage == "verify" and not self.is_dear(key)
+        )
+
+    def is_dear(self, key: Key) -> bool:
+        return any(measured(raw.name).needs.source == "extra" for raw in self.expand(key))

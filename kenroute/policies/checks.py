@@ -1,0 +1,80 @@
+"""What the schema cannot see alone: names that must exist, and signals that must suit their place."""
+
+from collections.abc import Iterator
+
+from kenroute.errors import suggest
+from kenroute.models.remote_spec import RemoteSpec
+from kenroute.policies.conditions import Bound
+from kenroute.policies.schema import Policy, Route
+from kenroute.policies.yaml_text import Place
+from kenroute.signals.registry import REGISTRY
+from kenroute.signals.signal import Calibrated
+
+Problem = tuple[Place, str]
+
+
+def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
+    unknown = list(_unknown_names(policy))
+    yield from unknown
+    if unknown:
+        return
+    for number, route in enumerate(policy.routes):
+        for stage, condition in (("when", route.when), ("verify", route.verify)):
+            for place, name, bound in condition.terms(("routes", number, stage)):
+                message = _misplaced(policy, route, stage, name, needs_profile) or _out_of_range(name, bound)
+                if message:
+                    yield place, message
+    for name, spec in policy.models.items():
+        if isinstance(spec, RemoteSpec) and policy.cost_unit == "tflop" and spec.parameters is None:
+            yield ("models", name), "cost_unit is tflop, so give `parameters` (such as 70B), or set cost_unit: usd"
+    if policy.limits.max_cost_per_period is not None and policy.limits.ledger is None:
+        yield ("limits", "max_cost_per_period"), "needs `ledger`, the file that keeps the spend across restarts"
+    if policy.gate.layout == "shared" and policy.signals.get("internal_confidence", {}).get("examples"):
+        yield ("signals", "internal_confidence", "examples"), "Yes/No examples need their own prompt: use layout: paper"
+
+
+def _unknown_names(policy: Policy) -> Iterator[Problem]:
+    if policy.gate.model is not None and policy.gate.model not in policy.models:
+        yield ("gate", "model"), f"unknown model '{policy.gate.model}'; {suggest(policy.gate.model, policy.models)}"
+    for number, route in enumerate(policy.routes):
+        if route.model not in policy.models:
+            yield ("routes", number, "model"), f"unknown model '{route.model}'; {suggest(route.model, policy.models)}"
+        if route.retriever is not None and route.retriever not in policy.retrievers:
+            hint = suggest(route.retriever, policy.retrievers)
+            yield ("routes", number, "retriever"), f"unknown retriever '{route.retriever}'; {hint}"
+        if any(earlier.name == route.name for earlier in policy.routes[:number]):
+            yield ("routes", number, "name"), f"two routes are named '{route.name}'; rename one"
+
+
+def _misplaced(policy: Policy, route: Route, stage: str, name: str, needs_profile: bool) -> str | None:
+    signal = REGISTRY.get(name)
+    if signal is None or signal.vector:
+        return f"unknown signal '{name}'; {suggest(name, (s.name for s in REGISTRY.values() if not s.vector))}"
+    if stage == "when" and signal.stage == "verify":
+        return f"{name} is read from an answer, so it belongs under `verify`, not `when`"
+    needs = signal if isinstance(signal, Calibrated) else signal.needs
+    if needs.needs_local and not policy.is_local(route.model):
+        return (
+            f"{name} needs the insides of the model that answered, and '{route.model}' is not local. "
+            "Use mean_logprob (from the server's log-probabilities), proxy_glu or proxy_logprob"
+        )
+    if isinstance(signal, Calibrated):
+        if needs_profile and policy.gate.profile is None:
+            return f"{name} is calibrated: run `kenroute record` and `kenroute calibrate`, then set gate.profile"
+        return None
+    if signal.needs.needs_gate and not policy.is_local(policy.gate_model):
+        return f"{name} is read through the gate's model, and '{policy.gate_model}' is not local; give it `hf`"
+    if signal.needs.needs_passages and route.retriever is None:
+        return f"{name} reads the route's passages; give this route a retriever"
+    if signal.needs.source == "retrieval" and route.retriever is None and len(policy.retrievers) != 1:
+        return f"{name} needs a retriever: give this route one, or define exactly one under `retrievers`"
+    return None
+
+
+def _out_of_range(name: str, bound: Bound) -> str | None:
+    low, high = REGISTRY[name].bounds
+    for value in (bound.at_least, bound.below):
+        if value is not None and not low <= value <= high:
+            hint = f"did you mean {value / 100:g}?" if (low, high) == (0, 1) and 1 < value <= 100 else "correct it"
+            return f"{name} lies between {low:g} and {high:g}, so {value:g} cannot bound it; {hint}"
+    return None

@@ -1,0 +1,39 @@
+"""The form that a policy takes when the caller brings documents."""
+
+from kenroute.policies.conditions import Bound, Condition
+from kenroute.policies.schema import Policy, RetrieverSpec, Route
+from kenroute.signals.registry import REGISTRY
+from kenroute.signals.signal import Calibrated
+
+RELEVANT = 0.35  # the cosine from which a passage counts as relevant; docs/policies.md says how it was measured
+
+
+def documents_first(policy: Policy) -> Policy:
+    """Put the routes that read a relevant passage before those that answer from memory.
+
+    Routes that retrieve and test `retrieval_score` move to the front. A policy with none gets, in front, a copy of
+    each model's first route that reads the documents when they are relevant.
+    """
+    first = [r for r in policy.routes if r.retriever and "retrieval_score" in r.when.names()]
+    rest = [r for r in policy.routes if r not in first]
+    if first and policy.routes == (*first, *rest):
+        return policy
+    retrievers = policy.retrievers or {"docs": RetrieverSpec()}
+    if not first:
+        by_model = {route.model: route for route in reversed(rest)}
+        first = [_reading(r, next(iter(retrievers))) for r in rest if by_model[r.model] is r]
+    gate = policy.gate.model_copy(update={"model": policy.gate_model})
+    return policy.changed(routes=(*first, *rest), retrievers=retrievers, gate=gate, certificate=None)
+
+
+def _reading(route: Route, retriever: str) -> Route:
+    # A profile knows nothing of a route that it was not fitted on.
+    calibrated = any(isinstance(REGISTRY[name], Calibrated) for name in route.verify.names())
+    return route.model_copy(
+        update={
+            "name": f"{route.name}+docs",
+            "retriever": route.retriever or retriever,
+            "when": Condition.model_validate({"retrieval_score": Bound(at_least=RELEVANT)}),
+            "verify": Condition() if calibrated else route.verify,
+        }
+    )

@@ -1,0 +1,69 @@
+"""The messages that a route's model and the gate's probes are given."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from kenroute.policies.schema import GenerationSpec
+from kenroute.queries import Message, Query, Settings
+from kenroute.records import Passage
+from kenroute.signals.prompting import Example, ProbePrompt
+
+# Stands for the question where a prompt's fixed opening, or the question's place in it, is to be found.
+BLANK = "\ue000"
+
+
+def fill(template: str, **texts: str) -> str:
+    """Substitute in one pass, so that braces in the texts stay text."""
+    return re.sub(r"\{(\w+)\}", lambda match: texts.get(match[1], match[0]), template)
+
+
+def answer_messages(spec: GenerationSpec, query: Query, passages: Sequence[Passage] = ()) -> tuple[Message, ...]:
+    """The policy's system prompt and the caller's, the examples, then the conversation."""
+    turns = list(query.messages)
+    if passages:
+        texts = "\n\n".join(f"{p.title}: {p.text}" if p.title else p.text for p in passages)
+        turns[query.turn] = replace(turns[query.turn], text=fill(spec.with_passages, passages=texts, query=query.question))
+    leading = next(i for i, turn in enumerate(turns) if turn.role != "system")
+    system = [spec.system or "", *(turn.text for turn in turns[:leading])]
+    examples = [
+        (fill(spec.with_passages, passages=e.passage, query=e.query) if passages and e.passage else e.query, e.answer)
+        for e in spec.examples
+    ]
+    return (*_opening("\n\n".join(filter(None, system)), examples), *turns[leading:])
+
+
+def fixed_messages(spec: GenerationSpec, grounded: bool) -> tuple[Message, ...]:
+    """The prompt of a blank question. What it shares with a real prompt is the same for every query."""
+    return answer_messages(spec, Query((Message("user", BLANK),)), [Passage(BLANK)] * grounded)
+
+
+def probe_messages(
+    prompt: ProbePrompt, examples: Sequence[Example], history: Sequence[Message], question: str
+) -> tuple[Message, ...]:
+    """A probe's own prompt. The caller's system prompt stays out of it, so that it is routed on the question."""
+    shots = [(fill(prompt.user, query=example.query), example.answer) for example in examples]
+    return (*_opening(prompt.system, shots), *history, Message("user", fill(prompt.user, query=question)))
+
+
+def branch_messages(trunk: Sequence[Message], prompt: ProbePrompt) -> tuple[Message, ...]:
+    """A probe that follows the question inside the answer's own prompt."""
+    after = prompt.user.partition("{query}")[2]
+    instruction = f"\n\n{prompt.system}" if prompt.system else ""
+    return (*trunk[:-1], Message("user", trunk[-1].text + after + instruction))
+
+
+def answer_settings(spec: GenerationSpec, given: Settings) -> Settings:
+    return replace(
+        given,
+        max_tokens=given.max_tokens or spec.max_tokens,
+        temperature=spec.temperature if given.temperature is None else given.temperature,
+        stop=tuple(dict.fromkeys(given.stop + spec.stop)),
+    )
+
+
+def _opening(system: str, examples: Iterable[tuple[str, str]]) -> list[Message]:
+    turns = [Message("system", system)] if system else []
+    for question, answer in examples:
+        turns += [Message("user", question), Message("assistant", answer)]
+    return turns

@@ -1,0 +1,173 @@
+"""The policy: its keys, and what follows from them."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
+
+from kenroute.models.remote_spec import RemoteSpec
+from kenroute.models.specs import LocalSpec, ModelSpec
+from kenroute.options import Options, PolicyPath
+from kenroute.policies.certificate import Certificate
+from kenroute.policies.conditions import Condition
+from kenroute.policies.operations import Operations
+from kenroute.records import Action
+from kenroute.signals.prompting import Example, QueryTemplate
+from kenroute.signals.registry import REGISTRY
+from kenroute.signals.signal import Calibrated, Key
+from kenroute.storage import digest
+
+FORMAT_VERSION = 1
+
+
+def _kind(spec: Any) -> str:
+    keys = spec if isinstance(spec, dict) else getattr(spec, "__dict__", {})
+    return "<local>" if "hf" in keys else "<remote>" if "url" in keys else "<supplied>"
+
+
+def _has_passages(template: str) -> str:
+    if template.count("{passages}") != 1:
+        raise ValueError("must contain {passages} exactly once")
+    return template
+
+
+Name = Annotated[str, Field(pattern=r"^[^@\s]([^@\n]{0,78}[^@\s])?$")]
+AnySpec = Annotated[
+    Annotated[LocalSpec, Tag("<local>")]
+    | Annotated[RemoteSpec, Tag("<remote>")]
+    | Annotated[ModelSpec, Tag("<supplied>")],
+    Discriminator(_kind),
+]
+
+
+class RetrieverSpec(Options):
+    index: PolicyPath | None = None  # None: the documents come at run time
+    top_k: int = Field(3, ge=1, le=1000)
+
+
+class Gate(Options):
+    model: str | None = None  # the first route's, if left out
+    layout: Literal["paper", "shared"] = "paper"
+    profile: PolicyPath | None = None
+    cost_weight: float = Field(0.0, ge=0)
+
+
+class AnswerExample(Example):
+    passage: str | None = None  # shown with the example on routes that retrieve
+
+
+class GenerationSpec(Options):
+    system: str | None = None
+    examples: tuple[AnswerExample, ...] = ()
+    with_passages: Annotated[QueryTemplate, AfterValidator(_has_passages)] = "{passages}\n\nQuestion: {query}"
+    max_tokens: int = Field(256, ge=1, le=1_000_000)
+    temperature: float = Field(0.0, ge=0, le=100)
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+    ] = ()
+
+
+class Route(Options):
+    name: Name
+    model: str
+    retriever: str | None = None
+    when: Condition = Condition()
+    verify: Condition = Condition()
+    generation: GenerationSpec | None = None  # the keys given here replace the policy's
+
+
+class Abstain(Options):
+    message: str = Field("I don't know.", min_length=1)
+
+
+class Limits(Options):
+    deadline_seconds: float | None = Field(None, gt=0)
+    max_cost_per_request: float | None = Field(None, ge=0)
+    max_cost_per_period: float | None = Field(None, ge=0)
+    period: Literal["hour", "day", "month"] = "day"
+    ledger: PolicyPath | None = None
+
+
+class Policy(Options):
+    version: int = FORMAT_VERSION
+    cost_unit: Literal["tflop", "usd"] = "tflop"
+    models: dict[Name, AnySpec] = Field(min_length=1)
+    retrievers: dict[Name, RetrieverSpec] = {}
+    gate: Gate = Gate()
+    signals: dict[str, dict[str, Any]] = {}
+    generation: GenerationSpec = GenerationSpec()
+    routes: tuple[Route, ...] = Field(min_length=1, max_length=64)
+    abstain: Abstain = Abstain()
+    limits: Limits = Limits()
+    operations: Operations = Operations()
+    certificate: Certificate | None = None
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this release reads policy version {FORMAT_VERSION}; for a newer one, upgrade kenroute")
+        return version
+
+    @property
+    def gate_model(self) -> str:
+        return self.gate.model or self.routes[0].model
+
+    def route(self, name: str | None) -> Route:
+        return next(route for route in self.routes if route.name == name)
+
+    def is_local(self, model: str) -> bool:
+        return isinstance(self.models[model], LocalSpec)
+
+    def action(self, route: Route) -> Action:
+        return "escalate" if route.model != self.gate_model else "retrieve" if route.retriever else "answer"
+
+    def generation_of(self, route: Route | None) -> GenerationSpec:
+        if route is None or route.generation is None:
+            return self.generation
+        return self.generation.model_copy(
+            update={key: getattr(route.generation, key) for key in route.generation.model_fields_set}
+        )
+
+    def options(self, signal: str) -> Any:
+        """A signal's options, typed by its own class."""
+        if signal not in self._options:
+            self._options[signal] = REGISTRY[signal].options.model_validate(self.signals.get(signal, {}))
+        return self._options[signal]
+
+    @cached_property
+    def _options(self) -> dict[str, Options]:
+        return {}
+
+    def key(self, name: str, route: Route) -> Key:
+        """Which reading a route means by a signal's name."""
+        signal = REGISTRY[name]
+        if isinstance(signal, Calibrated):
+            return Key(name, route.name if signal.per_route else None)
+        if signal.needs.source == "retrieval":
+            return Key(name, route.retriever or next(iter(self.retrievers)))
+        return Key(name, route.name if signal.stage == "verify" else None)
+
+    def changed(self, **keys: Any) -> "Policy":
+        """A copy with these top-level keys replaced, unchecked."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return Policy.model_construct(**(given | keys))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were set, as plain values that load again. Paths are absolute."""
+        plain = self.model_dump(mode="json", exclude_unset=True, exclude_none=False, exclude={"signals"})
+        if self.signals:
+            plain["signals"] = {n: self.options(n).model_dump(mode="json", exclude_unset=True) for n in self.signals}
+        plain["version"] = self.version
+        return {name: plain[name] for name in Policy.model_fields if name in plain}
+
+    @cached_property
+    def hash(self) -> str:
+        """Identifies what decides a result. Where the index and profile lie, and how it is operated, do not count."""
+        plain = self.to_dict()
+        for name in ("operations", "certificate"):
+            plain.pop(name, None)
+        for block in (plain.get("gate", {}), plain.get("limits", {}), *plain.get("retrievers", {}).values()):
+            for name in ("profile", "ledger", "index"):
+                block.pop(name, None)
+        return digest(plain)

@@ -1,0 +1,108 @@
+"""What signals are computed from. A signal names one of these records, and only named records are ever measured."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from kenroute.records import Passage
+
+Stage = Literal["when", "verify"]
+# free: at hand. gate: the gate's one forward call. retrieval: a search. generation: captured while the answer is
+# decoded. extra: further model calls, made only when the condition gets that far.
+Source = Literal["free", "gate", "retrieval", "generation", "extra"]
+
+
+class Evidence:
+    stage: ClassVar[Stage] = "when"
+    source: ClassVar[Source] = "free"
+    needs_gate: ClassVar[bool] = False  # the gate's model must be local
+    needs_local: ClassVar[bool] = False  # the model that answered must be local
+    needs_passages: ClassVar[bool] = False  # the route must have a retriever
+
+
+@dataclass(frozen=True)
+class QueryText(Evidence):
+    text: str
+
+
+@dataclass(frozen=True)
+class QueryLength(Evidence):
+    needs_gate = True
+    tokens: int  # of the question and the turns before it, without system prompts
+
+
+@dataclass(frozen=True)
+class Assessment(Evidence):
+    source, needs_gate = "gate", True
+    margins: np.ndarray  # [positions, hidden states]: the Yes logit less the No logit
+
+
+@dataclass(frozen=True)
+class QuickAnswer(Evidence):
+    """The next-token distribution where a short answer would begin."""
+
+    source, needs_gate = "gate", True
+    entropy: float  # nats
+    top_logits: np.ndarray  # [k], falling
+    top_logprobs: np.ndarray  # [k]
+    top_tokens: tuple[str, ...]
+    state: np.ndarray  # [hidden], two thirds deep
+    question: str
+
+
+@dataclass(frozen=True)
+class QueryTokens(Evidence):
+    source, needs_gate = "gate", True
+    logprobs: np.ndarray  # of the question's tokens after the first
+
+
+@dataclass(frozen=True)
+class QueryState(Evidence):
+    source, needs_gate = "gate", True
+    state: np.ndarray  # [hidden]: the mean over the question's tokens, two thirds deep
+
+
+@dataclass(frozen=True)
+class Retrieved(Evidence):
+    source = "retrieval"
+    question: str
+    passages: tuple[Passage, ...]
+
+
+@dataclass(frozen=True)
+class AnswerText(Evidence):
+    stage = "verify"
+    question: str
+    text: str
+    finish_reason: str
+    tokens: int
+    passages: tuple[Passage, ...]
+
+
+@dataclass(frozen=True)
+class AnswerLogprobs(Evidence):
+    stage, source = "verify", "generation"
+    logprobs: np.ndarray  # [steps], end-of-sequence included where the tier reports it
+
+
+@dataclass(frozen=True)
+class AnswerLogits(Evidence):
+    stage, source, needs_local = "verify", "generation", True
+    top_logits: np.ndarray  # [steps, k], raw and falling
+
+
+@dataclass(frozen=True)
+class AnswerGeometry(Evidence):
+    stage, source, needs_local = "verify", "generation", True
+    top_logits: np.ndarray  # [steps, k], raw and falling
+    layer_entropies: np.ndarray  # [hidden states]: the collision entropy of each layer's trajectory
+
+
+@dataclass(frozen=True)
+class ProxyReading(Evidence):
+    """Another tier's answer, read through the gate's model."""
+
+    stage, source, needs_gate = "verify", "extra", True
+    logprobs: np.ndarray
+    geometry: AnswerGeometry

@@ -1,0 +1,25 @@
+"""Signals of the answer's length and token probabilities."""
+
+import numpy as np
+
+from kenroute.signals.evidence import AnswerLogprobs, AnswerText, ProxyReading
+from kenroute.signals.signal import AT_LEAST_ZERO, AT_MOST_ZERO, PROBABILITY, Signal
+
+
+def mean_logprob(answer: AnswerLogprobs | ProxyReading, _: object) -> float:
+    return float(answer.logprobs.mean())
+
+
+def logprob_shape(answer: AnswerLogprobs, _: object) -> np.ndarray:
+    lp = answer.logprobs
+    return np.array([lp[0], lp[-1], np.exp(lp.sum()), np.exp(lp.min()), np.log1p(-lp.sum()), lp.std()])
+
+
+SIGNALS = (
+    Signal("mean_logprob", AnswerLogprobs, mean_logprob, 1, AT_MOST_ZERO),
+    Signal("min_logprob", AnswerLogprobs, lambda a, _: float(a.logprobs.min()), 1, AT_MOST_ZERO),
+    Signal("logprob_shape", AnswerLogprobs, logprob_shape, 0, vector=True),
+    Signal("proxy_logprob", ProxyReading, mean_logprob, 1, AT_MOST_ZERO),
+    Signal("cut_off", AnswerText, lambda a, _: float(a.finish_reason == "length"), -1, PROBABILITY),
+    Signal("answer_tokens", AnswerText, lambda a, _: a.tokens, -1, AT_LEAST_ZERO),
+)

@@ -1,0 +1,26 @@
+"""Every signal that a policy can name, by name."""
+
+import math
+
+from kenroute.signals import glu, internal_confidence, likelihood, overlap, query, quick_answer
+from kenroute.signals.signal import Calibrated, Signal
+
+_METHODS = (internal_confidence, quick_answer, query, overlap, likelihood, glu)
+_CALIBRATED = (
+    Calibrated("confidence", "when", per_route=False),
+    Calibrated("route_confidence", "when"),
+    Calibrated("advantage", "when", bounds=(-math.inf, 1.0)),
+    Calibrated("answer_confidence", "verify"),
+    Calibrated("kl_signature", "verify", needs_local=True),
+)
+
+REGISTRY: dict[str, Signal | Calibrated] = {s.name: s for method in _METHODS for s in method.SIGNALS}
+REGISTRY |= {s.name: s for s in _CALIBRATED}
+
+
+def measured(name: str) -> Signal:
+    """The training-free signal of this name."""
+    signal = REGISTRY[name]
+    if not isinstance(signal, Signal):
+        raise KeyError(f"{name} is calibrated, not measured")
+    return signal

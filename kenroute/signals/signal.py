@@ -1,0 +1,62 @@
+"""What every signal declares."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from kenroute.options import Options
+from kenroute.signals.evidence import Evidence, Stage
+
+Value = float | np.ndarray
+PROBABILITY = (0.0, 1.0)
+AT_MOST_ZERO = (-math.inf, 0.0)
+AT_LEAST_ZERO = (0.0, math.inf)
+
+
+class Key(NamedTuple):
+    """One reading of a signal. `scope` is None for the query, else the route or retriever that it belongs to."""
+
+    name: str
+    scope: str | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.scope is None else f"{self.name}@{self.scope}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Key":
+        name, _, scope = text.partition("@")
+        return cls(name, scope or None)
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A number, or with `vector` a feature for calibration that no condition can name."""
+
+    name: str
+    needs: type[Evidence]
+    compute: Callable[[Any, Any], Value]  # (evidence, options)
+    direction: Literal[1, -1, 0]  # 1: higher means more likely right. 0: the sign must be learned
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    options: type[Options] = Options
+    vector: bool = False
+
+    @property
+    def stage(self) -> Stage:
+        return self.needs.stage
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """A signal that a fitted profile computes from other signals."""
+
+    name: str
+    stage: Stage
+    per_route: bool = True
+    bounds: tuple[float, float] = PROBABILITY
+    needs_local: bool = False
+    direction: Literal[1] = 1
+    options: type[Options] = Options
+    vector: bool = False
