@@ -1,9 +1,76 @@
 """How a policy describes an OpenAI-compatible server."""
 
+import re
+from typing import Any, Literal
+from urllib.parse import parse_qsl, urlsplit
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
 from kenroute.models.specs import ModelSpec
+from kenroute.options import FreeForm
+
+_SECRET = re.compile(r"(.*[-_])?((api|access|auth)?key|token|secret|password|authorization|auth|sig|code)", re.I)
+_KEY_FIELDS = {"key", "apikey", "api_key", "api-key", "token", "authorization", "password", "secret"}
+_USE_ENV = "put the key in an environment variable and give that variable's name as api_key_env"
+# Fields on which parsing or the spend caps depend.
+_OURS = {"model", "messages", "stream", "n", "max_tokens", "max_completion_tokens"}
 
 
 class RemoteSpec(ModelSpec):
+    model_config = ConfigDict(hide_input_in_errors=True)  # a refused value may be a key
+
     url: str
-    name: str
+    name: str = Field(min_length=1)
     api_key_env: str | None = None
+    timeout_seconds: float = Field(60, gt=0)  # for one attempt, from connecting to the last byte
+    retries: int = Field(2, ge=0, le=10)
+    cooldown_seconds: float = Field(30, ge=0)
+    concurrency: int = Field(32, ge=1, le=1024)
+    tools: bool = True
+    images: bool = True  # and any other content that is not text
+    context_tokens: int | None = Field(None, gt=0)
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    omit: tuple[Literal["temperature", "top_p", "seed", "stop", "stream_options"], ...] = ()
+    extra_body: FreeForm = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_key(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (found := [key for key in given if str(key).lower() in _KEY_FIELDS]):
+            raise ValueError(f"'{found[0]}' would keep a key in the policy; {_USE_ENV}")
+        return given
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        url = url.strip()
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid or re.search(r"[\x00-\x20\x7f]", url):
+            raise ValueError("give the server's base URL, such as http://localhost:11434/v1")
+        if "@" in parts.netloc or any(_SECRET.fullmatch(name) for name, _ in parse_qsl(parts.query)):
+            raise ValueError(f"the URL holds credentials; {_USE_ENV}")
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _variable_name(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        # Some keys are valid identifiers. Unlike names, they hold a long run that mixes in digits or both cases.
+        runs = re.findall(r"[A-Za-z0-9]{20,}", name)
+        random = any(not run.isalpha() or not (run.isupper() or run.islower()) for run in runs)
+        if random or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"this is not the name of a variable, such as LARGE_KEY; {_USE_ENV}")
+        return name
+
+    @field_validator("extra_body")
+    @classmethod
+    def _extra_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
+        cls._no_key(body)  # type: ignore[operator]
+        if taken := sorted(_OURS & body.keys()):
+            raise ValueError(f"kenroute sets '{taken[0]}' itself; remove it from extra_body")
+        return body
