@@ -1,0 +1,38 @@
+"""`kenroute index`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kenroute.cli.console import note, progress
+
+
+def index(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Markdown, text, HTML, PDF or JSONL files, or folders.", readable=False),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The index to build or update.")],
+    embedder: Annotated[
+        str | None, typer.Option(help="A sentence-transformers model or folder. A new index uses all-MiniLM-L6-v2.")
+    ] = None,
+    chunk_tokens: Annotated[int | None, typer.Option(help="The size that passages aim for, in tokens.")] = None,
+    overlap_tokens: Annotated[
+        int | None, typer.Option(help="Repeat whole sentences, up to this many tokens, in the next passage.")
+    ] = None,
+) -> None:
+    """Build or update a FAISS index of documents. An option that is left out keeps the index's setting."""
+    from kenroute.retrievers.indexing import build_index
+
+    with progress("embedding") as advance:
+        report = build_index(
+            paths, out, embedder=embedder, chunk_tokens=chunk_tokens, overlap_tokens=overlap_tokens, on_progress=advance
+        )
+    for line in report.notes():
+        note(line)
+    print(
+        f"{out}: {report.passages:,} passage{'s' * (report.passages != 1)} from {report.files:,} "
+        f"file{'s' * (report.files != 1)} ({report.embedded:,} embedded, {report.removed:,} removed, "
+        f"{len(report.skipped):,} skipped)"
+    )

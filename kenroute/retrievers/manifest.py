@@ -1,0 +1,77 @@
+"""An index's description of itself. Light enough for `kenroute check`: no NumPy, FAISS or torch."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from kenroute.errors import InputError
+from kenroute.storage import write_text
+
+FORMAT = "kenroute-index"
+VERSION = 1
+MANIFEST = "index.json"
+DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True)
+class IndexInfo:
+    embedder: str
+    revision: str | None
+    dimension: int
+    passages: int
+    chunk_tokens: int
+    overlap_tokens: int
+    fingerprint: str  # of the embedder and the passages, wherever their files lie
+    data: str  # the folder, inside the index, that holds the arrays
+    probes: int = 0  # the cells that an approximate search visits; 0 where search is exact
+    stamp: str = ""  # of the files' names, sizes and times, so that an update with nothing to do reads none of them
+    files: int = 0
+    skipped: tuple[tuple[str, str], ...] = ()  # (file, reason)
+    warnings: tuple[str, ...] = ()
+
+
+def is_index(path: Path) -> bool:
+    """Whether `path` is an index of any version. A folder of documents may have an index.json of its own."""
+    try:
+        with (path / MANIFEST).open("rb") as file:
+            return f'"{FORMAT}"'.encode() in file.read(200) or any(map(DATA_FOLDER.fullmatch, _names(path)))
+    except OSError:
+        return False
+
+
+def describe_index(path: Path) -> IndexInfo:
+    """What the index at `path` holds and was made with."""
+    path = Path(path)
+    if not is_index(path):
+        raise InputError(f"there is no index at {path}; build one with: kenroute index DOCUMENTS --out {path}")
+    try:
+        raw = json.loads((path / MANIFEST).read_bytes())
+        if (version := raw["version"]) == VERSION:
+            return _parse(raw)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(path, f"{MANIFEST} cannot be read: {error}") from None
+    raise InputError(f"the index {path} has format version {version}, and this kenroute reads {VERSION}; upgrade it")
+
+
+def write_manifest(path: Path, info: IndexInfo) -> None:
+    write_text(path / MANIFEST, json.dumps({"format": FORMAT, "version": VERSION, **asdict(info)}, indent=1) + "\n")
+
+
+def damaged(path: Path, why: str) -> InputError:
+    return InputError(f"the index {path} is damaged ({why}); delete it and run kenroute index again")
+
+
+def _names(path: Path) -> list[str]:
+    return [entry.name for entry in path.iterdir()]
+
+
+def _parse(raw: dict) -> IndexInfo:
+    values = {field.name: raw[field.name] for field in fields(IndexInfo)}
+    for field in fields(IndexInfo):
+        if field.type in (int, str) and type(values[field.name]) is not field.type:
+            raise ValueError(f"'{field.name}' has the wrong type")
+    if not DATA_FOLDER.fullmatch(values["data"]):
+        raise ValueError("'data' names no data folder")
+    values |= {"skipped": tuple((name, why) for name, why in raw["skipped"]), "warnings": tuple(raw["warnings"])}
+    return IndexInfo(**values)

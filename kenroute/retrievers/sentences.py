@@ -1,0 +1,40 @@
+"""Finding where sentences, list items and table rows end."""
+
+import re
+
+_BREAK = re.compile(
+    r"""(?P<stop>[.!?…؟।]["'”’)\]*_]{0,3})\s+   # a full stop, unless the words around it say otherwise
+      | [。！？][」』”）]?\s*
+      | \n[ \t]*\n\s*                           # a blank line
+      | \n(?=[ \t]{0,12}(?:[-*+•|]|\d{1,3}[.)])\s)  # the next item or row
+    """,
+    re.VERBOSE,
+)
+_SHORTENED = re.compile(
+    r"(?:(?<![\w'’°])(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Figs?|Eq|[Vv]ol|vs|cf|approx|e\.g|i\.e)"
+    r"|(?:^|\n)[ \t]*\d{1,3})\Z"  # the number of a list item
+)
+_BEFORE_NUMBER = re.compile(r"\b(?:Nos?|pp?|c|ca|Art|Sec|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\Z")
+
+
+def sentences(text: str) -> list[str]:
+    """The text's sentences, each with the space after it, so that they join to give the text again."""
+    found, start = [], 0
+    for match in _BREAK.finditer(text):
+        if match["stop"] and match[0].count("\n") < 2 and _runs_on(text, match):
+            continue
+        if text[start : match.end()].strip():
+            found.append(text[start : match.end()])
+            start = match.end()
+    if text[start:].strip():
+        found.append(text[start:])
+    return found
+
+
+def _runs_on(text: str, match: re.Match[str]) -> bool:
+    if match["stop"] != ".":
+        return len(match["stop"]) > 1 and text[match.end() : match.end() + 1].islower()  # "Why?" she asked
+    start, following = max(0, match.start() - 16), text[match.end() : match.end() + 1]
+    if following.isdigit() and _BEFORE_NUMBER.search(text, start, match.start()):
+        return True
+    return following.islower() or bool(_SHORTENED.search(text, start, match.start()))
