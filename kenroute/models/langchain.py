@@ -18,7 +18,7 @@ from langchain_core.runnables import Runnable
 
 from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Generation, Prompt
-from kenroute.models.remote_failures import StatusError, scrub
+from kenroute.models.remote_failures import StatusError, TimedOut, Unreachable, is_transient, kind_of, scrub
 from kenroute.models.remote_reply import Reply
 from kenroute.models.remote_usage import worst_case
 from kenroute.models.remote_waiting import END, each_row, receive
@@ -85,6 +85,8 @@ class LangChainBackend:
             name = next((name for name in names if name in self._fields), None)
             if name and getattr(settings, setting) is not None:
                 changes[name] = getattr(settings, setting)
+        if (getattr(self._core, "profile", None) or {}).get("temperature") is False:
+            changes.pop("temperature", None)  # reasoning models refuse even the policy's default
         if prompt.capture.logprobs and "logprobs" in self._fields:
             changes["logprobs"] = True
         if prompt.on_text and getattr(self._core, "stream_usage", True) is None:
@@ -127,8 +129,8 @@ class LangChainBackend:
             generation = reply.generation()
             used = generation.usage
             return generation
-        except (StatusError, TooLong) as error:
-            used = used if getattr(error, "status", 0) == 504 or reply.released else Usage()
+        except (StatusError, TooLong):
+            used = used if reply.released else Usage()
             raise
         finally:
             unwanted.set()
@@ -153,23 +155,22 @@ class LangChainBackend:
             inbox.put(self._translated(error))
 
     def _translated(self, error: BaseException) -> KenrouteError:
-        said = str(error)
+        said, code = str(error), getattr(error, "code", None)
         for value in getattr(self._core, "__dict__", {}).values():
             if hasattr(value, "get_secret_value"):
                 said = scrub(said, str(value.get_secret_value()))
         message = f"{self.name} failed with {type(error).__name__}: {scrub(said, None)}"
-        if isinstance(error, exceptions.ContextOverflowError):
+        if isinstance(error, exceptions.ContextOverflowError) or code == "context_length_exceeded":
             return TooLong(f"{message}; shorten the prompt or add a tier with a larger context")
-        status = getattr(error, "status_code", None) or next(
-            (s for k, s in _STATUSES.items() if isinstance(error, k)), 0
-        )
+        known = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+        status = getattr(error, "status_code", None) or next(known, 0)
         if isinstance(status, int) and status >= 400:
-            retryable = (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in str(error)
-            failure = StatusError(message, retryable=retryable)
-            failure.status = status
-            return failure
-        transient = any(word in kind.__name__ for kind in type(error).__mro__ for word in ("Timeout", "Connect"))
-        return TierError(message, retryable=transient or bool(getattr(error, "is_retryable", False)))
+            return kind_of(status)(message, retryable=is_transient(status, f"{code} {error}"))
+        # Each provider's client has its own classes for these two.
+        for word, kind in (("Timeout", TimedOut), ("Connect", Unreachable)):
+            if any(word in parent.__name__ for parent in type(error).__mro__):
+                return kind(message, retryable=True)
+        return TierError(message, retryable=bool(getattr(error, "is_retryable", False)))
 
 
 def _core(model: Any) -> Any:

@@ -19,7 +19,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from kenroute.errors import DeadlineError, InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Generation, Prompt
-from kenroute.models.remote_failures import CoolDown, complaint, scrub, status_error
+from kenroute.models.remote_failures import CoolDown, TimedOut, Unreachable, complaint, kind_of, scrub, status_error
 from kenroute.models.remote_reply import Reply
 from kenroute.models.remote_spec import RemoteSpec
 from kenroute.models.remote_sse import events
@@ -29,7 +29,6 @@ from kenroute.records import Usage
 
 MAX_REPLY_BYTES = 64 * 2**20
 LONGEST_WAIT = 30  # seconds; rather than wait out a longer Retry-After, the request takes its next route
-_GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have run, and billed
 
 
 @dataclass
@@ -189,9 +188,10 @@ class RemoteBackend:
             wait([transfer], timeout=0.05)  # a body that is read to its end leaves the connection fit for reuse
             return
         except TimeoutError:
+            kind: type[TierError] = TimedOut
             problem = f"gave no whole answer in {self.spec.timeout_seconds:g} s; try later or raise timeout_seconds"
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            cause = scrub(str(error), key) or type(error).__name__
+            kind, cause = Unreachable, scrub(str(error), key) or type(error).__name__
             if isinstance(error, httpx.ConnectError | httpx.ProxyError | httpx.InvalidURL):
                 attempt.free = True
                 problem = f"cannot be reached ({cause}); check the url and that the server is running"
@@ -201,7 +201,7 @@ class RemoteBackend:
             transfer.cancel()  # closes the socket, which is what tells a server to stop generating
         if not attempt.reply.finish:  # past the finish reason, only the usage can be missing
             # Raised out here so that it keeps no link to httpx's error, which holds the request and its key.
-            raise TierError(f"{self._label} {problem}", retryable=True)
+            raise kind(f"{self._label} {problem}", retryable=True)
 
     async def _transfer(
         self, client: httpx.AsyncClient, headers: dict[str, str], body: bytes, inbox: "queue.SimpleQueue[Any]"
@@ -227,7 +227,7 @@ class RemoteBackend:
         (status, headers), reply = head, attempt.reply
         attempt.heard = True
         if status >= 300:
-            attempt.free = status not in _GATEWAY_TIMEOUTS
+            attempt.free = kind_of(status) is not TimedOut
             raise status_error(self._label, status, headers, b"".join(pieces), key)
         kind = headers.get("content-type", "")
         if "event-stream" not in kind and ("json" in kind or not reply.prompt.on_text):

@@ -22,9 +22,36 @@ _FIXES = {
 
 
 class StatusError(TierError):
-    """A tier's failure that came with an HTTP status."""
+    """A tier answered with an HTTP error. The kind is in the class, so that it survives a rewording of the message."""
 
-    status = 0
+
+class KeyRefused(StatusError):
+    pass
+
+
+class RateLimited(StatusError):
+    pass
+
+
+class RequestRefused(StatusError):
+    pass
+
+
+class Unreachable(TierError):
+    pass
+
+
+class TimedOut(TierError):
+    """No whole answer came in time. The model may still have run, and billed."""
+
+
+def kind_of(status: int) -> type[TierError]:
+    kinds = {400: RequestRefused, 401: KeyRefused, 403: KeyRefused, 422: RequestRefused, 429: RateLimited}
+    return TimedOut if status in (504, 524) else kinds.get(status, StatusError)
+
+
+def is_transient(status: int, body: str) -> bool:
+    return (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in body
 
 
 def scrub(text: str, key: str | None) -> str:
@@ -53,21 +80,19 @@ def status_error(name: str, status: int, headers: Mapping[str, str], body: bytes
         said = scrub(re.sub(r"<[^<>]*>", " ", text[:4000]), key)
     if status == 413 or (status in (400, 422) and _OVERFLOW.search(text)):
         return TooLong(f"the prompt is too long for {name} ({said}); shorten it or add a tier with a larger context")
-    retryable = (status in (408, 409, 429) or status >= 500) and headers.get("x-should-retry") != "false"
+    retryable = is_transient(status, text) and headers.get("x-should-retry") != "false"
     fix = _FIXES.get(status, "try later" if retryable else "see the server's log")
     if status == 401:
         fix = "check the key in the variable that api_key_env names" if key else "give the tier an api_key_env"
     elif status < 400:
         fix = "redirects are not followed, so give the final url"
     elif status == 402 or "insufficient_quota" in text:
-        retryable, fix = False, "check the account's billing"
-    error = StatusError(
+        fix = "check the account's billing"
+    return kind_of(status)(
         f"{name} answered HTTP {status}{f' ({said})' if said else ''}; {fix}",
         retryable=retryable,
         retry_after=_retry_after(headers) if retryable else None,
     )
-    error.status = status
-    return error
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
