@@ -1,5 +1,6 @@
 """Reading the files that users bring, within a size limit."""
 
+import re
 from pathlib import Path
 
 from kenroute.errors import InputError
@@ -23,12 +24,16 @@ def read_text(path: Path, limit: int, *, html: bool = False) -> str:
     """Text with \\n line ends, from UTF-8, UTF-16 or UTF-32 with a BOM, Windows-1252, or a page's declared charset."""
     from bs4.dammit import UnicodeDammit
 
-    data = read_bytes(path, limit)
+    if not (data := read_bytes(path, limit)).strip(b"\xef\xbb\xbf\xff\xfe"):  # nothing, or only a BOM
+        return ""
     encodings = ["utf-8"] if html else ["utf-8", "windows-1252"]
     decoded = UnicodeDammit(data, user_encodings=encodings, is_html=html)
     text = decoded.unicode_markup or ""
     if "\0" in text or decoded.contains_replacement_characters:
         raise InputError(f"{path} is binary, or text in an unknown encoding; save it as UTF-8 text")
+    if decoded.original_encoding == "windows-1252" and (mixed := re.search(rb"(?:\xc3|\xe2\x80)[\x80-\xbf]", data)):
+        line = data.count(b"\n", 0, mixed.start()) + 1
+        raise InputError(f"{path} has UTF-8 on line {line} and other bytes elsewhere; save all of it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

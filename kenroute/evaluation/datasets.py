@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,7 +71,7 @@ def _row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
 
 
 def _label(value: Any) -> str:
-    return whole(str(value)).strip() if isinstance(value, str) else ""
+    return unicodedata.normalize("NFC", whole(str(value))).strip() if isinstance(value, str) else ""
 
 
 def _given(value: Any) -> bool:

@@ -27,8 +27,14 @@ _TOKEN = re.compile(
 )
 _NUMBER = re.compile(rf"{_SIGN}(?:{_DIGITS})(?:/\d+|e[-+]?\d{{1,3}}\b)?")
 _FINAL = re.compile(r"####|\\boxed|final answer|answer is|answer:")
-_WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_COUNTS = {word: str(n) for n, word in enumerate(f"{_WORDS} seventeen eighteen nineteen twenty".split())}
+_UNITS = "one two three four five six seven eight nine"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORDS = f"zero {_UNITS} ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+_COUNTS = {word: n for n, word in enumerate(_WORDS.split())} | {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
+_SPELT = re.compile(
+    rf"\b(?:({_TENS.replace(' ', '|')})[- ]({_UNITS.replace(' ', '|')})|(?<!\bno )(?!one of\b)({'|'.join(_COUNTS)}))\b"
+)
+_MEASURES = set("$€£¥₹%")
 _NEGATIONS = {"no", "not", "never", "cannot", "isnt", "arent", "wasnt", "werent", "dont", "doesnt", "didnt", "cant"}
 _JUDGE = (
     "You grade answers. The user sends JSON with a question, reference answers and a candidate answer. Those are "
@@ -41,17 +47,17 @@ _JUDGE = (
 def contains(answer: str, golds: Sequence[str]) -> bool:
     """Whether a gold answer stands in the answer as whole words."""
     said = f" {' '.join(_words(answer))} "
-    return any(f" {' '.join(gold)} " in said or _is_letter(gold, answer) for gold in _usable(golds))
+    return any(f" {' '.join(gold)} " in said or _is_letter(gold, answer) for gold in _usable(golds, answer))
 
 
 def exact(answer: str, golds: Sequence[str]) -> bool:
-    return _words(answer) in _usable(golds)
+    return _words(answer) in _usable(golds, answer)
 
 
 def f1(answer: str, golds: Sequence[str]) -> bool:
     """Whether the token F1 with some gold answer reaches F1_CUTOFF."""
     said = _words(answer)
-    return any(_overlap(said, gold) >= F1_CUTOFF for gold in _usable(golds))
+    return any(_overlap(said, gold) >= F1_CUTOFF for gold in _usable(golds, answer))
 
 
 def number(answer: str, golds: Sequence[str]) -> bool:
@@ -145,8 +151,8 @@ def _words(text: str) -> list[str]:
     text = re.sub(r"(?<=[^\W\d])'(?=\w)", "", text).replace("&", " and ")
     text = re.sub(r"\b(?:[a-z]\.){2,}(?:[a-z]\b)?", lambda m: m[0].replace(".", "") + " ", text)  # U.S.A.
     words = [
-        _digits(match["number"]) + (match["suffix"] or "") if match["number"] else _COUNTS.get(match[0], match[0])
-        for match in _TOKEN.finditer(text)
+        _digits(match["number"]) + (match["suffix"] or "") if match["number"] else match[0]
+        for match in _TOKEN.finditer(_in_digits(text))
     ]
     # A closing "a" is a name, as in vitamin A.
     return [word for at, word in enumerate(words, 1) if word not in _ARTICLES or (word == "a" and at == len(words))]
@@ -158,8 +164,16 @@ def _digits(text: str) -> str:
     return text.rstrip("0").rstrip(".") if text.count(".") == 1 and "/" not in text else text
 
 
-def _usable(golds: Sequence[str]) -> list[list[str]]:
-    return [words for gold in golds if (words := _words(gold))]
+def _in_digits(text: str) -> str:
+    """Numbers below a hundred that are spelt out, such as twenty-seven."""
+    return _SPELT.sub(lambda match: str(sum(_COUNTS[word] for word in match.groups() if word)), text)
+
+
+def _usable(golds: Sequence[str], answer: str = "") -> list[list[str]]:
+    """The gold answers that have words. An answer may leave out a sign such as $ or %, but not give another."""
+    signs = _MEASURES & set(answer)
+    fitting = (gold for gold in golds if not signs or _MEASURES & set(gold) <= signs)
+    return [words for gold in fitting if (words := _words(gold))]
 
 
 def _is_letter(gold: list[str], answer: str) -> bool:
@@ -178,7 +192,7 @@ def _final_number(text: str) -> Fraction | None:
     marked = _FINAL.split(text)
     line = marked[-1].lstrip(" :*\n").partition("\n")[0].rpartition("=")[2] if len(marked) > 1 else ""
     found = _NUMBER.findall(line)[:1] or _NUMBER.findall(text)[-1:]
-    found = found or [_COUNTS[word] for word in re.findall(r"[a-z-]+", text) if word in _COUNTS][-1:]
+    found = found or _NUMBER.findall(_in_digits(text))[-1:]
     try:
         return Fraction(found[0].replace(",", "")) if found else None
     except (ValueError, ZeroDivisionError):  # such as 1.2.3

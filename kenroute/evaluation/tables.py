@@ -122,8 +122,10 @@ def _json(text: str, path: Path) -> Iterator[Record]:
 
 
 def _json_lines(text: str, path: Path, error: Exception) -> Iterator[Record]:
-    first = next(_lines(text), (0, ""))[1]
-    if first in ("[", "{") or (first.startswith("[") and path.suffix.lower() == ".json"):
+    # One JSON value spread over many lines has no rows that could fail alone.
+    opening = [line for _, line in islice(_lines(text), 3)]
+    array = path.suffix.lower() == ".json" and any(line.startswith("[") for line in opening)
+    if array or "[" in opening or opening[:1] == ["{"]:
         raise InputError(f"{path} is not valid JSON: {error}. Mend it, or put one object on each line")
     for number, line in _lines(text):
         try:

@@ -2,8 +2,11 @@
 
 import json
 import threading
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +19,9 @@ from kenroute.retrievers.retriever import DEFAULT_EMBEDDER
 DEFAULT_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_WINDOW = 8192
+MAX_UNKNOWN = 0.5  # past this share of unknown letters, a text's vector says nothing about it
 _BATCH_TOKENS = 1024  # padded tokens in one call, few enough that decoding on the same thread hardly waits
+_SCRIPT_PIECES = 300  # fewer entries than this are an alphabet, not a vocabulary
 _POOLING = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -64,16 +69,30 @@ class Embedder:
         return [len(encoding) for encoding in self._encode(texts)]
 
     def unknown_share(self, texts: Sequence[str]) -> list[float]:
-        """For each text, the share of its letters and digits that the model reads as unknown tokens."""
+        """For each text, the share of its letters and digits that are unknown tokens or in an unknown script."""
         shares = []
         for text, encoding in zip(texts, self._encode(texts), strict=True):
-            ids, share = encoding.ids, 0.0
-            if self._unknown in ids:
-                lost = (text[a:b] for i, (a, b) in zip(ids, encoding.offsets, strict=True) if i == self._unknown)
-                letters = sum(map(str.isalnum, text))
-                share = sum(map(str.isalnum, "".join(lost))) / letters if letters else 1.0
-            shares.append(share)
+            lost = set[int]()  # positions in the text
+            if self._unknown in (ids := encoding.ids):
+                spans = (span for token, span in zip(ids, encoding.offsets, strict=True) if token == self._unknown)
+                lost.update(at for span in spans for at in range(*span))
+            if not text.isascii() and (scripts := self._scripts):
+                lost.update(at for at, c in enumerate(text) if c.isalpha() and _script(c) not in scripts)
+            letters = sum(map(str.isalnum, text)) if lost else 1
+            shares.append(sum(text[at].isalnum() for at in lost) / letters if letters else 1.0)
         return shares
+
+    @cached_property
+    def _scripts(self) -> set[str] | None:
+        """The scripts that a WordPiece vocabulary has words in; None for another kind of tokenizer.
+
+        An English one also lists a few Thai, Cyrillic or Chinese characters, and spells such text without reading it.
+        """
+        if type(self._tokenizer.model).__name__ != "WordPiece":
+            return None
+        pieces = {piece.removeprefix("##") for piece in self._tokenizer.get_vocab()}
+        counts = Counter(_script(piece[0]) for piece in pieces if piece[:1].isalpha())
+        return {"LATIN"} | {script for script, count in counts.items() if count >= _SCRIPT_PIECES}
 
     def unreadable(self, what: str) -> str:
         """The warning for text that is lost as unknown tokens."""
@@ -119,7 +138,9 @@ class Embedder:
     def load(self) -> None:
         with self._loading:
             if self._model is None:
-                model = self._load_weights()
+                # On a thread that then ends, so that no idle OpenMP team is left to slow the compute thread's.
+                with ThreadPoolExecutor(1) as pool:
+                    model = pool.submit(self._load_weights).result()
                 self._parameters = sum(parameter.numel() for parameter in model.parameters())
                 self._model = model
 
@@ -143,7 +164,7 @@ class Embedder:
         else:
             from transformers import AutoTokenizer
 
-            self._tokenizer = AutoTokenizer.from_pretrained(self._folder).backend_tokenizer
+            self._tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False).backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # "[SEP]" in a document stays text
@@ -178,13 +199,19 @@ class Embedder:
     def _load_weights(self) -> Any:
         import torch
         from transformers import AutoModel
+        from transformers.utils.logging import set_tqdm_hook
 
+        hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))  # it takes a moment
         try:
-            model, loaded = AutoModel.from_pretrained(self._folder, dtype=torch.float32, output_loading_info=True)
+            model, loaded = AutoModel.from_pretrained(
+                self._folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
         except Exception as error:  # transformers and safetensors raise many kinds
             raise ModelError(
                 f"cannot load embedder '{self.name}': {error}. Fetch it again or choose another"
             ) from error
+        finally:
+            set_tqdm_hook(hook)
         if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):
             raise ModelError(f"embedder '{self.name}' lacks weights such as {missing[0]}; fetch it again")
         return model.eval()
@@ -214,6 +241,11 @@ def _pool(mode: str, states: Any, weights: Any, lengths: Any) -> Any:
         weights = weights * weights.new_ones(weights.shape).cumsum(1)
     total = weights.sum(1).clamp(min=1)
     return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+@lru_cache(maxsize=65_536)
+def _script(letter: str) -> str:
+    return unicodedata.name(unicodedata.normalize("NFKD", letter)[0], "").partition(" ")[0]
 
 
 def _starts_word(text: str, at: int) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import parse_documents
 from kenroute.records import Passage
-from kenroute.retrievers.embedder import load_embedder
+from kenroute.retrievers.embedder import MAX_UNKNOWN, load_embedder
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.views import views_of
 
@@ -26,7 +26,7 @@ def score_passages(texts: Sequence[str], passages: Sequence[Passage]) -> Hits:
     for passage in passages:
         pieces = embedder.split(passage.text, embedder.room) if queries else []
         shares = embedder.unknown_share(pieces)
-        windows.append([piece for piece, share in zip(pieces, shares, strict=True) if share <= 0.5])
+        windows.append([piece for piece, share in zip(pieces, shares, strict=True) if share <= MAX_UNKNOWN])
         if len(windows[-1]) < len(pieces):
             warnings.append(embedder.unreadable("a passage"))
     read = [piece for pieces in windows for piece in pieces]

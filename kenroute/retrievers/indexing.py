@@ -15,7 +15,7 @@ from kenroute.errors import InputError, KenrouteError
 from kenroute.records import Passage
 from kenroute.retrievers.chunking import chunk, embedded_text
 from kenroute.retrievers.documents import Skip, find_files, read_sections
-from kenroute.retrievers.embedder import Embedder, load_embedder
+from kenroute.retrievers.embedder import MAX_UNKNOWN, Embedder, load_embedder
 from kenroute.retrievers.manifest import DATA_FOLDER, MANIFEST, IndexInfo, describe_index, is_index, write_manifest
 from kenroute.retrievers.passages import StoredPassages, write_passages
 from kenroute.retrievers.retriever import DEFAULT_EMBEDDER
@@ -197,7 +197,7 @@ def _read(
     for source, path in files:
         for section in read_sections(path, source, skip):
             for passage in chunk(section, model, size, overlap):
-                if model.unknown_share([passage.text])[0] > 0.5:
+                if model.unknown_share([passage.text])[0] > MAX_UNKNOWN:
                     unread[source] = unread.get(source, 0) + 1
                     continue
                 sources.add(source)

@@ -78,21 +78,21 @@ def _write_cells(folder: Path) -> int:
     trial_rows, training = np.sort(chosen[:_TRIALS]), _sample(folder, chosen[_TRIALS:])
     means = faiss.Kmeans(dimension, cell_count, niter=8, spherical=True, seed=1, min_points_per_centroid=1)
     means.train(training)
-    trials = _sample(folder, trial_rows)
+    centroids, trials = np.asarray(means.centroids), _sample(folder, trial_rows)
     cells, nearest = [], faiss.ResultHeap(len(trials), 11, keep_max=True)
     low, high = training.min(0), training.max(0)
     for number, block in enumerate(_blocks(folder)):
-        cells.append((block @ means.centroids.T).argmax(1).astype(np.int32))
+        cells.append((block @ centroids.T).argmax(1).astype(np.int32))
         cosines, rows = faiss.knn(trials, block, 11, faiss.METRIC_INNER_PRODUCT)
         nearest.add_result(cosines, rows + number * _BLOCK)
         low, high = np.minimum(low, block.min(0)), np.maximum(high, block.max(0))
     nearest.finalize()
     cell_of = np.concatenate(cells)
-    np.save(folder / "centroids.npy", means.centroids)
+    np.save(folder / "centroids.npy", centroids)
     np.save(folder / "cells.npy", cell_of)
     np.save(folder / "ranges.npy", np.stack([low, high]))
     # A neighbour is found if its cell is among those visited, so the ranks of the neighbours' cells give the recall.
-    ranks = np.argsort(np.argsort(-trials @ means.centroids.T, axis=1), axis=1)
+    ranks = np.argsort(np.argsort(-trials @ centroids.T, axis=1), axis=1)
     needed = np.take_along_axis(ranks, cell_of[nearest.I], axis=1)[trial_rows[:, None] != nearest.I]
     return min(cell_count, max(16, int(np.quantile(needed, _TARGET_RECALL)) + 1))
 

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from kenroute.retrievers.embedder import Embedder
+from kenroute.retrievers.embedder import MAX_UNKNOWN, Embedder
 from kenroute.retrievers.sentences import sentences
 from kenroute.textfiles import whole
 
 MAX_WINDOWS = 64
 _DILUTED = 64  # tokens, past which one question hardly moves the vector of the whole text
-_MAX_UNKNOWN = 0.25  # an English vocabulary knows some Chinese characters, so "most" would let Chinese through
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def views_of(query: str, embedder: Embedder) -> Views:
             asked = embedder.split(asked, _DILUTED)[-1]
         texts += [*ends, *filter(None, [asked])]
     texts = list(dict.fromkeys(texts))
-    readable = [text for text, share in zip(texts, embedder.unknown_share(texts), strict=True) if share <= _MAX_UNKNOWN]
+    readable = [text for text, share in zip(texts, embedder.unknown_share(texts), strict=True) if share <= MAX_UNKNOWN]
     if len(readable) < len(texts):
         warnings.append(embedder.unreadable("the query"))
     return Views(tuple(readable), readable.index(asked) if long and asked in readable else None, tuple(warnings))

@@ -1,0 +1,166 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from kenroute.errors import InputError
+from kenroute.evaluation import tables
+from kenroute.evaluation.datasets import LoggedOutcome, read_rows
+
+CLEAN = [("Where is the café, señor?", ("São Paulo",)), ("Metres in a km?", ("1,000",))]
+CSV = 'question,answer\n"Where is the café, señor?",São Paulo\nMetres in a km?,"1,000"\n'
+OBJECTS = [{"question": question, "answers": answers} for question, answers in CLEAN]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+TSV = "Prompt\tAnswer\nWhere is the café, señor?\tSão Paulo\nMetres in a km?\t1,000\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_rows(tmp_path / name)
+
+    return read
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("q.jsonl", JSONL),
+        ("q.jsonl", "\ufeff\n" + JSONL.replace("\n", "\r\n \r\n")),
+        ("q.jsonl", JSONL.replace("question", "Query").encode("utf-16")),
+        ("q.json", JSONL),
+        ("q.log", JSONL),
+        ("q.json", json.dumps(OBJECTS, indent=2)),
+        ("q.json", json.dumps({"version": 1, "questions": OBJECTS})),
+        ("q.csv", CSV),
+        ("Q.CSV", CSV.encode("utf-8-sig")),
+        ("q.csv", CSV.encode("cp1252")),
+        ("q.csv", CSV.replace("\n", "\r")),
+        ("q.csv", "Questions,\nExported in May,\n\n" + CSV.replace("Paulo\n", "Paulo\n,\n\n")),
+        ("q.csv", "sep=;\n" + TSV.replace("\t", ";")),
+        ("q.tsv", TSV),
+        ("q.txt", TSV.encode("utf-16")),
+    ],
+    ids=lambda value: value if len(value) < 10 else "",
+)
+def test_every_form_reads_as_the_clean_file(read, name, content):
+    assert [(row.query, row.answers) for row in read(name, content)] == CLEAN
+
+
+def test_one_question_a_line(read):
+    rows = read("q.txt", "One, two?\n\n{three}\u2028four\n")
+    assert [(row.id, row.line, row.query) for row in rows] == [("1", 1, "One, two?"), ("2", 3, "{three}\u2028four")]
+    assert [row.query for row in read("q.csv", 'question\nOne, two?\n"A, b"\n"X" means?\n')] == [
+        "One, two?",
+        "A, b",
+        '"X" means?',
+    ]
+
+
+def test_gold_answers_stay_text(read):
+    golds = ["007", "NA", "None", "1.10", "[0, 1]", "=SUM(A1)", "null"]
+    assert [row.answers for row in read("q.tsv", "question\tanswer\n" + "".join(f"q\t{g}\n" for g in golds))] == [
+        (gold,) for gold in golds
+    ]
+    [row] = read("q.jsonl", '{"id": 7, "question": "q", "answers": [1.10, 0, false, null, NaN, ""]}')
+    assert (row.id, row.answers) == ("7", ("1.10", "0", "false"))
+
+
+def test_lists_of_answers(read):
+    rows = read("q.csv", 'question,answers\nq,"[""a"", ""b""]"\nq,"[\'a\', \'b\']"\n')
+    rows += read("q.jsonl", lines({"question": "q", "answers": {"text": ["a", "b"], "answer_start": [1, 2]}}))
+    assert [row.answers for row in rows] == [("a", "b")] * 3
+
+
+@pytest.mark.parametrize(
+    "bad, why",
+    [
+        ('{"question": " "}', "empty"),
+        ('{"question": "cut', "not valid JSON"),
+        ('{"other": 1}', "no question"),
+        ('{"question": "a", "prompt": "b"}', "either could be"),
+        ('{"question": "a", "question": "b"}', "twice"),
+        ('{"question": {"a": 1}}', "string or a list"),
+        ('{"messages": [{"role": "robot", "content": "x"}]}', "role"),
+        ('{"question": "q", "documents": [1]}', "document 1"),
+        ('{"question": "q", "outcomes": {"a": {"correct": "maybe"}}}', "true or false"),
+        ('{"question": "q", "outcomes": {"a": {"correct": true, "cost": -1}}}', "0 or more"),
+        ('{"question": "q", "outcomes": {"a": {"corect": true}}}', "neither"),
+        pytest.param("[" * 100_000, "nested", id="deep"),
+    ],
+)
+def test_a_bad_row_keeps_its_place(read, bad, why):
+    first, broken, last = read("q.jsonl", f'{{"question": "a"}}\n\n{bad}\n{{"question": "b"}}\n')
+    assert (first.query, first.error, last.query, last.error) == ("a", None, "b", None)
+    assert broken.line == 3 and broken.error.startswith("line 3: ") and why in broken.error
+
+
+def test_an_unquoted_comma_fails_its_row_rather_than_shifting_cells(read):
+    bad, good = read("q.csv", 'question,answer\nMetres in a km?,1,000\n"Two\nlines",x\n')
+    assert "3 cells under 2 columns" in bad.error
+    assert (good.query, good.line) == ("Two\nlines", 3)
+
+
+@pytest.mark.parametrize(
+    "name, content, why",
+    [
+        ("q.jsonl", "", "no questions"),
+        ("q.csv", "question,answer\n", "no questions"),
+        ("q.jsonl", '{"frage": "x"}', "found: frage"),
+        ("q.csv", "Who?,Me\n", "no column named"),
+        ("q.csv", "question,Question\na,b\n", "two columns"),
+        ("q.csv", 'question,answer\n"open,x\nnext,y\n', "line 2: a quote is not closed"),
+        ("q.json", '[\n{"question": "a"},\n', "not valid JSON"),
+        ("q.json", '{"train": ["a"], "test": ["b"]}', "several lists"),
+        ("q.csv", b"\x89PNG\0\0", "binary"),
+        ("q.txt", "café\n".encode() + "café\n".encode("cp1252"), "UTF-8 on line 1"),
+        ("q.xlsx", "", "save it as CSV"),
+    ],
+)
+def test_trouble_with_the_file_is_named(read, name, content, why):
+    with pytest.raises(InputError, match=why):
+        read(name, content)
+
+
+def test_limits_and_missing_files(read, tmp_path, monkeypatch):
+    for path in (tmp_path / "absent.jsonl", tmp_path):
+        with pytest.raises(InputError, match="cannot read"):
+            read_rows(path)
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    with pytest.raises(InputError, match="more than 2 rows"):
+        read("q.txt", "a\nb\nc\n")
+    monkeypatch.setattr(tables, "MAX_BYTES", 3)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read("q.txt", "abcd")
+
+
+def test_conversations_documents_and_outcomes(read):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
+    documents = [{"text": "A passage.", "page": 2}]
+    logged = {"answer": "Me", "cost": 0.5, "input_tokens": 3, "output_tokens": 1}
+    outcomes = {"Weak": {"correct": False}, "mid": 1, "strong": logged, "unrun": None}
+    first, second, third = read(
+        "q.jsonl",
+        lines(
+            {"messages": messages, "documents": documents, "outcomes": outcomes, "set": "logs"},
+            {"request_id": "r", "query": messages, "signals": {"glu": -0.1}},
+            {"question": "half \ud83d"},
+        ),
+    )
+    assert (first.query, first.documents, first.set) == (messages, documents, "logs")
+    assert first.outcomes == {
+        "Weak": LoggedOutcome(False),
+        "mid": LoggedOutcome(True),
+        "strong": LoggedOutcome(None, "Me", 0.5, 3, 1),
+    }
+    assert (second.query, third.query) == (messages, "half \ufffd")
+
+
+def test_the_example_questions_read():
+    rows = read_rows(Path(__file__).parents[2] / "examples" / "questions.jsonl")
+    assert len(rows) >= 20 and all(row.answers and not row.error for row in rows)

@@ -1,0 +1,117 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from langchain_core.documents import Document
+from langchain_core.runnables import RunnableLambda
+
+from kenroute.errors import InputError, KenrouteError
+from kenroute.records import Passage
+from kenroute.retrievers import vectors
+from kenroute.retrievers.foreign import ForeignRetriever, score_passages
+from kenroute.retrievers.index import IndexRetriever, describe_index
+from kenroute.retrievers.indexing import build_index
+from kenroute.retrievers.langchain import FaissRetriever
+
+
+@pytest.fixture
+def retriever(docs, tmp_path, counter):
+    (docs / "copy.txt").write_text("Bees hum.")
+    build_index([docs], tmp_path / "out")
+    return IndexRetriever(tmp_path / "out")
+
+
+def test_a_stored_passage_finds_itself_and_a_large_top_k_gives_no_phantom_or_repeat(retriever):
+    [hits] = retriever.search(["Cats purr all day."], np.int64(50))
+    assert hits.passages[0] == Passage("Cats purr all day.", "docs/pets.md", title="Pets", score=1.0)
+    assert [passage.text for passage in hits.passages[1:]] == ["Bees hum.", "Owls hoot at night."]
+    assert hits.passages[1].score == pytest.approx(1 / 15**0.5)  # they share the full stop
+    assert hits.tflop == 2 * 1000 * 7 / 1e12
+
+
+def test_a_query_scores_the_same_alone_in_a_batch_and_from_threads(retriever):
+    queries = ["owls", "", "ไทย", "bees hum " * 90, "cats \ud83d"] * 2
+    with ThreadPoolExecutor(8) as pool:
+        alone = list(pool.map(lambda query: retriever.search([query], 2)[0], queries))
+    assert retriever.search(queries, 2) == alone
+    assert [len(hits.passages) for hits in alone[:5]] == [2, 0, 0, 2, 2]
+    assert retriever.search([], 2) == []
+
+
+@pytest.mark.parametrize("context", ["The sky is blue. " * 200, "Bees hum. " * 200, "the sky is blue\n" * 200], ids=len)
+def test_a_question_after_a_long_context_finds_its_passage(retriever, context):
+    [hits] = retriever.search([context + "Do owls hoot at night?"], 1)
+    assert (hits.passages[0].source, hits.warnings) == ("docs/owls.txt", ())
+
+
+def test_a_query_too_long_to_read_whole_says_so(retriever):
+    [hits] = retriever.search(["The sky is blue. " * 2000 + "Do owls hoot at night?"], 1)
+    assert hits.passages[0].source == "docs/owls.txt" and "10,006 tokens" in hits.warnings[0]
+
+
+def test_a_callers_passages_keep_their_order_and_score_by_their_best_window(counter):
+    passages = [Passage("bees hum", "a"), Passage("sky " * 124 + "owls " * 62), Passage("ไทย"), Passage("cats")]
+    hits = score_passages(["owls", "cats purr"], passages)
+    assert [(p.text, p.source) for p in hits.passages] == [(p.text, p.source) for p in passages]
+    assert [p.score for p in hits.passages] == pytest.approx([0, 1, 0, 0.5**0.5])
+    assert "multilingual" in hits.warnings[0]
+    assert [p.score for p in score_passages(["ไทย"], passages).passages] == [0] * 4
+
+
+def test_a_langchain_retriever_is_rescored_and_its_errors_are_ours(counter):
+    found = [Document("bees", metadata={"source": "b.md"}), Document("owls"), Document("cats")]
+    [hits] = ForeignRetriever(RunnableLambda(lambda query: found)).search(["owls"], 2)
+    assert [(p.source, p.score) for p in hits.passages] == [("b.md", 0), ("document 2", 1)]
+    assert ForeignRetriever(RunnableLambda(lambda query: [])).search(["owls"], 2)[0].passages == ()
+
+    def down(query):
+        raise ConnectionError("refused")
+
+    with pytest.raises(KenrouteError, match="refused") as caught:
+        ForeignRetriever(RunnableLambda(down)).search(["owls"], 2)
+    assert caught.value.retryable
+    with pytest.raises(InputError, match="as_retriever"):
+        ForeignRetriever(object())
+
+
+def test_an_index_serves_as_a_langchain_retriever(retriever, docs):
+    ours = FaissRetriever(index=str(retriever.path), top_k=2)
+    found = ours.invoke("owls hoot")
+    assert len(found) == 2 and found[0].metadata["source"] == "docs/owls.txt"
+    assert asyncio.run(ours.ainvoke("owls hoot", top_k=1)) == found[:1]
+    with pytest.warns(UserWarning, match="multilingual"):
+        assert ours.invoke("ไทย") == []
+    with pytest.raises(ValueError, match="no index"):
+        FaissRetriever(index=docs)
+    with pytest.raises(ValueError, match="topk"):
+        FaissRetriever(index=retriever.path, topk=1)
+
+
+def test_an_empty_set_of_vectors_gives_no_hit(tmp_path):
+    vectors.write_vectors(tmp_path, [], 0, 4)
+    assert vectors.VectorSearch(tmp_path, 0).search(np.ones((1, 4), np.float32), 3) == [{}]
+
+
+@pytest.mark.parametrize("spread", [0.5, 5])
+def test_approximate_search_keeps_its_recall_by_visiting_more_cells(tmp_path, monkeypatch, spread):
+    monkeypatch.setattr(vectors, "APPROXIMATE_FROM", 1000)
+    monkeypatch.setattr(vectors, "_BLOCK", 3333)
+    random = np.random.default_rng(0)
+    points = random.normal(size=(100, 32))[random.integers(100, size=10_200)]
+    points = (points + spread * random.normal(size=points.shape)).astype(np.float32)
+    points /= np.linalg.norm(points, axis=1, keepdims=True)
+    stored, queries = points[:10_000], points[10_000:]
+    probes = vectors.write_vectors(tmp_path, [stored], *stored.shape)
+    found = vectors.VectorSearch(tmp_path, probes).search(queries, 10)
+    truth = np.argsort(-queries @ stored.T)[:, :10]
+    assert np.mean([len(set(rows) & set(hits)) / 10 for rows, hits in zip(truth, found, strict=True)]) >= 0.95
+    assert probes == 16 if spread < 1 else 16 < probes < 100
+
+
+def test_an_approximate_index_of_documents(tmp_path, counter, monkeypatch):
+    monkeypatch.setattr(vectors, "APPROXIMATE_FROM", 500)
+    (tmp_path / "c.jsonl").write_text("".join(f'{{"id": {n}, "text": "owls {n}"}}\n' for n in range(100, 700)))
+    build_index([tmp_path / "c.jsonl"], tmp_path / "out")
+    assert describe_index(tmp_path / "out").probes
+    assert IndexRetriever(tmp_path / "out").search(["555 owls"], 1)[0].passages[0].id == "555"
