@@ -1,0 +1,104 @@
+"""A run on disk: a manifest, a journal that only grows, and the arrays that its entries name."""
+
+import json
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from kenroute.errors import InputError, KenrouteError
+from kenroute.storage import replacing, write_text
+
+FORMAT = "kenroute-run"
+VERSION = 1
+Entry = dict[str, Any]
+
+
+class Journal:
+    """One writer at a time (the caller holds the lock), and any number of readers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lines = folder / "journal.jsonl"
+        self._whole = 0  # bytes, to the end of the last whole line
+        self._lock = threading.Lock()
+        self._open: tuple[str, dict[str, np.ndarray]] = ("", {})
+
+    def exists(self) -> bool:
+        return (self.folder / "run.json").is_file()
+
+    def read_manifest(self) -> dict[str, Any]:
+        if not self.exists():
+            raise InputError(f"there is no run at {self.folder}; make one with `kenroute record`")
+        try:
+            manifest = json.loads((self.folder / "run.json").read_bytes())
+            version = manifest["version"] if manifest["format"] == FORMAT else None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self.damaged(f"run.json cannot be read: {error}") from None
+        if version != VERSION:
+            raise InputError(
+                f"the run {self.folder} has format version {version}, and this kenroute reads {VERSION}; upgrade it"
+            )
+        return manifest
+
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, indent=1)
+        write_text(self.folder / "run.json", text + "\n")
+
+    def entries(self) -> Iterator[Entry]:
+        """Every whole line. A last line with no end was cut off by a crash, and the next write replaces it."""
+        self._whole = 0
+        if not self._lines.exists():
+            return
+        try:
+            with self._lines.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if not line.endswith(b"\n"):
+                        return
+                    try:
+                        entry = json.loads(line)
+                    except ValueError:
+                        raise self.damaged(f"line {number} of journal.jsonl is not JSON") from None
+                    self._whole += len(line)
+                    yield entry
+        except OSError as error:
+            raise InputError(f"cannot read {self._lines}: {error.strerror}") from error
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        data = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
+        try:
+            with self._lock, self._lines.open("ab") as file:
+                file.truncate(self._whole)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+                self._whole += len(data)
+        except OSError as error:
+            raise KenrouteError(
+                f"cannot write {self._lines}: {error.strerror}. Free some space and record again; it resumes"
+            ) from error
+
+    def write_arrays(self, arrays: Sequence[np.ndarray]) -> list[str]:
+        """Store arrays, before the entries that will name them. Returns their names."""
+        stem = uuid.uuid4().hex[:12]
+        with replacing(self.folder / "arrays" / f"{stem}.safetensors") as file:
+            file.write(save({str(i): np.ascontiguousarray(array, np.float32) for i, array in enumerate(arrays)}))
+        return [f"{stem}/{i}" for i in range(len(arrays))]
+
+    def array(self, name: str) -> np.ndarray:
+        stem, _, index = name.partition("/")
+        try:
+            if self._open[0] != stem:
+                self._open = (stem, load((self.folder / "arrays" / f"{Path(stem).name}.safetensors").read_bytes()))
+            return self._open[1][index]
+        except (OSError, SafetensorError, KeyError) as error:
+            raise self.damaged(f"arrays/{stem}.safetensors cannot be read: {error}") from None
+
+    def damaged(self, why: str) -> InputError:
+        return InputError(f"the run {self.folder} is damaged ({why}); restore it, or record into another folder")

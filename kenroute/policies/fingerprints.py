@@ -1,0 +1,122 @@
+"""What a route's answers and a signal's values depend on, so that a run or a profile is never used for other ones."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from kenroute.errors import InputError
+from kenroute.policies.schema import Policy, Route
+from kenroute.retrievers.manifest import describe_index
+from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.signal import Key, Signal
+from kenroute.storage import digest
+
+Fingerprint = dict[str, str]
+
+
+class ModelIdentity(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def revision(self) -> str: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def template(self) -> str: ...
+
+
+# By the policy's name for a model. With None, a fingerprint holds only what the policy file itself says.
+Identify = Callable[[str], ModelIdentity] | None
+
+_PROMPT_OPTIONS = {"prompt", "examples", "words"}
+_READOUT_OPTIONS = {"centre", "locality"}  # they weigh the evidence, and so touch no other signal
+_HASHED = {"template", "prompt", "probe prompt", "options", "index"}
+
+
+def route_fingerprint(policy: Policy, route: Route, identify: Identify) -> Fingerprint:
+    generation = policy.generation_of(route).model_dump(mode="json")
+    if route.retriever is None:
+        del generation["with_passages"]
+        generation["examples"] = [[example["query"], example["answer"]] for example in generation["examples"]]
+    spec = policy.models[route.model]
+    price = spec.price and f"{spec.price.input_per_million:g}/{spec.price.output_per_million:g}"
+    return {
+        **_model(policy, route.model, identify),
+        "prompt": digest(generation),
+        "price": str(price if policy.cost_unit == "usd" else spec.parameters),
+        **(_retriever(policy, route.retriever) if route.retriever else {"index": "none"}),
+    }
+
+
+def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerprint:
+    """Of a training-free signal. For one read from an answer, the route's fingerprint counts as well."""
+    signal = measured(key.name)
+    kin = [signal]
+    parts: Fingerprint = {}
+    if signal.needs.needs_gate:
+        parts |= {f"gate {name}": value for name, value in _model(policy, policy.gate_model, identify).items()}
+    if signal.needs.source == "retrieval":
+        parts |= _retriever(policy, key.scope or "")
+    if signal.needs.source == "gate":
+        # A probe's prompt stands under one signal's name, and shapes every signal that reads the same evidence.
+        kin = [other for other in REGISTRY.values() if isinstance(other, Signal) and other.needs is signal.needs]
+        parts["layout"] = policy.gate.layout
+        if policy.gate.layout == "shared":
+            direct = next((route for route in policy.routes if policy.action(route) == "answer"), None)
+            spec = policy.generation_of(direct)
+            parts["prompt"] = digest([spec.system, [[example.query, example.answer] for example in spec.examples]])
+    prompts, options = {}, {}
+    for other in kin:
+        given = policy.options(other.name)
+        prompts[other.name] = given.model_dump(mode="json", include=_PROMPT_OPTIONS)
+        # Defaults are left out, so that a release can add an option.
+        ignored = _PROMPT_OPTIONS if other is signal else _PROMPT_OPTIONS | _READOUT_OPTIONS
+        options[other.name] = given.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+    for name, by_signal in (("probe prompt", prompts), ("options", options)):
+        parts[name] = digest({owner: values for owner, values in by_signal.items() if values})
+    return parts
+
+
+def in_policy(policy: Policy, key: Key) -> bool:
+    """Whether the signal is registered and the policy has the route or retriever that it belongs to."""
+    signal = REGISTRY.get(key.name)
+    if signal is None or key.scope is None:
+        return signal is not None
+    if isinstance(signal, Signal) and signal.needs.source == "retrieval":
+        return key.scope in policy.retrievers
+    return any(route.name == key.scope for route in policy.routes)
+
+
+def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """For each part that both name and that differs, a phrase such as "another model (a, now b)"."""
+    return {
+        part: f"another {part}" + ("" if part.removeprefix("gate ") in _HASHED else f" ({was}, now {now[part]})")
+        for part, was in then.items()
+        if now.get(part, was) != was
+    }
+
+
+def _model(policy: Policy, model: str, identify: Identify) -> Fingerprint:
+    if identify:
+        known = identify(model)
+        parts = {"revision": known.revision, "precision": known.precision, "template": known.template}
+        return {"model": _portable(known.name), **parts}
+    spec = policy.models[model]
+    name, revision = getattr(spec, "hf", None) or getattr(spec, "name", None), getattr(spec, "revision", None)
+    pinned = {"revision": revision} if revision and re.fullmatch("[0-9a-f]{40}", revision) else {}
+    return {"model": _portable(name), **pinned} if name else {}
+
+
+def _portable(name: str) -> str:
+    """A model in a folder goes by the folder's name, wherever it lies."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _retriever(policy: Policy, name: str) -> Fingerprint:
+    spec = policy.retrievers[name]
+    try:
+        index = describe_index(spec.index).fingerprint if spec.index else "given at run time"
+    except InputError:
+        index = "missing"
+    return {"index": index, "top_k": str(spec.top_k)}
