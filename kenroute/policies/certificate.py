@@ -1,7 +1,27 @@
 """The error guarantee that `sweep` writes into a policy."""
 
+from typing import Any
+
+from pydantic import Field
+
 from kenroute.options import Options
+from kenroute.storage import digest
 
 
 class Certificate(Options):
-    pass
+    """With probability 1 - delta over the certifying rows, at most `max_error` of the policy's answers are wrong."""
+
+    max_error: float = Field(gt=0, lt=1)
+    delta: float = Field(gt=0, lt=1)
+    grader: str
+    rows: int = Field(ge=0)  # distinct questions, used for nothing else
+    answered: int = Field(ge=0)
+    wrong: int = Field(ge=0)
+    excludes: str | None = None  # a reference route, whose own answers nothing checked
+    seal: str = ""  # a digest of the policy, its profile and the keys above
+
+    def claims(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"seal"})
+
+    def seal_for(self, policy_hash: str, profile_fingerprint: str) -> str:
+        return f"v1-{digest([policy_hash, profile_fingerprint, self.claims()])}"

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kenroute.errors import InputError
 from kenroute.policies.schema import Policy, Route
+from kenroute.queries import Query
 from kenroute.retrievers.manifest import describe_index
 from kenroute.signals.registry import REGISTRY, measured
 from kenroute.signals.signal import Key, Signal
@@ -95,6 +96,26 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, st
         for part, was in then.items()
         if now.get(part, was) != was
     }
+
+
+def is_decisive(part: str) -> bool:
+    """Whether a change in this part makes fitted weights meaningless, and not only less exact."""
+    return part.removeprefix("gate ") in ("model", "revision", "layout", "probe prompt", "options")
+
+
+def query_traits(query: Query) -> list[str]:
+    """What a caller brought besides the question that can change how often a route is right."""
+    settings = query.settings
+    brought = {
+        "system prompt": any(message.role == "system" for message in query.messages),
+        "history": sum(message.role != "system" for message in query.messages) > 1,
+        "documents": query.documents is not None,
+        "images": any(message.media for message in query.messages),
+        "sampling settings": settings.temperature or settings.frequency_penalty or settings.presence_penalty,
+        "length limit": settings.max_tokens or settings.stop,
+        "tools or response format": settings.tools or settings.response_format,
+    }
+    return [trait for trait, present in brought.items() if present]
 
 
 def _model(policy: Policy, model: str, identify: Identify) -> Fingerprint:

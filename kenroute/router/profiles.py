@@ -1,0 +1,138 @@
+"""Ties a policy to its profile: refuses what the profile was not fitted for, and says when to trust it less."""
+
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from kenroute.cascades.plan import Plan
+from kenroute.errors import PolicyError
+from kenroute.policies.fingerprints import (
+    Identify,
+    differences,
+    in_policy,
+    is_decisive,
+    query_traits,
+    route_fingerprint,
+    signal_fingerprint,
+)
+from kenroute.policies.schema import Policy, Route
+from kenroute.queries import Query
+from kenroute.signals.profile import Profile
+from kenroute.signals.registry import REGISTRY
+from kenroute.signals.signal import Calibrated, Key, Value
+
+
+def bind_profile(policy: Policy, identity: Identify) -> "BoundProfile | None":
+    """With no `identity`, only what the policy file itself says is compared."""
+    return None if policy.gate.profile is None else BoundProfile(policy, Profile.load(policy.gate.profile), identity)
+
+
+class BoundProfile:
+    """The route loop's `Fitted`."""
+
+    def __init__(self, policy: Policy, profile: Profile, identity: Identify) -> None:
+        self._policy, self._profile = policy, profile
+        self._identity = cache(identity) if identity else None
+        self._checked: dict[Key, tuple[str, ...]] = {}  # the lesser changes behind each signal that is read
+
+    @property
+    def fingerprint(self) -> str:
+        return self._profile.fingerprint
+
+    def inputs(self, key: Key) -> tuple[Key, ...]:
+        inputs = self._profile.inputs(key)
+        if key not in self._checked:
+            self._checked[key] = self._check(key, inputs)
+        return inputs
+
+    def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
+        return self._profile.predict(key, values)
+
+    def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
+        return self._profile.caveats(key, values)
+
+    def expected_cost(self, route: str, query_tokens: float) -> float:
+        return self._profile.expected_cost(route, query_tokens)
+
+    def reference(self, key: Key) -> np.ndarray | None:
+        """Evenly spaced quantiles, from 0 to 1, of the signal's out-of-fold values on the fitting rows."""
+        return self._profile.quantiles.get(key)
+
+    @property
+    def certificate(self) -> dict[str, Any] | None:
+        return self._policy.certificate.claims() if self._policy.certificate and not self._void else None
+
+    def query_caveats(self, query: Query) -> tuple[str, ...]:
+        """How this request differs from the fitted ones. With any of these, the certificate does not cover it."""
+        if not (self._reads or self._policy.certificate):
+            return self._standing
+        new = [trait for trait in query_traits(query) if trait not in self._profile.traits]
+        return self._standing + (f"the profile was fitted without the caller's {', '.join(new)}",) * bool(new)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return Plan(self._policy, self)
+
+    @cached_property
+    def _reads(self) -> bool:
+        return any(isinstance(REGISTRY[key.name], Calibrated) for key in self._plan.named)
+
+    @cached_property
+    def _standing(self) -> tuple[str, ...]:
+        changes = dict.fromkeys(c for found in list(self._checked.values()) for c in found) if self._reads else {}
+        lines = [f"the profile was fitted with {', '.join(changes)}; calibrate again to trust it"] if changes else []
+        if self._void:
+            lines.append(f"the certificate is void: {self._void}. Run `kenroute sweep` again")
+        return tuple(lines)
+
+    @cached_property
+    def _void(self) -> str | None:
+        certificate = self._policy.certificate
+        if certificate is None:
+            return None
+        if certificate.seal != certificate.seal_for(self._policy.hash, self.fingerprint):
+            return "the policy or its profile was edited"
+        found = [self._route_changes(route, self._identity) for route in self._policy.routes]
+        found += [self._signal_changes(key) for key in self._plan.keys]
+        phrases = dict.fromkeys(phrase for changes in found for phrase in changes.values())
+        return f"it was made with {', '.join(phrases)}" if phrases else None
+
+    def _check(self, key: Key, inputs: tuple[Key, ...]) -> tuple[str, ...]:
+        policy, found = self._policy, []
+        for one in inputs:
+            if not in_policy(policy, one):
+                raise self._refusal(key, f"{one}, which this policy cannot give")
+            if not isinstance(REGISTRY[one.name], Calibrated):
+                if REGISTRY[one.name].needs.needs_gate and not policy.is_local(policy.gate_model):  # type: ignore[union-attr]
+                    raise self._refusal(key, f"a local gate model, and '{policy.gate_model}' is not local")
+                found.append(self._signal_changes(one))
+        if key.scope is not None:
+            route = policy.route(key.scope)
+            # A local model whose answers are only predicted need not be fetched to be compared.
+            unread = policy.is_local(route.model) and REGISTRY[key.name].stage == "when"
+            found.append(
+                self._route_changes(route, None if unread and route.model != policy.gate_model else self._identity)
+            )
+        elif direct := next((route for route in policy.routes if policy.action(route) == "answer"), None):
+            found.append(self._route_changes(direct, self._identity, self._profile.targets[key]))
+        if decisive := [phrase for changes in found for part, phrase in changes.items() if is_decisive(part)]:
+            raise self._refusal(key, decisive[0])
+        return tuple(phrase for changes in found for phrase in changes.values())
+
+    def _route_changes(self, route: Route, identity: Identify, fitted_as: str | None = None) -> dict[str, str]:
+        then = self._profile.routes.get(fitted_as or route.name, {})
+        changes = differences(then, route_fingerprint(self._policy, route, identity))
+        return {
+            part: phrase if part == "index" else f"{phrase} on route {route.name}" for part, phrase in changes.items()
+        }
+
+    def _signal_changes(self, key: Key) -> dict[str, str]:
+        return differences(self._profile.signals.get(key, {}), signal_fingerprint(self._policy, key, self._identity))
+
+    def _refusal(self, key: Key, why: str) -> PolicyError:
+        return PolicyError(
+            f"{self._policy.gate.profile}: {key} was fitted with {why}. Undo the change, run `kenroute record` and "
+            "`kenroute calibrate` on this policy, or use training-free signals"
+        )
