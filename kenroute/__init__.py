@@ -7,16 +7,27 @@ from kenroute.errors import InputError, KenrouteError
 
 if TYPE_CHECKING:
     from kenroute.records import Decision, Result
+    from kenroute.retrievers.langchain import FaissRetriever
     from kenroute.router.chat import ChatRouter
     from kenroute.router.router import Router
     from kenroute.signals.custom import register_signal
 
-__all__ = ["ChatRouter", "Decision", "InputError", "KenrouteError", "Result", "Router", "register_signal"]
+__all__ = [
+    "ChatRouter",
+    "Decision",
+    "FaissRetriever",
+    "InputError",
+    "KenrouteError",
+    "Result",
+    "Router",
+    "register_signal",
+]
 
 # Imported on first use, so that `kenroute --help` stays quick.
 _HOMES = {
     "ChatRouter": "kenroute.router.chat",
     "Decision": "kenroute.records",
+    "FaissRetriever": "kenroute.retrievers.langchain",
     "Result": "kenroute.records",
     "Router": "kenroute.router.router",
     "register_signal": "kenroute.signals.custom",

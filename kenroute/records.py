@@ -86,3 +86,4 @@ class Result(Decision):
     tool_calls: tuple[ToolCall, ...] = ()
     model: str | None = None
     usage: Usage = Usage()  # of every draft, the rejected ones too
+    certificate: Mapping[str, Any] | None = None  # the policy's error guarantee, where it covers this query

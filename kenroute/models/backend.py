@@ -18,7 +18,6 @@ class Capture:
     logprobs: bool = False
     top_k: int = 0  # raw logits per step
     states: bool = False
-    attention: bool = False
     # Each turns the finished `Trace` into one kind of evidence, so that the states need not outlive the row.
     readers: Mapping[type, Callable[[Any], object]] = field(default_factory=dict)
 
@@ -48,6 +47,7 @@ class Generation:
     logprobs: np.ndarray | None = None  # [steps], if asked for and the tier gives them
     evidence: Mapping[type, object] = field(default_factory=dict)  # by `Capture.readers`
     tokens: tuple[int, ...] = ()  # local models only, end-of-sequence included
+    cached_tokens: int = 0  # of the input: the policy's fixed opening, which a local model computes only once
     warnings: tuple[str, ...] = ()
 
 

@@ -23,7 +23,9 @@ def answer_messages(spec: GenerationSpec, query: Query, passages: Sequence[Passa
     turns = list(query.messages)
     if passages:
         texts = "\n\n".join(f"{p.title}: {p.text}" if p.title else p.text for p in passages)
-        turns[query.turn] = replace(turns[query.turn], text=fill(spec.with_passages, passages=texts, query=query.question))
+        turns[query.turn] = replace(
+            turns[query.turn], text=fill(spec.with_passages, passages=texts, query=query.question)
+        )
     leading = next(i for i, turn in enumerate(turns) if turn.role != "system")
     system = [spec.system or "", *(turn.text for turn in turns[:leading])]
     examples = [

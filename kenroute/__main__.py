@@ -1,0 +1,3 @@
+from kenroute.cli.main import main
+
+main()

@@ -1,0 +1,15 @@
+"""`kenroute ask`."""
+
+from kenroute.cli import answering
+
+
+def ask(
+    query: answering.QueryArgument = None,
+    file: answering.InputOption = None,
+    policy: answering.PolicyOption = None,
+    docs: answering.DocsOption = None,
+    as_json: answering.JsonOption = False,
+) -> None:
+    """Answer a question, or a file of them."""
+    rows = answering.read_queries(query, file)
+    answering.run_rows(answering.open_operator(policy, docs, rows), rows, as_json=as_json, decide_only=False)

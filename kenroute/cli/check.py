@@ -1,0 +1,69 @@
+"""`kenroute check`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kenroute.cli.console import note
+
+if TYPE_CHECKING:
+    from kenroute.policies.schema import Policy
+
+
+def check(
+    policy: Annotated[str, typer.Argument(help="A policy file, or the name of a ready policy.")],
+    fetch: Annotated[bool, typer.Option("--fetch", help="Also download its models, for use offline.")] = False,
+) -> None:
+    """Validate a policy without loading a model."""
+    from kenroute.cascades.plan import Plan
+    from kenroute.policies.loading import load_policy
+    from kenroute.retrievers.manifest import describe_index
+
+    loaded = load_policy(policy)
+    if loaded.gate.profile:
+        from kenroute.router.profiles import bind_profile
+
+        Plan(loaded, bind_profile(loaded, None))
+    embedders = []
+    for spec in loaded.retrievers.values():
+        if spec.index and spec.index.exists():
+            info = describe_index(spec.index)
+            embedders.append((info.embedder, info.revision))
+        elif spec.index:
+            note(f"warning: no index at {spec.index} yet; build it with `kenroute index`")
+    for warning in _doubts(loaded):
+        note(f"warning: {warning}")
+    if fetch:
+        _fetch(loaded, embedders)
+    print(f"{policy} is valid")
+    for route in loaded.routes:
+        tests = [
+            f"{stage} {', '.join(c.names())}" for stage, c in (("when", route.when), ("verify", route.verify)) if c
+        ]
+        print(f"  {route.name}: {'; '.join([f'{loaded.action(route)} with {route.model}', *tests])}")
+
+
+def _doubts(policy: "Policy") -> list[str]:
+    doubts = []
+    for name, spec in policy.models.items():
+        if (variable := getattr(spec, "api_key_env", None)) and not os.environ.get(variable):
+            doubts.append(f"model '{name}' reads its key from {variable}, which is not set")
+        if not hasattr(spec, "hf") and not hasattr(spec, "url"):
+            doubts.append(f"model '{name}' has neither `hf` nor `url`, so Python code must supply it")
+    for route, following in zip(policy.routes, policy.routes[1:], strict=False):
+        if not (route.when or route.verify or route.retriever):
+            doubts.append(f"route '{route.name}' has no conditions, so '{following.name}' is only a fallback")
+    return doubts
+
+
+def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]]) -> None:
+    from kenroute.models.hub import fetch
+    from kenroute.models.specs import LocalSpec
+    from kenroute.retrievers.embedder import load_embedder
+
+    for spec in policy.models.values():
+        if isinstance(spec, LocalSpec):
+            note(f"{spec.hf}: {fetch(spec.hf, spec.revision)}")
+    for embedder in embedders or [()] * bool(policy.retrievers):
+        load_embedder(*embedder).load()

@@ -1,0 +1,59 @@
+"""`kenroute decide`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kenroute.cli import answering
+from kenroute.errors import InputError, KenrouteError
+from kenroute.queries import Query
+from kenroute.storage import replacing
+
+if TYPE_CHECKING:
+    from kenroute.measures.workbench import Workbench
+
+
+def decide(
+    query: answering.QueryArgument = None,
+    file: answering.InputOption = None,
+    policy: answering.PolicyOption = None,
+    docs: answering.DocsOption = None,
+    as_json: answering.JsonOption = False,
+    plot: Annotated[Path | None, typer.Option(help="Write the layer-by-token map of P(Yes) to this PNG.")] = None,
+) -> None:
+    """Choose a route without generating anything."""
+    rows = answering.read_queries(query, file)
+    if plot and file:
+        raise InputError("--plot draws one question's map; give the question itself, not --input")
+    operator = answering.open_operator(policy, docs, rows)
+    if plot:
+        assert isinstance(rows[0][1], Query)
+        _draw(operator.pipeline.bench, rows[0][1], plot)
+    answering.run_rows(operator, rows, as_json=as_json, decide_only=True)
+
+
+def _draw(bench: "Workbench", query: Query, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from kenroute.measures.case import Case
+    from kenroute.measures.gate import ASSESSMENT, Layout, read_gate
+    from kenroute.signals.evidence import Assessment
+    from kenroute.signals.internal_confidence import internal_confidence, p_yes_map
+
+    found = read_gate(bench, [Assessment], [Case(query, will_answer=False)])[0][Assessment].evidence
+    if isinstance(found, KenrouteError):
+        raise found
+    assert isinstance(found, Assessment)
+    p, engine = p_yes_map(found.margins), bench.local().engine
+    ids = Layout(bench.policy, engine, query).ids(ASSESSMENT)[-len(p) :]
+    score = internal_confidence(found, bench.policy.options("internal_confidence"))
+
+    figure = Figure(figsize=(9, 1.8 + 0.3 * len(p)), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(p, vmin=0, vmax=1, cmap="RdBu", aspect="auto"), label="P(Yes)")
+    axes.set_yticks(range(len(p)), [repr(engine.chat.tokenizer.decode([i]))[1:-1] for i in ids], parse_math=False)
+    axes.set(xlabel="hidden state (0 is the embedding)", ylabel="last tokens of the prompt")
+    axes.set_title(f"{' '.join(query.question.split())[:80]}\nInternal Confidence {score:.3f}", parse_math=False)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=130)

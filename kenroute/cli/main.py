@@ -1,0 +1,46 @@
+"""The `kenroute` command. Bad input exits 2 and other failures 1, each with one message."""
+
+import io
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from kenroute.cli.console import note
+from kenroute.errors import InputError, KenrouteError
+
+COMMANDS = ("ask", "decide", "init", "check", "index", "record", "calibrate", "sweep", "serve")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("kenroute"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Route each query to the cheapest route that can answer it, and verify the answer."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the terminal cannot show
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
+        app.command(name)(getattr(import_module(f"kenroute.cli.{name}"), name))
+    try:
+        app(prog_name="kenroute")
+    except KenrouteError as error:
+        note(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        note(f"error: {error}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit would fail again
+        sys.exit(1)

@@ -1,0 +1,52 @@
+"""Evidence that is captured while a local model decodes, so that verifying needs no second pass."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kenroute.models.backend import Capture
+from kenroute.policies.schema import Policy
+from kenroute.signals.evidence import AnswerGeometry, AnswerLogits, AnswerLogprobs, Evidence
+from kenroute.signals.glu import MAX_TOP_K, collision_entropies
+
+if TYPE_CHECKING:
+    from kenroute.models.engine import Trace
+
+_GRAM_VALUES = 2**24  # held at once
+
+
+@dataclass(frozen=True)
+class Reader:
+    read: Callable[[Policy, "Trace"], Evidence]
+    top_logits: bool = False
+    states: bool = False
+
+
+def _geometry(_: Policy, trace: "Trace") -> AnswerGeometry:
+    layers = trace.states[:, : trace.lens.depth + 1].transpose(0, 1)  # [layers, steps, hidden]
+    if layers.shape[1] > layers.shape[2]:  # both Gram matrices have the same spectrum; take the smaller
+        layers = layers.transpose(1, 2)
+    entropies = []
+    for part in layers.split(max(1, _GRAM_VALUES // layers.shape[1] ** 2)):
+        part = part.float()  # residual outliers overflow half precision
+        entropies.append(collision_entropies((part @ part.transpose(1, 2)).cpu().numpy()))
+    return AnswerGeometry(trace.top_logits, np.concatenate(entropies))
+
+
+READERS: Mapping[type[Evidence], Reader] = {
+    AnswerLogits: Reader(lambda _, trace: AnswerLogits(trace.top_logits), top_logits=True),
+    AnswerGeometry: Reader(_geometry, top_logits=True, states=True),
+}
+
+
+def capture_for(policy: Policy, kinds: Collection[type[Evidence]]) -> Capture:
+    readers = {kind: READERS[kind] for kind in kinds if kind in READERS}
+    return Capture(
+        logprobs=AnswerLogprobs in kinds,
+        top_k=MAX_TOP_K * any(reader.top_logits for reader in readers.values()),
+        states=any(reader.states for reader in readers.values()),
+        readers={kind: partial(reader.read, policy) for kind, reader in readers.items()},
+    )

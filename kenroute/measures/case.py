@@ -1,0 +1,48 @@
+"""One request's state, and what a measurement gives back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from kenroute.errors import KenrouteError
+from kenroute.models.backend import Generation, Prompt
+from kenroute.queries import Call, Query
+from kenroute.records import Passage, Usage
+from kenroute.signals.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class Spend:
+    """Tokens through one of the policy's models, or the arithmetic of a side model such as the embedder."""
+
+    model: str | None = None
+    usage: Usage = Usage()
+    tflop: float = 0.0
+
+
+@dataclass(frozen=True)
+class Measured:
+    evidence: Evidence | KenrouteError
+    work: Mapping[str, Spend] = field(default_factory=dict)  # by unit of work; equal names are paid once
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A route's answer, with what led to it."""
+
+    prompt: Prompt
+    passages: tuple[Passage, ...]
+    generation: Generation
+
+
+@dataclass(eq=False)
+class Case:
+    query: Query
+    call: Call = field(default_factory=Call)
+    will_answer: bool = True  # False under `decide`, where no cache is worth keeping
+    measured: dict[tuple[type[Evidence], str | None], Measured] = field(default_factory=dict)  # by (kind, scope)
+    attempts: dict[str, Attempt] = field(default_factory=dict)  # by route
+    resume: object = None  # the gate's cache of the answer's prompt
+    released: bool = False  # whether any text has gone to the caller
+    # Call with the most that some work can cost before doing it. Raises BudgetError.
+    reserve: Callable[[Spend], None] = lambda spend: None

@@ -1,0 +1,107 @@
+"""Which measurement gives each kind of evidence. Each is made once per request and scope."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+
+from kenroute.errors import KenrouteError, SignalError
+from kenroute.measures.case import Case, Measured
+from kenroute.measures.retrieval import retrieved
+from kenroute.measures.workbench import Workbench
+from kenroute.signals.evidence import (
+    AnswerLogprobs,
+    AnswerText,
+    Evidence,
+    ProxyReading,
+    QueryLength,
+    QueryText,
+    Retrieved,
+)
+
+Measure = Callable[[Workbench, str | None, Sequence[Case]], list[Measured]]  # (bench, scope, cases)
+Wanted = tuple[type[Evidence], str | None]  # (kind, scope)
+
+
+def _query_text(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
+    return [Measured(QueryText(case.query.question)) for case in cases]
+
+
+def _query_length(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
+    chat = bench.local().chat
+    texts = ("\n".join([*(turn.text for turn in case.query.history), case.query.question]) for case in cases)
+    return [Measured(QueryLength(len(chat.encode_text(text)))) for text in texts]
+
+
+def _answer_text(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
+    found = []
+    for case in cases:
+        attempt = case.attempts[route or ""]
+        answer = attempt.generation
+        steps = len(answer.tokens) or answer.usage.output_tokens
+        found.append(
+            Measured(AnswerText(case.query.question, answer.text, answer.finish_reason, steps, attempt.passages))
+        )
+    return found
+
+
+def _later(module: str, name: str) -> Measure:
+    """A measure whose module imports torch, which a policy of remote tiers never needs."""
+    return lambda *arguments: getattr(import_module(f"kenroute.measures.{module}"), name)(*arguments)
+
+
+MEASURES: Mapping[type[Evidence], Measure] = {
+    QueryText: _query_text,
+    QueryLength: _query_length,
+    Retrieved: retrieved,
+    AnswerText: _answer_text,
+    ProxyReading: _later("rereading", "proxy_reading"),
+}
+
+
+def measure(bench: Workbench, wanted: Sequence[Wanted], cases: Sequence[Case]) -> None:
+    """Fill each case's `measured`. A failure is stored in place of the evidence."""
+    groups: dict[tuple[object, str | None], list[type[Evidence]]] = {}
+    for kind, scope in dict.fromkeys(wanted):
+        together = kind.source if kind.source in ("gate", "generation") else kind
+        groups.setdefault((together, scope), []).append(kind)
+    for (_, scope), kinds in groups.items():
+        if todo := [case for case in cases if any((kind, scope) not in case.measured for kind in kinds)]:
+            try:
+                _measure_group(bench, kinds, scope, todo)
+            except KenrouteError as error:
+                for case in todo:
+                    case.measured |= {(kind, scope): Measured(error) for kind in kinds}
+
+
+def _measure_group(bench: Workbench, kinds: list[type[Evidence]], scope: str | None, cases: list[Case]) -> None:
+    if kinds[0].source == "gate":
+        from kenroute.measures.gate import read_gate
+
+        for case, found in zip(cases, read_gate(bench, kinds, cases), strict=True):
+            case.measured |= {(kind, scope): one for kind, one in found.items()}
+    elif kinds[0].source == "generation":
+        _from_generation(bench, kinds, scope or "", cases)
+    else:
+        for case, one in zip(cases, MEASURES[kinds[0]](bench, scope, cases), strict=True):
+            case.measured[kinds[0], scope] = one
+
+
+def _from_generation(bench: Workbench, kinds: list[type[Evidence]], route: str, cases: list[Case]) -> None:
+    def captured(case: Case, kind: type[Evidence]) -> object:
+        answer = case.attempts[route].generation
+        if kind is AnswerLogprobs and answer.logprobs is not None and len(answer.logprobs):
+            return AnswerLogprobs(answer.logprobs)
+        return answer.evidence.get(kind)
+
+    recorded = [c for c in cases if c.attempts[route].generation.tokens and not all(captured(c, k) for k in kinds)]
+    if recorded:
+        from kenroute.measures.rereading import recapture
+
+        recapture(bench, route, {*kinds, AnswerLogprobs}, recorded)
+    absent = SignalError(
+        f"{bench.backend(bench.policy.route(route).model).name} gave no log-probabilities; "
+        "verify with proxy_glu or proxy_logprob, or use a server that gives them"
+    )
+    for case in cases:
+        for kind in kinds:
+            evidence = captured(case, kind)
+            case.measured.setdefault((kind, route), Measured(evidence if isinstance(evidence, Evidence) else absent))

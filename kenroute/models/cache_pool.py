@@ -1,0 +1,73 @@
+"""Keys and values of all sequences in one pool, a slot per token, so that sequences share their common start."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_RESTING_SLOTS = 4096
+
+
+class CachePool:
+    def __init__(self) -> None:
+        self._used = np.zeros(_RESTING_SLOTS, dtype=bool)
+        self._released: deque[list[int]] = deque()  # any thread may drop a trail
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [slots, heads, width]
+
+    def claim(self, count: int) -> list[int]:
+        self._collect()
+        free = np.flatnonzero(~self._used)
+        if len(free) < count:
+            self._used = np.pad(self._used, (0, max(count, len(self._used) // 2)))
+            free = np.flatnonzero(~self._used)
+        self._used[free[:count]] = True
+        return free[:count].tolist()
+
+    def release(self, slots: list[int]) -> None:
+        self._released.append(slots)
+
+    def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Write [tokens, heads, width] and return the layer's whole pool."""
+        pools = self._layers.get(layer) or (keys[:0], values[:0])
+        if len(pools[0]) != len(self._used):
+            pools = self._layers[layer] = (self._resized(pools[0]), self._resized(pools[1]))
+        return pools[0].index_copy_(0, slots, keys), pools[1].index_copy_(0, slots, values)
+
+    def shrink(self) -> None:
+        """Give back what a long query or a large batch made the pool grow to."""
+        self._collect()
+        size = max(_RESTING_SLOTS, int(np.flatnonzero(self._used).max(initial=0)) + 1)
+        if len(self._used) > 2 * size:
+            self._used = self._used[:size].copy()
+            for layer, (keys, values) in self._layers.items():
+                self._layers[layer] = (self._resized(keys), self._resized(values))
+
+    def _resized(self, old: Tensor) -> Tensor:
+        new = torch.empty(len(self._used), *old.shape[1:], dtype=old.dtype, device=old.device)
+        kept = min(len(old), len(new))
+        new[:kept] = old[:kept]
+        return new
+
+    def _collect(self) -> None:
+        while self._released:
+            self._used[self._released.popleft()] = False
+
+
+class PooledTrail:
+    """A sequence's slots. Its own go back to the pool when nothing refers to it, forks included."""
+
+    def __init__(self, pool: CachePool, parent: "PooledTrail | None" = None, length: int = 0) -> None:
+        self._pool, self._parent, self._borrowed = pool, parent, length
+        self.slots: list[int] = parent.slots[:length] if parent else []
+        self.length = length
+
+    def grow(self, count: int) -> None:
+        self.slots += self._pool.claim(count)
+        self.length += count
+
+    def fork(self, length: int) -> "PooledTrail":
+        return PooledTrail(self._pool, self, length)
+
+    def __del__(self) -> None:
+        self._pool.release(self.slots[self._borrowed :])
