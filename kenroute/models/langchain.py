@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from langchain_core import exceptions
@@ -26,7 +27,7 @@ from kenroute.queries import Message
 from kenroute.records import Usage
 
 _WORKERS = 16
-# Each setting's names among the integrations' fields. A model that declares none of them is not sent it.
+# Each setting's names among the integrations' fields.
 _FIELDS = {
     "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict", "max_new_tokens"),
     **{name: (name,) for name in ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")},
@@ -49,6 +50,12 @@ class LangChainBackend:
         self._model = chat_model
         self._core = _core(chat_model)
         self._fields = getattr(type(self._core), "model_fields", {})
+        found = {setting: [name for name in names if name in self._fields] for setting, names in _FIELDS.items()}
+        self._field_of = {setting: names[0] for setting, names in found.items() if names}
+        # An integration declares what its provider accepts. A model that declares nothing gets call arguments.
+        generate = getattr(self._core, "_generate", None)
+        parameters = inspect.signature(generate).parameters.values() if generate else ()
+        self._by_argument = not self._field_of and any(p.kind is p.VAR_KEYWORD for p in parameters)
         names = (getattr(self._core, field, None) for field in ("model_name", "model", "model_id"))
         self.name: str = next((name for name in names if name and isinstance(name, str)), type(self._core).__name__)
 
@@ -80,11 +87,8 @@ class LangChainBackend:
         return "response_format" in self._fields or (option is not None and "json_mode" in str(option.annotation))
 
     def _prepared(self, prompt: Prompt) -> tuple[Runnable[Any, Any], dict[str, Any]]:
-        settings, changes = prompt.settings, {}
-        for setting, names in _FIELDS.items():
-            name = next((name for name in names if name in self._fields), None)
-            if name and getattr(settings, setting) is not None:
-                changes[name] = getattr(settings, setting)
+        settings, wanted = prompt.settings, _sampling(prompt)
+        changes = {self._field_of[setting]: value for setting, value in wanted.items() if setting in self._field_of}
         if (getattr(self._core, "profile", None) or {}).get("temperature") is False:
             changes.pop("temperature", None)  # reasoning models refuse even the policy's default
         if prompt.capture.logprobs and "logprobs" in self._fields:
@@ -92,6 +96,8 @@ class LangChainBackend:
         if prompt.on_text and getattr(self._core, "stream_usage", True) is None:
             changes["stream_usage"] = True
         arguments: dict[str, Any] = {"stop": list(settings.stop)} if settings.stop else {}
+        if self._by_argument:
+            arguments |= wanted
         if settings.response_format:
             arguments["response_format"] = settings.response_format
         model = _with_fields(self._model, changes)
@@ -128,7 +134,9 @@ class LangChainBackend:
             used = reply.usage or used
             generation = reply.generation()
             used = generation.usage
-            return generation
+            lost = [] if self._by_argument else [name for name in _sampling(prompt) if name not in self._field_of]
+            notes = (f"{self.name} has no field for {name}, so it was not applied" for name in lost)
+            return replace(generation, warnings=(*generation.warnings, *notes))
         except (StatusError, TooLong):
             used = used if reply.released else Usage()
             raise
@@ -173,6 +181,10 @@ class LangChainBackend:
         return TierError(message, retryable=bool(getattr(error, "is_retryable", False)))
 
 
+def _sampling(prompt: Prompt) -> dict[str, Any]:
+    return {name: value for name in _FIELDS if (value := getattr(prompt.settings, name)) is not None}
+
+
 def _core(model: Any) -> Any:
     """The chat model inside `bind`, `with_retry` and `with_fallbacks`."""
     inner = vars(model).get("bound", vars(model).get("runnable"))
@@ -211,7 +223,7 @@ def _to_langchain(message: Message) -> BaseMessage:
 
 def _from_model(output: Any) -> AIMessage:
     if isinstance(output, str):  # a text-completion model
-        return AIMessageChunk(output)
+        return AIMessageChunk(content=output)
     if not isinstance(output, AIMessage):
         raise TypeError(f"it returned {type(output).__name__}, not an AIMessage; pass the chat model alone")
     return output

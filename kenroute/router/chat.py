@@ -183,7 +183,7 @@ class ChatRouter(BaseChatModel):
     ) -> Iterator[ChatGenerationChunk]:
         with langchain_errors(), closing(self._router.stream(to_query(messages), **self._settings(stop, kwargs))) as s:
             for text in s:
-                yield ChatGenerationChunk(message=AIMessageChunk(text))
+                yield ChatGenerationChunk(message=AIMessageChunk(content=text))
             yield ChatGenerationChunk(message=last_chunk(s.result))
 
     async def _astream(
@@ -191,7 +191,7 @@ class ChatRouter(BaseChatModel):
     ) -> AsyncIterator[ChatGenerationChunk]:
         with langchain_errors(), closing(self._router.stream(to_query(messages), **self._settings(stop, kwargs))) as s:
             async for text in s:
-                yield ChatGenerationChunk(message=AIMessageChunk(text))
+                yield ChatGenerationChunk(message=AIMessageChunk(content=text))
             yield ChatGenerationChunk(message=last_chunk(s.result))
 
     def _query(self, given: LanguageModelInput) -> list[dict[str, Any]]:

@@ -34,7 +34,8 @@ def langchain_errors() -> Iterator[None]:
     try:
         yield
     except KenrouteError as error:
-        both = _both(type(error))(str(error), retryable=error.retryable, retry_after=error.retry_after)
+        kind: type = type(error)
+        both = _both(kind)(str(error), retryable=error.retryable, retry_after=error.retry_after)
         both.is_retryable = error.retryable
         raise both.with_traceback(error.__traceback__) from error.__cause__
 
@@ -77,7 +78,7 @@ def last_chunk(result: Result) -> AIMessageChunk:
         tool_call_chunk(name=call.name, args=call.arguments, id=call.id, index=index)
         for index, call in enumerate(result.tool_calls)
     ]
-    return AIMessageChunk("", tool_call_chunks=calls, chunk_position="last", **_metadata(result))
+    return AIMessageChunk(content="", tool_call_chunks=calls, chunk_position="last", **_metadata(result))
 
 
 def _metadata(result: Result) -> dict[str, Any]:

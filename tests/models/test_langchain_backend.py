@@ -144,6 +144,20 @@ def test_cancelling_a_stream_drops_the_connection(server):
     assert server.dropped.wait(5)
 
 
+def test_settings_go_by_field_or_by_argument_and_a_lost_one_is_named():
+    class Plain(FakeListChatModel):
+        def _call(self, messages, stop=None, run_manager=None, **keywords):
+            return json.dumps([getattr(self, "num_predict", None), keywords])
+
+    class Declared(Plain):
+        num_predict: int = 0
+        temperature: float = 0
+
+    assert json.loads(ask(Plain(responses=[])).text) == [None, {"max_tokens": 20, "temperature": 0}]
+    answer = ask(Declared(responses=[]), given={"seed": 1})
+    assert json.loads(answer.text) == [20, {}] and "no field for seed" in answer.warnings[-1]
+
+
 def test_a_bare_model_works_and_says_what_it_lacks():
     model = FakeListChatModel(responses=["Bram Stoker"])
     answer = ask(model, capture=Capture(logprobs=True))

@@ -8,6 +8,7 @@ from langchain.agents import create_agent
 from langchain_core import exceptions
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
+from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, HumanMessage, trim_messages
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
@@ -219,6 +220,13 @@ async def test_the_gate_steers_a_branch_and_generates_nothing(tmp_path, small, l
     assert branch.invoke({"book": "Dracula"}) == "cheap"
     assert await branch.ainvoke({"book": "long " * 500}) == "dear"
     assert small.count == large.count == 0
+
+
+def test_documents_given_with_a_call_reach_the_tier_and_are_cited(llm, large):
+    document = Document("Dracula is a novel by Bram Stoker.", metadata={"source": "novels.md"})
+    message = llm.invoke("Who wrote Dracula?", documents=[document])
+    assert document.page_content in large.requests[0].question
+    assert [source["source"] for source in message.response_metadata["kenroute"]["sources"]] == ["novels.md"]
 
 
 def test_the_cache_tells_policies_and_settings_apart(tmp_path, small, large):
