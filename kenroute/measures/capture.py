@@ -7,12 +7,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kenroute.measures.divergences import kl_maps
 from kenroute.models.backend import Capture
 from kenroute.policies.schema import Policy
-from kenroute.signals.evidence import AnswerGeometry, AnswerLogits, AnswerLogprobs, Evidence
+from kenroute.signals.evidence import (
+    AnswerGeometry,
+    AnswerLogits,
+    AnswerLogprobs,
+    AnswerState,
+    Evidence,
+    LayerDivergences,
+)
 from kenroute.signals.glu import MAX_TOP_K, collision_entropies
+from kenroute.signals.kl import TEMPERATURES
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from kenroute.models.engine import Trace
 
 _GRAM_VALUES = 2**24  # held at once
@@ -36,9 +47,27 @@ def _geometry(_: Policy, trace: "Trace") -> AnswerGeometry:
     return AnswerGeometry(trace.top_logits, np.concatenate(entropies))
 
 
+def _at_answer_tokens(trace: "Trace") -> "Tensor":
+    """The states that have read an answer token, which leaves out end-of-sequence; else the prompt's last."""
+    return trace.states[1:] if len(trace.states) > 1 else trace.states
+
+
+def _divergences(policy: Policy, trace: "Trace") -> LayerDivergences:
+    states, depth = _at_answer_tokens(trace), trace.lens.depth
+    if policy.options("kl_map").tokens == "last":
+        states = states[-1:]
+    return LayerDivergences(kl_maps(states[:, [*range(1, depth), depth + 1]], TEMPERATURES))
+
+
+def _state(_: Policy, trace: "Trace") -> AnswerState:
+    return AnswerState(_at_answer_tokens(trace)[:, round(trace.lens.depth * 2 / 3)].float().mean(0).cpu().numpy())
+
+
 READERS: Mapping[type[Evidence], Reader] = {
     AnswerLogits: Reader(lambda _, trace: AnswerLogits(trace.top_logits), top_logits=True),
     AnswerGeometry: Reader(_geometry, top_logits=True, states=True),
+    LayerDivergences: Reader(_divergences, states=True),
+    AnswerState: Reader(_state, states=True),
 }
 
 

@@ -106,3 +106,15 @@ class ProxyReading(Evidence):
     stage, source, needs_gate = "verify", "extra", True
     logprobs: np.ndarray
     geometry: AnswerGeometry
+
+
+@dataclass(frozen=True)
+class LayerDivergences(Evidence):
+    stage, source, needs_local = "verify", "generation", True
+    maps: np.ndarray  # [temperatures, blocks, blocks]
+
+
+@dataclass(frozen=True)
+class AnswerState(Evidence):
+    stage, source, needs_local = "verify", "generation", True
+    state: np.ndarray  # [hidden]: the mean over the answer's tokens, two thirds deep

@@ -2,10 +2,10 @@
 
 import math
 
-from kenroute.signals import glu, internal_confidence, likelihood, overlap, query, quick_answer
+from kenroute.signals import glu, internal_confidence, kl, likelihood, logtoku, overlap, query, quick_answer
 from kenroute.signals.signal import Calibrated, Signal
 
-_METHODS = (internal_confidence, quick_answer, query, overlap, likelihood, glu)
+_METHODS = (internal_confidence, quick_answer, query, overlap, likelihood, glu, logtoku, kl)
 _CALIBRATED = (
     Calibrated("confidence", "when", per_route=False),
     Calibrated("route_confidence", "when"),
