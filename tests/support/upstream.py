@@ -144,7 +144,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.upstream.dropped.set()
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        size = int(self.headers["content-length"])
+        if len(sent := self.rfile.read(size)) < size:
+            raise ConnectionResetError
+        body = json.loads(sent)
         if self.upstream._closing.is_set():  # a connection kept alive past the server's end
             self.close_connection = True
             return
