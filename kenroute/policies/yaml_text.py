@@ -13,6 +13,8 @@ from kenroute.options import Unquoted
 Place = tuple[str | int, ...]
 MAX_VALUES = 20_000  # after aliases are expanded
 MAX_DEPTH = 32
+# libyaml, which PyYAML's wheels carry, also reads an unquoted question mark inside braces.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def parse_yaml(text: bytes, source: str) -> tuple[Any, dict[Place, int]]:
@@ -53,16 +55,16 @@ def parse_yaml(text: bytes, source: str) -> tuple[Any, dict[Place, int]]:
 
     try:
         depth = 0
-        for number, event in enumerate(yaml.parse(text, yaml.SafeLoader)):  # streams, so any depth is safe here
+        for number, event in enumerate(yaml.parse(text, _LOADER)):  # streams, so any depth is safe here
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH or number > MAX_VALUES:
                 raise refuse(event, f"nested past {MAX_DEPTH} levels or past {MAX_VALUES:,} values; simplify it")
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise PolicyError(
             f"{source}:{line}: not valid YAML: {error.problem}. Indent with spaces, put quotes around text that holds "
-            "{ or :, and write bounds as {at_least: 0.5}"
+            "{, ? or :, and write bounds as {at_least: 0.5}"
         ) from None
     except yaml.YAMLError as error:
         raise PolicyError(f"{source}: not YAML text: {str(error).splitlines()[0]}. Save it as UTF-8") from None

@@ -11,7 +11,9 @@ STRICT = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('roles must alternate, and there is no system role') }}{% endif %}{% endfor %}" + CHATML
 )
-_TEXT = "Yes\nNo\nTrue\nFalse\nWhat is the capital of France? Who wrote the answer to the question? user assistant system"
+_TEXT = (
+    "Yes\nNo\nTrue\nFalse\nWhat is the capital of France? Who wrote the answer to the question? user assistant system"
+)
 _SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 _GROUPED = {**_SHAPE, "num_key_value_heads": 2}
 FAMILIES = {
