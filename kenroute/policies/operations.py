@@ -1,7 +1,44 @@
-"""Policy keys for running in production: the decision log, shadow mode and audits."""
+"""Policy keys for running in production: the decision log, shadow mode, audits and the drift warning."""
 
-from kenroute.options import Options
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from kenroute.errors import suggest
+from kenroute.options import Options, PolicyPath
+
+
+class Audit(Options):
+    share: float = Field(ge=0, le=1)
+    route: str | None = None  # the last, if left out
+
+
+class Drift(Options):
+    window: int = Field(500, ge=20, le=100_000)  # queries between two comparisons
+    distance: float = Field(0.15, gt=0, le=1)  # Kolmogorov-Smirnov; 1 never warns
 
 
 class Operations(Options):
-    pass
+    log: PolicyPath | None = None
+    log_text: bool = False
+    shadow: str | None = None  # the route that serves every query meanwhile
+    audit: Audit | None = None
+    grader: Literal["contains", "exact", "f1", "number"] = "contains"  # what counts as agreement
+    drift: Drift = Drift()
+
+    @model_validator(mode="after")
+    def _coherent(self) -> "Operations":
+        if self.log is None and self.log_text:
+            raise ValueError("log_text needs `log`, the file to write")
+        if self.log is None and self.shadow is not None:
+            raise ValueError("shadow needs `log`, the file that says what the policy would have done")
+        if self.shadow is not None and self.audit is not None:
+            raise ValueError("shadow already compares every cheap answer; remove `audit` until shadow mode ends")
+        return self
+
+    def unknown_routes(self, routes: Sequence[str]) -> Iterator[tuple[tuple[str | int, ...], str]]:
+        """The place and the complaint for each name that is not one of `routes`."""
+        for place, name in ((("shadow",), self.shadow), (("audit", "route"), self.audit and self.audit.route)):
+            if isinstance(name, str) and name not in routes:
+                yield ("operations", *place), f"unknown route '{name}'; {suggest(name, routes)}"

@@ -1,0 +1,70 @@
+"""`kenroute serve`."""
+
+import logging
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kenroute.cli import answering
+from kenroute.cli.console import note, progress
+from kenroute.errors import InputError, KenrouteError
+from kenroute.serving.settings import ServerSettings, key_digest
+
+
+def serve(
+    policy: answering.PolicyOption = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a key in KENROUTE_API_KEY.")] = "127.0.0.1",
+    docs: answering.DocsOption = None,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="A larger body gets 413.")] = ServerSettings.max_body_bytes,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="Requests under way or waiting; one more gets 429.")
+    ] = ServerSettings.max_queue,
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, help="How long requests may take to finish after SIGTERM.")
+    ] = ServerSettings.drain_seconds,
+    replicas: Annotated[int | None, typer.Option(min=1, help="Run this many replicas on Ray Serve.")] = None,
+    max_replicas: Annotated[int | None, typer.Option(min=1, help="Add replicas under load, up to this many.")] = None,
+) -> None:
+    """Serve a policy as an OpenAI-compatible API."""
+    on_ray = bool(replicas or max_replicas)
+    if max_replicas and max_replicas < (replicas or 1):
+        raise InputError(f"--max-replicas {max_replicas} is below --replicas {replicas}; raise it or leave it out")
+    digest = key_digest(host, on_cluster=on_ray and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"))
+    for module in ("fastapi", "uvicorn", "prometheus_client", *["ray"] * on_ray):
+        if find_spec(module) is None:
+            extra = "ray" if on_ray else "serve"
+            raise KenrouteError(f"{module} is not installed; install kenroute's extra: pip install 'kenroute[{extra}]'")
+    from kenroute.router.pipeline import Pipeline
+    from kenroute.serving.server import Server, listen
+    from kenroute.serving.service import Service
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    settings = ServerSettings(digest, max_body_bytes, max_queue, drain_seconds)
+    with listen(host, port) as listener:  # first, so that a port in use is reported before anything slow
+        index = _indexed(policy, docs)
+        pipeline = Pipeline.open(policy, docs=index)
+        if not on_ray:
+            Server(Service(pipeline, settings), listener, note).run_until_stopped()
+            return
+        port = listener.getsockname()[1]
+    from kenroute.serving.ray_serve import run_replicas
+
+    run_replicas(pipeline.policy, settings, host, port, replicas or 1, max_replicas or replicas or 1, note)
+
+
+def _indexed(policy: str | None, docs: list[Path] | None) -> Path | None:
+    if not docs:
+        return None
+    from kenroute.policies.loading import load_policy
+    from kenroute.retrievers.indexing import cached_index
+
+    load_policy(policy)  # a mistake in it should not wait for the indexing
+    with progress("indexing") as advance:
+        index, report = cached_index(docs, advance)
+    for line in report.notes():
+        note(line)
+    return index
