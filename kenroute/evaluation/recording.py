@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from kenroute.cascades.costs import unpriced
 from kenroute.errors import InputError, KenrouteError, suggest
 from kenroute.evaluation.datasets import Row, read_rows
 from kenroute.evaluation.grading import GRADERS, ungradable
@@ -20,7 +21,7 @@ from kenroute.policies.schema import Policy, Route
 from kenroute.queries import parse_query
 from kenroute.records import Usage
 from kenroute.router.pipeline import Pipeline
-from kenroute.signals.registry import REGISTRY
+from kenroute.signals.registry import REGISTRY, measured
 from kenroute.signals.signal import Key, Signal
 from kenroute.storage import digest, sole_writer
 
@@ -73,12 +74,15 @@ def record(
             keys = [key for key in keys if REGISTRY[key.name].stage == "when" or key.scope in answers]
             _adopt(run, plan, grading, generated, keys, identify, on_note)
 
-            retried = [key for key in keys if key.name in signals]
+            # A search that had no documents may have some now.
+            retried = [key for key in keys if key.name in signals or measured(key.name).needs.source == "retrieval"]
             recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried)
             marker = Marker(run, pipeline.bench, recorder.supplier.price)
             file, still = str(Path(data).resolve()), {row.key for row in every}
             rows = [_priced(row, plan, recorder) for row in rows]
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
+            for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.bench, route.model)):
+                on_note(warning)
             on_note(_estimate(recorder, rows))
             for start in range(0, len(rows), BATCH):
                 recorder.record(rows[start : start + BATCH])

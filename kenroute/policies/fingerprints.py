@@ -64,8 +64,7 @@ def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerpr
         kin = [other for other in REGISTRY.values() if isinstance(other, Signal) and other.needs is signal.needs]
         parts["layout"] = policy.gate.layout
         if policy.gate.layout == "shared":
-            direct = next((route for route in policy.routes if policy.action(route) == "answer"), None)
-            spec = policy.generation_of(direct)
+            spec = policy.generation
             parts["prompt"] = digest([spec.system, [[example.query, example.answer] for example in spec.examples]])
     prompts, options = {}, {}
     for other in kin:

@@ -1,0 +1,272 @@
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from langchain_core.language_models.fake_chat_models import FakeListChatModel
+
+from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation import record
+from kenroute.evaluation.run import Run
+from kenroute.evaluation.table import tabulate
+from kenroute.signals.signal import Key
+from kenroute.storage import sole_writer
+from tests.support.upstream import Fail, Say, Upstream
+
+
+def rows(count, start=0):
+    return [{"question": f"What is {n} doubled?", "answer": str(2 * n)} for n in range(start, start + count)]
+
+
+def doubled(request):
+    return str(2 * int(request.question.split()[2]))
+
+
+def when_even(request):
+    return doubled(request) if int(request.question.split()[2]) % 2 == 0 else "no idea"
+
+
+class Setup:
+    def __init__(self, folder, write_policy, small, large):
+        self.folder, self.write_policy, self.small, self.large = folder, write_policy, small, large
+        self.out, self.notes = folder / "r.run", []
+        self.models = {"small": self.tier(small, "s", 1), "large": self.tier(large, "l", 10)}
+        self.routes = [{"name": "direct", "model": "small"}, {"name": "strong", "model": "large"}]
+
+    def tier(self, server, name, price):
+        prices = {"input_per_million": price, "output_per_million": price}
+        return {"url": server.url, "name": name, "price": prices, "retries": 0, "cooldown_seconds": 0, "concurrency": 2}
+
+    def files(self, questions, name="q.jsonl", **keys):
+        (self.folder / name).write_text("".join(json.dumps(row) + "\n" for row in questions))
+        return self.folder / name, self.write_policy(cost_unit="usd", models=self.models, routes=self.routes, **keys)
+
+    def record(self, questions, name="q.jsonl", keys=None, **options):
+        data, policy = self.files(questions, name, **(keys or {}))
+        return record(data, out=self.out, policy=policy, on_note=self.notes.append, **options)
+
+    @property
+    def calls(self):
+        return self.small.count, self.large.count
+
+
+@pytest.fixture
+def serve(tmp_path, write_policy):
+    servers = []
+
+    def start(small=when_even, large=doubled):
+        servers.extend([Upstream(small).__enter__(), Upstream(large).__enter__()])
+        return Setup(tmp_path, write_policy, *servers[-2:])
+
+    yield start
+    for server in servers:
+        server.__exit__(None, None, None)
+
+
+def test_keeps_answers_grades_costs_and_signals(serve):
+    setup = serve()
+    summary = setup.record(rows(6))
+    assert {name: route["accuracy"] for name, route in summary["routes"].items()} == {"direct": 0.5, "strong": 1.0}
+    assert summary["spent"] == pytest.approx(6 * 15 * 11e-6)
+    assert "6 by direct, 6 by strong; up to about" in setup.notes[-1]
+    table = tabulate(Run.open(setup.out))
+    assert table.routes["strong"].cost == pytest.approx([150e-6] * 6)
+    assert table.signals[Key("mean_logprob", "direct")].values[:, 0] == pytest.approx([-0.1] * 6)
+    assert all(seconds["answer:strong"] > 0 for seconds in table.run.seconds.values())
+
+
+def test_more_rows_routes_and_thresholds_repeat_no_call(serve):
+    setup = serve()
+    setup.record(rows(6), limit=2, routes=["direct"])
+    assert setup.calls == (2, 0)
+    setup.routes[0]["verify"] = {"mean_logprob": {"at_least": -1}}
+    assert setup.record(rows(6))["rows"] == 6
+    assert setup.record(rows(3, start=5), "more.jsonl")["rows"] == 8
+    assert setup.calls == (8, 8)
+    setup.routes.append({"name": "brief", "model": "large", "generation": {"max_tokens": 5}})
+    setup.record(rows(6))
+    assert setup.calls == (8, 14)
+
+
+def test_rows_are_keyed_by_content(serve):
+    setup = serve()
+    setup.record(rows(4))
+    edited = [*reversed(rows(3)), *rows(1, start=10), *rows(1)]
+    edited[0] = edited[0] | {"answer": "wrong"}
+    summary = setup.record(edited)
+    assert setup.calls == (5, 5)
+    assert (summary["rows"], summary["routes"]["strong"]["accuracy"]) == (5, 0.8)
+    assert "What is 3 doubled?" not in [row.question for row in Run.open(setup.out).rows]
+
+
+@pytest.mark.parametrize(("change", "named"), [("name", "another model"), ("prompt", "another prompt")])
+def test_answers_of_another_model_or_prompt_are_not_mixed(serve, change, named):
+    setup = serve()
+    setup.record(rows(2))
+    if change == "name":
+        setup.models["large"]["name"] = "other"
+    else:
+        setup.routes[1]["generation"] = {"system": "Be brief."}
+    with pytest.raises(InputError, match=f"route 'strong' made with {named}"):
+        setup.record(rows(4))
+    assert setup.calls == (2, 2)
+
+
+def test_a_failed_call_is_retried_and_never_graded(serve):
+    down = {"What is 1 doubled?"}
+    setup = serve(large=lambda request: Fail(500) if request.question in down else doubled(request))
+    with pytest.raises(KenrouteError, match="route strong failed on 1 row"):
+        setup.record(rows(4))
+    strong = tabulate(Run.open(setup.out)).routes["strong"]
+    assert strong.graded.tolist() == [True, False, True, True]
+    down.clear()
+    assert setup.record(rows(4))["routes"]["strong"]["accuracy"] == 1.0
+    assert setup.calls == (4, 5)
+
+
+def test_a_failed_judge_is_asked_again_and_nothing_else_is(serve):
+    verdicts = ["hmm"]
+    setup = serve(large=lambda request: verdicts[-1] if "candidate" in request.question else "a long reply")
+    with pytest.raises(KenrouteError, match="the judge failed on 4 rows"):
+        setup.record(rows(2), judge="large")
+    assert not Run.open(setup.out).grades
+    verdicts.append("Correct")
+    summary = setup.record(rows(2))
+    assert summary["routes"]["strong"]["accuracy"] == 1.0
+    assert setup.calls == (2, 2 + 4 + 4)
+
+
+def test_another_grader_generates_nothing(serve):
+    setup = serve(small=lambda request: f"It is {doubled(request)}")
+    assert setup.record(rows(3))["routes"]["direct"]["accuracy"] == 1.0
+    assert setup.record(rows(3), grader="exact")["routes"]["direct"]["accuracy"] == 0.0
+    assert setup.calls == (3, 3)
+
+
+def test_logs_without_gold_answers_are_graded_by_agreement(serve):
+    setup = serve()
+    logs = [
+        {
+            "messages": [{"role": "system", "content": "Count."}, {"role": "user", "content": row["question"]}],
+            "outcomes": {"strong": {"answer": row["answer"], "input_tokens": 70, "output_tokens": 30}},
+        }
+        for row in rows(4)
+    ]
+    with pytest.raises(InputError, match="--reference"):
+        setup.record(logs)
+    summary = setup.record(logs, reference=True)
+    assert (summary["measure"], summary["routes"]["direct"]["agreement"]) == ("agreement", 0.5)
+    assert summary["routes"]["strong"]["mean_cost"] == pytest.approx(1e-3)
+    assert setup.calls == (4, 0)
+    assert setup.small.requests[0].body["messages"][0]["content"] == "Count."
+
+
+def test_logged_grades_cost_nothing(serve):
+    setup = serve()
+    logged = [{"question": "Why?", "outcomes": {"direct": {"correct": False}, "strong": {"correct": True, "cost": 2}}}]
+    summary = setup.record(logged)
+    assert setup.calls == (0, 0)
+    assert (summary["spent"], summary["routes"]["strong"]["mean_cost"]) == (0, 2)
+    assert summary["routes"]["direct"]["accuracy"] == 0.0
+
+
+def test_rows_that_cannot_be_graded_are_named_and_not_paid_for(serve):
+    setup = serve()
+    prose = {"question": "What is 9 doubled?", "answer": " ".join(f"word{n}" for n in range(40))}
+    assert setup.record([*rows(1), {"question": " ", "answer": "1"}, prose])["rows"] == 1
+    assert setup.calls == (1, 1)
+    assert any("line 3" in note and "judge" in note for note in setup.notes)
+
+
+def test_a_route_with_no_documents_is_unsupported_and_ignored(serve):
+    setup = serve()
+    setup.routes.insert(1, {"name": "grounded", "model": "small", "retriever": "docs"})
+    summary = setup.record(rows(2), keys={"retrievers": {"docs": {}}})
+    assert summary["routes"]["grounded"]["unsupported"]
+    assert list(tabulate(Run.open(setup.out)).routes) == ["direct", "strong"]
+
+
+def test_a_second_writer_and_a_foreign_folder_are_refused(serve):
+    setup = serve()
+    with sole_writer(setup.out), pytest.raises(KenrouteError, match="another process"):
+        setup.record(rows(1))
+    (setup.out / "thesis.txt").write_text("mine")
+    with pytest.raises(InputError, match="not a run"):
+        setup.record(rows(1))
+
+
+def test_a_kill_loses_only_the_call_in_flight(serve):
+    arrived, release = threading.Event(), threading.Event()
+
+    def large(request):
+        if request.question != "What is 5 doubled?" or release.is_set():
+            return doubled(request)
+        arrived.set()
+        return Say("10", hold=release)
+
+    setup = serve(large=large)
+    setup.models["large"]["concurrency"] = 1
+    data, policy = setup.files(rows(8))
+    command = [sys.executable, "-c", "from kenroute.cli.main import main; main()", "record", data]
+    with subprocess.Popen([*command, "--policy", policy, "--out", setup.out], stderr=subprocess.DEVNULL) as process:
+        reached = arrived.wait(120)
+        process.send_signal(signal.SIGKILL)
+    release.set()
+    assert reached
+    with (setup.out / "journal.jsonl").open("a") as journal:
+        journal.write('{"kind":"finding","que')
+    assert setup.record(rows(8))["routes"]["strong"]["graded"] == 8
+    assert setup.calls == (8, 9)
+    assert len(Run.open(setup.out).drafts["strong"]) == 8
+
+
+def test_a_full_disk_leaves_the_run_whole(serve, monkeypatch):
+    setup = serve()
+    setup.record(rows(2))
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(KenrouteError, match="No space left"):
+            setup.record(rows(4))
+    assert len(Run.open(setup.out).rows) == 2
+    assert setup.record(rows(4))["rows"] == 4
+    assert setup.calls == (4, 4)
+
+
+def test_langchain_models_are_honoured(serve):
+    setup = serve()
+    summary = setup.record(rows(1, start=2), models={"large": FakeListChatModel(responses=["5"])})
+    assert setup.calls == (1, 0)
+    assert summary["routes"]["strong"]["accuracy"] == 0.0
+
+
+def test_a_local_run_takes_more_signals_without_generating(tiny, tmp_path, write_policy, monkeypatch):
+    from kenroute.cascades.live import LiveSupplier
+
+    data, out = tmp_path / "q.jsonl", tmp_path / "r.run"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows(3)))
+    keys = {"models": {"m": {"hf": tiny()}}, "generation": {"max_tokens": 4}, "gate": {"layout": "shared"}}
+    keys["routes"] = [{"name": "direct", "model": "m"}]
+    record(data, out=out, policy=write_policy(**keys))
+    before = tabulate(Run.open(out))
+    assert before.signals[Key("p_yes_map")].present.all() and Key("proxy_glu", "direct") not in before.signals
+    assert "prompt" in before.signals[Key("first_token_entropy")].work.keys() & before.routes["direct"].work.keys()
+
+    monkeypatch.delattr(LiveSupplier, "answer")
+    notes = []
+    changed = write_policy(**keys, signals={"glu": {"top_k": 3}})
+    record(data, out=out, policy=changed, signals=["proxy_logprob"], on_note=notes.append)
+    after = tabulate(Run.open(out))
+    assert after.signals[Key("proxy_logprob", "direct")].present.all()
+    assert "glu@direct: recorded with another options" in notes[0]
+    glu = [table.signals[Key("glu", "direct")] for table in (before, after)]
+    assert glu[1].present.all() and not np.allclose(glu[0].values, glu[1].values)
+    assert glu[1].work.keys() == glu[0].work.keys()
