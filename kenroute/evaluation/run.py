@@ -18,6 +18,7 @@ from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.queries import Query, parse_query
 from kenroute.records import Passage, Usage
+from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from kenroute.storage import digest
 
@@ -158,6 +159,11 @@ class Run:
             text = "(logged)" if logged["answer"] is None else logged["answer"]
             return Draft(text, work={f"logged:{route}": logged["cost"]})
         return self.drafts[route].get(row.query)
+
+    def reading(self, row: RunRow, key: Key) -> Reading | None:
+        if key.scope in row.outcomes and REGISTRY[key.name].stage == "verify":
+            return None  # whatever was recorded was not read from the logged answer
+        return self.readings[key].get(row.query)
 
     def golds(self, row: RunRow) -> list[str] | None:
         """What the row's answers are graded against. None while the reference has given no answer."""

@@ -1,0 +1,74 @@
+"""`kenroute sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kenroute.cli.console import note, progress
+
+
+def sweep(
+    run: Annotated[Path, typer.Argument(help="The run on which policies are fitted and picked.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the report and the policy.")],
+    profile: Annotated[
+        Path | None, typer.Option("--profile", metavar="PROFILE", help="From `calibrate`. Left out, one is fitted.")
+    ] = None,
+    test: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Report on this run. Left out, RUN is cross-fitted.")
+    ] = None,
+    min_accuracy: Annotated[
+        float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
+    ] = None,
+    max_cost: Annotated[
+        str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the large route's, as 60%.")
+    ] = None,
+    escalate_share: Annotated[
+        float | None, typer.Option(metavar="S", help="Target: at most this share of queries reach a larger model.")
+    ] = None,
+    max_abstain: Annotated[
+        float | None, typer.Option(metavar="S", help="Target: at most this share of queries go unanswered.")
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="E", help="Target, certified: wrong answers, as a share of the answers.")
+    ] = None,
+    delta: Annotated[float, typer.Option(metavar="D", help="The chance that the certificate is wrong.")] = 0.1,
+    keep_routes: Annotated[
+        bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
+    ] = False,
+) -> None:
+    """Chart cost against accuracy on held-out rows, and write the policy that meets a target. Loads no model."""
+    from kenroute.evaluation import sweeping
+    from kenroute.evaluation.verdict import shown
+
+    with progress("sweeping") as advance:
+        found = sweeping.sweep(
+            run,
+            out=out,
+            profile=profile,
+            test=test,
+            min_accuracy=min_accuracy,
+            max_cost=max_cost,
+            escalate_share=escalate_share,
+            max_abstain=max_abstain,
+            max_error=max_error,
+            delta=delta,
+            keep_routes=keep_routes,
+            on_progress=advance,
+        )
+    for line in found["notes"]:
+        note(line)
+    print(found["verdict"])
+    print(f"Report: {out / 'report.html'}")
+    if not found["policy"]:
+        note("Give a target, such as --max-cost 60%, to write a policy.")
+        return
+    measure, held = found["measure"], found["picks"]["target"]
+    print(f"Policy: {out / 'policy.yaml'}. Held out:")
+    print(f"  {measure} {shown(held[measure], '.3f')}; abstains on {held['abstained']['value']:.1%}")
+    print(f"  {shown(held['cost'], '.3g')} {found['unit']} a query; escalates {held['escalated']['value']:.1%}")
+    if certificate := found["policy"]["certificate"]:
+        print(
+            f"  certified: error at most {certificate['max_error']:g} at delta {certificate['delta']:g} "
+            f"({certificate['wrong']:,} of {certificate['answered']:,} answers failed the grader)"
+        )

@@ -1,0 +1,68 @@
+"""`calibrate`: fit the calibrated signals on a run, and measure every signal out of fold."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kenroute.errors import InputError
+from kenroute.evaluation.fitting import COVERAGE, fit_profile, with_quantiles
+from kenroute.evaluation.run import Run
+from kenroute.evaluation.signal_quality import Label, fitted_scores, qualities, raw_scores
+from kenroute.evaluation.table import FOLDS, tabulate
+from kenroute.signals.signal import Key
+
+
+def calibrate(
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    """Write the profile `out`. Returns each signal's quality, with the whole fit repeated inside every fold."""
+    if Path(out).is_dir():
+        raise InputError(f"{out} is a folder, and a profile is one file; name a file such as {Path(out, 'my.profile')}")
+    table = tabulate(Run.open(run))
+    fit = fit_profile(table, trees="fit")
+    if not any(head.inputs for head in fit.profile.heads.values()):
+        why = "; ".join(fit.notes) or "the run holds no signal that tells its right answers from its wrong ones"
+        raise InputError(f"nothing can be fitted on {run}: {why}. Record more, and more varied, questions")
+    on_progress(1, FOLDS + 1)
+
+    scores: dict[Label, np.ndarray] = {}
+    folds = table.folds()
+    for fold in range(FOLDS):
+        train, test = table.take(folds != fold), table.take(folds == fold)
+        found = fitted_scores(fit_profile(train, trees="fit"), train, test) | raw_scores(test, train)
+        for label, values in found.items():
+            scores.setdefault(label, np.full(len(table), np.nan))[folds == fold] = values
+        on_progress(fold + 2, FOLDS + 1)
+
+    heads = fit.profile.heads
+    # A constant has nothing to measure, and a head that only some fold could fit is not in the profile.
+    fitted = {str(key) for key, head in heads.items() if head.inputs}
+    scores = {label: values for label, values in scores.items() if label[2] != "calibrated" or label[0] in fitted}
+    out_of_fold = {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
+    with_quantiles(fit.profile, fit.left_out | out_of_fold).save(Path(out))
+
+    notes = list(fit.notes)
+    if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
+        notes.append(f"no row has a graded answer from: {', '.join(ignored)}")
+    if table.run.grading.reference:
+        notes.append(f"route {table.run.grading.reference} is the reference, so it is not calibrated")
+    if sparse := [str(key) for key, column in table.signals.items() if column.present.mean() < COVERAGE]:
+        notes.append(f"recorded on under {COVERAGE:.0%} of the rows: {', '.join(sparse)}")
+    centre = next((f.centres[route] for route, f in fit.fitters.items() if route in f.centres), None)
+    return {
+        "rows": len(table),
+        "questions": len(np.unique(table.groups)),
+        "measure": table.run.grading.measure,
+        "unit": table.policy.cost_unit,
+        "signals": qualities(table, scores),
+        "inputs": {str(key): [str(one) for one in head.inputs] for key, head in heads.items()},
+        "dropped": fit.dropped,
+        "centre": centre and {"position": centre[0], "layer": centre[1]},
+        "notes": notes,
+    }

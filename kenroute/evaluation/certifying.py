@@ -1,0 +1,115 @@
+"""Certifies a whole policy's error by Learn then Test (arXiv 2110.01052), with tests in a fixed sequence."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import beta, binom
+
+from kenroute.cascades.plan import Plan
+from kenroute.evaluation.search import Search
+from kenroute.evaluation.simulation import Outcomes, Predictions, Simulation
+from kenroute.evaluation.table import Table
+from kenroute.evaluation.targets import Target
+from kenroute.policies.schema import Policy
+from kenroute.signals.profile import Profile
+
+POWER = 0.8  # the chance of passing at which the rows needed are counted
+_TESTS = 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The last policy that passed, or with none the first that failed, and its counts."""
+
+    policy: Policy | None
+    rows: int
+    answered: int
+    wrong: int
+
+
+def p_value(answered: int, wrong: int, max_error: float) -> float:
+    """The chance of this few wrong answers, were the true error `max_error`."""
+    return float(binom.cdf(wrong, answered, max_error)) if answered else 1.0
+
+
+def upper_bound(answered: int, wrong: int, delta: float) -> float:
+    return float(beta.isf(delta, wrong + 1, answered - wrong)) if wrong < answered else 1.0
+
+
+def passing(counts: Iterable[tuple[int, int]], max_error: float, delta: float) -> int:
+    """How many of these (answered, wrong) pass in a row. Going on after a failure would void the guarantee."""
+    passed = 0
+    for answered, wrong in counts:
+        if p_value(answered, wrong, max_error) > delta:
+            break
+        passed += 1
+    return passed
+
+
+def answers_needed(true_error: float, max_error: float, delta: float) -> int | None:
+    """The fewest answers with which a policy of this error passes four times in five. None past ten million."""
+    counts = np.unique(np.r_[np.arange(1, 300), np.geomspace(300, 1e7, 600).astype(int)])
+    allowed = binom.ppf(delta, counts, max_error)
+    allowed -= binom.cdf(allowed, counts, max_error) > delta
+    enough = counts[binom.cdf(allowed, counts, true_error) >= POWER]
+    return int(enough[0]) if len(enough) else None
+
+
+def sequence(search: Search, target: Target) -> list[int]:
+    """Candidates in the order of testing: the likeliest to pass first, each later one better by the target."""
+    assert target.max_error is not None
+    allowed = np.flatnonzero((target.shortfall(search) == 0) & (search.checked > 0))
+    if not len(allowed):
+        return []
+    error = np.maximum(search.error, search.expected_error)
+    # The margin in standard errors, up to a constant.
+    safety, preference = (target.max_error - error) * np.sqrt(search.checked), target.preference(search)
+    if safety[allowed].max() <= 0:  # none looks safe, so try the one whose error has the lowest bound
+        bound = error + 1 / np.sqrt(np.maximum(search.checked * len(search.table), 1))
+        return [int(allowed[np.argmin(bound[allowed])])]
+    order = allowed[np.lexsort((-preference[allowed], -safety[allowed]))]
+    order = order[safety[order] > 0]
+    chain = order[np.r_[True, preference[order][1:] > np.maximum.accumulate(preference[order])[:-1]]]
+    # Many near-equal tests would only add chances to stop early.
+    steps = np.linspace(safety[chain[0]], safety[chain[-1]], _TESTS)
+    return list(dict.fromkeys(int(chain[safety[chain] >= step][-1]) for step in steps))
+
+
+def certify(
+    search: Search, profile: Profile, table: Table, predictions: Predictions, target: Target, delta: float
+) -> Verdict:
+    """`table` holds rows that played no part in the profile or the search."""
+    assert target.max_error is not None
+    policies = [search.policy(candidate) for candidate in sequence(search, target)]
+    counts = [count(Simulation(Plan(one, profile), table, predictions, {}).outcomes(), table) for one in policies]
+    passed = passing(counts, target.max_error, delta)
+    answered, wrong = counts[max(passed - 1, 0)] if counts else (0, 0)
+    return Verdict(policies[passed - 1] if passed else None, len(np.unique(table.groups)), answered, wrong)
+
+
+def count(outcomes: Outcomes, table: Table) -> tuple[int, int]:
+    """The checked answers and the wrong ones. Repeats of a question are not independent, so only the first counts."""
+    checked = [number for number, name in enumerate(table.routes) if name != table.run.grading.reference]
+    first = np.unique(table.groups, return_index=True)[1]
+    answered = np.isin(outcomes.route[first], checked)
+    return int(answered.sum()), int((answered & ~outcomes.correct[first]).sum())
+
+
+def why_not(verdict: Verdict, max_error: float, delta: float) -> str:
+    """With the size of run that it would take; half of a run's questions certify."""
+    fewest = math.ceil(math.log(delta) / math.log1p(-max_error))
+    story = (
+        f"an error of at most {max_error:g} cannot be certified at delta {delta:g}: on {verdict.rows:,} certifying "
+        f"questions, the safest policy gave {verdict.answered:,} answers, {verdict.wrong:,} of them wrong. "
+    )
+    share = verdict.answered / verdict.rows
+    needed = answers_needed(verdict.wrong / verdict.answered, max_error, delta) if verdict.answered else None
+    if needed is None:
+        return story + (
+            f"At that rate no number of rows would do; even with no wrong answer it takes {fewest} answers, so a run "
+            f"of at least {2 * math.ceil(fewest / (share or 1)):,} rows. Raise max_error, or add a better route"
+        )
+    rows = 2 * math.ceil(max(needed, verdict.answered + 1) / share)
+    return story + f"At that rate it takes about {needed:,} answers, so record about {rows:,} rows in all"

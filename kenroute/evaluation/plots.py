@@ -1,0 +1,155 @@
+"""The report's plots, as PNG bytes, drawn from what sweep.json holds."""
+
+import io
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Found = Mapping[str, Any]
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999933")
+_STYLE: dict[Any, Any] = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "text.parse_math": False,  # a route's name is text, dollar signs and all
+}
+_CURVES = {
+    "routed": ("routed, with 95% band", "-", _COLOURS[0]),
+    "never_abstaining": ("routed, never abstaining", "--", _COLOURS[5]),
+    "internal_confidence": ("Internal Confidence alone", "-.", _COLOURS[3]),
+}
+
+
+def draw(found: Found) -> dict[str, bytes]:
+    """By name, the plots for which there is something to show."""
+    plots: dict[str, tuple[Callable[[Axes, Found], None], Any]] = {
+        "frontier": (_frontier, True),
+        "actions": (_actions, True),
+        "latency": (_latency, found["latency"]),
+        "risk_coverage": (_risk, found["risk_coverage"]),
+        "reliability": (_reliability, found["reliability"]),
+    }
+    images = {}
+    with rc_context(_STYLE):
+        for name, (plot, data) in plots.items():
+            if data:
+                figure, image = Figure((8, 5) if name == "frontier" else (6, 4), layout="constrained"), io.BytesIO()
+                plot(figure.subplots(), found)
+                figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+                images[name] = image.getvalue()
+    return images
+
+
+def _colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def _cost_axis(axes: Axes, found: Found) -> str:
+    """Labels the axis, and returns the name of the figure that goes on it."""
+    if found["always"][found["large"]]["cost_share"]["value"] is None:
+        axes.set_xlabel(f"cost of a query ({found['unit']})")
+        return "cost"
+    axes.set_xlabel(f"cost, as a share of always {found['large']}")
+    return "cost_share"
+
+
+def _frontier(axes: Axes, found: Found) -> None:
+    cost, measure = _cost_axis(axes, found), found["measure"]
+
+    def at(point: Found) -> tuple[float, float]:
+        return point[cost]["value"], point[measure]["value"]
+
+    for name, points in found["frontier"].items():
+        label, line, colour = _CURVES[name]
+        if name == "routed" or points != found["frontier"]["routed"]:
+            x, y = np.array([at(point) for point in points]).T
+            axes.plot(x, y, line, color=colour, label=label, marker="o" * (name == "routed"), markersize=3)
+        if name == "routed":
+            low, high = ([point[measure][side] for point in points] for side in ("low", "high"))
+            axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
+    ends = np.array([at(found["always"][found[name]]) for name in ("small", "large")])
+    axes.plot(*ends.T, ":", color="#666666", label="random mixing")
+    marks = [(f"always {name}", point, "s", "#222222") for name, point in found["always"].items()]
+    marks.append(("oracle", found["oracle"], "*", _COLOURS[1]))
+    if found["policy"]:
+        marks.append(("policy.yaml", found["picks"]["target"], "D", _COLOURS[4]))
+    for label, point, marker, colour in marks:
+        axes.plot(*at(point), marker, color=colour, markersize=12 if marker == "*" else 6, zorder=3)
+        offset = (-8, 8) if marker == "D" else (7, -11)
+        axes.annotate(
+            label, at(point), offset, textcoords="offset points", fontsize=9, ha="right" if marker == "D" else "left"
+        )
+    axes.margins(x=0.12, y=0.08)
+    axes.set_xlim(left=0)
+    axes.set_ylabel(f"{measure} on {found['rows']:,} held-out queries")
+    axes.legend(loc="lower right")
+
+
+def _actions(axes: Axes, found: Found) -> None:
+    cost = _cost_axis(axes, found)
+    points = sorted(found["frontier"]["routed"], key=lambda point: point[cost]["value"])
+    shares = {
+        f"{name} ({action})": [point["mix"][name] for point in points] for name, action in found["actions"].items()
+    }
+    colours = [*map(_colour, range(len(shares))), "#cccccc"]
+    shares["abstain"] = [point["abstained"]["value"] for point in points]
+    x = [point[cost]["value"] for point in points]
+    if x[0] == x[-1]:  # one policy is best at every budget
+        x, shares = [x[0] - 0.01, x[0] + 0.01], {name: [column[0]] * 2 for name, column in shares.items()}
+    axes.stackplot(x, *shares.values(), labels=list(shares), colors=colours)
+    axes.set(ylabel="share of queries", ylim=(0, 1), xlim=(x[0], x[-1]))
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+
+
+def _latency(axes: Axes, found: Found) -> None:
+    places = np.arange(len(found["latency"]))
+    for number, (name, label) in enumerate((("median", "median"), ("p95", "95th percentile"))):
+        axes.barh(
+            places + 0.38 * number - 0.19,
+            [s[name] for s in found["latency"].values()],
+            0.36,
+            color=_colour(number),
+            label=label,
+        )
+    axes.set_yticks(places, list(found["latency"]))
+    axes.invert_yaxis()
+    axes.set_xlabel("seconds a query, as batched while recording")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+
+
+def _risk(axes: Axes, found: Found) -> None:
+    curves = found["risk_coverage"]
+    names = [name for name in curves if name.startswith("answer_confidence")] or list(curves)
+    for number, name in enumerate(names):
+        raw = [other for other in (name.replace("answer_confidence", "glu"),) if other in curves and other not in names]
+        for one, line in zip([name, *raw], ("-", ":"), strict=False):
+            x, y = ([point[side] for point in curves[one]] for side in ("coverage", "error"))
+            axes.plot(x, y, line, color=_colour(number), label=one)
+    wrong = "disagreement" if found["measure"] == "agreement" else "error"
+    axes.set(xlabel="share of answers kept, most confident first", ylabel=f"{wrong} among those kept", xlim=(0, 1))
+    axes.set_ylim(bottom=0)
+    axes.legend()
+
+
+def _reliability(axes: Axes, found: Found) -> None:
+    axes.plot([0, 1], [0, 1], ":", color="#666666")
+    for number, (name, bins) in enumerate(found["reliability"].items()):
+        bins = [one for one in bins if one["rows"] >= 10] or bins
+        x, y = ([one[side] for one in bins] for side in ("predicted", "observed"))
+        axes.plot(x, y, "-o", color=_colour(number), label=name, markersize=3, linewidth=1)
+    axes.set(
+        xlabel="predicted probability (bins of 10 rows or more)",
+        ylabel=f"observed {found['measure']}",
+        xlim=(0, 1),
+        ylim=(0, 1),
+    )
+    axes.legend()
