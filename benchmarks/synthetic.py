@@ -1,6 +1,5 @@
-"""Made-up runs whose true chances of success are known, shaped like a recording of three local routes."""
+"""Made-up runs, shaped like a recording of three local routes."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +23,6 @@ POLICY = {
 }
 
 
-@dataclass
-class Made:
-    folder: Path
-    chances: dict[str, np.ndarray]  # by route: each row's true chance of a right answer
-
-
 def make_run(
     folder: Path,
     rows: int,
@@ -38,20 +31,19 @@ def make_run(
     width: int = 40,
     skill: float = 1.0,
     ease: float = 0.0,
-    policy: dict | None = None,
+    policy: dict = POLICY,
     question: str = "Question {seed}-{n}?",
     repeats: int = 1,
-) -> Made:
+) -> Path:
     """`width` is the hidden states' size. `skill` scales what the signals know, and `ease` shifts every logit."""
-    rng, run = np.random.default_rng(seed), Run(folder)
-    run.policy = parse_policy(policy or POLICY, folder, needs_profile=False)
+    rng = np.random.default_rng(seed)
     known, covered, luck = rng.normal(size=rows), rng.random(rows) < 0.5, rng.normal(size=(3, rows))
     logits = {
         "direct": ease - 1.0 + 1.5 * known + luck[0],
         "grounded": ease + np.where(covered, 0.8, -1.8) + 0.8 * known + luck[1],
         "strong": ease + 0.3 + 1.2 * known + luck[2],
     }
-    logits = {route.name: logits[route.name] for route in run.policy.routes}
+    logits = {route["name"]: logits[route["name"]] for route in policy["routes"]}
     tokens = rng.integers(8, 40, rows).astype(float)
 
     def seen(truth: np.ndarray, noise: float = 1.0) -> np.ndarray:
@@ -79,35 +71,38 @@ def make_run(
         "strong": {"answer:strong": (tokens + 5) * 3.4e-3},
     }
 
-    def costs(units: dict, n: int) -> dict[str, float]:
-        return {unit: float(cost[n]) for unit, cost in units.items()}
+    right = {route: rng.random(rows) < expit(logit) for route, logit in logits.items()}
+    questions = [question.format(seed=seed, n=n) for n in range(rows)]
+    return write_run(folder, policy, questions, signals, work, right, repeats)
 
+
+def write_run(
+    folder: Path, policy: dict, questions: list[str], signals: dict, work: dict, right: dict, repeats: int = 1
+) -> Path:
+    """`signals` maps keys to (values, work). `work` and `right` are by route. Work maps units to each row's cost."""
+
+    def costs(units: dict, n: int, scale: float = 1.0) -> dict[str, float]:
+        return {unit: scale * float(cost[n]) for unit, cost in units.items()}
+
+    run = Run(folder)
+    run.policy = parse_policy(policy, folder, needs_profile=False)
     run.routes = {route.name: route_fingerprint(run.policy, route, None) for route in run.policy.routes}
     run.signals = {key: signal_fingerprint(run.policy, key, None) for key in signals}
     run.save_manifest()
-    listed = [
-        RunRow(
-            f"{n}-{r}",
-            str(n),
-            str(n),
-            [{"role": "user", "content": question.format(seed=seed, n=n)}],
-            None,
-            ["right"],
-            "ab"[n % 2],
-        )
-        for r in range(repeats)
-        for n in range(rows)
+    rows = [
+        RunRow(f"{n}-{repeat}", str(n), str(n), [{"role": "user", "content": text}], None, ["right"], "ab"[n % 2])
+        for repeat in range(repeats)
+        for n, text in enumerate(questions)
     ]
-    run.set_rows("made-up", listed)
-    right = {route: rng.random(rows) < expit(logit) for route, logit in logits.items()}
-    for start in range(0, rows, 500):
+    run.set_rows("made-up", rows)
+    for start in range(0, len(questions), 500):
         findings = []
-        for n in range(start, min(start + 500, rows)):
+        for n in range(start, min(start + 500, len(questions))):
             readings = {key: Reading(values[n], costs(units, n)) for key, (values, units) in signals.items()}
-            findings.append(Finding(str(n), readings, seconds={unit: 9 * c for unit, c in costs(quick, n).items()}))
-            for route in logits:
+            findings.append(Finding(str(n), readings))
+            for route in right:
                 draft = Draft("right" if right[route][n] else "wrong", work=costs(work[route], n))
-                findings.append(Finding(str(n), {}, route, draft, {unit: 9 * c for unit, c in draft.work.items()}))
+                findings.append(Finding(str(n), {}, route, draft, seconds=costs(work[route], n, 10)))
         run.add(findings)
-    run.add_grades({run.basis(row, route): bool(right[route][int(row.query)]) for row in listed for route in logits})
-    return Made(folder, {route: expit(logit) for route, logit in logits.items()})
+    run.add_grades({run.basis(row, route): bool(right[route][int(row.query)]) for row in rows for route in right})
+    return folder

@@ -28,6 +28,7 @@ def record(
     ] = None,
     route: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this route. Repeatable.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N usable rows.")] = None,
+    ray_workers: Annotated[int | None, typer.Option(metavar="N", help="Share the rows among N Ray workers.")] = None,
 ) -> None:
     """Run every route on every question, keeping signals, answers, grades and costs. Run it again to resume."""
     from kenroute.evaluation import recording
@@ -44,6 +45,7 @@ def record(
             signals=signal or (),
             routes=route or (),
             limit=limit,
+            ray_workers=ray_workers,
             on_note=note,
             on_progress=advance,
         )

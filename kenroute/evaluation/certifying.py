@@ -2,31 +2,23 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.stats import beta, binom
 
 from kenroute.cascades.plan import Plan
+from kenroute.evaluation.picking import Picker
+from kenroute.evaluation.replay import replay
 from kenroute.evaluation.search import Search
-from kenroute.evaluation.simulation import Outcomes, Predictions, Simulation
+from kenroute.evaluation.simulation import Outcomes, Simulation
 from kenroute.evaluation.table import Table
-from kenroute.evaluation.targets import Target
+from kenroute.evaluation.targets import Target, Unmet
+from kenroute.policies.certificate import Certificate
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 
 POWER = 0.8  # the chance of passing at which the rows needed are counted
 _TESTS = 12
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The last policy that passed, or with none the first that failed, and its counts."""
-
-    policy: Policy | None
-    rows: int
-    answered: int
-    wrong: int
 
 
 def p_value(answered: int, wrong: int, max_error: float) -> float:
@@ -77,16 +69,30 @@ def sequence(search: Search, target: Target) -> list[int]:
     return list(dict.fromkeys(int(chain[safety[chain] >= step][-1]) for step in steps))
 
 
-def certify(
-    search: Search, profile: Profile, table: Table, predictions: Predictions, target: Target, delta: float
-) -> Verdict:
-    """`table` holds rows that played no part in the profile or the search."""
+def certified(
+    table: Table, given: Profile | None, target: Target, delta: float, keep_routes: bool, notes: list[str]
+) -> tuple[Policy, Picker, Table]:
+    """Half of the questions fit the profile and order the candidates. The other half, returned too, only certify."""
     assert target.max_error is not None
-    policies = [search.policy(candidate) for candidate in sequence(search, target)]
-    counts = [count(Simulation(Plan(one, profile), table, predictions, {}).outcomes(), table) for one in policies]
-    passed = passing(counts, target.max_error, delta)
-    answered, wrong = counts[max(passed - 1, 0)] if counts else (0, 0)
-    return Verdict(policies[passed - 1] if passed else None, len(np.unique(table.groups)), answered, wrong)
+    half, usable = table.folds(2) == 0, given
+    if given and np.isin(table.groups, given.questions).any():
+        notes.append("the given profile has seen these rows, so the certified policy has one fitted on half of them")
+        usable = None
+    picker, rows = Picker(table.take(half), usable, keep_routes=keep_routes), table.take(~half)
+    target.meeting(picker.search)
+    policies, predictions = [picker.search.policy(c) for c in sequence(picker.search, target)], picker.predictions(rows)
+    counts = [count(Simulation(Plan(one, picker.profile), rows, predictions, {}).outcomes(), rows) for one in policies]
+    passed, questions = passing(counts, target.max_error, delta), len(np.unique(rows.groups))
+    if passed:  # the serving loop has the last word
+        answered, wrong = count(replay(policies[passed - 1], picker.profile, rows)[0], rows)
+    else:
+        answered, wrong = counts[0] if counts else (0, 0)
+    if p_value(answered, wrong, target.max_error) > delta:
+        raise Unmet(why_not(questions, answered, wrong, target.max_error, delta))
+    grading = table.run.grading
+    claims = {"max_error": target.max_error, "delta": delta, "grader": str(grading), "rows": questions}
+    claims |= {"answered": answered, "wrong": wrong} | ({"excludes": grading.reference} if grading.reference else {})
+    return policies[passed - 1].changed(certificate=Certificate.model_validate(claims)), picker, rows
 
 
 def count(outcomes: Outcomes, table: Table) -> tuple[int, int]:
@@ -97,19 +103,19 @@ def count(outcomes: Outcomes, table: Table) -> tuple[int, int]:
     return int(answered.sum()), int((answered & ~outcomes.correct[first]).sum())
 
 
-def why_not(verdict: Verdict, max_error: float, delta: float) -> str:
+def why_not(questions: int, answered: int, wrong: int, max_error: float, delta: float) -> str:
     """With the size of run that it would take; half of a run's questions certify."""
     fewest = math.ceil(math.log(delta) / math.log1p(-max_error))
     story = (
-        f"an error of at most {max_error:g} cannot be certified at delta {delta:g}: on {verdict.rows:,} certifying "
-        f"questions, the safest policy gave {verdict.answered:,} answers, {verdict.wrong:,} of them wrong. "
+        f"an error of at most {max_error:g} cannot be certified at delta {delta:g}: on {questions:,} certifying "
+        f"questions, the safest policy gave {answered:,} answers, {wrong:,} of them wrong. "
     )
-    share = verdict.answered / verdict.rows
-    needed = answers_needed(verdict.wrong / verdict.answered, max_error, delta) if verdict.answered else None
+    share = answered / questions
+    needed = answers_needed(wrong / answered, max_error, delta) if answered else None
     if needed is None:
         return story + (
             f"At that rate no number of rows would do; even with no wrong answer it takes {fewest} answers, so a run "
             f"of at least {2 * math.ceil(fewest / (share or 1)):,} rows. Raise max_error, or add a better route"
         )
-    rows = 2 * math.ceil(max(needed, verdict.answered + 1) / share)
+    rows = 2 * math.ceil(max(needed, answered + 1) / share)
     return story + f"At that rate it takes about {needed:,} answers, so record about {rows:,} rows in all"

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 
 import numpy as np
 
 from kenroute.evaluation.regression import Groups, Probe, fit_logistic
 from kenroute.evaluation.table import Table
+from kenroute.evaluation.trees import fit_trees
 from kenroute.signals.internal_confidence import centre_weights
 from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, sigmoid, squash
 from kenroute.signals.registry import measured
@@ -78,7 +78,6 @@ class Fitter:
 
     def trees(self, route: str, key: Key, *, left_out: bool) -> FittedHead:
         """Boosted trees on `kl_map`, at the temperature whose linear probe does best on left-out rows."""
-        fit_trees = import_module("kenroute.evaluation.trees").fit_trees
         signal, y = self._table.signals[key], self._table.routes[route].correct[self._rows]
         width, z = signal.values.shape[1] // signal.shape[0], self.scaled(key).z
         starts = range(0, z.shape[1], width)
@@ -88,7 +87,7 @@ class Fitter:
         scores = np.full(len(y), np.nan)
         for fold in np.unique(folds) if left_out else ():
             scores[folds == fold] = fit_trees(x[folds != fold], y[folds != fold], 0).predict(x[folds == fold])
-        head = TreeHead((key,), start, start + width, fit_trees(x, y, 0).to_arrays())
+        head = TreeHead((key,), start, start + width, fit_trees(x, y, 0))
         return FittedHead(head, self._spread(scores, [key]), np.zeros(0))
 
     def scaled(self, key: Key) -> Scaled:

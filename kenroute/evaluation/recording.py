@@ -44,6 +44,7 @@ def record(
     signals: Sequence[str] = (),
     routes: Sequence[str] = (),
     limit: int | None = None,
+    ray_workers: int | None = None,
     on_note: Note = lambda text: None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
@@ -53,8 +54,9 @@ def record(
     `reference` is a route's name, or True for the last route. Grading that is left out stays as the run has it.
     Returns a summary. If any call failed, the rest is stored and a KenrouteError is raised.
     """
-    if limit is not None and limit < 1:
-        raise InputError(f"limit is {limit}; give 1 or more")
+    for name, number in (("limit", limit), ("ray_workers", ray_workers)):
+        if number is not None and number < 1:
+            raise InputError(f"{name} is {number}; give 1 or more")
     given, folder = read_rows(Path(data)), Path(out)
     pipeline = Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs, needs_profile=False)
     with closing(pipeline):
@@ -84,10 +86,15 @@ def record(
             for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.bench, route.model)):
                 on_note(warning)
             on_note(_estimate(recorder, rows))
-            for start in range(0, len(rows), BATCH):
-                recorder.record(rows[start : start + BATCH])
-                marker.mark(rows[start : start + BATCH])
-                on_progress(min(start + BATCH, len(rows)), len(rows))
+            if ray_workers:
+                from kenroute.evaluation.sharding import record_sharded
+
+                record_sharded(recorder, rows, keys, retried, ray_workers, on_progress)
+            else:
+                for start in range(0, len(rows), BATCH):
+                    recorder.record(rows[start : start + BATCH])
+                    marker.mark(rows[start : start + BATCH])
+                    on_progress(min(start + BATCH, len(rows)), len(rows))
             marker.mark(run.rows)  # another grader applies to the earlier files' rows too
     _raise_failures([*recorder.failures, *(("the judge", error) for error in marker.failures.values())])
     return _summary(run, recorder.spent + marker.spent)
@@ -103,7 +110,6 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str])
         named = route.when.names() + route.verify.names()
         for name, signal in signals.items():
             wanted = signal.needs.source != "extra" or name in named or name in asked or "all" in asked
-            wanted |= name == "kl_map" and "kl_signature" in (*named, *asked)
             if wanted and _suits(signal, policy, route):
                 keys.append(policy.key(name, route))
     for name in asked:

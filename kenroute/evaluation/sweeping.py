@@ -6,11 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kenroute.cascades.plan import Plan
-from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation.certifying import certify, count, p_value, upper_bound, why_not
+from kenroute.errors import InputError, KenrouteError, PolicyError
+from kenroute.evaluation.certifying import certified, upper_bound
 from kenroute.evaluation.comparing import check_profile, complete_rows, paired
 from kenroute.evaluation.figures import Scorecard, calibrated, figures, latency, mistakes
 from kenroute.evaluation.picking import Picker, pooled
@@ -19,9 +17,8 @@ from kenroute.evaluation.report import write_report
 from kenroute.evaluation.run import Run
 from kenroute.evaluation.simulation import Outcomes
 from kenroute.evaluation.table import FOLDS, Table, tabulate
-from kenroute.evaluation.targets import Target
+from kenroute.evaluation.targets import Target, Unmet
 from kenroute.evaluation.verdict import verdict
-from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
 from kenroute.signals.profile import Profile
@@ -31,10 +28,6 @@ from kenroute.storage import sole_writer
 
 PathLike = str | os.PathLike[str]
 VERSION = 1  # of sweep.json
-
-
-class Unmet(KenrouteError):
-    """No policy meets the target."""
 
 
 def sweep(
@@ -107,14 +100,15 @@ def sweep(
         found |= {"policy": None, "unmet": None}
         try:
             if target.max_error is not None:
-                policy, picker, certifying = _certified(table, given, target, delta, keep_routes, notes)
+                policy, picker, certifying = certified(table, given, target, delta, keep_routes, notes)
                 shown, rows = "target", held if test else certifying
                 (outcomes, seconds), scores = replay(policy, picker.profile, rows), picker.predictions(rows)
                 found["picks"]["target"] = Scorecard(rows).of(outcomes) | _conditions(policy)
                 found["policy"] = _write_policy(policy, picker.profile, rows, outcomes, target, folder)
             elif target.given():
-                policy = _meeting(picker, target)
+                policy = target.meeting(picker.search)
                 predicted = outcomes if test else replay(policy, picker.profile, held)[0]
+                policy = _with_idle_routes(policy, picker.profile, table) if keep_routes else policy
                 found["policy"] = _write_policy(policy, picker.profile, held, predicted, target, folder)
         except Unmet as error:
             found["unmet"] = str(error)
@@ -139,48 +133,15 @@ def _cost(given: float | str | None, table: Table) -> float | None:
         ) from None
 
 
-def _meeting(picker: Picker, target: Target) -> Policy:
-    search, table = picker.search, picker.table
-    best, met = target.pick(search)
-    if not met:
-        raise Unmet(
-            f"none of {len(search):,} candidates meets the target on the fitting rows. The nearest has "
-            f"{table.run.grading.measure} {search.accuracy[best]:.3f} at {search.cost[best]:.3g} "
-            f"{table.policy.cost_unit} a query, escalates {search.escalated[best]:.1%} and abstains on "
-            f"{1 - search.answered[best]:.1%}; loosen the target"
-        )
-    return search.policy(best)
-
-
-def _certified(
-    table: Table, given: Profile | None, target: Target, delta: float, keep_routes: bool, notes: list[str]
-) -> tuple[Policy, Picker, Table]:
-    """Half of the questions fit the profile and order the candidates; the other half only certify."""
-    assert target.max_error is not None
-    half = table.folds(2) == 0
-    picker, certifying = Picker(table.take(half), given, keep_routes=keep_routes, refit=True), table.take(~half)
-    if given and picker.profile is given and np.isin(certifying.groups, given.questions).any():
-        picker = Picker(table.take(half), None, keep_routes=keep_routes)
-    if given and picker.profile is not given:
-        notes.append("the given profile has seen the certifying rows, so the policy has one fitted on the other half")
-    _meeting(picker, target)
-    result = certify(picker.search, picker.profile, certifying, picker.predictions(certifying), target, delta)
-    if result.policy:  # the serving loop has the last word
-        answered, wrong = count(replay(result.policy, picker.profile, certifying)[0], certifying)
-        result = replace(result, answered=answered, wrong=wrong)
-    if not result.policy or p_value(result.answered, result.wrong, target.max_error) > delta:
-        raise Unmet(why_not(result, target.max_error, delta))
-    grading = table.run.grading
-    certificate = Certificate(
-        max_error=target.max_error,
-        delta=delta,
-        grader=str(grading),
-        rows=result.rows,
-        answered=result.answered,
-        wrong=result.wrong,
-        **({"excludes": grading.reference} if grading.reference else {}),
-    )
-    return result.policy.changed(certificate=certificate), picker, certifying
+def _with_idle_routes(policy: Policy, profile: Profile, table: Table) -> Policy:
+    """Put back, as written, the routes that could take no row, such as one that waits for documents."""
+    swept = {route.name: route for route in policy.routes}
+    idle = {name for name, drafts in table.run.drafts.items() if drafts and all(d.error for d in drafts.values())}
+    routes = [swept.get(route.name, route) for route in table.run.policy.routes if route.name in idle | swept.keys()]
+    try:
+        return Plan(policy.changed(routes=tuple(routes)), profile).policy
+    except PolicyError:  # they would need calibrated signals of their own
+        return policy
 
 
 def _conditions(policy: Policy) -> dict[str, Any]:

@@ -5,10 +5,15 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from kenroute.errors import InputError
+from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.search import HANDICAP, Search
+from kenroute.policies.schema import Policy
 
 _SLACK = 1e-5  # relative; the search adds in float32
+
+
+class Unmet(KenrouteError):
+    """No policy meets the target."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +69,14 @@ class Target:
         ):
             allowed = steady
         return int(np.argmax(np.where(allowed, self.preference(search), -np.inf))), bool(shortfall.min() == 0)
+
+    def meeting(self, search: Search) -> Policy:
+        best, met = self.pick(search)
+        if not met:
+            measure, unit = search.table.run.grading.measure, search.table.policy.cost_unit
+            raise Unmet(
+                f"none of {len(search):,} candidates meets the target on the fitting rows. The nearest has {measure} "
+                f"{search.accuracy[best]:.3f} at {search.cost[best]:.3g} {unit} a query, escalates "
+                f"{search.escalated[best]:.1%} and abstains on {1 - search.answered[best]:.1%}; loosen the target"
+            )
+        return search.policy(best)

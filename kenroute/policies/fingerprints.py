@@ -30,13 +30,18 @@ class ModelIdentity(Protocol):
 # By the policy's name for a model. With None, a fingerprint holds only what the policy file itself says.
 Identify = Callable[[str], ModelIdentity] | None
 
+# These count even at their defaults. Other keys do not, so that a release can add one without voiding stored things.
+_ANSWER_KEYS = {"system", "examples", "with_passages", "max_tokens", "temperature", "stop"}
 _PROMPT_OPTIONS = {"prompt", "examples", "words"}
 _READOUT_OPTIONS = {"centre", "locality"}  # they weigh the evidence, and so touch no other signal
 _HASHED = {"template", "prompt", "probe prompt", "options", "index"}
 
 
 def route_fingerprint(policy: Policy, route: Route, identify: Identify) -> Fingerprint:
-    generation = policy.generation_of(route).model_dump(mode="json")
+    given = policy.generation_of(route)
+    generation = given.model_dump(mode="json", exclude_defaults=True) | given.model_dump(
+        mode="json", include=_ANSWER_KEYS
+    )
     if route.retriever is None:
         del generation["with_passages"]
         generation["examples"] = [[example["query"], example["answer"]] for example in generation["examples"]]
@@ -70,7 +75,6 @@ def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerpr
     for other in kin:
         given = policy.options(other.name)
         prompts[other.name] = given.model_dump(mode="json", include=_PROMPT_OPTIONS)
-        # Defaults are left out, so that a release can add an option.
         ignored = _PROMPT_OPTIONS if other is signal else _PROMPT_OPTIONS | _READOUT_OPTIONS
         options[other.name] = given.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
     for name, by_signal in (("probe prompt", prompts), ("options", options)):
@@ -91,7 +95,8 @@ def in_policy(policy: Policy, key: Key) -> bool:
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """For each part that both name and that differs, a phrase such as "another model (a, now b)"."""
     return {
-        part: f"another {part}" + ("" if part.removeprefix("gate ") in _HASHED else f" ({was}, now {now[part]})")
+        part: f"{'other' if part == 'options' else 'another'} {part}"
+        + ("" if part.removeprefix("gate ") in _HASHED else f" ({was}, now {now[part]})")
         for part, was in then.items()
         if now.get(part, was) != was
     }

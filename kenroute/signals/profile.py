@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
 from kenroute.signals.signal import Key, Value
+from kenroute.signals.trees import Trees
 from kenroute.storage import replacing
 
 FORMAT = "kenroute-profile"
@@ -66,15 +66,10 @@ class TreeHead:
     inputs: tuple[Key, ...]
     start: int
     stop: int
-    arrays: Mapping[str, np.ndarray]
-
-    @cached_property
-    def _trees(self) -> Any:
-        return import_module("kenroute.signals.trees").Trees.from_arrays(dict(self.arrays))
+    trees: Trees
 
     def predict(self, features: np.ndarray) -> np.ndarray:
-        x = np.atleast_2d(features)[:, self.start : self.stop].astype(np.float32)
-        return np.reshape(self._trees.predict(x), features.shape[:-1])
+        return self.trees.predict(features[..., self.start : self.stop].astype(np.float32))
 
     def unfamiliar(self, features: np.ndarray) -> list[Key]:
         return []
@@ -161,8 +156,9 @@ class Profile:
                 own = {"kind": "linear", "sizes": head.sizes, "limits": head.limits, "bias": head.bias}
                 arrays |= {f"{key}/{name}": getattr(head, name) for name in _LINEAR_ARRAYS}
             else:
-                own = {"kind": "trees", "start": head.start, "stop": head.stop, "arrays": sorted(head.arrays)}
-                arrays |= {f"{key}/trees/{name}": array for name, array in head.arrays.items()}
+                trees = head.trees.to_arrays()
+                own = {"kind": "trees", "start": head.start, "stop": head.stop, "arrays": sorted(trees)}
+                arrays |= {f"{key}/trees/{name}": array for name, array in trees.items()}
             heads[str(key)] = {"route": self.targets[key], "inputs": [str(one) for one in head.inputs], **own}
         described = {
             "version": VERSION,
@@ -190,7 +186,7 @@ class Profile:
                 )
             else:
                 trees = {part: arrays[f"{name}/trees/{part}"] for part in head["arrays"]}
-                heads[Key.parse(name)] = TreeHead(inputs, head["start"], head["stop"], trees)
+                heads[Key.parse(name)] = TreeHead(inputs, head["start"], head["stop"], Trees.from_arrays(trees))
         return cls(
             heads,
             {Key.parse(name): head["route"] for name, head in described["heads"].items()},

@@ -266,7 +266,7 @@ def test_a_local_run_takes_more_signals_without_generating(tiny, tmp_path, write
     record(data, out=out, policy=changed, signals=["proxy_logprob"], on_note=notes.append)
     after = tabulate(Run.open(out))
     assert after.signals[Key("proxy_logprob", "direct")].present.all()
-    assert "glu@direct: recorded with another options" in notes[0]
+    assert "glu@direct: recorded with other options" in notes[0]
     glu = [table.signals[Key("glu", "direct")] for table in (before, after)]
     assert glu[1].present.all() and not np.allclose(glu[0].values, glu[1].values)
     assert glu[1].work.keys() == glu[0].work.keys()
