@@ -41,19 +41,20 @@ class Account:
 
     def __init__(self, tab: Tab) -> None:
         self._tab = tab
-        self._held = 0.0
+        self._held: list[float] = []
         self._paid: set[str] = set()
 
     def hold(self, amount: float) -> None:
         if amount > 0:
             self._tab.reserve(amount)
-            self._held += amount
+            self._held.append(amount)
 
     def settle(self, spent: float) -> None:
-        held, self._held = self._held, 0.0
-        if held:
-            self._tab.settle(held, spent)
-        elif spent:
+        held, self._held = self._held, []
+        for amount in held:
+            self._tab.settle(amount, spent)
+            spent = 0.0
+        if spent:
             self._tab.charge(spent)
 
     def pay(self, work: Work) -> None:

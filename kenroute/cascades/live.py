@@ -1,7 +1,7 @@
 """Meets the route loop's needs from real models and retrievers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -95,6 +95,31 @@ class LiveSupplier:
         return Reading(value, priced(self.bench, found.work), found.warnings)
 
 
+@dataclass
+class _Meter:
+    """What a tier reports while it answers. It does not refer to the case, which would keep the case's cache alive."""
+
+    bench: Workbench
+    model: str
+    account: Account
+    on_text: Callable[[str], None] | None
+    billed: float = 0.0  # over a remote tier's attempts
+    released: bool = False
+
+    def reserve(self, worst: Usage) -> None:
+        self.account.hold(price(self.bench, Spend(self.model, worst)))
+
+    def settle(self, used: Usage) -> None:
+        cost = price(self.bench, Spend(self.model, used))
+        self.billed += cost
+        self.account.settle(cost)
+
+    def release(self, text: str) -> None:
+        assert self.on_text
+        self.released = True
+        self.on_text(text)
+
+
 class _Order:
     """One case's request to one route's model, from the prompt to the priced draft."""
 
@@ -103,7 +128,7 @@ class _Order:
         self._account = supplier._account(case)
         self._work, self._warnings = priced(self._bench, found.work), found.warnings
         self._account.pay(self._work)
-        self._billed = 0.0  # over a remote tier's attempts
+        self._meter = _Meter(self._bench, route.model, self._account, case.call.on_text)
         self._passages: tuple[Passage, ...] = ()
         self.prompt: Prompt | KenrouteError
         try:
@@ -119,30 +144,20 @@ class _Order:
         prompt = replace(
             prompt_for(self._bench, self._route, self._case, self._passages),
             capture=capture_for(self._bench.policy, kinds),
-            on_text=self._release if self._case.call.on_text and not self._route.verify else None,
-            reserve=lambda worst: self._case.reserve(Spend(model, worst)),
-            settle=self._settle,
+            on_text=self._meter.release if self._case.call.on_text and not self._route.verify else None,
+            reserve=self._meter.reserve,
+            settle=self._meter.settle,
         )
         if self._bench.policy.is_local(model):
             prompt.reserve(Usage(len(self._bench.local(model).ids(prompt)), prompt.settings.max_tokens or 0))
         return prompt
 
-    def _release(self, text: str) -> None:
-        assert self._case.call.on_text
-        self._case.released = True
-        self._case.call.on_text(text)
-
-    def _settle(self, used: Usage) -> None:
-        cost = self._supplier.price(self._route.model, used)
-        self._billed += cost
-        self._account.settle(cost)
-
     def draft(self, answer: Generation | KenrouteError) -> Draft:
         unit, local = f"answer:{self._route.name}", self._bench.policy.is_local(self._route.model)
-        work = self._work | ({unit: self._billed} if self._billed else {})
+        work = self._work | ({unit: self._meter.billed} if self._meter.billed else {})
         if isinstance(answer, KenrouteError):
             self._account.settle(0.0)
-            return Draft(work=work, error=answer, released=self._case.released)
+            return Draft(work=work, error=answer, released=self._meter.released)
         assert isinstance(self.prompt, Prompt)
         if local:
             work |= priced(self._bench, self._local_work(unit, self.prompt, answer))
@@ -163,6 +178,7 @@ class _Order:
             tokens=answer.tokens,
             work=work,
             warnings=tuple(warnings),
+            released=self._meter.released,
         )
 
     def _local_work(self, unit: str, prompt: Prompt, answer: Generation) -> dict[str, Spend]:

@@ -19,12 +19,10 @@ def check(
     from kenroute.cascades.plan import Plan
     from kenroute.policies.loading import load_policy
     from kenroute.retrievers.manifest import describe_index
+    from kenroute.router.profiles import bind_profile
 
     loaded = load_policy(policy)
-    if loaded.gate.profile:
-        from kenroute.router.profiles import bind_profile
-
-        Plan(loaded, bind_profile(loaded, None))
+    plan = Plan(loaded, bind_profile(loaded, None))
     embedders = []
     for spec in loaded.retrievers.values():
         if spec.index and spec.index.exists():
@@ -35,7 +33,7 @@ def check(
     for warning in _doubts(loaded):
         note(f"warning: {warning}")
     if fetch:
-        _fetch(loaded, embedders)
+        _fetch(loaded, embedders, [key.name for key in plan.keys])
     print(f"{policy} is valid")
     for route in loaded.routes:
         tests = [
@@ -57,7 +55,8 @@ def _doubts(policy: "Policy") -> list[str]:
     return doubts
 
 
-def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]]) -> None:
+def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]], signals: list[str]) -> None:
+    from kenroute.measures.side_models import side_models
     from kenroute.models.hub import fetch
     from kenroute.models.specs import LocalSpec
     from kenroute.retrievers.embedder import load_embedder
@@ -65,5 +64,9 @@ def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]]) -> None:
     for spec in policy.models.values():
         if isinstance(spec, LocalSpec):
             note(f"{spec.hf}: {fetch(spec.hf, spec.revision)}")
-    for embedder in embedders or [()] * bool(policy.retrievers):
+    for side in side_models(policy, signals):
+        note(f"{side.hf}: {fetch(side.hf, side.pinned)}")
+    for embedder in embedders:
         load_embedder(*embedder).load()
+    if len(embedders) < len(policy.retrievers):
+        load_embedder().load()

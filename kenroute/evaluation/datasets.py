@@ -48,10 +48,21 @@ def read_rows(path: Path) -> list[Row]:
     """Read JSONL, JSON, CSV, TSV or one question a line. Trouble with the file as a whole raises InputError."""
     path = Path(path)
     records = read_records(path)
+    logged = {
+        str(fields["kenroute_log"]) for _, fields in records if "kenroute_log" in fields and isinstance(fields, dict)
+    }
+    if newer := logged - {"1"}:
+        raise InputError(
+            f"{path} is a decision log of version {max(newer)}, and this release reads 1; upgrade kenroute"
+        )
     rows = [_row(str(place), line, fields) for place, (line, fields) in enumerate(records, 1)]
     if not rows:
         raise InputError(f"{path} has no questions; add some")
     if all(row.error == f"line {row.line}: {_NO_QUESTION}" for row in rows):
+        if logged:
+            raise InputError(
+                f"{path} is a decision log without the queries; set operations.log_text: true to keep them"
+            )
         found = ", ".join(list(records[0][1])[:12]) or "none"
         raise InputError(f"{path} has no field named question, query, prompt or messages (found: {found}); rename one")
     return rows

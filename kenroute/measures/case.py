@@ -43,6 +43,5 @@ class Case:
     measured: dict[tuple[type[Evidence], str | None], Measured] = field(default_factory=dict)  # by (kind, scope)
     attempts: dict[str, Attempt] = field(default_factory=dict)  # by route
     resume: object = None  # the gate's cache of the answer's prompt
-    released: bool = False  # whether any text has gone to the caller
     # Call with the most that some work can cost before doing it. Raises BudgetError.
     reserve: Callable[[Spend], None] = lambda spend: None

@@ -1,12 +1,15 @@
 """Finding a model's files: a folder, the local cache, or else a download."""
 
 import json
+import threading
 from pathlib import Path
+from typing import Any
 
 from kenroute.errors import ModelError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
+_loading = threading.Lock()  # transformers changes torch's global defaults while it loads
 
 
 def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -54,3 +57,28 @@ def _whole(folder: Path, weights: bool) -> bool:
     vocabulary = any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.txt", "*.model"))
     needed = [folder / "config.json", folder / "tokenizer_config.json", *(weight_files(folder) if weights else ())]
     return vocabulary and all(path.exists() for path in needed)
+
+
+def load_pretrained(kind: Any, name: str, folder: Path, *, unused: str | None = None, **options: Any) -> Any:
+    """A transformers model, ready for inference. `unused` is the prefix of weights that may be absent."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    def on_terminal_only(bar: Any, args: Any, kwargs: Any) -> Any:
+        return bar(*args, **{**kwargs, "disable": None, "leave": False, "delay": 1})
+
+    with _loading:
+        hook = set_tqdm_hook(on_terminal_only)
+        try:
+            model, report = kind.from_pretrained(
+                folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+            )
+        except Exception as error:  # transformers and safetensors raise many kinds
+            raise ModelError(f"cannot load '{name}': {error}. Fetch it again or choose another model") from error
+        finally:
+            set_tqdm_hook(hook)
+    if missing := sorted(key for key in report["missing_keys"] if not (unused and key.startswith(unused))):
+        raise ModelError(
+            f"the checkpoint of '{name}' lacks {len(missing)} weights, such as {missing[0]}, which would be random; "
+            "fetch it again or use another"
+        )
+    return model.eval().requires_grad_(False)

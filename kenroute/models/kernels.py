@@ -55,7 +55,8 @@ class Int8Linear(nn.Module):
 
 def has_kernels(model: nn.Module) -> bool:
     in_reach = all(p.device.type == "cpu" and p.dtype == torch.float32 for p in model.parameters())
-    return in_reach and torch.backends.quantized.engine in ("x86", "fbgemm")
+    present = hasattr(torch.ops.quantized, "linear_dynamic_fp16")  # torch means to retire these operators
+    return in_reach and present and torch.backends.quantized.engine in ("x86", "fbgemm")
 
 
 def replace_linears(model: nn.Module, head: nn.Module, *, int8: bool) -> None:

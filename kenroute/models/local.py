@@ -17,7 +17,7 @@ from kenroute.models.specs import LocalSpec
 from kenroute.models.weights import dtype_of
 
 _engines: WeakValueDictionary[str, Engine] = WeakValueDictionary()  # routers in one process share their weights
-_loading = threading.Lock()  # one at a time, so that the check of free memory holds
+_loading = threading.Lock()  # one at a time, so that a check of free memory still holds when its load ends
 
 
 class LocalBackend:

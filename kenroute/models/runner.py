@@ -94,8 +94,8 @@ class PlainRunner:
         with self.lens.norm.register_forward_pre_hook(lambda _, inputs: raw.append(inputs[0])):
             output = self.model.base_model(input_ids=ids, output_hidden_states=inner or False, **arguments)
         final = output.last_hidden_state[0]
-        states = {layer: output.hidden_states[layer][0].to(final.device) for layer in inner}
-        states |= {depth: final, depth + 1: raw[-1][0].to(final.device)}
+        states = {layer: output.hidden_states[layer] for layer in inner}  # each [1, tokens, hidden]
+        states |= {depth: output.last_hidden_state, depth + 1: raw[-1]}
 
         rows: dict[tuple[int, ...], list[int]] = {}  # by set of layers, so that a batch is gathered at once
         homes: dict[tuple[int, ...], list[tuple[Piece, int, int]]] = {}
@@ -110,8 +110,11 @@ class PlainRunner:
             offset += len(piece.tokens)
             last += [offset - 1] * piece.wants_logits
         for layers, picked in rows.items():
-            index = torch.tensor(picked, device=final.device)
-            block = torch.stack([states[layer].index_select(0, index) for layer in layers], dim=1)
+            chosen = [states[layer].to(final.device) for layer in layers]
+            if picked != list(range(offset)):  # a decoding step wants every row
+                index = torch.tensor(picked, device=final.device)
+                chosen = [state.index_select(1, index) for state in chosen]
+            block = torch.stack(chosen, dim=2)[0]
             parts = block.split([size for _, _, size in homes[layers]])
             for (piece, number, _), part in zip(homes[layers], parts, strict=True):
                 piece.kept[number] = part.clone() if len(parts) > 1 else part  # a view would pin the whole batch

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from kenroute.errors import ModelError
-from kenroute.models.hub import weight_files
+from kenroute.models.hub import load_pretrained, weight_files
 from kenroute.models.specs import LocalSpec
 
 
@@ -71,24 +71,10 @@ def load_weights(spec: LocalSpec, folder: Path) -> Any:
             f"model '{spec.hf}' needs {needed / 1e9:.1f} GB to load and {free / 1e9:.1f} GB is free; "
             "free memory, set `dtype: bfloat16`, or use a smaller or a remote model"
         )
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            device_map="auto" if spread else device,
-            quantization_config=quantization,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise ModelError(f"cannot load '{spec.hf}' as a causal language model: {error}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(
-            f"the checkpoint of '{spec.hf}' lacks {len(missing)} weights, such as {missing[0]}, which would be random; "
-            "fetch it again or use another"
-        )
-    return model.eval().requires_grad_(False)
+    placed = "auto" if spread else device
+    return load_pretrained(
+        AutoModelForCausalLM, spec.hf, folder, dtype=dtype, device_map=placed, quantization_config=quantization
+    )
 
 
 def _bitsandbytes(spec: LocalSpec, device: str, dtype: torch.dtype) -> Any:

@@ -34,6 +34,7 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
 
 
 def _unknown_names(policy: Policy) -> Iterator[Problem]:
+    yield from policy.operations.unknown_routes([route.name for route in policy.routes])
     if policy.gate.model is not None and policy.gate.model not in policy.models:
         yield ("gate", "model"), f"unknown model '{policy.gate.model}'; {suggest(policy.gate.model, policy.models)}"
     for number, route in enumerate(policy.routes):

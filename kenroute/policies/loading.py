@@ -13,7 +13,7 @@ from kenroute.models.remote_spec import RemoteSpec
 from kenroute.models.specs import LocalSpec, ModelSpec
 from kenroute.policies.checks import Problem, problems
 from kenroute.policies.conditions import Bound, Condition
-from kenroute.policies.schema import Policy
+from kenroute.policies.schema import Policy, paths_in
 from kenroute.policies.yaml_text import Place, parse_yaml
 from kenroute.signals.registry import REGISTRY
 from kenroute.storage import write_text
@@ -74,8 +74,8 @@ def parse_policy(
     except ValidationError as error:
         found = list(_translate(error, Policy))
     else:
-        policy = _with_supplied(policy, supplied)
-        found = [*_signal_options(policy), *problems(policy, needs_profile=needs_profile)]
+        policy, found = _with_signal_options(_with_supplied(policy, supplied), folder)
+        found += problems(policy, needs_profile=needs_profile)
     if found:
         raise PolicyError("\n".join(_located(source, lines or {}, *problem) for problem in found[:8]))
     return policy
@@ -84,10 +84,8 @@ def parse_policy(
 def save_policy(policy: Policy, path: Path, header: str = "") -> None:
     """Write a policy whose paths are relative to its file, so that the folder can move."""
     plain = policy.to_dict()
-    for block in (plain.get("gate", {}), plain.get("limits", {}), *plain.get("retrievers", {}).values()):
-        for name in ("profile", "ledger", "index"):
-            if block.get(name):
-                block[name] = os.path.relpath(block[name], path.resolve().parent)
+    for block, name in paths_in(plain):
+        block[name] = os.path.relpath(block[name], path.resolve().parent)
     comment = "".join(f"# {line}\n" for line in header.splitlines())
     write_text(path, comment + yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, default_flow_style=None))
 
@@ -101,16 +99,21 @@ def _with_supplied(policy: Policy, supplied: Collection[str]) -> Policy:
     return policy.changed(models=models) if supplied else policy
 
 
-def _signal_options(policy: Policy) -> Iterator[Problem]:
-    for name in policy.signals:
+def _with_signal_options(policy: Policy, folder: Path) -> tuple[Policy, list[Problem]]:
+    """Each signal's options checked by its own class, with their paths made absolute."""
+    checked = {}
+    found: list[Problem] = []
+    for name, given in policy.signals.items():
         if name not in REGISTRY:
-            yield ("signals", name), f"unknown signal '{name}'; {suggest(name, REGISTRY)}"
+            found.append((("signals", name), f"unknown signal '{name}'; {suggest(name, REGISTRY)}"))
             continue
+        kind = REGISTRY[name].options
         try:
-            policy.options(name)
+            options = kind.model_validate(given, context={"folder": folder})
+            checked[name] = options.model_dump(mode="json", exclude_unset=True)
         except ValidationError as error:
-            for place, message in _translate(error, REGISTRY[name].options):
-                yield ("signals", name, *place), message
+            found += [(("signals", name, *place), message) for place, message in _translate(error, kind)]
+    return policy.changed(signals=checked) if policy.signals else policy, found
 
 
 def _translate(error: ValidationError, root: type[BaseModel]) -> Iterator[Problem]:

@@ -18,6 +18,7 @@ from kenroute.signals.signal import Calibrated, Key
 from kenroute.storage import digest
 
 FORMAT_VERSION = 1
+_FILES = {"gate": "profile", "limits": "ledger", "operations": "log"}
 
 
 def _kind(spec: Any) -> str:
@@ -155,9 +156,7 @@ class Policy(Options):
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were set, as plain values that load again. Paths are absolute."""
-        plain = self.model_dump(mode="json", exclude_unset=True, exclude_none=False, exclude={"signals"})
-        if self.signals:
-            plain["signals"] = {n: self.options(n).model_dump(mode="json", exclude_unset=True) for n in self.signals}
+        plain = self.model_dump(mode="json", exclude_unset=True)
         plain["version"] = self.version
         return {name: plain[name] for name in Policy.model_fields if name in plain}
 
@@ -167,7 +166,13 @@ class Policy(Options):
         plain = self.to_dict()
         for name in ("operations", "certificate"):
             plain.pop(name, None)
-        for block in (plain.get("gate", {}), plain.get("limits", {}), *plain.get("retrievers", {}).values()):
-            for name in ("profile", "ledger", "index"):
-                block.pop(name, None)
+        for block, name in paths_in(plain):
+            del block[name]
         return digest(plain)
+
+
+def paths_in(plain: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """The (block, key) of each file that a policy's plain form names."""
+    places = [(plain.get(block, {}), key) for block, key in _FILES.items()]
+    places += [(retriever, "index") for retriever in plain.get("retrievers", {}).values()]
+    return [(block, key) for block, key in places if block.get(key)]

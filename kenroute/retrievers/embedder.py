@@ -199,22 +199,8 @@ class Embedder:
     def _load_weights(self) -> Any:
         import torch
         from transformers import AutoModel
-        from transformers.utils.logging import set_tqdm_hook
 
-        hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))  # it takes a moment
-        try:
-            model, loaded = AutoModel.from_pretrained(
-                self._folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-        except Exception as error:  # transformers and safetensors raise many kinds
-            raise ModelError(
-                f"cannot load embedder '{self.name}': {error}. Fetch it again or choose another"
-            ) from error
-        finally:
-            set_tqdm_hook(hook)
-        if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):
-            raise ModelError(f"embedder '{self.name}' lacks weights such as {missing[0]}; fetch it again")
-        return model.eval()
+        return hub.load_pretrained(AutoModel, self.name, self._folder, unused="pooler.", dtype=torch.float32)
 
     def _forward(self, rows: list[list[int]], skip: int) -> np.ndarray:
         import torch

@@ -22,7 +22,7 @@ from kenroute.retrievers.retriever import DEFAULT_EMBEDDER
 from kenroute.retrievers.vectors import write_vectors
 from kenroute.storage import digest, sole_writer
 
-DEFAULT_CHUNK_TOKENS = 96
+DEFAULT_CHUNK_TOKENS = 64
 MIN_CHUNK_TOKENS = 8
 _BLOCK = 512  # passages sorted by length and embedded together
 Progress = Callable[[int, int], None]

@@ -15,12 +15,14 @@ from kenroute.cascades.loop import Walk
 from kenroute.cascades.plan import Plan
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case
+from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Workbench
 from kenroute.policies.documents import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.queries import Call, Query
 from kenroute.records import Cost, Decision, Result
+from kenroute.router.profiles import BoundProfile, bind_profile
 from kenroute.signals.registry import measured
 
 PathLike = str | os.PathLike[str]
@@ -68,11 +70,7 @@ class Pipeline:
         return Pipeline(self.bench.under(policy), self.budget, self._notices)
 
     @cached_property
-    def profile(self) -> Any:
-        if self.policy.gate.profile is None and self.policy.certificate is None:
-            return None
-        from kenroute.router.profiles import bind_profile
-
+    def profile(self) -> BoundProfile | None:
         return bind_profile(self.policy, self.bench.identity)
 
     @cached_property
@@ -91,6 +89,7 @@ class Pipeline:
             self.bench.backend(model).load()
         for retriever in filter(self.bench.has_retriever, self.policy.retrievers):
             self.bench.retriever(retriever).load()
+        load_side_models(self.policy, [key.name for key in self.plan.keys])
 
     def close(self) -> None:
         self.bench.close()
@@ -133,6 +132,8 @@ class Pipeline:
         if decide_only:
             return decision
         certificate = self.profile.certificate if self.profile and not caveats else None
+        if certificate and decision.route is not None and decision.route == certificate.get("excludes"):
+            certificate = None  # the reference route is what the others were graded against
         result = Result(
             **vars(decision),
             answer=self.policy.abstain.message,
@@ -150,7 +151,7 @@ class Pipeline:
                 tool_calls=draft.tool_calls,
                 model=draft.model,
             )
-        if case.call.on_text and result.answer and not case.released:
+        if case.call.on_text and result.answer and not (draft and draft.released):
             case.call.on_text(result.answer)
         return result
 

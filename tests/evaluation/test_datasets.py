@@ -164,3 +164,10 @@ def test_conversations_documents_and_outcomes(read):
 def test_the_example_questions_read():
     rows = read_rows(Path(__file__).parents[2] / "examples" / "questions.jsonl")
     assert len(rows) >= 20 and all(row.answers and not row.error for row in rows)
+
+
+@pytest.mark.parametrize(("version", "words"), [(1, "operations.log_text"), (2, "upgrade kenroute")])
+def test_a_decision_log_that_cannot_be_recorded_says_why(tmp_path, version, words):
+    (tmp_path / "log.jsonl").write_text(f'{{"kenroute_log": {version}, "action": "answer"}}\n')
+    with pytest.raises(InputError, match=words):
+        read_rows(tmp_path / "log.jsonl")

@@ -1,6 +1,7 @@
 """Router on tiny random models and loopback servers."""
 
 import asyncio
+import gc
 import json
 import math
 import threading
@@ -372,3 +373,14 @@ def test_passages_past_the_context_are_fitted_with_a_warning(make):
     )
     assert result.action == "retrieve" and result.sources[0].text.startswith("Bram")
     assert any("it read 1 of 2" in warning for warning in result.warnings)
+
+
+def test_a_finished_request_frees_its_cache_without_the_garbage_collector(make):
+    router = make(layout="shared")
+    gc.disable()
+    try:
+        router.ask_many([QUESTION] * 3)
+        router.decide(QUESTION)
+        assert len(engine_of(router)._held) == 0
+    finally:
+        gc.enable()
