@@ -1,7 +1,6 @@
 """`kenroute serve`."""
 
 import logging
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 
 from kenroute.cli import answering
 from kenroute.cli.console import note, progress
+from kenroute.cluster import joins_a_cluster, require_ray
 from kenroute.errors import InputError, KenrouteError
 from kenroute.serving.settings import ServerSettings, key_digest
 
@@ -33,27 +33,32 @@ def serve(
     on_ray = bool(replicas or max_replicas)
     if max_replicas and max_replicas < (replicas or 1):
         raise InputError(f"--max-replicas {max_replicas} is below --replicas {replicas}; raise it or leave it out")
-    digest = key_digest(host, on_cluster=on_ray and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"))
-    for module in ("fastapi", "uvicorn", "prometheus_client", *["ray"] * on_ray):
+    digest = key_digest(host, on_cluster=on_ray and joins_a_cluster())
+    if on_ray:
+        require_ray()
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
         if find_spec(module) is None:
-            extra = "ray" if on_ray else "serve"
-            raise KenrouteError(f"{module} is not installed; install kenroute's extra: pip install 'kenroute[{extra}]'")
+            raise KenrouteError(f"{module} is not installed; install kenroute's extra: pip install 'kenroute[serve]'")
     from kenroute.router.pipeline import Pipeline
     from kenroute.serving.server import Server, listen
     from kenroute.serving.service import Service
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     settings = ServerSettings(digest, max_body_bytes, max_queue, drain_seconds)
-    with listen(host, port) as listener:  # first, so that a port in use is reported before anything slow
-        index = _indexed(policy, docs)
-        pipeline = Pipeline.open(policy, docs=index)
-        if not on_ray:
+    if not on_ray:
+        with listen(host, port) as listener:  # first, so that a port in use is reported before anything slow
+            pipeline = Pipeline.open(policy, docs=_indexed(policy, docs))
             Server(Service(pipeline, settings), listener, note).run_until_stopped()
-            return
-        port = listener.getsockname()[1]
+        return
     from kenroute.serving.ray_serve import run_replicas
 
-    run_replicas(pipeline.policy, settings, host, port, replicas or 1, max_replicas or replicas or 1, note)
+    if not joins_a_cluster():
+        with listen(host, port) as listener:
+            port = listener.getsockname()[1]
+    elif port == 0:
+        raise InputError("--port 0 cannot find a port that is free on every node; name one")
+    loaded = Pipeline.open(policy, docs=_indexed(policy, docs)).policy
+    run_replicas(loaded, settings, host, port, replicas or 1, max_replicas or replicas or 1, note)
 
 
 def _indexed(policy: str | None, docs: list[Path] | None) -> Path | None:

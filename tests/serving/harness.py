@@ -1,0 +1,91 @@
+"""Real servers on loopback: on a thread of this process, or as the command itself."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from kenroute.router.pipeline import Pipeline
+from kenroute.serving.server import Server, listen
+from kenroute.serving.service import Service
+from kenroute.serving.settings import ServerSettings
+
+ASK = {"model": "anything", "messages": [{"role": "user", "content": "Who wrote Dracula?"}]}
+
+
+def until(condition, seconds=30):
+    limit = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < limit, "the condition never held"
+        time.sleep(seconds / 1500)
+    return value
+
+
+class Client:
+    def __init__(self, url, key=None):
+        self.url, self.port = url, httpx.URL(url).port
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=url.removesuffix("/v1"), headers=headers, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=url, api_key=key or "unused", max_retries=0, timeout=120)
+
+    def chat(self, **fields):
+        return self.openai.chat.completions.create(**(ASK | fields))
+
+    def post(self, **fields):
+        return self.http.post("/v1/chat/completions", json=ASK | fields)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+
+    def close(self):
+        self.http.close()
+        self.openai.close()
+
+
+@contextmanager
+def serving(policy, *, key=None, ready=True, **settings):
+    service = Service(policy if isinstance(policy, Pipeline) else Pipeline.open(policy), ServerSettings(**settings))
+    server = Server(service, listen("127.0.0.1", 0), lambda text: None)
+    thread = threading.Thread(target=server.run_until_stopped, daemon=True)
+    thread.start()
+    client = Client(server.url, key)
+    client.server = server
+    try:
+        until(lambda: server.started and (service.state == "ready" or not ready), 60)
+        yield client
+    finally:
+        client.close()
+        server.stop()
+        server.stop()
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+@contextmanager
+def command(folder, *arguments, env=None, seconds=120):
+    """`kenroute serve`, once it says that it is ready. The client has `process` and `log`."""
+    log = folder / "serve.log"
+    with log.open("w") as file:
+        words = [sys.executable, "-m", "kenroute", "serve", "--port", "0", *map(str, arguments)]
+        process = subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | (env or {}))
+    try:
+        until(lambda: "ready at" in log.read_text() or process.poll() is not None, seconds)
+        assert (found := re.search(r"ready at (\S+)", log.read_text())), log.read_text()
+        client = Client(found[1], (env or {}).get("KENROUTE_API_KEY"))
+        client.process, client.log = process, log
+        yield client
+        client.close()
+    finally:
+        process.kill()
+        process.wait()
