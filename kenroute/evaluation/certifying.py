@@ -19,6 +19,7 @@ from kenroute.signals.profile import Profile
 
 POWER = 0.8  # the chance of passing at which the rows needed are counted
 _TESTS = 12
+_DOUBT = 2  # wrong answers added to each candidate's count, so that a few lucky answers do not put it first
 
 
 def p_value(answered: int, wrong: int, max_error: float) -> float:
@@ -55,11 +56,12 @@ def sequence(search: Search, target: Target) -> list[int]:
     allowed = np.flatnonzero((target.shortfall(search) == 0) & (search.checked > 0))
     if not len(allowed):
         return []
-    error = np.maximum(search.error, search.expected_error)
+    answers = search.checked * len(search.table)
+    error = (search.error * answers + _DOUBT) / (answers + _DOUBT)
     # The margin in standard errors, up to a constant.
     safety, preference = (target.max_error - error) * np.sqrt(search.checked), target.preference(search)
     if safety[allowed].max() <= 0:  # none looks safe, so try the one whose error has the lowest bound
-        bound = error + 1 / np.sqrt(np.maximum(search.checked * len(search.table), 1))
+        bound = error + 1 / np.sqrt(np.maximum(answers, 1))
         return [int(allowed[np.argmin(bound[allowed])])]
     order = allowed[np.lexsort((-preference[allowed], -safety[allowed]))]
     order = order[safety[order] > 0]

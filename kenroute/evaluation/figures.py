@@ -57,11 +57,12 @@ class Scorecard:
             for c, x, y in zip(self._large_cost * (1 + 1e-6), rising, rights, strict=True)
         ]
         lift = rights - self._mixing(costs)
-        within = costs[0] <= self._large_cost[0] * 1.02
+        # Below the small route's cost a policy only declines, which is not the question.
+        within = (costs[0] <= self._large_cost[0] * 1.02) & (costs[0] >= self._routes[self._table.small][0, 0] * 0.98)
         return {
             "cost_to_match": interval(ratio(match, self._large_cost)),
             "gain_at_same_cost": interval(np.array(at_cost) - self._large_right),
-            "gain_over_mixing": interval(lift[:, within if within.any() else [0]].mean(axis=1)),
+            "gain_over_mixing": interval(lift[:, within if within.any() else [-1]].mean(axis=1)),
         }
 
     def summary(self, trial: Trial) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Picker:
         if not found:
             raise InputError(
                 "the policy reads a signal that the run does not hold or that cannot be fitted; record and calibrate "
-                "it, or leave out --keep-routes"
+                "it, or leave out --keep-routes" + "".join(f". In one fit, {note}" for note in self.fit.notes)
             )
         self.search = Search(table, self.fit.left_out, found)
 

@@ -35,9 +35,8 @@ class Search:
         ]
         means = np.concatenate(totals).T / len(table)
         self.answered, self.accuracy, self.expected = means[:3]
-        # The same three over the answers that a grader checked, which a reference's are not.
-        self.checked, self.checked_right, self.checked_expected = means[3:6]
-        self.escalated, self.cost = means[6:]
+        self.checked, self.checked_right = means[3:5]  # answers that a grader saw, which a reference's are not
+        self.escalated, self.cost = means[5:]
         sizes = [len(one) for one in arrangements]
         self.dials = np.repeat([len(one.settings) for one in arrangements], sizes)
         self._owner = np.repeat(np.arange(len(sizes)), sizes)
@@ -58,11 +57,6 @@ class Search:
             self.checked - self.checked_right, self.checked, out=np.ones(len(self)), where=self.checked > 0
         )
 
-    @property
-    def expected_error(self) -> np.ndarray:
-        wrong = self.checked - self.checked_expected
-        return np.divide(wrong, self.checked, out=np.ones(len(self)), where=self.checked > 0)
-
     def policy(self, candidate: int) -> Policy:
         owner = self._owner[candidate]
         return self._arrangements[owner].policy(int(candidate - self._first[owner]))
@@ -75,14 +69,14 @@ def _amounts(table: Table, predictions: Predictions, route: str) -> np.ndarray:
         if (values := predictions.get(Key(name, route))) is not None:
             chance = np.where(np.isnan(values), chance, values)
     amounts = np.column_stack([np.ones(len(table)), correct, GRADE_SHARE * correct + (1 - GRADE_SHARE) * chance])
-    return np.hstack([amounts, amounts * (route != table.run.grading.reference)]).astype(np.float32)
+    return np.hstack([amounts, amounts[:, :2] * (route != table.run.grading.reference)]).astype(np.float32)
 
 
 def _totals(simulation: Simulation, amounts: dict[str, np.ndarray], settings: int) -> np.ndarray:
-    totals = np.zeros((settings, 8))
+    totals = np.zeros((settings, 7))
     for route, rows in simulation.taken.items():
-        totals[:, :6] += rows.astype(np.float32) @ amounts[route]
-    totals[:, 6] = simulation.escalated.astype(np.float32) @ np.ones(simulation.escalated.shape[1], np.float32)
+        totals[:, :5] += rows.astype(np.float32) @ amounts[route]
+    totals[:, 5] = simulation.escalated.astype(np.float32) @ np.ones(simulation.escalated.shape[1], np.float32)
     for paid, cost in simulation.payments():
-        totals[:, 7] += paid.astype(np.float32) @ cost.astype(np.float32)
+        totals[:, 6] += paid.astype(np.float32) @ cost.astype(np.float32)
     return totals

@@ -56,6 +56,8 @@ def sweep(
     notes: list[str] = []
     table = complete_rows(tabulate(Run.open(run)), notes)
     target = replace(target, max_cost=_cost(max_cost, table))
+    if table.run.grading.reference and max_error is not None and max_abstain is None:
+        target = replace(target, max_abstain=0.0)  # a doubtful query goes to the reference, so the aim is thrift
     given = Profile.load(Path(profile)) if profile else None
     held = table
     if test:

@@ -52,8 +52,7 @@ class Target:
     def preference(self, search: Search) -> np.ndarray:
         """Higher is better. With a floor on quality, the cheapest; with a ceiling on spending, the most accurate."""
         cost = search.cost / search.table.dearest
-        covered = self.max_abstain is not None or search.table.run.grading.reference is not None
-        if self.min_accuracy is not None or (self.max_error is not None and covered):
+        if self.min_accuracy is not None or (self.max_error is not None and self.max_abstain is not None):
             return -cost - 4 * HANDICAP * search.dials
         if list(self.given()) == ["max_abstain"]:
             return search.expected / np.maximum(search.answered, 1e-9) - HANDICAP * (search.dials + cost)

@@ -1,0 +1,58 @@
+"""The samples were written by the first release. Never write them again: every later release must read them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from kenroute.errors import SignalError, TooLong
+from kenroute.evaluation.run import Run
+from kenroute.policies.certificate import Certificate
+from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
+from kenroute.records import Usage
+from kenroute.signals.profile import Profile
+from kenroute.signals.signal import Key
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def test_a_version_1_run():
+    run = Run.open(FORMATS / "run-v1")
+    first, second = run.rows
+    assert (first.question, first.answers, first.set) == ("What colour is a zib?", ["blue"], "zibs")
+    assert [[run.grade(row, route) for route in run.routes] for row in run.rows] == [
+        [True, None, True],
+        [None, False, None],
+    ]
+    direct = run.draft(first, "direct")
+    assert (direct.text, direct.tokens, direct.usage, sum(direct.work.values())) == ("Blue", (7, 2), Usage(9, 2), 0.75)
+    assert list(run.draft(first, "strong").work.values()) == [4.0]
+    assert run.draft(second, "grounded").sources[0].score == 0.75
+    assert isinstance(run.draft(second, "strong").error, TooLong)
+    values = {str(key): run.reading(first, key).value for key in run.signals}
+    assert (values["first_token_entropy"], values["glu@direct"]) == (1.5, -0.125)
+    assert (values["first_token_state"].sum(), values["logprob_shape@direct"].sum()) == (780, 15)
+    assert isinstance(values["retrieval_score@docs"], SignalError)
+    assert run.seconds["q1"] == {"prompt": 0.25}
+
+
+def test_fingerprints_are_those_of_version_1():
+    """If this fails, users' runs and profiles would be refused, or a default prompt has really changed."""
+    run = Run.open(FORMATS / "run-v1")
+    assert run.routes == {route.name: route_fingerprint(run.policy, route, None) for route in run.policy.routes}
+    assert run.signals == {key: signal_fingerprint(run.policy, key, None) for key in run.signals}
+
+
+def test_a_version_1_profile_and_seal():
+    profile = Profile.load(FORMATS / "profile-v1.profile")
+    entropy, maps = Key("first_token_entropy"), Key("kl_map", "direct")
+    assert profile.predict(Key("confidence"), {entropy: np.e**3 - 1}) == pytest.approx(expit(0.5 - 1))
+    signature = [profile.predict(Key("kl_signature", "direct"), {maps: np.eye(8)[n].reshape(2, 2, 2)}) for n in (1, 5)]
+    assert signature == pytest.approx(expit([-1, 1]))
+    assert profile.expected_cost("direct", 2) == 1.125
+    assert (profile.grader, profile.traits, profile.questions.tolist()) == ("contains", ("history",), [1, 2])
+    assert profile.quantiles[Key("confidence")].tolist() == [0, 0.5, 1]
+    assert profile.signals[entropy]["layout"] == "shared" and profile.routes["direct"]["model"] == "made-up/small"
+    certificate = Certificate(max_error=0.1, delta=0.1, grader="contains", rows=50, answered=30, wrong=0)
+    assert certificate.seal_for("policy", profile.fingerprint) == "v1-af3561a6e90dd62a"

@@ -1,0 +1,237 @@
+import csv
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.synthetic import POLICY, make_run
+from kenroute.cascades.needs import Draft, Reading
+from kenroute.errors import InputError, KenrouteError, SignalError, TooLong, Unsupported
+from kenroute.evaluation import calibrate, record, report, sweep
+from kenroute.evaluation.family import arrange, arrangements
+from kenroute.evaluation.picking import Picker
+from kenroute.evaluation.replay import replay
+from kenroute.evaluation.run import Finding, Grading, Run
+from kenroute.evaluation.search import Search
+from kenroute.evaluation.table import tabulate
+from kenroute.evaluation.targets import Target
+from kenroute.policies.loading import load_policy
+from kenroute.policies.schema import Route
+from kenroute.signals.profile import Profile
+from kenroute.signals.signal import Key
+from tests.support.commands import kenroute
+
+TWO_ROUTES = POLICY | {"routes": [POLICY["routes"][0], POLICY["routes"][2]]}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    hostile = '=SUM(A1) <script>alert("{seed}-{n}")</script>'
+    return make_run(folder / "fit", 600), make_run(folder / "test", 600, seed=1, question=hostile)
+
+
+@pytest.fixture(scope="module")
+def picker(runs):
+    return Picker(tabulate(Run.open(runs[0])), None, keep_routes=False)
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr(report, "draw", lambda found: {})
+
+
+def test_the_search_agrees_with_the_serving_loop(tmp_path):
+    run = Run.open(make_run(tmp_path / "r", 80))
+    broken = {
+        Key("retrieval_score", "docs"): Reading(SignalError("no")),
+        Key("glu", "direct"): Reading(SignalError("no")),
+    }
+    run.add([Finding(str(n), dict([item])) for n, item in enumerate([*broken.items()] * 2)])
+    run.add([Finding(str(n), {}, route, Draft(error=TooLong("no"))) for n, route in enumerate(run.routes, 10)])
+    run.add([Finding("20", {}, "direct", Draft(" ", work={"answer:direct": 1.0}))])
+    run.add_grades({run.basis(run.rows[20], "direct"): False})
+    table = tabulate(run)
+    picker = Picker(table, None, keep_routes=False)
+    predictions = picker.predictions(table)
+    either = [{"retrieval_score": {"below": 0.4}}, {"p_yes": {"at_least": 0.2, "below": 0.8}}]
+    mixed = Route.model_validate(
+        {"name": "direct", "model": "small", "when": {"any": either, "query_tokens": {"below": 30}}}
+    )
+    found = arrangements(table, picker.profile, predictions, keep_routes=False)
+    found.append(arrange(table, picker.profile, predictions, [mixed, table.policy.route("strong")]))
+    search, rng = Search(table, predictions, found), np.random.default_rng(0)
+    ends = np.cumsum([len(one) for one in found])
+    assert len(found) > 50
+    for candidate in [end - 1 - rng.integers(len(one)) for one, end in zip(found, ends, strict=True)] + [
+        *range(ends[-1] - 9, ends[-1])
+    ]:
+        served, _ = replay(search.policy(candidate), picker.profile, table)
+        expected = [served.cost.mean(), served.correct.mean(), (served.route >= 0).mean(), served.escalated.mean()]
+        means = [column[candidate] for column in (search.cost, search.accuracy, search.answered, search.escalated)]
+        assert means == pytest.approx(expected, rel=1e-5), search.policy(candidate).routes
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"min_accuracy": 0.5},
+        {"max_cost": 0.04},
+        {"escalate_share": 0.1},
+        {"max_abstain": 0.3},
+        {"min_accuracy": 0.45, "escalate_share": 0.2, "max_abstain": 0, "max_cost": 0.06},
+    ],
+)
+def test_targets_are_met_on_new_rows(runs, picker, bounds):
+    served, _ = replay(Target(**bounds).meeting(picker.search), picker.profile, tabulate(Run.open(runs[1])))
+    assert served.correct.mean() > bounds.get("min_accuracy", 0.35) - 0.05
+    assert served.cost.mean() < bounds.get("max_cost", 1) * 1.1
+    assert served.escalated.mean() < bounds.get("escalate_share", 1) + 0.05
+    assert (served.route < 0).mean() <= bounds.get("max_abstain", 1) * 1.25
+    if "min_accuracy" in bounds:
+        assert served.cost.mean() < 0.7 * picker.table.routes["strong"].mean_cost
+    if list(bounds) == ["max_abstain"]:
+        assert served.correct[served.route >= 0].mean() > 0.63
+
+
+def test_a_route_that_does_not_pay_is_dropped(picker):
+    table = picker.table
+    useless = replace(table.routes["grounded"], correct=np.zeros(len(table), bool))
+    search = Picker(replace(table, routes={**table.routes, "grounded": useless}), None, keep_routes=False).search
+    assert [route.name for route in Target(max_cost=0.06).meeting(search).routes] == ["direct", "strong"]
+
+
+def test_the_report_and_the_policy(runs, tmp_path):
+    out, profile = tmp_path / "out", tmp_path / "p"
+    calibrate(runs[0], out=profile)
+    done = kenroute("sweep", runs[0], "--test", runs[1], "--profile", profile, "--out", out, "--max-cost", "45%")
+    found = json.loads((out / "sweep.json").read_text())
+    assert done.code == 0 and done.out.startswith(found["verdict"]) and "Routing reaches" in done.out
+    assert found["cost_to_match"]["low"] < found["cost_to_match"]["value"] < found["cost_to_match"]["high"] < 1
+    assert found["always"]["strong"]["gain"] == {"value": 0, "low": 0, "high": 0}
+    assert set(found["frontier"]) == {"routed", "never_abstaining", "internal_confidence"}
+    assert [part["rows"] for part in found["sets"].values()] == [300, 300]
+    target, rows = found["picks"]["target"], found["policy"]["rows"]
+    assert target["cost"]["value"] == pytest.approx(np.mean([row["cost"] for row in rows]))
+    assert target["saving_per_1000"]["value"] == pytest.approx(
+        1000 * (found["always"]["strong"]["cost"]["value"] - target["cost"]["value"])
+    )
+
+    page = (out / "report.html").read_text()
+    assert page.count('src="data:image/png') == len(list(out.glob("*.png"))) == 5
+    assert "&lt;script&gt;" in page and "<script" not in page and "http://" not in page and "https://" not in page
+    with (out / "mistakes.csv").open(newline="") as file:
+        assert all(row["question"].startswith("'=SUM(A1)") for row in [next(csv.DictReader(file))])
+
+    moved = shutil.move(out, tmp_path / "moved")
+    policy = load_policy(moved / "policy.yaml")
+    assert kenroute("check", moved / "policy.yaml").code == 0
+    assert policy.gate.profile.read_bytes() == profile.read_bytes()
+    table = tabulate(Run.open(runs[1]))
+    served, _ = replay(policy, Profile.load(policy.gate.profile), table)
+    assert [[*table.routes, None][n] for n in served.route] == [row["route"] for row in rows]
+
+
+def test_test_rows_play_no_part_in_the_choice(tmp_path, no_plots):
+    fit = make_run(tmp_path / "fit", 150, policy=TWO_ROUTES)
+    for seed, ease in ((1, 0), (2, 2)):
+        test = make_run(tmp_path / f"test{seed}", 50, seed=seed, ease=ease, policy=TWO_ROUTES)
+        sweep(fit, test=test, out=tmp_path / str(seed), min_accuracy=0.45)
+    assert (tmp_path / "1/policy.yaml").read_text() == (tmp_path / "2/policy.yaml").read_text()
+    overlapping = make_run(tmp_path / "more", 170, policy=TWO_ROUTES)
+    found = sweep(fit, test=overlapping, out=tmp_path / "3")
+    assert found["rows"] == 20 and "150 test rows repeat" in found["notes"][0]
+    with pytest.raises(InputError, match="not fitted on"):
+        sweep(fit, test=fit, out=tmp_path / "4")
+    other = TWO_ROUTES | {"models": POLICY["models"] | {"large": {"hf": "made-up/other"}}}
+    with pytest.raises(InputError, match="another model"):
+        sweep(fit, test=make_run(tmp_path / "other", 20, seed=3, policy=other), out=tmp_path / "5")
+
+
+def test_routing_on_noise_does_not_pay_even_with_a_profile_that_saw_the_rows(tmp_path, no_plots):
+    run = make_run(tmp_path / "r", 200, skill=0, width=300, policy=TWO_ROUTES, repeats=2)
+    calibrate(run, out=tmp_path / "p")
+    found = sweep(run, out=tmp_path / "out", profile=tmp_path / "p")
+    assert found["verdict"].startswith("Routing does not pay here") and found["held_out"] == "cross-fitted"
+    assert not (tmp_path / "out/policy.yaml").exists()
+
+
+@pytest.mark.parametrize(("rows", "ease"), [(20, 0), (40, 30), (40, -30)])
+def test_few_rows_or_equal_grades_say_what_cannot_be_done(tmp_path, rows, ease):
+    run = make_run(tmp_path / "r", rows, ease=ease, policy=TWO_ROUTES)
+    done = kenroute("sweep", run, "--out", tmp_path / "out", "--max-error", 0.05)
+    assert done.code == 1 and "cannot be certified" in done.err and "rows" in done.err
+    found = json.loads((tmp_path / "out/sweep.json").read_text())
+    assert "route direct" in found["notes"][0] and found["policy"] is None
+    assert found["verdict"].startswith("Routing does not pay here")
+
+
+def test_keep_routes_sets_only_numbers_and_needs_no_profile(tmp_path, no_plots):
+    run = Run.open(make_run(tmp_path / "r", 200))
+    run.add([Finding(row.query, {}, "grounded", Draft(error=Unsupported("no documents"))) for row in run.rows])
+    sweep(run.folder, out=tmp_path / "out", escalate_share=0.5, keep_routes=True)
+    policy = load_policy(tmp_path / "out/policy.yaml")
+    assert policy.gate.profile is None and policy.routes[1:] == run.policy.routes[1:]
+    threshold = policy.routes[0].verify.bounds["glu"].at_least
+    assert 0.3 < (tabulate(run).signals[Key("glu", "direct")].values < threshold).mean() <= 0.5
+
+
+def test_a_target_out_of_reach_or_out_of_range(tmp_path, no_plots):
+    run = make_run(tmp_path / "r", 25, policy=TWO_ROUTES)
+    with pytest.raises(KenrouteError, match="The nearest has accuracy"):
+        sweep(run, out=tmp_path / "out", min_accuracy=0.99)
+    assert (tmp_path / "out/report.html").exists() and not (tmp_path / "out/policy.yaml").exists()
+    for flag, value, fix in [
+        ("--min-accuracy", 55, "0.55"),
+        ("--max-cost", "cheap", "60%"),
+        ("--max-cost", "nan", "0 or more"),
+        ("--delta", 2, "0.1"),
+    ]:
+        done = kenroute("sweep", run, "--out", tmp_path / "out", flag, value)
+        assert done.code == 2 and fix in done.err
+
+
+def test_agreement_is_never_called_accuracy_nor_the_reference_certified(tmp_path, no_plots):
+    run = Run.open(make_run(tmp_path / "r", 600, ease=1.5, skill=3, policy=TWO_ROUTES))
+    agrees = [run.grade(row, "direct") for row in run.rows]
+    run.grading = Grading(reference="strong")
+    run.save_manifest()
+    run.add_grades({run.basis(row, "direct"): grade for row, grade in zip(run.rows, agrees, strict=True)})
+    printed = kenroute("calibrate", run.folder, "--out", tmp_path / "p").out
+    assert "strong" not in {key.scope for key in Profile.load(tmp_path / "p").heads}
+    done = kenroute("sweep", run.folder, "--out", tmp_path / "out", "--max-error", 0.3)
+    assert done.code == 0, done.err
+    printed += done.out
+    texts = [path.read_text() for path in (tmp_path / "out").iterdir() if path.suffix != ".profile"]
+    assert "agreement" in printed and not any("accura" in text.lower() for text in [printed, *texts])
+    found = json.loads((tmp_path / "out/sweep.json").read_text())["policy"]
+    assert found["certificate"]["excludes"] == "strong"
+    assert found["certificate"]["answered"] == sum(row["route"] == "direct" for row in found["rows"]) > 50
+    assert all(row["route"] for row in found["rows"])
+
+
+def test_the_written_policy_serves_what_the_sweep_predicted(tiny, tmp_path, write_policy, no_plots):
+    from kenroute import Router
+
+    models = {"small": {"hf": tiny()}, "large": {"hf": tiny("qwen"), "parameters": "1B"}}
+    routes = [
+        {"name": "direct", "model": "small", "when": {"advantage": {"at_least": 0}}},
+        {"name": "strong", "model": "large", "verify": {"answer_confidence": {"at_least": 0.5}}},
+    ]
+    policy = write_policy(models=models, routes=routes, gate={"layout": "shared"}, generation={"max_tokens": 3})
+    questions = [f"What is {n} and {'more ' * (n % 7)}?" for n in range(60)]
+    data, run = tmp_path / "q.jsonl", tmp_path / "r"
+
+    data.write_text("\n".join(json.dumps({"question": question, "answer": "unknown"}) for question in questions))
+    record(data, out=run, policy=policy)
+    made = Run.open(run)  # a random model is never right, so its grades are made up
+    made.add_grades({made.basis(row, "direct"): n % 7 < 3 for n, row in enumerate(made.rows)})
+    made.add_grades({made.basis(row, "strong"): n % 7 < 5 for n, row in enumerate(made.rows)})
+    rows = sweep(run, out=tmp_path / "out", escalate_share=0.6, max_abstain=0.3, keep_routes=True)["policy"]["rows"]
+    results = Router.from_yaml(tmp_path / "out/policy.yaml").ask_many(questions)
+    assert {"direct", "strong"} <= {row["route"] for row in rows}
+    assert [result.route for result in results] == [row["route"] for row in rows]
+    assert [result.cost.total for result in results] == pytest.approx([row["cost"] for row in rows], rel=1e-6)
+    assert not any("profile" in warning for result in results for warning in result.warnings)
