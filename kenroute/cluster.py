@@ -24,6 +24,8 @@ def ray_for(workers: int) -> Iterator[dict[str, float]]:
     require_ray()
     each = {"num_cpus": _amount("KENROUTE_RAY_CPUS", 1), "num_gpus": _amount("KENROUTE_RAY_GPUS", 0)}
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not joins_a_cluster():  # despite its name, this keeps Ray's own ports on loopback on Linux too
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
 
     if ray.is_initialized():  # the caller's own, and theirs to stop
@@ -33,8 +35,8 @@ def ray_for(workers: int) -> Iterator[dict[str, float]]:
         if joins_a_cluster():
             ray.init(os.environ["RAY_ADDRESS"], logging_level="error")
         else:
-            ray.init("local", include_dashboard=False, logging_level="error", _node_ip_address="127.0.0.1")
-    except (OSError, RuntimeError, ValueError) as error:
+            ray.init("local", include_dashboard=False, logging_level="error")
+    except Exception as error:  # Ray raises the bare class when a node is slow to start
         raise KenrouteError(f"cannot start or join Ray ({error}); check RAY_ADDRESS and `ray status`") from error
     try:
         if not joins_a_cluster():  # a cluster may grow; here, a worker with no room would wait for ever

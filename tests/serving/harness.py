@@ -80,8 +80,9 @@ def command(folder, *arguments, env=None, seconds=120):
         words = [sys.executable, "-m", "kenroute", "serve", "--port", "0", *map(str, arguments)]
         process = subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | (env or {}))
     try:
-        until(lambda: "ready at" in log.read_text() or process.poll() is not None, seconds)
-        assert (found := re.search(r"ready at (\S+)", log.read_text())), log.read_text()
+        ready = re.compile(r"^ready at (\S+)", re.MULTILINE)
+        until(lambda: ready.search(log.read_text()) or process.poll() is not None, seconds)
+        assert (found := ready.search(log.read_text())), log.read_text()
         client = Client(found[1], (env or {}).get("KENROUTE_API_KEY"))
         client.process, client.log = process, log
         yield client

@@ -40,6 +40,9 @@ def replicas(folder, policy):
         assert client.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
         assert client.post(n=2).json()["error"]["param"] == "n"
 
+        import psutil
+
+        listening = [(c.laddr, psutil.Process(c.pid).name()) for c in psutil.net_connections() if c.status == "LISTEN"]
         answers, stop, working = [], threading.Event(), {}
         retrying = client.openai.with_options(max_retries=2)
 
@@ -78,6 +81,7 @@ def replicas(folder, policy):
             client.process.send_signal(signal.SIGTERM)
             assert last.result().choices[0].finish_reason in ("stop", "length")
         assert client.process.wait(120) == 0, client.log.read_text()
+        print(listening)
         print(f"{len(answers)} answers, {at_kill} of them before the kill\n{client.log.read_text()}")
 
 

@@ -33,9 +33,10 @@ def isolated(scenario, *arguments):
         done = subprocess.run(
             [*words, scenario, *map(str, arguments)], cwd=ROOT, env=env, capture_output=True, text=True, timeout=900
         )
+        said = "".join(log.read_text()[-1500:] for log in Path(scratch).glob("ray/session_latest/logs/raylet.err"))
     if done.returncode == NOT_ISOLATED:
         pytest.skip(done.stderr.strip())
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:] + said
     print(done.stdout)
 
 
