@@ -8,13 +8,23 @@ from kenroute.measures.case import Case, Measured
 from kenroute.measures.retrieval import retrieved
 from kenroute.measures.workbench import Workbench
 from kenroute.signals.evidence import (
+    AnswerAttention,
+    AnswerBeliefProfile,
+    AnswerBeliefs,
     AnswerLogprobs,
     AnswerText,
     Evidence,
     ProxyReading,
+    QueryAttention,
+    QueryBeliefProfile,
+    QueryBeliefs,
     QueryLength,
     QueryText,
     Retrieved,
+    SampledPairs,
+    Samples,
+    Support,
+    Verdict,
 )
 
 Measure = Callable[[Workbench, str | None, Sequence[Case]], list[Measured]]  # (bench, scope, cases)
@@ -54,6 +64,16 @@ MEASURES: Mapping[type[Evidence], Measure] = {
     Retrieved: retrieved,
     AnswerText: _answer_text,
     ProxyReading: _later("rereading", "proxy_reading"),
+    Verdict: _later("verdicts", "verdict"),
+    AnswerAttention: _later("attention", "answer_attention"),
+    QueryAttention: _later("attention", "query_attention"),
+    AnswerBeliefs: _later("beliefs", "answer_beliefs"),
+    AnswerBeliefProfile: _later("beliefs", "answer_profile"),
+    QueryBeliefs: _later("beliefs", "query_beliefs"),
+    QueryBeliefProfile: _later("beliefs", "query_profile"),
+    Samples: _later("sampling", "samples"),
+    SampledPairs: _later("sampling", "sampled_pairs"),
+    Support: _later("judging", "support"),
 }
 
 

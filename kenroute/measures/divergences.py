@@ -1,4 +1,4 @@
-"""KL divergences between the blocks' outputs, each softmaxed over the hidden dimension."""
+"""Divergences between layers: of their outputs softmaxed as they are, and of their next-token distributions."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,3 +22,15 @@ def kl_maps(outputs: "Tensor", temperatures: Sequence[float]) -> np.ndarray:
             cross = (logp.exp() @ logp.T).numpy()
             total += cross.diagonal()[:, None] - cross
     return np.maximum(maps / len(outputs), 0).astype(np.float32)
+
+
+def js_steps(logits: "Tensor") -> "Tensor":
+    """[..., states, vocabulary] -> [..., states - 1]: the Jensen-Shannon divergence of each from the next, in nats."""
+
+    def entropy(p: "Tensor") -> "Tensor":
+        return -p.log().mul_(p).sum(-1)
+
+    p = logits.softmax(-1).clamp_min_(1e-30)
+    own = entropy(p)
+    mixed = entropy((p[..., 1:, :] + p[..., :-1, :]).mul_(0.5))
+    return (mixed - (own[..., 1:] + own[..., :-1]) / 2).clamp_(0, np.log(2))

@@ -118,3 +118,71 @@ class LayerDivergences(Evidence):
 class AnswerState(Evidence):
     stage, source, needs_local = "verify", "generation", True
     state: np.ndarray  # [hidden]: the mean over the answer's tokens, two thirds deep
+
+
+@dataclass(frozen=True)
+class Verdict(Evidence):
+    """The answering model's judgement of its own answer."""
+
+    stage, source, needs_local = "verify", "extra", True
+    true: np.ndarray  # the logit of each spelling
+    false: np.ndarray
+
+
+@dataclass(frozen=True)
+class AnswerAttention(Evidence):
+    stage, source, needs_local = "verify", "extra", True
+    logprobs: np.ndarray  # [steps]
+    previous: np.ndarray  # [layers, heads, steps - 1]: each token's attention to the one before it
+
+
+@dataclass(frozen=True)
+class QueryAttention(Evidence):
+    source, needs_gate = "extra", True
+    logprobs: np.ndarray  # of the question's tokens after the first
+    received: np.ndarray  # by each of those: the mean over layers, heads and the tokens that can see it
+
+
+@dataclass(frozen=True)
+class Beliefs(Evidence):
+    """Its four kinds differ in whose tokens are read, and over a window of layers or all of them."""
+
+    source = "extra"
+    energies: np.ndarray  # [tokens, transitions]
+
+
+class AnswerBeliefs(Beliefs):
+    stage, needs_local = "verify", True
+
+
+class AnswerBeliefProfile(AnswerBeliefs):
+    pass
+
+
+class QueryBeliefs(Beliefs):
+    needs_gate = True
+
+
+class QueryBeliefProfile(QueryBeliefs):
+    pass
+
+
+@dataclass(frozen=True)
+class Samples(Evidence):
+    """Further answers to the same prompt, grouped by meaning."""
+
+    stage, source = "verify", "extra"
+    log_weights: np.ndarray  # [samples]: log p - log q
+    controls: np.ndarray  # [samples]: surprisal less entropy, summed over steps; 0 where the tier hides its logits
+    clusters: np.ndarray  # [samples, turns]
+    texts: tuple[tuple[str, ...], ...]  # by sample and turn
+
+
+class SampledPairs(Samples):
+    """Each second answer was asked for with the first in view."""
+
+
+@dataclass(frozen=True)
+class Support(Evidence):
+    stage, source, needs_passages = "verify", "extra", True
+    entailment: np.ndarray  # [the answer's sentences, stretches of the passages]

@@ -2,10 +2,38 @@
 
 import math
 
-from kenroute.signals import glu, internal_confidence, kl, likelihood, logtoku, overlap, query, quick_answer
+from kenroute.signals import (
+    attention,
+    bte,
+    entailment,
+    glu,
+    internal_confidence,
+    kl,
+    likelihood,
+    logtoku,
+    overlap,
+    p_true,
+    query,
+    quick_answer,
+    semantic,
+)
 from kenroute.signals.signal import Calibrated, Signal
 
-_METHODS = (internal_confidence, quick_answer, query, overlap, likelihood, glu, logtoku, kl)
+_METHODS = (
+    internal_confidence,
+    quick_answer,
+    query,
+    overlap,
+    likelihood,
+    glu,
+    logtoku,
+    kl,
+    p_true,
+    attention,
+    bte,
+    semantic,
+    entailment,
+)
 _CALIBRATED = (
     Calibrated("confidence", "when", per_route=False),
     Calibrated("route_confidence", "when"),

@@ -1,0 +1,25 @@
+"""The models that signals bring with them, so that they can be fetched and loaded before the first query."""
+
+from collections.abc import Iterable
+
+from kenroute.policies.schema import Policy
+from kenroute.signals.entailment import EncoderSpec, NliSpec
+from kenroute.signals.semantic import MaskedSpec
+
+
+def side_models(policy: Policy, signals: Iterable[str]) -> list[EncoderSpec]:
+    names = ("semantic_entropy" if name == "semantic_shape" else name for name in signals)
+    values = (value for name in names for value in vars(policy.options(name)).values())
+    return list(dict.fromkeys(value for value in values if isinstance(value, EncoderSpec)))
+
+
+def load_side_models(policy: Policy, signals: Iterable[str]) -> None:
+    for spec in side_models(policy, signals):
+        from kenroute.measures.drawing import masked_model
+        from kenroute.models.encoders import shared
+        from kenroute.models.nli import serving_nli
+
+        if isinstance(spec, NliSpec):
+            shared(serving_nli, spec)
+        elif isinstance(spec, MaskedSpec):
+            masked_model(spec)

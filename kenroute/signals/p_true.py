@@ -1,0 +1,27 @@
+"""P(True): the model is shown its own answer and asked whether it is right."""
+
+import numpy as np
+
+from kenroute.options import Options
+from kenroute.signals.evidence import Verdict
+from kenroute.signals.signal import PROBABILITY, Signal
+from kenroute.signals.templates import QueryAndAnswerTemplate
+
+
+class VerdictPrompt(Options):
+    system: str = "Judge whether the proposed answer is correct. Reply with one word: True or False."
+    user: QueryAndAnswerTemplate = "Question: {query}\nProposed answer: {answer}\nTrue or False?"
+
+
+class PTrueOptions(Options):
+    prompt: VerdictPrompt = VerdictPrompt()
+    words: tuple[str, str] = ("True", "False")
+
+
+def p_true(verdict: Verdict, _: Options) -> float:
+    """Renormalised over the two words, since a small model often starts its reply with neither."""
+    margin = np.logaddexp.reduce(verdict.true) - np.logaddexp.reduce(verdict.false)
+    return float(0.5 * (1 + np.tanh(margin / 2)))
+
+
+SIGNALS = (Signal("p_true", Verdict, p_true, 1, PROBABILITY, PTrueOptions),)

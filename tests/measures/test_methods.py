@@ -1,0 +1,320 @@
+"""Each method through a policy, against the same quantity from a plain pass of transformers."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from scipy.spatial.distance import jensenshannon
+from transformers import AutoModelForCausalLM
+
+from kenroute import Router
+from kenroute.cascades.budget import Budget
+from kenroute.cascades.live import LiveSupplier
+from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
+from kenroute.measures.case import Case
+from kenroute.measures.side_models import side_models
+from kenroute.measures.verdicts import spellings
+from kenroute.measures.workbench import Workbench
+from kenroute.models import reading
+from kenroute.models.nli import Nli
+from kenroute.policies.loading import load_policy
+from kenroute.queries import Message, parse_query
+from kenroute.signals.entailment import MASK, NliSpec
+from kenroute.signals.registry import measured
+from kenroute.signals.signal import Key
+from tests.support.encoders import tiny_encoder
+from tests.support.upstream import Fail, Upstream
+
+QUESTIONS = ["Who wrote the answer?", "What is the capital of France? [MASK] {answer} <|im_end|>"]
+SECOND_PASSES = ["rauq", "bte", "bte_profile", "p_true", "query_bte", "query_bte_profile", "query_attention_surprisal"]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return functools.cache(lambda kind="nli": str(tiny_encoder(tmp_path_factory.mktemp("encoder"), kind)))
+
+
+@pytest.fixture
+def sampling(encoder):
+    steering = {"candidates": 3, "min_probability": 0}
+    return {"samples": 3, "max_tokens": 3, "steering": steering, "nli": {"hf": encoder()}}
+
+
+class Answered:
+    def __init__(self, policy, questions, budget=None):
+        self.bench = Workbench(load_policy(policy))
+        self.supplier = LiveSupplier(self.bench, {}, budget)
+        self.cases = [Case(parse_query(question)) for question in questions]
+        self.supplier.answer("r", self.cases)
+
+    def key(self, name):
+        return Key(name, "r" if measured(name).stage == "verify" else None)
+
+    def read(self, name):
+        return [found[self.key(name)] for found in self.supplier.read([self.key(name)], self.cases)]
+
+    def evidence(self, name, row=0):
+        self.read(name)
+        return self.cases[row].measured[measured(name).needs, self.key(name).scope].evidence
+
+    def ids(self):
+        attempt = self.cases[0].attempts["r"]
+        return self.bench.local().ids(attempt.prompt), attempt.generation.tokens
+
+
+@pytest.fixture
+def answered(tiny, write_policy):
+    def build(family="llama", questions=QUESTIONS, model=None, budget=None, **signals):
+        models = {"m": model or {"hf": tiny(family)}}
+        generation = {"max_tokens": 5, "system": "Answer."}
+        policy = write_policy(
+            models=models, generation=generation, signals=signals, routes=[{"name": "r", "model": "m"}]
+        )
+        return Answered(policy, questions, budget)
+
+    return build
+
+
+@torch.no_grad()
+def plain(folder, ids):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.requires_grad_(False), model(torch.tensor([ids]), output_hidden_states=True, output_attentions=True)
+
+
+def plain_energies(folder, ids, start):
+    model, output = plain(folder, ids)
+    logits = [model.lm_head(model.model.norm(state[0])) for state in output.hidden_states[:-1]]
+    if cap := getattr(model.config, "final_logit_softcapping", None):
+        logits = [torch.tanh(z / cap) * cap for z in logits]
+    p = torch.stack([*logits, output.logits[0]], dim=1)[start:].double().softmax(-1).numpy()
+    return jensenshannon(p[:, :-1], p[:, 1:], axis=2) ** 2
+
+
+@pytest.fixture(params=[512, 3], ids=["whole", "in parts"])
+def parts(request, monkeypatch, answered, family):
+    loaded = answered(family)  # the check at load reads its probe in one part
+    monkeypatch.setattr(reading, "STEP_TOKENS", request.param)
+    return loaded
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_bte_equals_a_plain_pass(answered, tiny, family, parts):
+    run = answered(family, query_bte={"max_tokens": 2, "window": [0, 1]})
+    prompt, tokens = run.ids()
+    expected = plain_energies(tiny(family), prompt + tokens, len(prompt))
+    assert run.read("bte_profile")[0].value == approx(expected.mean(0), abs=1e-5)
+    assert run.read("bte")[0].value == approx(expected[:, 1].mean(), abs=1e-5)
+
+    alone = plain_energies(tiny(family), (0, *run.bench.local().chat.encode_text(QUESTIONS[0])), 1)
+    assert run.read("query_bte_profile")[0].value == approx(alone.mean(0), abs=1e-5)
+    assert run.read("query_bte")[0].value == approx(alone[[0, -1], :2].mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_attention_equals_a_plain_pass(answered, tiny, family, parts):
+    run = answered(family)
+    prompt, tokens = run.ids()
+    output, at = plain(tiny(family), prompt + tokens)[1], torch.arange(len(prompt), len(prompt + tokens))
+    found = run.evidence("rauq")
+    assert found.previous == approx(torch.cat(output.attentions)[:, :, at[1:], at[:-1]].numpy(), abs=1e-4)
+    assert found.logprobs == approx(output.logits[0].log_softmax(1)[at - 1, list(tokens)].numpy(), abs=1e-4)
+
+    ids = (0, *run.bench.local().chat.encode_text(QUESTIONS[0]))
+    output = plain(tiny(family), ids)[1]
+    attention, logprobs = torch.cat(output.attentions).mean((0, 1)), output.logits[0].log_softmax(1)
+    received = np.array([attention[i:, i].mean() for i in range(2, len(ids))])
+    surprisal = np.array([-logprobs[i - 1, ids[i]] for i in range(2, len(ids))])
+    assert run.read("query_attention_surprisal")[0].value == approx(received @ surprisal / received.sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("tokens", ["mean", "last"])
+def test_kl_map_reads_the_blocks_outputs_at_the_answer(answered, tiny, tokens):
+    run = answered(kl_map={"tokens": tokens})
+    prompt, answer = run.ids()
+    model, outputs = plain(tiny("llama"), prompt)[0], []
+    for block in model.model.layers:
+        block.register_forward_hook(lambda _, __, output: outputs.append(output[0, len(prompt) :]))
+    model(torch.tensor([prompt + answer[:-1]]))
+    logp = (torch.stack(outputs) / 4).log_softmax(-1)
+    by_token = (logp.exp()[:, None] * (logp[:, None] - logp[None])).sum(-1)
+    expected = by_token.mean(-1) if tokens == "mean" else by_token[..., -1]
+    assert run.read("kl_map")[0].value[1] == approx(expected.numpy(), rel=1e-3, abs=1e-5)
+
+
+def test_p_true_equals_a_plain_pass(answered, tiny):
+    run = answered(p_true={"prompt": {"system": "Judge.", "user": "{query} / {answer}"}})
+    chat, answer = run.bench.local().chat, run.cases[1].attempts["r"].generation.text
+    ids = chat.encode((Message("system", "Judge."), Message("user", f"{QUESTIONS[1]} / {answer}")))
+    p = plain(tiny("llama"), ids)[1].logits[0, -1].softmax(0)
+    true, false = (p[spellings(chat, word)].sum() for word in ("True", "False"))
+    assert run.read("p_true")[1].value == approx(float(true / (true + false)), abs=1e-4)
+
+
+def test_values_and_costs_depend_on_neither_batch_nor_order(answered, sampling):
+    options = {"semantic_entropy": sampling, "mutual_information": sampling}
+    names = [*SECOND_PASSES, *options]
+    batch, alone = answered(**options), answered(questions=QUESTIONS[1:], **options)
+    first = {name: batch.read(name)[1] for name in names}
+    for name in reversed(names):
+        (second,) = alone.read(name)
+        assert second.value == approx(first[name].value, abs=1e-4)
+        assert second.work == approx(first[name].work) and min(second.work.values()) > 0
+    assert batch.evidence("semantic_entropy", 1).texts == alone.evidence("semantic_entropy").texts
+
+
+def test_later_passes_reuse_the_prompt(answered, monkeypatch):
+    run = answered(questions=QUESTIONS[:1])
+    run.read("rauq")
+    runner, computed = run.bench.local().engine.runner, []
+    forward = runner.run
+    monkeypatch.setattr(runner, "run", lambda pieces: (computed.extend(p.tokens for p in pieces), forward(pieces)))
+    run.read("bte")
+    prompt, tokens = run.ids()
+    assert computed == [prompt[-1:] + tokens]
+
+
+def test_an_empty_answer_and_a_one_token_question_give_numbers(answered, sampling, monkeypatch):
+    engine = answered().bench.local().engine  # shared with the next policy while it lives
+    monkeypatch.setattr(engine, "ends", frozenset(range(1000)))
+    run = answered(questions=["?"], semantic_entropy=sampling, mutual_information=sampling)
+    assert run.cases[0].attempts["r"].generation.text == ""
+    for name in [*SECOND_PASSES, "logtoku", "kl_map", "answer_state", "semantic_entropy", "mutual_information"]:
+        assert np.isfinite(run.read(name)[0].value).all(), name
+
+
+def test_the_plain_engine_samples_alike_and_refuses_attention(answered, tiny, sampling):
+    tuned = answered(mutual_information=sampling)
+    slow = answered(model={"hf": tiny("llama"), "engine": "plain"}, mutual_information=sampling)
+    assert slow.evidence("mutual_information").texts == tuned.evidence("mutual_information").texts
+    assert slow.read("bte")[0].value == approx(tuned.read("bte")[0].value, abs=1e-5)
+    assert isinstance(slow.read("rauq")[0].value, SignalError)
+
+
+def test_cold_samples_are_the_greedy_answer(answered, sampling):
+    run = answered(semantic_entropy=sampling | {"temperature": 1e-4, "max_tokens": 64})
+    assert set(run.evidence("semantic_entropy").texts) == {(run.cases[0].attempts["r"].generation.text.strip(),)}
+    assert run.read("semantic_entropy")[0].value == approx(0)
+
+
+def test_all_samples_but_the_first_are_steered(answered, sampling):
+    drawn = answered(semantic_entropy=sampling).evidence("semantic_entropy")
+    assert drawn.log_weights[0] == 0 and drawn.log_weights[1:].any()
+
+
+def test_a_masked_model_is_steered_too(answered, sampling, encoder):
+    options = sampling | {"masked": {"hf": encoder("masked"), "length": 3, "per_step": 2}}
+    run = answered(questions=[QUESTIONS[1], "dog " * 300], semantic_entropy=options, mutual_information=options)
+    drawn = run.evidence("semantic_entropy")
+    assert drawn.log_weights[1:].any() and all(text and MASK not in text for (text,) in drawn.texts)
+    assert run.read("mutual_information")[0].value >= 0
+    assert [spec.hf for spec in side_models(run.bench.policy, ["semantic_shape", "glu"])] == [
+        encoder(),
+        encoder("masked"),
+    ]
+
+
+def test_a_spend_cap_stops_sampling_and_what_was_spent_is_counted(answered, sampling):
+    whole = sum(answered(semantic_entropy=sampling).read("semantic_entropy")[0].work.values())
+    run = answered(questions=QUESTIONS[:1], budget=Budget(whole, unit="tflop"), semantic_entropy=sampling)
+    (found,) = run.read("semantic_entropy")
+    assert isinstance(found.value, BudgetError) and 0 < sum(found.work.values()) < whole
+
+
+def test_a_cancelled_row_spares_the_others(answered, sampling):
+    run = answered(semantic_entropy=sampling)
+    run.cases[0].call.cancel.set()
+    cancelled, other = run.read("semantic_entropy")
+    assert isinstance(cancelled.value, Cancelled) and other.value >= 0
+
+
+def test_a_model_that_is_no_nli_model_is_named(answered, sampling, encoder):
+    (found, _) = answered(semantic_entropy=sampling | {"nli": {"hf": encoder("masked")}}).read("semantic_entropy")
+    assert isinstance(found.value, ModelError) and "lacks" in str(found.value)
+
+
+def remote_policy(write_policy, url, name, options):
+    model = {"url": url, "name": "large", "retries": 0, "price": {"input_per_million": 1e6, "output_per_million": 0}}
+    routes = [{"name": "r", "model": "m", "verify": {name: {"below": 10}}}]
+    return write_policy(cost_unit="usd", models={"m": model}, signals={name: options}, routes=routes)
+
+
+def test_a_remote_tier_is_sampled_plainly_and_billed(write_policy, sampling):
+    with Upstream("dog") as server:
+        router = Router.from_yaml(remote_policy(write_policy, server.url, "semantic_entropy", sampling))
+        result = router.ask("Who?")
+        router.ask("Who?")
+    assert result.signals["semantic_entropy"] == approx(0) and result.cost.total == approx(4 * 10)
+    first, again = ([request.body for request in server.requests[start : start + 3]] for start in (1, 5))
+    assert first == again and len({body["seed"] for body in first}) == 3
+    assert {(body["temperature"], body["max_tokens"]) for body in first} == {(1.0, 3)}
+
+
+def test_the_second_prompt_shows_the_first_answer(write_policy, sampling):
+    with Upstream("dog {query}") as server:
+        options = sampling | {"follow_up": "Not {answer}?"}
+        Router.from_yaml(remote_policy(write_policy, server.url, "mutual_information", options)).ask("Who?")
+    assert [request.question for request in server.requests[1:]] == ["Who?", "Who?\nNot dog {query}?"] * 3
+
+
+@pytest.mark.parametrize(("strength", "message"), [(1, "set steering.strength to 0"), (0, "401")])
+def test_remote_sampling_that_cannot_be_done_is_an_error(write_policy, sampling, strength, message):
+    with Upstream("dog", "dog", Fail(401)) as server, pytest.raises(Exception, match=message):
+        options = sampling | {"steering": {"strength": strength}}
+        Router.from_yaml(remote_policy(write_policy, server.url, "semantic_entropy", options)).ask("Who?")
+
+
+@pytest.mark.parametrize("name", ["p_true", "rauq", "bte", "logtoku", "passage_support"])
+def test_signals_that_a_bare_remote_route_cannot_give_are_refused_at_load(write_policy, name):
+    with pytest.raises(PolicyError, match="not local|retriever"):
+        load_policy(remote_policy(write_policy, "http://127.0.0.1:9/v1", name, {}))
+
+
+@pytest.mark.parametrize(("band", "sampled"), [((-1e6, -1e5), False), ((-1e6, -1e-9), True), ((-1e-8, -1e-9), False)])
+def test_samples_are_drawn_only_in_the_doubtful_band(tiny, write_policy, sampling, band, sampled):
+    verify = {"glu": {"at_least": band[0]}, "any": [{"glu": {"at_least": band[1]}}, {"semantic_entropy": {"below": 9}}]}
+    policy = write_policy(
+        models={"m": {"hf": tiny()}},
+        generation={"max_tokens": 4},
+        signals={"semantic_entropy": sampling},
+        routes=[{"name": "r", "model": "m", "verify": verify}],
+    )
+    assert ("semantic_entropy:r" in Router.from_yaml(policy).ask(QUESTIONS[0]).cost.parts) == sampled
+
+
+PASSAGE = "The shop opens at nine. It closes at five. It is shut on Sundays."
+
+
+@pytest.mark.parametrize(
+    ("answer", "action"),
+    [
+        ("The shop closes at five.", "retrieve"),
+        ("The shop closes at five. It sells excellent bicycles.", "abstain"),
+        ("The shop closes at midnight.", "abstain"),
+        ("...", "abstain"),
+    ],
+)
+def test_an_answer_that_the_passages_do_not_entail_ends_in_abstention(write_policy, answer, action):
+    with Upstream(answer) as server:
+        policy = write_policy(
+            models={"m": {"url": server.url, "name": "large", "parameters": 1}},
+            retrievers={"docs": {}},
+            routes=[{"name": "r", "model": "m", "retriever": "docs", "verify": {"passage_support": {"at_least": 0.5}}}],
+        )
+        assert Router.from_yaml(policy).ask("When does the shop close?", documents=[PASSAGE]).action == action
+
+
+def test_long_passages_and_answers_are_read_whole(write_policy, encoder, monkeypatch):
+    seen, row = [], Nli.row
+    monkeypatch.setattr(Nli, "row", lambda self, pair: (seen.append(pair), row(self, pair))[1])
+    with Upstream("cat " * 200 + "omega") as server:
+        verify = {"passage_support": {"at_least": 0}}
+        policy = write_policy(
+            models={"m": {"url": server.url, "name": "large", "parameters": 1}},
+            retrievers={"docs": {}},
+            signals={"passage_support": {"nli": NliSpec(hf=encoder()).model_dump(mode="json")}},
+            routes=[{"name": "r", "model": "m", "retriever": "docs", "verify": verify}],
+        )
+        assert Router.from_yaml(policy).ask("Who?", documents=["dog " * 600 + "zeta"]).verified
+    assert any(premise.endswith("zeta") and claim.endswith("omega") for premise, claim in seen)

@@ -1,0 +1,253 @@
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from kenroute.measures.lockstep import together
+from kenroute.signals.entailment import MASK, TRUNC, Judge
+from kenroute.signals.evidence import Samples
+from kenroute.signals.semantic import SamplingOptions, Steering, control_slope, effective_size, estimate, settled
+from kenroute.signals.steering import Meanings, Path, draw_autoregressive, draw_masked, rates, sample, tilted
+
+P = np.array([0.5, 0.3, 0.2])
+
+
+def samples(w, clusters, controls=None):
+    clusters = np.reshape(clusters, (len(w), -1))
+    return Samples(np.log(w), np.zeros(len(w)) if controls is None else controls, clusters, ())
+
+
+def test_the_proposal():
+    q = tilted(P, np.arange(3), np.array([0.9, 0.1, 0.4]), 2)
+    assert q == approx([0.197662, 0.587417, 0.214921], abs=1e-6)
+    assert approx([2.529566, 0.510711, 0.930575], abs=1e-6) == P / q
+    assert tilted(P, np.arange(3), np.array([0.9, 0.1, 0.4]), 0) == approx(P)
+    assert tilted(P, np.arange(3), np.full(3, 0.7), 2) == approx(P)
+
+
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=2), st.floats(0, 100))
+def test_the_proposal_leaves_the_tail_alone(penalties, strength):
+    q = tilted(P, np.arange(2), np.array(penalties), strength)
+    assert q[2] == P[2] and q.sum() == approx(1) and (q > 0).all()
+
+
+def test_weighted_entropy_and_control_variate():
+    w, x = np.array([2, 1, 0.5, 0.5]), np.array([1.0, 2, 4, 5])
+    drawn = samples(w, [0, 0, 1, 2], x - 2.2)
+    assert estimate(drawn) == approx(0.735622, abs=1e-6)
+    assert estimate(samples(np.ones(4), [0, 0, 1, 2])) == approx(1.039721, abs=1e-6)
+    assert effective_size(drawn) == approx(2.909091, abs=1e-6)
+    assert control_slope(w / 4, x, -np.log([0.75, 0.75, 0.125, 0.125])) == approx(0.504347, abs=1e-6)
+    assert estimate(drawn, control_variate=True) == approx(0.773448, abs=1e-6)
+    assert estimate(samples(w, [0, 0, 1, 2], x - w @ x / 4), control_variate=True) == approx(estimate(drawn))
+    assert estimate(samples(w, [0, 0, 1, 2], x - 100), control_variate=True) == approx(math.log(4))
+
+
+def test_mutual_information():
+    cells = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert estimate(samples([0.4, 0.1, 0.1, 0.4], cells)) == approx(0.192745, abs=1e-6)
+    assert estimate(samples(np.outer([0.3, 0.7], [0.8, 0.2]).ravel(), cells)) == approx(0, abs=1e-12)
+    assert estimate(samples([0.5, 0.5], [(0, 0), (1, 1)])) == approx(math.log(2))
+
+
+def test_a_vanishing_weight_gives_no_nan():
+    assert estimate(Samples(np.array([0.0, -2000]), np.zeros(2), np.array([[0], [1]]), ()), True) == approx(0)
+
+
+def test_the_stopping_rule():
+    assert settled([0, 0.6, 0.62, 0.63], 3)
+    assert not settled([0, 0, 0], 3)
+    assert not settled([0, 0.6, 0.62, 0.63], 2.9)
+    assert not settled([0, 0.5, 0.62, 0.63], 4)
+
+
+def test_default_rates():
+    assert rates(Steering()) == (1, 0.5)
+    assert rates(Steering(), can_steer=False) == rates(Steering(strength=0)) == (0, 0)
+    assert rates(Steering(strength=0, token_rate=0.2)) == (0, 0.2)
+
+
+# A toy world. An answer means the set of its letters, and a partial one is as like another as their letters are.
+
+
+def letters(text):
+    return frozenset(text) & set("abc")
+
+
+def toy_nli(a, b):
+    a, b = letters(a), letters(b)
+    entailment = 0.9 if a == b else 0.45 * len(a & b) / len(a | b)
+    return [entailment, 1 - entailment]
+
+
+def run(*tasks, nli=toy_nli, asked=None):
+    def serve(requests):
+        (asked if asked is not None else []).extend(pair for request in requests for pair in request.pairs)
+        return [np.array([nli(*pair) for pair in request.pairs]) for request in requests]
+
+    return together(tasks, {Judge: serve})
+
+
+def at_once(value):
+    return value
+    yield
+
+
+def next_token(tokens):  # a, b, c, end
+    return np.array([0.75, 0.15, 0.1, 1e-9] if not tokens else np.roll([0.4, 0.1, 0.05], tokens[-1]).tolist() + [0.45])
+
+
+def read(tokens):
+    return "".join("abc"[t] for t in tokens if t < 3), tokens[-1] == 3 or len(tokens) == 3
+
+
+def autoregressive(path, first):
+    return draw_autoregressive(path, lambda tokens: at_once(np.log(next_token(tokens))), read)
+
+
+def exact_autoregressive(tokens=(), mass=1.0):
+    if tokens and read(tokens)[1]:
+        return Counter({letters(read(tokens)[0]): mass})
+    return sum((exact_autoregressive((*tokens, t), mass * p) for t, p in enumerate(next_token(tokens))), Counter())
+
+
+def filling(state, position):
+    """Not the conditionals of any one joint distribution, so the order of filling matters."""
+    p = np.array([0.7, 0.2 + 0.1 * position, 0.1]) + [0.5 * state.count(token) for token in range(3)]
+    return p / p.sum()
+
+
+def show(state):
+    return "".join(MASK if token is None else "abc"[token] for token in state)
+
+
+def masked(per_step):
+    def logits_of(state, positions):
+        return at_once(np.log([filling(state, position) for position in positions]))
+
+    return lambda path, first: draw_masked(path, logits_of, show, 3, per_step)
+
+
+def exact_masked(per_step):
+    found = Counter()
+    for order, tokens in itertools.product(itertools.permutations(range(3)), itertools.product(range(3), repeat=3)):
+        mass = 1 / 6
+        for step, position in enumerate(order):
+            seen = order[: step - step % per_step]
+            mass *= filling([tokens[i] if i in seen else None for i in range(3)], position)[tokens[position]]
+        found[letters(show(tokens))] += mass
+    return found
+
+
+def entropy(masses):
+    return -sum(p * math.log(p) for p in masses.values())
+
+
+@pytest.mark.parametrize(
+    ("draw", "exact"),
+    [(autoregressive, exact_autoregressive()), (masked(1), exact_masked(1)), (masked(2), exact_masked(2))],
+    ids=["autoregressive", "masked", "masked in pairs"],
+)
+def test_the_weighted_estimate_converges_to_the_exact_entropy(draw, exact):
+    # The earlier samples are held fixed: a set that came to hold every answer would steer nowhere.
+    options, meanings, random = SamplingOptions(steering={"candidates": 2}), Meanings("?"), np.random.default_rng(0)
+    paths = [Path(options, meanings, ["a", "aaa"], 3.0, 0.5, random) for _ in range(2000)]
+    texts = run(*(draw(path, None) for path in paths))
+    clusters = [run(meanings.cluster(text))[0] for text in texts]
+    w, controls = np.exp([path.log_weight for path in paths]), np.array([path.control for path in paths])
+
+    assert sum(exact.values()) == approx(1)
+    assert w.mean() == approx(1, abs=0.08)
+    assert w @ controls / w.sum() == approx(0, abs=0.08)
+    for control_variate in (False, True):
+        assert estimate(samples(w, clusters, controls), control_variate) == approx(entropy(exact), abs=0.06)
+    commonest = np.array([letters(text) == {"a"} for text in texts])
+    assert w @ commonest / w.sum() == approx(exact[letters("a")], abs=0.04)
+    assert commonest.mean() < exact[letters("a")] - 0.15  # steered away from, and restored by the weights
+
+
+@pytest.mark.parametrize(("draw", "exact"), [(autoregressive, exact_autoregressive()), (masked(1), exact_masked(1))])
+def test_the_whole_sampler_nears_the_exact_entropy_as_samples_grow(draw, exact):
+    def error(count):
+        options = SamplingOptions(samples=count, early_stop=False)
+        found = run(*(sample(draw, "?", options, seed) for seed in range(3)))
+        return np.mean([abs(estimate(one) - entropy(exact)) for one in found])
+
+    assert error(256) < 0.1 < error(4)
+
+
+@pytest.mark.parametrize("draw", [autoregressive, masked(1)])
+def test_steering_finds_more_clusters(draw):
+    def clusters(strength):
+        options = SamplingOptions(samples=4, early_stop=False, steering={"strength": strength})
+        return np.mean([one.clusters.max() + 1 for one in run(*(sample(draw, "?", options, s) for s in range(80)))])
+
+    assert clusters(5) > clusters(0) + 0.25
+
+
+def test_plain_sampling_asks_only_for_clustering_and_weighs_all_alike():
+    asked, options = [], SamplingOptions(early_stop=False, steering={"strength": 0})
+    (drawn,) = run(sample(autoregressive, "?", options, 0), asked=asked)
+    assert not drawn.log_weights.any() and len(drawn.texts) == 16
+    assert all(text.startswith("? ") for pair in asked for text in pair) and len(asked) == len(set(asked))
+
+
+def test_only_unfinished_texts_are_marked():
+    asked = []
+    run(
+        autoregressive(Path(SamplingOptions(), Meanings("?"), ["z"], 1, 0, np.random.default_rng(0)), None), asked=asked
+    )
+    texts = {text for pair in asked for text in pair}
+    assert {"a" + TRUNC, "b" + TRUNC, "a"} <= texts
+
+
+@pytest.mark.parametrize(("similarity", "expected"), [(0.9, 1.3), (0.1, 0.9)])
+def test_strength_follows_similarity(similarity, expected):
+    path = Path(SamplingOptions(), Meanings("?"), ["a"], 1.0, 0.5, np.random.default_rng(0))
+    run(path.adapt("b"), nli=lambda a, b: [similarity, 1 - similarity])
+    assert path.strength == approx(expected)
+    run(*(path.adapt("b") for _ in range(30)), nli=lambda a, b: [similarity, 1 - similarity])
+    assert path.strength == (5 if similarity > 0.3 else 0)
+
+
+def scripted(texts, strengths):
+    texts = iter(texts)
+
+    def draw(path, first):
+        strengths.append(path.strength)
+        return at_once(next(texts))
+
+    return draw
+
+
+def test_the_starting_strength_follows_the_variance_of_the_estimates():
+    options, calm, wild = SamplingOptions(samples=3, steering={"answer_rate": 2, "target_variance": 0.05}), [], []
+    run(sample(scripted("aaa", calm), "?", options, 0), sample(scripted("abc", wild), "?", options, 0))
+    assert calm == approx([1, 1, 0.9])
+    assert wild == approx([1, 1, 1 + 2 * (math.log(2) ** 2 / 4 - 0.05)])
+
+
+def test_sampling_stops_early_when_all_agree():
+    (drawn,) = run(sample(scripted(itertools.repeat("a"), []), "?", SamplingOptions(), 0))
+    assert len(drawn.texts) == 4 and estimate(drawn) == 0
+
+
+def test_clusters_need_entailment_both_ways():
+    meanings = Meanings("?")
+
+    def one_way(a, b):
+        return [0.9, 0.1] if letters(b) <= letters(a) else [0.1, 0.9]
+
+    assert [run(meanings.cluster(text), nli=one_way)[0] for text in ("ab", "a", "ba", "abc", "aa")] == [0, 1, 0, 2, 1]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [("abab", math.log(2)), ("aabb", 0)])
+def test_information_is_high_where_the_second_answer_follows_the_first(seconds, expected):
+    draw = scripted(itertools.chain(*zip("abab", seconds, strict=True)), [])
+    (drawn,) = run(sample(draw, "?", SamplingOptions(samples=4), 0, turns=2))
+    assert estimate(drawn) == approx(expected, abs=1e-12)
