@@ -1,6 +1,7 @@
 """`kenroute calibrate`."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,5 +44,6 @@ def _table(summary: dict[str, Any], out: Path) -> str:
         lines.append(f"Searched centre: position {centre['position']}, layer {centre['layer']}")
     for block in summary["dropped"]:
         cost = f"{block['cost']:.3g} {summary['unit']} a query"
-        lines.append(f"Dropped {', '.join(block['signals'])}: log-loss saved {block['gain']:.4f}, for {cost}")
+        lines.append(f"Left out of {block['from']} (saves {block['gain']:.4f} of log-loss for {cost}):")
+        lines.append(textwrap.fill(", ".join(block["signals"]), 100, initial_indent="  ", subsequent_indent="  "))
     return "\n".join(lines).rstrip()

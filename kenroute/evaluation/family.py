@@ -120,18 +120,27 @@ def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator
         open_ended = [[*scheme[:-1], _NONE] for scheme in schemes]
         return open_ended + ([] if routes[-1].name == table.run.grading.reference else list(schemes))
 
-    whens = options(
+    def searched(route: Route, otherwise: str | None = None) -> Condition:
+        return _at_least("retrieval_score" if route.retriever else otherwise)
+
+    whens = [[_NONE] * len(routes)] + options(
         [_at_least("advantage") for _ in routes],
         [_at_least(confidence(route)) for route in routes],
-        [_at_least("retrieval_score" if route.retriever else None) for route in routes],
+        [searched(route) for route in routes],
         [route.when for route in routes],
     )
-    verifies = options([_at_least(check(route)) for route in routes], [route.verify for route in routes])
-    unconditional = [_NONE] * len(routes)
-    for when, verify in product([unconditional, *whens], [unconditional, *verifies]):
-        shape = [r.model_copy(update={"when": w, "verify": v}) for r, w, v in zip(routes, when, verify, strict=True)]
-        if all(route.when or route.verify or table.routes[route.name].refused.any() for route in shape[:-1]):
-            yield shape
+    orders = [(routes, whens)]
+    # A search is cheaper than the gate, so a query with a relevant passage can be spared the gate altogether.
+    early = [*sorted(routes[:-1], key=lambda route: route.retriever is None), routes[-1]]
+    if early[0].retriever:
+        others = ([None] * len(early), [confidence(route) for route in early], ["advantage"] * len(early))
+        orders.append((early, options(*([*map(searched, early, names)] for names in others))))
+    for order, whens in orders:
+        verifies = options([_at_least(check(route)) for route in order], [route.verify for route in order])
+        for when, verify in product(whens, [[_NONE] * len(order), *verifies]):
+            shape = [r.model_copy(update={"when": w, "verify": v}) for r, w, v in zip(order, when, verify, strict=True)]
+            if all(route.when or route.verify or table.routes[route.name].refused.any() for route in shape[:-1]):
+                yield shape
 
 
 def _dials(policy: Policy) -> Iterator[tuple[Slot, tuple[Key | None, float]]]:

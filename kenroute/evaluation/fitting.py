@@ -62,8 +62,9 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
         own = set(table.routes[route].work)
         after = [key for key in table.signals if key.scope == route and measured(key.name).stage == "verify"]
         if after := _covered(table, route, after):
-            free = [key for key in before if key in read or (key.scope and set(table.signals[key].work) <= own)]
-            chosen = free + after if like else _select(table, fit, [route], free + after, own | paid, kept=free)
+            # A policy may verify without ever asking the gate, so here the gate's signals must earn their cost anew.
+            offered = [key for key in before if key in read or key.scope] + after
+            chosen = offered if like else _select(table, fit, [route], offered, own)
             add(Key("answer_confidence", route), route, chosen)
         maps, signature = Key("kl_map", route), Key("kl_signature", route)
         if trees != "no" and maps in table.signals and (like is None or signature in like.heads):
@@ -112,9 +113,7 @@ def _covered(table: Table, route: str, keys: Iterable[Key]) -> list[Key]:
     return [key for key in keys if key in table.signals and table.signals[key].present[graded].mean() >= COVERAGE]
 
 
-def _select(
-    table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], paid: Collection[str], kept: Sequence[Key] = ()
-) -> list[Key]:
+def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], paid: Collection[str]) -> list[Key]:
     """Backward elimination, a unit of work at a time, by the left-out loss of these routes' heads together."""
 
     def loss(chosen: Sequence[Key]) -> float:
@@ -124,23 +123,25 @@ def _select(
         return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}
 
     chosen = [key for key in keys if any(_covered(table, route, [key]) for route in routes)]
+    before_answer = all(measured(key.name).stage == "when" for key in keys)
+    head = "route_confidence" if before_answer else f"answer_confidence@{routes[0]}"
     while True:
         blocks = [tuple(key for key in chosen if unit in table.signals[key].work) for unit in units(chosen)]
         # A wide reading of an answer costs no model call, but time and room: it must at least do no harm.
-        wide = [key for key in chosen if key.scope and table.signals[key].values.shape[1] > WIDE and key not in kept]
+        wide = [key for key in chosen if key.scope and table.signals[key].values.shape[1] > WIDE]
         now, verdicts = loss(chosen) if blocks or wide else 0.0, []
         for block in dict.fromkeys(blocks + [(key,) for key in wide]):
             rest = [key for key in chosen if key not in block]
             saved = sum(_mean_cost(cost) for unit, cost in units(block).items() if unit not in units(rest))
             gain = loss(rest) - now
             # Whether the gate as a whole pays is for the sweep to say, which tries policies without it.
-            whole_gate = _has_gate(block) and not _has_gate(rest)
+            whole_gate = before_answer and _has_gate(block) and not _has_gate(rest)
             verdicts.append((gain - (0 if whole_gate else PRICE * saved / table.dearest), gain, saved, block))
         if not verdicts or (worst := min(verdicts, key=lambda verdict: verdict[0]))[0] > 0:
             return chosen
         chosen = [key for key in chosen if key not in worst[3]]
         fit.dropped.append(
-            {"signals": [str(key) for key in worst[3]], "gain": float(worst[1]), "cost": float(worst[2])}
+            {"from": head, "signals": [str(key) for key in worst[3]], "gain": float(worst[1]), "cost": float(worst[2])}
         )
 
 

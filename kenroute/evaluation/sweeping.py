@@ -148,7 +148,8 @@ def _with_idle_routes(policy: Policy, profile: Profile, table: Table) -> Policy:
 
 def _conditions(policy: Policy) -> dict[str, Any]:
     reads = any("advantage" in route.when.names() + route.verify.names() for route in policy.routes)
-    return {"routes": policy.to_dict()["routes"], "cost_weight": policy.gate.cost_weight if reads else None}
+    routes = [route.model_dump(exclude_unset=True, exclude={"generation"}, mode="json") for route in policy.routes]
+    return {"routes": routes, "cost_weight": policy.gate.cost_weight if reads else None}
 
 
 def _write_policy(
