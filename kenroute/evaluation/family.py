@@ -24,7 +24,7 @@ _ALL_SUBSETS = 4  # routes; with more, only the singles, the pairs, and all but 
 _POINTS = (0, 6, 8, 8, 9)  # log2 of a grid's size, by its number of dials
 _MAX_WEIGHT = 8.0
 _MARGINS = (-0.25, 0.1)  # for `advantage` on a route that verifies, where a failed try costs only the draft
-_NONE = Condition()
+_NONE = Condition.model_validate({})
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Arrangement:
 def arrangements(table: Table, profile: Profile, predictions: Predictions, *, keep_routes: bool) -> list[Arrangement]:
     own = table.policy.routes
     shapes = [own] if keep_routes else [shape for some in _subsets(own) for shape in _shapes(table, profile, some)]
-    distinct = {repr(routes): routes for routes in shapes}
+    distinct = {
+        str([(r.name, r.when.model_dump(), r.verify.model_dump()) for r in routes]): routes for routes in shapes
+    }
     return [found for routes in distinct.values() if (found := arrange(table, profile, predictions, routes))]
 
 
@@ -66,9 +68,9 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
         plan = Plan(policy, profile)
     except PolicyError:
         return None
-    for key in plan.keys:
-        rows = table.routes[key.scope].graded if REGISTRY[key.name].stage == "verify" and key.scope else slice(None)
-        if key not in table.signals or table.signals[key].present[rows].mean() < COVERAGE:
+    for read in plan.keys:
+        rows = table.routes[read.scope].graded if REGISTRY[read.name].stage == "verify" and read.scope else slice(None)
+        if read not in table.signals or table.signals[read].present[rows].mean() < COVERAGE:
             return None
     dials = dict(_dials(policy))
     if not dials:
@@ -80,7 +82,8 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
         elif key.name == "advantage":
             values = np.interp(levels, (0, 1), _MARGINS)
         else:
-            values = np.nanquantile(column(table, predictions, key), levels)
+            values = np.sort(column(table, predictions, key))  # NaN goes last
+            values = values[(levels * np.isfinite(values).sum()).astype(int)]
         # Four digits read well in a policy, and it is the rounded value that is measured.
         settings[slot] = np.array([given, *(float(f"{value:.4g}") for value in values)])
     valid = np.ones(len(settings[slot]), bool)

@@ -173,4 +173,5 @@ def predict(head: Head, table: Table) -> np.ndarray:
     if any(key not in table.signals for key in head.inputs):
         return np.full(len(table), np.nan)
     present = np.all([np.ones(len(table), bool), *(table.signals[key].present for key in head.inputs)], axis=0)
-    return np.where(present, head.predict(table.features(head.inputs)), np.nan)
+    parts = np.array_split(table.features(head.inputs), 1 + len(table) // 500)  # `predict` makes float64 copies
+    return np.where(present, np.concatenate([head.predict(part) for part in parts]), np.nan)

@@ -11,7 +11,7 @@ from kenroute.evaluation.family import arrange, arrangements, gated
 from kenroute.evaluation.fitting import Fit, Trees, fit_profile, with_quantiles
 from kenroute.evaluation.heads import predict
 from kenroute.evaluation.replay import replay
-from kenroute.evaluation.search import Search
+from kenroute.evaluation.search import Search, screened
 from kenroute.evaluation.signal_quality import Label, fitted_scores, raw_scores
 from kenroute.evaluation.simulation import Outcomes, Simulation
 from kenroute.evaluation.table import Table
@@ -46,7 +46,8 @@ class Picker:
                 "the policy reads a signal that the run does not hold or that cannot be fitted; record and calibrate "
                 "it, or leave out --keep-routes" + "".join(f". In one fit, {note}" for note in self.fit.notes)
             )
-        self.search = Search(table, self.fit.left_out, found)
+        self.candidates = sum(map(len, found))
+        self.search = Search(table, self.fit.left_out, screened(table, self.fit.left_out, found))
 
     def predictions(self, table: Table) -> dict[Key, np.ndarray]:
         return {key: predict(head, table) for key, head in self.profile.heads.items()}

@@ -1,6 +1,7 @@
 """Drives the serving loop from a run, so that what a sweep reports is what serving does."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -45,9 +46,17 @@ class _Unwarned(Profile):
         return ()  # they change no route, and would double the time
 
 
+class _Remembering(Plan):
+    """The loop asks these for every row."""
+
+    def __init__(self, policy: Policy, profile: Profile) -> None:
+        super().__init__(policy, _Unwarned(profile.heads, costs=profile.costs, reference=profile.reference))
+        self.is_dear, self.captured = cache(self.is_dear), cache(self.captured)  # type: ignore[method-assign]
+
+
 def replay(policy: Policy, profile: Profile, table: Table) -> tuple[Outcomes, np.ndarray]:
     """Also gives each row's seconds: those recorded for the work that the policy did."""
-    plan = Plan(policy, _Unwarned(profile.heads, costs=profile.costs, reference=profile.reference))
+    plan = _Remembering(policy, profile)
     supplier, names = RecordedSupplier(table.run), list(table.routes)
     route, cost, seconds = [], [], []
     for start in range(0, len(table), _BATCH):

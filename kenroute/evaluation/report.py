@@ -63,7 +63,7 @@ def _csv(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, dict):
             cells |= {name if part == "value" else f"{name}_{part}": item for part, item in value.items()}

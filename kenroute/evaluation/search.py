@@ -15,6 +15,8 @@ _CELLS = 1_000_000  # settings x rows at a time, which bounds the memory
 # chance of being right steadies the choice, and so does a small handicap for each dial.
 GRADE_SHARE = 0.5
 HANDICAP = 0.001
+_SCREENING_ROWS = 1200
+_FINALISTS = 4  # of each kind
 
 
 class Search:
@@ -60,6 +62,25 @@ class Search:
     def policy(self, candidate: int) -> Policy:
         owner = self._owner[candidate]
         return self._arrangements[owner].policy(int(candidate - self._first[owner]))
+
+
+def screened(table: Table, predictions: Predictions, arrangements: Sequence[Arrangement]) -> Sequence[Arrangement]:
+    """On a large run, only the candidates that are among the best of their kind on a sample of its rows.
+
+    Candidates are of a kind if they cost, abstain and escalate about as much, so every target keeps its contenders.
+    """
+    if len(table) < 2 * _SCREENING_ROWS or sum(map(len, arrangements)) < 2000:
+        return arrangements
+    sample = np.zeros(len(table), bool)
+    sample[np.argsort(table.groups, kind="stable")[:_SCREENING_ROWS]] = True
+    search = Search(table.take(sample), {key: values[sample] for key, values in predictions.items()}, arrangements)
+    traits = np.ceil([search.cost / table.dearest * 30, (1 - search.answered) * 12, search.escalated * 12]).T
+    kind = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
+    order = np.lexsort((-search.merit, kind))
+    kept = search.dials == 0
+    kept[order[np.arange(len(order)) - np.searchsorted(kind[order], kind[order]) < _FINALISTS]] = True
+    parts = zip(arrangements, np.split(kept, np.cumsum([len(one) for one in arrangements])[:-1]), strict=True)
+    return [Arrangement(one.plan, {s: v[keep] for s, v in one.settings.items()}) for one, keep in parts if keep.any()]
 
 
 def _amounts(table: Table, predictions: Predictions, route: str) -> np.ndarray:

@@ -86,7 +86,7 @@ def sweep(
             "unit": table.policy.cost_unit,
             "held_out": "test run" if test else "cross-fitted",
             "fitted_rows": len(table),
-            "candidates": len(picker.search),
+            "candidates": picker.candidates,
             "small": table.small,
             "large": table.large,
             "actions": {route.name: table.policy.action(route) for route in table.policy.routes},

@@ -74,7 +74,7 @@ class Table:
         signals = {
             key: SignalColumns(s.present[mask], s.values[mask], s.shape, cut(s.work)) for key, s in self.signals.items()
         }
-        rows = [self.rows[i] for i in np.flatnonzero(mask)]
+        rows = [self.rows[i] for i in np.flatnonzero(mask).tolist()]
         return replace(self, rows=rows, groups=self.groups[mask], routes=routes, signals=signals)
 
     @property

@@ -74,7 +74,7 @@ class Target:
         if not met:
             measure, unit = search.table.run.grading.measure, search.table.policy.cost_unit
             raise Unmet(
-                f"none of {len(search):,} candidates meets the target on the fitting rows. The nearest has {measure} "
+                f"no candidate meets the target on the fitting rows. The nearest has {measure} "
                 f"{search.accuracy[best]:.3f} at {search.cost[best]:.3g} {unit} a query, escalates "
                 f"{search.escalated[best]:.1%} and abstains on {1 - search.answered[best]:.1%}; loosen the target"
             )

@@ -14,7 +14,7 @@ from kenroute.evaluation.family import arrange, arrangements
 from kenroute.evaluation.picking import Picker
 from kenroute.evaluation.replay import replay
 from kenroute.evaluation.run import Finding, Grading, Run
-from kenroute.evaluation.search import Search
+from kenroute.evaluation.search import Search, screened
 from kenroute.evaluation.table import tabulate
 from kenroute.evaluation.targets import Target
 from kenroute.policies.loading import load_policy
@@ -94,6 +94,17 @@ def test_targets_are_met_on_new_rows(runs, picker, bounds):
         assert served.cost.mean() < 0.7 * picker.table.routes["strong"].mean_cost
     if list(bounds) == ["max_abstain"]:
         assert served.correct[served.route >= 0].mean() > 0.63
+
+
+def test_screening_keeps_a_contender_for_every_target(picker, monkeypatch):
+    monkeypatch.setattr("kenroute.evaluation.search._SCREENING_ROWS", 300)
+    table, predictions = picker.table, picker.fit.left_out
+    found = screened(table, predictions, arrangements(table, picker.profile, predictions, keep_routes=False))
+    few = Search(table, predictions, found)
+    assert len(few) < len(picker.search) / 4
+    for target in (Target(max_cost=0.03), Target(escalate_share=0), Target(max_cost=0.07, max_abstain=0)):
+        (best, met), (best_of_all, _) = target.pick(few), target.pick(picker.search)
+        assert met and few.merit[best] > picker.search.merit[best_of_all] - 0.015
 
 
 def test_a_route_that_does_not_pay_is_dropped(picker):
