@@ -120,7 +120,9 @@ def _query_tokens(layout: Layout) -> Probe:
 def _query_state(layout: Layout) -> Probe:
     start, stop = layout.question
     tap = Tap(Span(start, stop, (layout.probe_layer,)), lambda states, _: states[:, 0].float().sum(0))
-    return Probe(layout.home, tap, lambda parts, _: QueryState((sum(parts) / (stop - start)).cpu().numpy()))
+    return Probe(
+        layout.home, tap, lambda parts, _: QueryState((torch.stack(parts).sum(0) / (stop - start)).cpu().numpy())
+    )
 
 
 PROBES: Mapping[type[Evidence], Callable[[Layout], Probe]] = {

@@ -8,6 +8,7 @@ from kenroute.measures.capture import capture_for
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation
+from kenroute.models.scheduler import Job
 from kenroute.records import Usage
 from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, ProxyReading
 
@@ -18,7 +19,7 @@ def reread(
     """What `model` would have captured had it given the route's answer."""
     local, capture = bench.local(model), capture_for(bench.policy, kinds)
     engine, own = local.engine, bench.policy.route(route).model == model
-    jobs = []
+    jobs: list[Job[Generation] | KenrouteError] = []
     for case in cases:
         try:
             prompt, answer = case.attempts[route].prompt, case.attempts[route].generation

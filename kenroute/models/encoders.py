@@ -58,7 +58,7 @@ class Encoder:
         self.tokenizer.encode_special_tokens = True  # "[SEP]" in anyone's text stays text
         self.mask: int = words.mask_token_id
         self.special: list[int] = words.all_special_ids
-        self._control = set(self.special) - {words.unk_token_id}
+        self._control = {i: words.convert_ids_to_tokens(i) for i in self.special if i != words.unk_token_id}
         self.pad: int = words.pad_token_id or 0
         self.window: int = min(words.model_max_length, getattr(model.config, "max_position_embeddings", 512))
         # Looking a token up is no arithmetic, and the table is most of a small encoder.
@@ -68,7 +68,7 @@ class Encoder:
         ids = []
         for token in self.tokenizer.encode(text, add_special_tokens=False).ids:
             # A SentencePiece vocabulary lists its control tokens as ordinary pieces too.
-            piece = self.tokenizer.id_to_token(token) if token in self._control else ""
+            piece = self._control.get(token, "")
             ids += self.encode(piece[0]) + self.encode(piece[1:]) if len(piece) > 1 else [token]
         return ids
 

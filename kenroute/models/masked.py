@@ -41,7 +41,7 @@ class MaskedModel(Encoder):
     def text(self, filling: Filling) -> str:
         ids = [self.mask if token is None else token for token in filling]
         text = unmarked(self.tokenizer.decode(ids, skip_special_tokens=False))
-        return text.replace(self.tokenizer.id_to_token(self.mask), MASK).strip()
+        return text.replace(self._control[self.mask], MASK).strip()
 
     def fill(self, requests: Sequence[Fill]) -> list[np.ndarray]:
         found: dict[int, np.ndarray] = {}

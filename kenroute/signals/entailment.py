@@ -39,7 +39,7 @@ EncoderName = Annotated[str, Field(min_length=1), AfterValidator(_hub_name_or_fo
 class EncoderSpec(Options):
     hf: EncoderName
     revision: str | None = None
-    device: str = Field("cpu", pattern=r"^(cpu|mps|cuda(:\d+)?)$")
+    device: str = Field(default="cpu", pattern=r"^(cpu|mps|cuda(:\d+)?)$")
 
     @property
     def pinned(self) -> str | None:

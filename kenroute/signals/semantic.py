@@ -15,14 +15,14 @@ from kenroute.signals.templates import AnswerTemplate, QueryAndAnswerTemplate
 class Steering(Options):
     """With `strength: 0` and the rates left alone, sampling is plain."""
 
-    strength: float | None = Field(None, ge=0)  # lambda at an answer's start. None: 1, or 0 on a remote tier
-    max_strength: float = Field(5.0, ge=0, le=100)
-    token_rate: float | None = Field(None, ge=0)  # None: 0.5, or 0 where `strength` is 0
-    target_similarity: float = Field(0.3, ge=0, le=1)
-    answer_rate: float = Field(0.0, ge=0)
-    target_variance: float = Field(0.01, ge=0)
-    candidates: int = Field(8, ge=2, le=256)
-    min_probability: float = Field(0.01, ge=0, le=1)  # of a candidate
+    strength: float | None = Field(default=None, ge=0)  # lambda at an answer's start. None: 1, or 0 on a remote tier
+    max_strength: float = Field(default=5.0, ge=0, le=100)
+    token_rate: float | None = Field(default=None, ge=0)  # None: 0.5, or 0 where `strength` is 0
+    target_similarity: float = Field(default=0.3, ge=0, le=1)
+    answer_rate: float = Field(default=0.0, ge=0)
+    target_variance: float = Field(default=0.01, ge=0)
+    candidates: int = Field(default=8, ge=2, le=256)
+    min_probability: float = Field(default=0.01, ge=0, le=1)  # of a candidate
     penalty: Literal["max", "mean", "median"] = "max"
 
 

@@ -1,6 +1,9 @@
 """Each method through a policy, against the same quantity from a plain pass of transformers."""
 
 import functools
+import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -318,3 +321,12 @@ def test_long_passages_and_answers_are_read_whole(write_policy, encoder, monkeyp
         )
         assert Router.from_yaml(policy).ask("Who?", documents=["dog " * 600 + "zeta"]).verified
     assert any(premise.endswith("zeta") and claim.endswith("omega") for premise, claim in seen)
+
+
+def test_the_detector_example_tells_plainly_different_sources_apart(tiny, tmp_path, capsys):
+    words = {"human": "What is the capital? ", "first": "1234 5678 ", "second": "zzz qqq "}
+    rows = [{"text": text * (3 + n), "label": label, "pair": n} for n in range(5) for label, text in words.items()]
+    (tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "bte_detector.py"))
+    example["main"](str(tmp_path / "texts.jsonl"), tiny())
+    assert "dynamics  detection AUROC 1.00, source accuracy 100%" in capsys.readouterr().out
