@@ -156,14 +156,14 @@ def entropy(masses):
 def test_the_weighted_estimate_converges_to_the_exact_entropy(draw, exact):
     # The earlier samples are held fixed: a set that came to hold every answer would steer nowhere.
     options, meanings, random = SamplingOptions(steering={"candidates": 2}), Meanings("?"), np.random.default_rng(0)
-    paths = [Path(options, meanings, ["a", "aaa"], 3.0, 0.5, random) for _ in range(2000)]
+    paths = [Path(options, meanings, ["a", "aaa"], 3.0, 0.5, random) for _ in range(3000)]
     texts = run(*(draw(path, None) for path in paths))
     clusters = [run(meanings.cluster(text))[0] for text in texts]
     w, controls = np.exp([path.log_weight for path in paths]), np.array([path.control for path in paths])
 
     assert sum(exact.values()) == approx(1)
-    assert w.mean() == approx(1, abs=0.08)
-    assert w @ controls / w.sum() == approx(0, abs=0.08)
+    for values, mean in ((w, 1), (w * controls, 0)):
+        assert values.mean() == approx(mean, abs=3 * values.std() / len(values) ** 0.5)
     for control_variate in (False, True):
         assert estimate(samples(w, clusters, controls), control_variate) == approx(entropy(exact), abs=0.06)
     commonest = np.array([letters(text) == {"a"} for text in texts])
