@@ -170,13 +170,14 @@ def failures(options):
         report = {"requests": options.requests, "clients": options.clients, "rounds": [], "resident_mib": []}
         with server(policy) as (client, process), watching_health(client, report):
             for _ in range(options.rounds):
-                start = time.perf_counter()
+                start, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
                 with ThreadPoolExecutor(options.clients) as pool:
                     counts = Counter(pool.map(lambda number: verdict(client, number), range(options.requests)))
                 report["rounds"].append(
                     {"seconds": round(time.perf_counter() - start, 1), **dict(counts.most_common())}
                 )
                 report["resident_mib"].append(round(process.memory_info().rss / 2**20, 1))
+            report["server_cpu_ms_a_request"] = round((sum(process.cpu_times()[:2]) - cpu) * 1000 / options.requests, 1)
     report["large_tier"] = {"calls": len(calls), "failed": sum(calls)}
     sound = all(set(one) - {"seconds"} <= GOOD for one in report["rounds"])
     return report, {"every reply is a whole answer, an abstention or a well-formed error; none hung": sound}

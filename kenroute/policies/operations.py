@@ -15,8 +15,8 @@ class Audit(Options):
 
 
 class Drift(Options):
-    window: int = Field(500, ge=20, le=100_000)  # queries between two comparisons
-    distance: float = Field(0.15, gt=0, le=1)  # Kolmogorov-Smirnov; 1 never warns
+    window: int = Field(default=500, ge=20, le=100_000)  # queries between two comparisons
+    distance: float = Field(default=0.15, gt=0, le=1)  # Kolmogorov-Smirnov; 1 never warns
 
 
 class Operations(Options):

@@ -22,6 +22,8 @@ from kenroute.queries import Call, Query
 from kenroute.records import Cost, Decision, Result
 from kenroute.router.pipeline import Pipeline
 
+_ALWAYS = Condition.model_validate({})
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -57,9 +59,7 @@ class Shadow:
             policy = documents_first(policy)
             fitted = self._pipeline.under(policy).profile
         # The served answer is reused, so as not to pay twice. It kept no signals, so its own `verify` is left out.
-        routes = tuple(
-            r.model_copy(update={"verify": Condition()}) if r.name == served.route else r for r in policy.routes
-        )
+        routes = tuple(r.model_copy(update={"verify": _ALWAYS}) if r.name == served.route else r for r in policy.routes)
         plan = Plan(policy.changed(routes=routes), fitted)
         supplier = _Reusing(self._pipeline, plan, served)
         case = Case(query, replace(call, deadline=started + (policy.limits.deadline_seconds or math.inf)))
@@ -83,7 +83,8 @@ class Shadow:
         )
         reused = supplier.work if would.route == served.route else {}
         spent = sum(cost for unit, cost in walk.work.items() if unit not in reused)
-        return Comparison(would, would.route, None if reused else _agreement(policy, would, served), spent)
+        cheap = would.route not in (self._route, served.route)
+        return Comparison(would, would.route, _agreement(policy, would, served) if cheap else None, spent)
 
 
 class _Reusing(LiveSupplier):
@@ -125,7 +126,7 @@ class Auditor:
 
 def alone(policy: Policy, name: str) -> Policy:
     """The policy cut down to one route without conditions, after its twin that reads documents, if it has one."""
-    bare = {f"{name}+docs": {"verify": Condition()}, name: {"verify": Condition(), "when": Condition()}}
+    bare = {f"{name}+docs": {"verify": _ALWAYS}, name: {"verify": _ALWAYS, "when": _ALWAYS}}
     routes = tuple(route.model_copy(update=bare[route.name]) for route in policy.routes if route.name in bare)
     gate = policy.gate.model_copy(update={"model": policy.gate_model, "profile": None})
     return policy.changed(routes=routes, gate=gate, certificate=None)

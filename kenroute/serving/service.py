@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Literal
 
@@ -29,6 +29,8 @@ class Service:
         self._taken: dict[str, tuple[Call, Callable[[], object]]] = {}  # touched on the event loop only
         self._working: set[Future[Decision]] = set()
         self._lock = threading.Lock()
+        # Starting a thread waits until it runs. In a burst, those waits would stall the event loop and /health.
+        self._launcher = ThreadPoolExecutor(1, "kenroute-launcher")
 
     @property
     def queue_length(self) -> int:
@@ -65,16 +67,31 @@ class Service:
             del self._taken[call.id]
 
     def start(self, query: Query, call: Call, *, decide_only: bool) -> "Future[Decision]":
+        """Each request gets a thread, since a pool's size would cap the batch."""
+        future: Future[Decision] = Future()
+
         def work() -> Decision:
             (outcome,) = self.operator.run([query], [call], decide_only=decide_only)
             if isinstance(outcome, KenrouteError):
                 raise outcome
             return outcome
 
-        future = in_background(work)
+        def ended(done: "Future[Decision]") -> None:
+            if error := done.exception():
+                future.set_exception(error)
+            else:
+                future.set_result(done.result())
+
+        def launch() -> None:
+            try:
+                in_background(work).add_done_callback(ended)
+            except RuntimeError as error:
+                future.set_exception(KenrouteError(f"{error}; lower --max-queue", retryable=True))
+
         with self._lock:
             self._working.add(future)
         future.add_done_callback(self._forget)
+        self._launcher.submit(launch)
         return future
 
     def _forget(self, future: "Future[Decision]") -> None:
@@ -91,4 +108,5 @@ class Service:
         with self._lock:
             working = list(self._working)
         wait(working, _STOPPING_SECONDS)
+        self._launcher.shutdown()
         self.operator.close(patience)

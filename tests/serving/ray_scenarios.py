@@ -40,9 +40,6 @@ def replicas(folder, policy):
         assert client.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
         assert client.post(n=2).json()["error"]["param"] == "n"
 
-        import psutil
-
-        listening = [(c.laddr, psutil.Process(c.pid).name()) for c in psutil.net_connections() if c.status == "LISTEN"]
         answers, stop, working = [], threading.Event(), {}
         retrying = client.openai.with_options(max_retries=2)
 
@@ -51,13 +48,13 @@ def replicas(folder, policy):
                 reply = retrying.chat.completions.create(**ASK)
                 answers.append(reply.choices[0].message.content)
 
-        def seen(count):
+        def seen(count, metric="kenroute_actions_total"):
             """Each scrape reaches one replica, whose label ends in its process id."""
             for asker in askers:
                 if asker.done():
                     asker.result()
             for sample in client.samples():
-                if sample.name == "kenroute_actions_total":
+                if sample.name == metric:
                     working[int(sample.labels["replica"].rpartition("-")[2])] = time.monotonic()
             return len(working) >= count
 
@@ -68,12 +65,13 @@ def replicas(folder, policy):
                 os.kill(next(iter(working)), signal.SIGKILL)
                 at_kill = len(answers)
                 until(lambda: len(answers) > at_kill + 20 or any(asker.done() for asker in askers), 120)
-                until(lambda: seen(3), 300)  # its replacement
             finally:
                 stop.set()
         for asker in askers:
             asker.result()
         assert set(answers) == {expected}
+        print(f"{len(answers)} answers, {at_kill} of them before the kill", flush=True)
+        until(lambda: seen(3, "kenroute_policy_info"), 600)  # its replacement
 
         with ThreadPoolExecutor(1) as pool:
             last = pool.submit(client.chat, max_tokens=200)
@@ -81,8 +79,6 @@ def replicas(folder, policy):
             client.process.send_signal(signal.SIGTERM)
             assert last.result().choices[0].finish_reason in ("stop", "length")
         assert client.process.wait(120) == 0, client.log.read_text()
-        print(listening)
-        print(f"{len(answers)} answers, {at_kill} of them before the kill\n{client.log.read_text()}")
 
 
 def sharded(folder, policy):
@@ -122,4 +118,7 @@ def sharded(folder, policy):
 
 if __name__ == "__main__":
     confirm_isolation(sys.argv[1])
+    for number in (signal.SIGTERM, signal.SIGALRM):  # a namespace's first process ignores signals with no handler
+        signal.signal(number, lambda *_: os._exit(1))
+    signal.alarm(900)
     {"replicas": replicas, "sharded": sharded}[sys.argv[2]](*map(Path, sys.argv[3:]))

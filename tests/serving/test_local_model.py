@@ -1,8 +1,14 @@
-"""The server over SmolLM2-135M-Instruct."""
+"""The server over real local models: SmolLM2-135M-Instruct and the embedder."""
+
+import json
 
 from langchain_openai import ChatOpenAI
 
+from kenroute.cli.serve import _indexed
+from kenroute.router.pipeline import Pipeline
 from tests.serving.harness import serving, until
+from tests.support import tiers
+from tests.support.upstream import Upstream
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -31,3 +37,20 @@ def test_end_to_end(write_policy):
 
         refused = client.post(response_format={"type": "json_object"})
         assert (refused.status_code, refused.json()["error"]["code"]) == (400, "unsupported_request")
+
+
+def test_documents_reach_both_sides_of_shadow_mode(tmp_path):
+    (tmp_path / "notes.txt").write_text("Paris is the capital of France.")
+    with Upstream("Paris") as small, Upstream("It is Paris.") as large:
+        operations = {"log": "log.jsonl", "shadow": "large"}
+        policy = tiers.write_policy(tmp_path, {"small": small.url, "large": large.url}, operations=operations)
+        indexed = Pipeline.open(policy, docs=_indexed(policy, [tmp_path / "notes.txt"]))
+        given = {"documents": [{"text": "The capital of France is Paris.", "source": "atlas"}]}
+        for served, extra, source in ((indexed, {}, "notes.txt"), (policy, given, "atlas")):
+            with serving(served) as client:
+                result = client.chat(messages=FRANCE, extra_body=extra).kenroute
+                until(lambda client=client: client.metric("kenroute_comparisons_total", result="agree"))
+            assert result["route"] == "large+docs" and result["sources"][0]["source"].endswith(source)
+    lines = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    assert [line["shadow"]["route"] for line in lines] == ["small+docs"] * 2 and (small.count, large.count) == (2, 2)
+    assert all("Paris" in request.question for request in small.requests + large.requests)

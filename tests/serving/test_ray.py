@@ -29,6 +29,7 @@ def isolated(scenario, *arguments):
     env = {k: v for k, v in os.environ.items() if not k.startswith(dropped) and not k.lower().endswith("_proxy")}
     with tempfile.TemporaryDirectory() as scratch:  # short, since Ray's socket paths must be
         env |= {"RAY_TMPDIR": scratch, "HOME": scratch, "HF_HUB_OFFLINE": "1", "KENROUTE_RAY_CPUS": "0.5"}
+        env["RAY_worker_niceness"] = "0"  # at Ray's 15, a busy machine starves the replicas
         words = [*prefix, sys.executable, "-m", "tests.serving.ray_scenarios", os.readlink("/proc/self/ns/net")]
         done = subprocess.run(
             [*words, scenario, *map(str, arguments)], cwd=ROOT, env=env, capture_output=True, text=True, timeout=900
