@@ -23,6 +23,11 @@ def complete_rows(table: Table, notes: list[str]) -> Table:
         notes.append(f"{folder.name} has no graded answer from {', '.join(ignored)}, so no policy here uses it")
     if any(logged["estimated"] for row in table.rows for logged in row.outcomes.values()):
         notes.append(f"logged outcomes in {folder.name} give no cost or tokens, so their cost is an upper estimate")
+    if any(row.documents for row in table.rows):
+        notes.append(
+            f"rows of {folder.name} bring documents, and serving tries such a query's retrieving routes first; "
+            "the figures hold for a policy that starts with them and tests retrieval_score"
+        )
     if (questions := len(np.unique(table.groups[complete]))) < MIN_QUESTIONS:
         raise InputError(
             f"{folder} has {questions} distinct questions with every route graded, and a sweep takes "

@@ -11,7 +11,7 @@ from kenroute.evaluation.trees import fit_trees
 from kenroute.signals.internal_confidence import centre_weights
 from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, sigmoid, squash
 from kenroute.signals.registry import measured
-from kenroute.signals.signal import AT_LEAST_ZERO, AT_MOST_ZERO, Key
+from kenroute.signals.signal import Key
 
 WIDE = 32  # features; a block past this size is summed up by probes
 MAP = Key("p_yes_map")
@@ -93,7 +93,7 @@ class Fitter:
     def scaled(self, key: Key) -> Scaled:
         if key not in self._scaled:
             column = self._table.signals[key]
-            squashed = measured(key.name).bounds in (AT_LEAST_ZERO, AT_MOST_ZERO)
+            squashed = bool(np.isinf(measured(key.name).bounds).sum() == 1)  # bounded on one side, long on the other
             x, present = column.values[self._rows], column.present[self._rows]
             x = squash(x) if squashed else x
             mean, scale = x[present].mean(0).astype(np.float32), x[present].std(0).astype(np.float32)
@@ -121,15 +121,13 @@ class Fitter:
         return self._columns[key, route]
 
     def _targets(self, key: Key, route: str) -> list[np.ndarray]:
-        """The grade, and steadier stand-ins for it: a probe learns more from them than from a few hundred 0s and 1s."""
-        table, rows = self._table, self._rows
-        targets = [table.routes[route].correct[rows].astype(float)]
-        if measured(key.name).stage == "when":
-            others = [r.correct[rows] for name, r in table.routes.items() if name != route and r.graded[rows].all()]
-            targets += [np.mean([targets[0], *others], axis=0)] if others else []
-            sureness = table.signals.get(Key("mean_logprob", route))
-            if sureness is not None and sureness.present[rows].mean() > 0.5:
-                targets.append(self.scaled(Key("mean_logprob", route)).z[:, 0])
+        """The grade, and what goes with it: a probe learns more from them all than from a few hundred 0s and 1s."""
+        table, rows, sureness = self._table, self._rows, Key("mean_logprob", route)
+        grades = [columns.correct[rows] for columns in table.routes.values() if columns.graded[rows].all()]
+        targets = [grade.astype(float) for grade in grades]
+        before_answer = measured(key.name).stage == "when"
+        if before_answer and sureness in table.signals and table.signals[sureness].present[rows].mean() > 0.5:
+            targets.append(self.scaled(sureness).z[:, 0])
         return targets
 
     def _centre(self, route: str) -> tuple[np.ndarray, np.ndarray]:

@@ -14,8 +14,8 @@ from kenroute.signals.profile import sigmoid
 
 _EXACT = 1280  # past this many rows and columns, a probe keeps only the leading components
 _COMPONENTS = 384
-_RIDGES = np.array([0.3, 1, 3, 10, 30, 100])  # times the block's width
-_PRIOR_PENALTY, _PRIOR_STRENGTH = 40.0, 2.0  # each block's penalty is drawn towards this, as if by two features
+_RIDGES = np.array([1, 3, 10, 30, 100.0])  # times the block's width
+_PRIOR_PENALTY, _PRIOR_STRENGTH = 25.0, 1.0  # each block's penalty is drawn towards this, as if by one feature
 _MAX_LEVERAGE = 0.95
 
 

@@ -14,7 +14,7 @@ _CELLS = 1_000_000  # settings x rows at a time, which bounds the memory
 # Among thousands of candidates, the best by grades alone is partly the luckiest. Mixing in each answer's predicted
 # chance of being right steadies the choice, and so does a small handicap for each dial.
 GRADE_SHARE = 0.5
-HANDICAP = 0.001
+HANDICAP = 0.002
 _SCREENING_ROWS = 1200
 _FINALISTS = 4  # of each kind
 

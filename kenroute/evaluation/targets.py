@@ -56,7 +56,7 @@ class Target:
             return -cost - 4 * HANDICAP * search.dials
         if list(self.given()) == ["max_abstain"]:
             return search.expected / np.maximum(search.answered, 1e-9) - HANDICAP * (search.dials + cost)
-        return search.merit - 5 * HANDICAP * cost
+        return search.merit - 2 * HANDICAP * cost
 
     def pick(self, search: Search) -> tuple[int, bool]:
         """The best candidate and True, or else the nearest and False."""

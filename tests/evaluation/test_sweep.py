@@ -22,6 +22,7 @@ from kenroute.policies.schema import Route
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 from tests.support.commands import kenroute
+from tests.support.upstream import dead_url
 
 TWO_ROUTES = POLICY | {"routes": [POLICY["routes"][0], POLICY["routes"][2]]}
 
@@ -246,3 +247,22 @@ def test_the_written_policy_serves_what_the_sweep_predicted(tiny, tmp_path, writ
     assert [result.route for result in results] == [row["route"] for row in rows]
     assert [result.cost.total for result in results] == pytest.approx([row["cost"] for row in rows], rel=1e-6)
     assert not any("profile" in warning for result in results for warning in result.warnings)
+
+
+def test_a_third_model_chooses_between_two_logged_ones(tiny, tmp_path, write_policy, no_plots):
+    def tier(name, price):
+        return {"url": dead_url(), "name": name, "price": {"input_per_million": price, "output_per_million": price}}
+
+    models = {"gate": {"hf": tiny()}, "weak": tier("w", 1), "strong": tier("s", 20)}
+    routes = [{"name": name, "model": name} for name in ("weak", "strong")]
+    policy = write_policy(cost_unit="usd", models=models, routes=routes, gate={"model": "gate"})
+    rows = [
+        {"question": f"What is {n} {'more ' * (n % 4)}?", "outcomes": {"weak": n % 4 < 2, "strong": True}}
+        for n in range(60)
+    ]
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert record(tmp_path / "q.jsonl", out=tmp_path / "r", policy=policy)["spent"] == 0
+    found = sweep(tmp_path / "r", out=tmp_path / "out", escalate_share=0.55)
+    assert (found["two_routes"][0]["by"], found["small"], found["large"]) == ("predicted gain", "weak", "strong")
+    assert found["two_routes"][0]["apgr"]["low"] > 0.6
+    assert found["picks"]["target"]["accuracy"]["value"] > 0.9 and "upper estimate" in found["notes"][0]
