@@ -52,7 +52,8 @@ def test_noise_stays_chance_even_with_repeats_and_wide_states(tmp_path):
     table = tabulate(Run.open(run))
     assert (table.folds().reshape(3, -1) == table.folds()[:150]).all()
     areas = [s["auroc"]["value"] for s in calibrate(run, out=tmp_path / "p")["signals"] if s["kind"] != "raw"]
-    assert max(areas) < 0.63 and np.mean(areas) < 0.54
+    # One AUROC on 150 questions has a standard error near 0.05; a repeat across folds would give nearly 1.
+    assert max(areas) < 0.7 and np.mean(areas) < 0.56
     for key, values in fit_profile(table).left_out.items():
         assert np.corrcoef(values, table.routes[key.scope or "direct"].correct)[0, 1] < 0.25
 
