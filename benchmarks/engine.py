@@ -131,18 +131,16 @@ def glu(name: str, questions: Sequence[str], rounds: int) -> None:
 
 
 def batch(name: str, questions: Sequence[str], rounds: int) -> None:
-    """Each round times the whole batch, and its own share of the loop."""
+    """Each round times the whole batch, and eight other questions of the loop, which take minutes all told."""
     plain, router, clock = Plain(name), router_for({"hf": name}, "shared", GATE, GLU), Clock()
-    ungated, questions, equal = router_for({"hf": name}, "shared"), questions[:64], 0
+    questions, equal = questions[:64], 0
     for number in range(rounds):
         results = clock.time("gate and GLU", router.ask_many, questions, max_tokens=32, per=64)
-        clock.time("neither", ungated.ask_many, questions, max_tokens=32, per=64)
-        share = questions[number::rounds]
+        share = questions[number::8]
         texts = clock.time("generate", lambda some: [plain.generate(q, 32) for q in some], share, per=len(share))
-        equal += sum(text == result.answer for text, result in zip(texts, results[number::rounds], strict=True))
+        equal += sum(text == result.answer for text, result in zip(texts, results[number::8], strict=True))
     clock.ratio("ask_many on 64 with the gate and GLU, speed-up", "generate", "gate and GLU")
-    clock.ratio("ask_many on 64 with neither, speed-up", "generate", "neither")
-    print(f"same text on {equal} of 64; mean length {statistics.mean(r.usage.output_tokens for r in results):.1f}")
+    print(f"same text on {equal} of {8 * rounds}; mean length {statistics.mean(r.usage.output_tokens for r in results):.1f}")
 
 
 if __name__ == "__main__":

@@ -64,9 +64,10 @@ def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerpr
         parts |= {f"gate {name}": value for name, value in _model(policy, policy.gate_model, identify).items()}
     if signal.needs.source == "retrieval":
         parts |= _retriever(policy, key.scope or "")
-    if signal.needs.source == "gate":
+    if signal.needs.source in ("gate", "extra"):
         # A probe's prompt stands under one signal's name, and shapes every signal that reads the same evidence.
         kin = [other for other in REGISTRY.values() if isinstance(other, Signal) and other.needs is signal.needs]
+    if signal.needs.source == "gate":
         parts["layout"] = policy.gate.layout
         if policy.gate.layout == "shared":
             spec = policy.generation
