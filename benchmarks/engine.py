@@ -11,12 +11,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kenroute import Router
 from kenroute.evaluation.datasets import read_rows
+from kenroute.measures.capture import capture_for
+from kenroute.models.engine import Trace
+from kenroute.signals.evidence import AnswerGeometry
+from kenroute.signals.glu import GluOptions
+from kenroute.signals.glu import glu as glu_of
 from kenroute.signals.internal_confidence import AssessmentPrompt, centre_weights
 
 SYSTEM = "Answer the question, then explain your answer in detail."  # so that answers reach the token limit
@@ -128,6 +134,25 @@ def glu(name: str, questions: Sequence[str], rounds: int) -> None:
         for kind, router in routers:
             clock.time(kind, router.ask, question, max_tokens=32)
     clock.ratio("32 tokens, time with GLU against without", "GLU", "none")
+    share = glu_seconds(routers[0][1], 32) / statistics.median(clock.seconds["GLU"])
+    print(f"GLU's own work, timed alone: {share:.2%}")
+
+
+def glu_seconds(router: Router, steps: int) -> float:
+    """Whole calls vary by more than GLU costs, so its own work is also timed apart, at real sizes."""
+    pipeline, clock = router._operator.pipeline, Clock()
+    engine, capture = pipeline.bench.local().engine, capture_for(pipeline.policy, [AnswerGeometry])
+    config = engine.chat.config
+    logits, layers = torch.randn(config.vocab_size), torch.randn(engine.lens.depth + 2, 1, 1, config.hidden_size)
+
+    def work() -> float:
+        tops = np.array([logits.topk(capture.top_k).values.numpy() for _ in range(steps)])
+        states = torch.cat([torch.stack(list(layers), dim=2)[0] for _ in range(steps)])
+        return glu_of(capture.readers[AnswerGeometry](Trace(engine.lens, (), np.empty(0), tops, states)), GluOptions())
+
+    for _ in range(9):
+        clock.time("GLU", work)
+    return statistics.median(clock.seconds["GLU"])
 
 
 def batch(name: str, questions: Sequence[str], rounds: int) -> None:
@@ -140,7 +165,9 @@ def batch(name: str, questions: Sequence[str], rounds: int) -> None:
         texts = clock.time("generate", lambda some: [plain.generate(q, 32) for q in some], share, per=len(share))
         equal += sum(text == result.answer for text, result in zip(texts, results[number::8], strict=True))
     clock.ratio("ask_many on 64 with the gate and GLU, speed-up", "generate", "gate and GLU")
-    print(f"same text on {equal} of {8 * rounds}; mean length {statistics.mean(r.usage.output_tokens for r in results):.1f}")
+    print(
+        f"same text on {equal} of {8 * rounds}; mean length {statistics.mean(r.usage.output_tokens for r in results):.1f}"
+    )
 
 
 if __name__ == "__main__":

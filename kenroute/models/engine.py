@@ -84,7 +84,8 @@ class Engine:
 
     def run(self, jobs: Sequence[Job[T] | KenrouteError]) -> list[T | KenrouteError]:
         """Run jobs to their ends, in batches shared with every other caller. An error keeps its place."""
-        outcomes = iter(self._scheduler.run([job for job in jobs if isinstance(job, Job)]))
+        sound: list[Job[T]] = [job for job in jobs if isinstance(job, Job)]
+        outcomes = iter(self._scheduler.run(sound))
         return [next(outcomes) if isinstance(job, Job) else job for job in jobs]
 
     def prefix(self, fixed: tuple[Message, ...]) -> Prefix | None:

@@ -41,7 +41,7 @@ class Lens:
         raw: list[Tensor] = []
         with self.norm.register_forward_pre_hook(lambda _, inputs: raw.append(inputs[0])):
             output = model(probe, output_hidden_states=True, use_cache=False)
-        states = output.hidden_states or ()
+        states: Sequence[Tensor] = output.hidden_states or ()
         shape = (*probe.shape, self._plain_head.weight.shape[1])
         if not raw or len(states) != self.depth + 1 or any(state.shape != shape for state in states):
             raise ModelError(refusal)

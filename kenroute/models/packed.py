@@ -29,7 +29,8 @@ def obstacle(model: Any) -> str | None:
     config = model.config.get_text_config(decoder=True)
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     rope = str(getattr(config, "rope_parameters", ""))
-    if kinds or not model._supports_attention_backend or getattr(config, "num_kv_shared_layers", 0):
+    shares_keys = getattr(config, "num_kv_shared_layers", 0)
+    if kinds or not model._supports_attention_backend or shares_keys:
         return "not all of its layers are standard attention"
     if "longrope" in rope or "dynamic" in rope:
         return "its position encoding depends on the longest row of a batch"

@@ -91,7 +91,8 @@ class Scheduler:
 
     def _choose(self) -> list[Job[Any]]:
         """The oldest job, every decoding row, and then the shortest prompts while the token budget lasts."""
-        batch, tokens = [], 0
+        batch: list[Job[Any]] = []
+        tokens = 0
         for job in self._active[:1] + sorted(self._active[1:], key=lambda job: job.tokens):
             if job.tokens == 1 or tokens < STEP_TOKENS or len(batch) == 1:
                 batch.append(job)

@@ -48,7 +48,7 @@ class Bound(Options):
 class Condition(Options):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Bound] = Field(init=False)
-    any: tuple["Condition", ...] | None = Field(None, min_length=1)
+    any: tuple["Condition", ...] | None = Field(default=None, min_length=1)
 
     @property
     def bounds(self) -> dict[str, Bound]:

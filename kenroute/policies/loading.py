@@ -19,6 +19,7 @@ from kenroute.signals.registry import REGISTRY
 from kenroute.storage import write_text
 
 MAX_BYTES = 256_000
+_SPECS: dict[str | int, type[BaseModel]] = {"<local>": LocalSpec, "<remote>": RemoteSpec}  # by the schema's tags
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the ready policies inside the package; a checkout keeps them beside it.
 _CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -155,7 +156,7 @@ def _keys_at(model: type[BaseModel], place: Place) -> set[str]:
     """The keys that the block at `place` accepts."""
     for part in place:
         if str(part).startswith("<"):
-            kinds = {"<local>": [LocalSpec], "<remote>": [RemoteSpec]}.get(str(part), [LocalSpec, RemoteSpec])
+            kinds = [_SPECS[part]] if part in _SPECS else list(_SPECS.values())
             if part is place[-1]:
                 return {name for kind in kinds for name in kind.model_fields}
             model = kinds[0]

@@ -43,14 +43,14 @@ AnySpec = Annotated[
 
 class RetrieverSpec(Options):
     index: PolicyPath | None = None  # None: the documents come at run time
-    top_k: int = Field(3, ge=1, le=1000)
+    top_k: int = Field(default=3, ge=1, le=1000)
 
 
 class Gate(Options):
     model: str | None = None  # the first route's, if left out
     layout: Literal["paper", "shared"] = "paper"
     profile: PolicyPath | None = None
-    cost_weight: float = Field(0.0, ge=0)
+    cost_weight: float = Field(default=0.0, ge=0)
 
 
 class AnswerExample(Example):
@@ -61,8 +61,8 @@ class GenerationSpec(Options):
     system: str | None = None
     examples: tuple[AnswerExample, ...] = ()
     with_passages: Annotated[QueryTemplate, AfterValidator(_has_passages)] = "{passages}\n\nQuestion: {query}"
-    max_tokens: int = Field(256, ge=1, le=1_000_000)
-    temperature: float = Field(0.0, ge=0, le=100)
+    max_tokens: int = Field(default=256, ge=1, le=1_000_000)
+    temperature: float = Field(default=0.0, ge=0, le=100)
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
     ] = ()
@@ -78,13 +78,13 @@ class Route(Options):
 
 
 class Abstain(Options):
-    message: str = Field("I don't know.", min_length=1)
+    message: str = Field(default="I don't know.", min_length=1)
 
 
 class Limits(Options):
-    deadline_seconds: float | None = Field(None, gt=0)
-    max_cost_per_request: float | None = Field(None, ge=0)
-    max_cost_per_period: float | None = Field(None, ge=0)
+    deadline_seconds: float | None = Field(default=None, gt=0)
+    max_cost_per_request: float | None = Field(default=None, ge=0)
+    max_cost_per_period: float | None = Field(default=None, ge=0)
     period: Literal["hour", "day", "month"] = "day"
     ledger: PolicyPath | None = None
 

@@ -28,9 +28,9 @@ class InternalConfidenceOptions(Options):
     prompt: AssessmentPrompt = AssessmentPrompt()
     examples: tuple[Example, ...] = ()
     words: tuple[str, str] = ("Yes", "No")
-    positions: int = Field(6, ge=1, le=64)
+    positions: int = Field(default=6, ge=1, le=64)
     centre: Centre = Centre()
-    locality: float = Field(1.0, ge=0)
+    locality: float = Field(default=1.0, ge=0)
     lens: Literal["raw", "normed"] = "raw"
 
 

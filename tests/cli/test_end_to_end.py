@@ -1,14 +1,14 @@
 """SmolLM2-135M-Instruct through the command line, against values from the two papers' authors' own code."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.support.commands import kenroute
 
 MODEL = {"hf": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-# query, internal_confidence, p_yes, p_yes_mean (tigerchen52/query_level_uncertainty); glu, mean_logprob, steps (qcri/GLU)
+# The query; internal_confidence, p_yes, p_yes_mean (tigerchen52/query_level_uncertainty);
+# glu, mean_logprob, steps (qcri/GLU)
 REFERENCE = [
     ("What is the capital of France?", 0.6705, 0.586609, 0.635844, -0.013523, -0.049553, 8),
     ("Who wrote the novel Dracula?", 0.660115, 0.7121, 0.638793, -0.181555, -0.337567, 22),

@@ -77,7 +77,7 @@ def test_missing_weights_and_unknown_layers_are_refused(embedder_folder, bert, t
         load_embedder(str(dense))
     weights = load_file(embedder_folder / "model.safetensors")
     save_file({k: v for k, v in weights.items() if "query" not in k}, embedder_folder / "model.safetensors")
-    with pytest.raises(ModelError, match="lacks weights"):
+    with pytest.raises(ModelError, match="lacks 2 weights"):
         load_embedder(str(embedder_folder)).load()
 
 
