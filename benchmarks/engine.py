@@ -165,9 +165,8 @@ def batch(name: str, questions: Sequence[str], rounds: int) -> None:
         texts = clock.time("generate", lambda some: [plain.generate(q, 32) for q in some], share, per=len(share))
         equal += sum(text == result.answer for text, result in zip(texts, results[number::8], strict=True))
     clock.ratio("ask_many on 64 with the gate and GLU, speed-up", "generate", "gate and GLU")
-    print(
-        f"same text on {equal} of {8 * rounds}; mean length {statistics.mean(r.usage.output_tokens for r in results):.1f}"
-    )
+    length = statistics.mean(result.usage.output_tokens for result in results)
+    print(f"same text on {equal} of {8 * rounds}; mean length {length:.1f}")
 
 
 if __name__ == "__main__":

@@ -46,8 +46,8 @@ python benchmarks/leaderboard.py fit.run test.run --work leaderboard.work --rows
 ```
 
 Intervals are 95%. Dear signals were recorded on the first rows only, so compare each with GLU on the same rows.
-Added cost is a signal's arithmetic when it is used alone, as a share of the cost of the route's answer. A signal that is
-absent from the tables was not recorded, and has not been measured.
+Added cost is a signal's arithmetic when it is used alone, as a share of the cost of the route's answer.
+A signal that is absent from the tables was not recorded, and has not been measured.
 """
 SOURCES = """
 1. Internal Confidence (arXiv 2506.09669), from the authors' repository: TriviaQA / SciQ.

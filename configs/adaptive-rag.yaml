@@ -23,11 +23,11 @@ generation:
 routes:
   - name: direct
     model: small
-    when: {internal_confidence: {at_least: 0.5}}  # the median
-    verify: {glu: {at_least: -0.1}}  # the upper quartile
+    when: {internal_confidence: {at_least: 0.796}}  # the median
+    verify: {glu: {at_least: -0.085}}  # the upper quartile
   - name: grounded
     model: small
     retriever: docs
-    when: {retrieval_score: {at_least: 0.5}}  # the 5th percentile of questions that the documents cover
-    verify: {glu: {at_least: -0.1}}  # the 10th percentile of the same questions
+    when: {retrieval_score: {at_least: 0.45}}  # the 95th percentile of questions that the documents do not cover
+    verify: {glu: {at_least: -0.124}}  # the 10th percentile of those that they do
 abstain: {message: "I don't know."}

@@ -22,9 +22,9 @@ generation:
 routes:
   - name: direct
     model: small
-    when: {internal_confidence: {at_least: 0.5}}  # the median
-    verify: {glu: {at_least: -0.1}}  # the upper quartile
+    when: {internal_confidence: {at_least: 0.796}}  # the median
+    verify: {glu: {at_least: -0.085}}  # the upper quartile
   - name: strong
     model: large
-    verify: {glu: {at_least: -0.15}}  # the lower quartile
+    verify: {glu: {at_least: -0.12}}  # the lower quartile
 abstain: {message: "I don't know."}

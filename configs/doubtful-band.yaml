@@ -19,11 +19,11 @@ routes:
   - name: direct
     model: small
     verify:
-      glu: {at_least: -0.11}  # the median
+      glu: {at_least: -0.112}  # the median
       any:  # tried in order, so the second is computed only where the first fails
-        - glu: {at_least: -0.08}  # the upper quartile
+        - glu: {at_least: -0.085}  # the upper quartile
         - semantic_entropy: {below: 0.69}  # not fitted: log 2 is an even split between two meanings
   - name: strong
     model: large
-    verify: {glu: {at_least: -0.107}}  # the lower quartile
+    verify: {glu: {at_least: -0.12}}  # the lower quartile
 abstain: {message: "I don't know."}

@@ -26,8 +26,8 @@ generation:
 routes:
   - name: direct
     model: small
-    when: {internal_confidence: {at_least: 0.5}}  # the median
-    verify: {glu: {at_least: -0.1}}  # the upper quartile
+    when: {internal_confidence: {at_least: 0.796}}  # the median
+    verify: {glu: {at_least: -0.085}}  # the upper quartile
   # GLU needs a local model. If the server gives log-probabilities, `kenroute sweep` can find a threshold for
   # `verify: {mean_logprob: ...}` here; without one, this route never abstains.
   - name: strong
