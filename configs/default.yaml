@@ -8,7 +8,7 @@ models:
 retrievers:
   # The documents come from --docs PATH. To keep an index, run `kenroute index` and add `index: ./my.index`.
   docs: {top_k: 2}
-gate: {model: small, layout: shared}
+gate: {model: small, layout: shared, profile: ./default.profile}
 generation:
   # The thresholds below hold for this prompt and these models. After changing either, fit them again with
   # `kenroute record`, `calibrate` and `sweep`.
@@ -32,11 +32,13 @@ routes:
     model: large
     retriever: docs
     when: {retrieval_score: {at_least: 0.45}}  # the 95th percentile of questions that the documents do not cover
+  # `confidence` and `answer_confidence` are probabilities of being right, before and after answering. They
+  # were fitted on hard questions, so they run low. Raise the thresholds to abstain more and err less.
   - name: direct
     model: small
-    when: {internal_confidence: {at_least: 0.796}}  # the median
-    verify: {glu: {at_least: -0.085}}  # the upper quartile
+    when: {confidence: {at_least: 0.156}}  # the upper quartile
+    verify: {answer_confidence: {at_least: 0.325}}  # the 90th percentile
   - name: strong
     model: large
-    verify: {glu: {at_least: -0.12}}  # the lower quartile
+    verify: {answer_confidence: {at_least: 0.242}}  # the median
 abstain: {message: "I don't know."}

@@ -384,3 +384,12 @@ def test_a_finished_request_frees_its_cache_without_the_garbage_collector(make):
         assert len(engine_of(router)._held) == 0
     finally:
         gc.enable()
+
+
+def test_the_default_policy_takes_the_callers_large_model_and_says_that_it_is_unchecked():
+    from langchain_core.language_models import FakeListChatModel
+
+    from kenroute.router.pipeline import _default_with
+
+    policy, notices = _default_with({"large": FakeListChatModel(responses=["x"])})
+    assert not policy.route("strong").verify and policy.route("direct").verify and "not verified" in notices[0]
