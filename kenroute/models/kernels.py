@@ -1,5 +1,7 @@
 """Faster linear layers for a CPU. Decoding is bound by memory, so both store the weights smaller."""
 
+import ctypes
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,6 +83,8 @@ def replace_linears(model: nn.Module, head: nn.Module, *, int8: bool) -> None:
     with warnings.catch_warnings(), ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
         warnings.filterwarnings("ignore", "torch.quantize_per_tensor")  # the only way in to FBGEMM's int8 kernel
         list(pool.map(replace, places))
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)  # glibc would keep the replaced weights' pages
 
 
 def _survives_half(weight: Tensor) -> bool:
