@@ -66,7 +66,9 @@ class Plain:
     def generate(self, question: str, tokens: int) -> str:
         inputs = self._inputs(SYSTEM, question)
         output = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
-        return self.tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return self.tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).removeprefix(
+            " "
+        )
 
 
 class Clock:

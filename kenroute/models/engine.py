@@ -143,7 +143,8 @@ class Engine:
             ended = tokens[-1] in self.ends
             last = ended or len(tokens) >= limit
             if last or text.watching:
-                text.update(self.chat.decode(tokens[:-1] if ended else tokens), last=last)
+                # A word's token often carries the space before it, which an answer has no use for.
+                text.update(self.chat.decode(tokens[:-1] if ended else tokens).removeprefix(" "), last=last)
             if last or text.stopped:
                 break
             piece = Piece(trail, tokens[-1:], [Span(trail.length, trail.length + 1)] * capture.states, True)
