@@ -35,6 +35,10 @@ GLU = {"glu": {"at_least": -1000}}
 def router_for(model: dict, layout: str = "paper", when: dict | None = None, verify: dict | None = None) -> Router:
     route = {"name": "direct", "model": "m", "when": when or {}, "verify": verify or {}}
     policy = {"models": {"m": model}, "gate": {"layout": layout}, "generation": {"system": SYSTEM}, "routes": [route]}
+    return warmed(policy)
+
+
+def warmed(policy: dict) -> Router:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "policy.yaml").write_text(yaml.safe_dump(policy))
         router = Router(path)

@@ -4,12 +4,11 @@ python benchmarks/quantize.py QUESTIONS.jsonl --kind int8 --kind int4
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import yaml
-from engine import GLU, Clock
+from engine import GLU, Clock, warmed
 from scipy.stats import binomtest
 
 from kenroute import Router
@@ -18,16 +17,11 @@ from kenroute.evaluation.grading import GRADERS
 from kenroute.evaluation.metrics import auroc
 
 
-def router_for(kind: str) -> Router:
+def quantised(kind: str) -> Router:
     setting = yaml.safe_load(Path(__file__).with_name("benchmark.yaml").read_text())
     model = setting["models"]["small"] | {"quantize": None if kind == "float32" else kind}
     policy = {"models": {"m": model}, "generation": setting["generation"]}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "policy.yaml"
-        path.write_text(yaml.safe_dump(policy | {"routes": [{"name": "direct", "model": "m", "verify": GLU}]}))
-        router = Router(path)
-    router.ask("Is it warm yet?")
-    return router
+    return warmed(policy | {"routes": [{"name": "direct", "model": "m", "verify": GLU}]})
 
 
 def decoding_step(router: Router) -> float:
@@ -44,7 +38,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=300)
     arguments = parser.parse_args()
     rows = read_rows(arguments.questions)[: arguments.rows]
-    routers = {kind: router_for(kind) for kind in ["float32", *(arguments.kind or ["int8"])]}
+    routers = {kind: quantised(kind) for kind in ["float32", *(arguments.kind or ["int8"])]}
     clock, results = Clock(), {kind: [] for kind in routers}
     for start in range(0, len(rows), 60):
         for kind, router in routers.items():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kenroute.errors import KenrouteError, TooLong, Unsupported
 from kenroute.measures.case import Case, Measured
-from kenroute.measures.retrieval import retrieved
+from kenroute.measures.retrieval import nothing_to_search, retrieved
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
 from kenroute.policies import prompts
@@ -31,7 +31,7 @@ def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Pa
 
 def refusal(bench: Workbench, route: Route, case: Case) -> Unsupported | None:
     if route.retriever and case.query.documents is None and not bench.has_retriever(route.retriever):
-        return Unsupported(f"no documents were given (--docs), and retriever '{route.retriever}' has no index")
+        return nothing_to_search(route.retriever)
     return bench.backend(route.model).refusal(prompt_for(bench, route, case))
 
 

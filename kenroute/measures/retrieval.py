@@ -29,6 +29,10 @@ def retrieved(bench: Workbench, retriever: str | None, cases: Sequence[Case]) ->
     return [case.measured[Retrieved, retriever] for case in cases]
 
 
+def nothing_to_search(retriever: str) -> Unsupported:
+    return Unsupported(f"no documents were given (--docs), and retriever '{retriever}' has no index")
+
+
 def phrasings(query: Query) -> list[str]:
     """The question alone, which suits a new subject, and after the last exchange, which suits a follow-up."""
     context = [message.text[:_CONTEXT_CHARACTERS] for message in query.history[-2:]]
@@ -42,7 +46,7 @@ def _search(bench: Workbench, name: str, cases: Sequence[Case]) -> list[Hits | K
     try:
         texts = [text for case in cases if case.query.documents is None for text in phrasings(case.query)]
         if texts and not bench.has_retriever(name):
-            raise Unsupported(f"no documents were given (--docs), and retriever '{name}' has no index")
+            raise nothing_to_search(name)
         hits = iter(bench.retriever(name).search(texts, top_k) if texts else ())
         return [
             _best([next(hits) for _ in phrasings(case.query)], top_k)

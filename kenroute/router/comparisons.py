@@ -19,7 +19,8 @@ from kenroute.policies.documents import documents_first
 from kenroute.policies.operations import Audit
 from kenroute.policies.schema import Policy
 from kenroute.queries import Call, Query
-from kenroute.records import Cost, Decision, Result
+from kenroute.records import Decision, Result
+from kenroute.router.outcomes import decision_of, result_of
 from kenroute.router.pipeline import Pipeline
 
 _ALWAYS = Condition.model_validate({})
@@ -66,21 +67,7 @@ class Shadow:
         (walk,) = drive(plan, supplier, [case])
         if walk.error:
             return walk.error
-        draft = walk.draft or Draft(policy.abstain.message)
-        would = Result(
-            action=policy.action(walk.route) if walk.route else "abstain",
-            route=walk.route.name if walk.route else None,
-            signals=walk.signals,
-            steps=tuple(walk.steps),
-            warnings=tuple(dict.fromkeys([*walk.warnings, *walk.caveats])),
-            cost=Cost(walk.cost, policy.cost_unit, time.monotonic() - started, walk.work),
-            answer=draft.text,
-            verified=walk.verified,
-            finish_reason=draft.finish_reason,
-            tool_calls=draft.tool_calls,
-            model=draft.model,
-            usage=walk.usage,
-        )
+        would = result_of(walk, decision_of(walk, [*walk.warnings, *walk.caveats], time.monotonic() - started))
         reused = supplier.work if would.route == served.route else {}
         spent = sum(cost for unit, cost in walk.work.items() if unit not in reused)
         cheap = would.route not in (self._route, served.route)

@@ -21,7 +21,8 @@ from kenroute.policies.documents import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.queries import Call, Query
-from kenroute.records import Cost, Decision, Result
+from kenroute.records import Decision
+from kenroute.router.outcomes import decision_of, result_of
 from kenroute.router.profiles import BoundProfile, bind_profile
 from kenroute.signals.registry import measured
 
@@ -119,39 +120,15 @@ class Pipeline:
 
     def _outcome(self, case: Case, walk: Walk, seconds: float, decide_only: bool) -> Decision:
         caveats = [*walk.caveats, *(self.profile.query_caveats(case.query) if self.profile else ())]
-        decision = Decision(
-            action=self.policy.action(walk.route) if walk.route else "abstain",
-            route=walk.route.name if walk.route else None,
-            signals=walk.signals,
-            steps=tuple(walk.steps),
-            warnings=tuple(dict.fromkeys([*self._notices, *walk.warnings, *caveats])),
-            cost=Cost(walk.cost, self.policy.cost_unit, seconds, walk.work),
-            request_id=case.call.id,
-            policy_hash=self.policy.hash,
-        )
+        decision = decision_of(walk, [*self._notices, *walk.warnings, *caveats], seconds)
+        decision = replace(decision, request_id=case.call.id, policy_hash=self.policy.hash)
         if decide_only:
             return decision
         certificate = self.profile.certificate if self.profile and not caveats else None
         if certificate and decision.route is not None and decision.route == certificate.get("excludes"):
             certificate = None  # the reference route is what the others were graded against
-        result = Result(
-            **vars(decision),
-            answer=self.policy.abstain.message,
-            verified=None,
-            usage=walk.usage,
-            certificate=certificate,
-        )
-        if draft := walk.draft:
-            result = replace(
-                result,
-                answer=draft.text,
-                verified=walk.verified,
-                sources=draft.sources,
-                finish_reason=draft.finish_reason,
-                tool_calls=draft.tool_calls,
-                model=draft.model,
-            )
-        if case.call.on_text and result.answer and not (draft and draft.released):
+        result = replace(result_of(walk, decision), certificate=certificate)
+        if case.call.on_text and result.answer and not (walk.draft and walk.draft.released):
             case.call.on_text(result.answer)
         return result
 

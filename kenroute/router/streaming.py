@@ -66,29 +66,33 @@ class AnswerStream:
         ready = threading.Event()
         self._wake = ready.set
         with contextlib.closing(self):
-            while True:
-                ready.clear()
-                done = self._future.done()
-                while self._pieces:
-                    yield self._pieces.popleft()
-                if done:
-                    self._future.result()
-                    return
-                ready.wait()
+            for piece in self._drain(ready):
+                if piece is None:
+                    ready.wait()
+                else:
+                    yield piece
 
     async def __aiter__(self) -> AsyncIterator[str]:
         ready, loop = asyncio.Event(), asyncio.get_running_loop()
         self._wake = lambda: loop.call_soon_threadsafe(ready.set)
         with contextlib.closing(self):
-            while True:
-                ready.clear()
-                done = self._future.done()
-                while self._pieces:
-                    yield self._pieces.popleft()
-                if done:
-                    self._future.result()
-                    return
-                await ready.wait()
+            for piece in self._drain(ready):
+                if piece is None:
+                    await ready.wait()
+                else:
+                    yield piece
+
+    def _drain(self, ready: threading.Event | asyncio.Event) -> Iterator[str | None]:
+        """The pieces, and None wherever the reader must wait for `ready`."""
+        while True:
+            ready.clear()
+            done = self._future.done()  # read first, so that no piece can arrive unseen after it
+            while self._pieces:
+                yield self._pieces.popleft()
+            if done:
+                self._future.result()
+                return
+            yield None
 
     def _arrived(self, text: str) -> None:
         self._pieces.append(text)

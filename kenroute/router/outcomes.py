@@ -1,0 +1,34 @@
+"""A finished walk, as the records that callers get."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kenroute.cascades.loop import Walk
+from kenroute.records import Cost, Decision, Result
+
+
+def decision_of(walk: Walk, warnings: Sequence[str], seconds: float) -> Decision:
+    policy = walk.plan.policy
+    return Decision(
+        action=policy.action(walk.route) if walk.route else "abstain",
+        route=walk.route.name if walk.route else None,
+        signals=walk.signals,
+        steps=tuple(walk.steps),
+        warnings=tuple(dict.fromkeys(warnings)),
+        cost=Cost(walk.cost, policy.cost_unit, seconds, walk.work),
+    )
+
+
+def result_of(walk: Walk, decision: Decision) -> Result:
+    result = Result(**vars(decision), answer=walk.plan.policy.abstain.message, verified=None, usage=walk.usage)
+    if (draft := walk.draft) is None:
+        return result
+    return replace(
+        result,
+        answer=draft.text,
+        verified=walk.verified,
+        sources=draft.sources,
+        finish_reason=draft.finish_reason,
+        tool_calls=draft.tool_calls,
+        model=draft.model,
+    )
