@@ -3,8 +3,8 @@
     python benchmarks/leaderboard.py fit.run test.run --work leaderboard.work
 
 Both runs come from `kenroute record` under benchmarks/benchmark.yaml. The signals that need further model calls are
-added to them first, each on the first rows of the data. Whatever is recorded is kept, so the command can be stopped,
-and run again with more rows.
+added first, each on the first rows of the data, to the reporting run or to a copy in the work folder. Whatever is
+recorded is kept, so the command can be stopped, and run again with more rows.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from glu_ablations import ablations
 from leaderboard_tables import page
 
 from kenroute.evaluation.recording import record
@@ -22,36 +23,46 @@ from kenroute.measures.workbench import Workbench
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.storage import write_text
 
-# By step: its rows, the route, the signals, and the run that gets them.
-STEPS = {
-    "steered": (100, "direct", ["semantic_entropy", "semantic_shape"], "steered"),
-    "plain": (100, "direct", ["semantic_entropy", "semantic_shape"], "plain"),
-    "proxy": (1000, "strong", ["proxy_glu", "proxy_logprob"], "test"),
-    "answer": (1000, "direct", ["rauq", "bte"], "test"),
-    "p_true": (1000, "direct", ["p_true"], "test"),
-    "query": (1000, "direct", ["query_attention_surprisal", "query_bte"], "test"),
-    "signs": (200, "direct", ["bte", "query_bte"], "fit"),
-    "support": (1000, "grounded", ["passage_support"], "test"),
-    "int8": (1000, "direct", [], "int8"),
-    "information": (100, "direct", ["mutual_information"], "steered"),
+ENTROPY = ["semantic_entropy", "semantic_shape"]
+# The signals that need further model calls but no sampling, by step: the route, and the signals.
+PASSES = {
+    "proxy": ("strong", ["proxy_glu", "proxy_logprob"]),
+    "answer": ("direct", ["rauq", "bte"]),
+    "p_true": ("direct", ["p_true"]),
+    "query": ("direct", ["query_attention_surprisal", "query_bte"]),
+    "support": ("grounded", ["passage_support"]),
 }
+# By step: its rows, the route, the signals, and the run that gets them. A run holds one setting of each signal.
+STEPS = {
+    "steered": (100, "direct", ENTROPY, "steered"),
+    "plain": (100, "direct", ENTROPY, "plain"),
+    **{step: (1000, route, signals, "test") for step, (route, signals) in PASSES.items()},
+    "int8": (1000, "direct", [], "int8"),
+    "information": (100, "direct", ["mutual_information"], "plain"),
+    "steered-information": (100, "direct", ["mutual_information"], "steered"),
+    "tuned": (100, "direct", ENTROPY, "tuned"),
+    "masked": (100, "direct", ENTROPY, "masked"),
+    "masked-plain": (100, "direct", ENTROPY, "masked-plain"),
+    **{f"fit-{step}": (512, route, signals, "fusion") for step, (route, signals) in PASSES.items()},
+    "fit-plain": (256, "direct", ["semantic_entropy"], "fusion"),
+}
+ROWS = {step: rows for step, (rows, *_) in STEPS.items()} | {"ablations": 1000}
+MASKED = "distilbert/distilbert-base-uncased"
 
 
 def variant(run: Run, name: str, arguments: argparse.Namespace) -> dict:
     """The run's policy, as the steps that go into the run `name` need it."""
     policy = run.policy.to_dict()
-
-    def sampling(steered: bool) -> dict:
-        steering = {"candidates": arguments.candidates} if steered else {"strength": 0}
-        return {"samples": arguments.samples, "early_stop": False, "steering": steering}
-
-    if name in ("steered", "plain"):
-        signals = policy.setdefault("signals", {})
-        signals.setdefault("semantic_entropy", {}).update(sampling(name == "steered"))
-        signals.setdefault("mutual_information", {}).update(sampling(arguments.steer_information))
-    elif name == "int8":
+    if name == "int8":
         policy["routes"] = [route for route in policy["routes"] if route["name"] == "direct"]
         policy["models"][run.policy.gate_model]["quantize"] = "int8"
+    elif name != "test":
+        steering = {"candidates": arguments.candidates} if name in ("steered", "tuned", "masked") else {"strength": 0}
+        sampling = {"samples": arguments.samples, "early_stop": False, "steering": steering}
+        sampling |= {"masked": {"hf": MASKED}} if name.startswith("masked") else {}
+        sampling |= {"nli": {"tuning": str(arguments.tuning.resolve())}} if name == "tuned" else {}
+        for signal in ("semantic_entropy", "mutual_information"):
+            policy.setdefault("signals", {}).setdefault(signal, {}).update(sampling)
     return policy
 
 
@@ -59,10 +70,10 @@ def add_signals(folders: dict[str, Path], rows: dict[str, int], arguments: argpa
     fit, test = Run.open(folders["fit"]), Run.open(folders["test"])
     bench = Workbench(test.policy)
     for step, (_, route, signals, name) in STEPS.items():
-        if not rows[step]:
+        if not rows[step] or (name == "tuned" and not arguments.tuning):
             continue
-        started, source, folder = time.monotonic(), fit if name == "fit" else test, folders[name]
-        if name in ("steered", "plain") and not folder.exists():  # a run holds one setting of each signal
+        started, source, folder = time.monotonic(), fit if name == "fusion" else test, folders[name]
+        if name != "int8" and not folder.exists():
             shutil.copytree(source.folder, draft := folder.with_suffix(".tmp"), dirs_exist_ok=True)
             draft.rename(folder)
         policy = arguments.work / f"{name}.yaml"
@@ -86,26 +97,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("fit", type=Path, help="the run on which heads and signs are fitted")
     parser.add_argument("test", type=Path, help="the run that is reported")
-    parser.add_argument("--work", type=Path, required=True, help="a folder for the sampling and int8 runs")
+    parser.add_argument("--work", type=Path, required=True, help="a folder for the runs that this makes")
     parser.add_argument("--out", type=Path, default=Path("docs/leaderboard.md"))
     parser.add_argument(
-        "--rows", nargs="+", default=[], metavar="STEP=N", help=f"0 skips a step. Steps: all, {', '.join(STEPS)}"
+        "--rows", nargs="+", default=[], metavar="STEP=N", help=f"0 skips a step. Steps: all, {', '.join(ROWS)}"
     )
     parser.add_argument("--samples", type=int, default=6)
     parser.add_argument("--candidates", type=int, default=4)
-    parser.add_argument("--steer-information", action="store_true", help="steer mutual_information's pairs too")
+    parser.add_argument("--tuning", type=Path, help="a tuning of the NLI model for cut text, for the step `tuned`")
     arguments = parser.parse_args()
-    rows = {step: default for step, (default, *_) in STEPS.items()}
+    rows = dict(ROWS)
     for given in arguments.rows:
         step, _, count = given.partition("=")
-        if step not in (*STEPS, "all") or not count.isdigit():
-            parser.error(f"--rows takes STEP=N, not '{given}'. Steps: all, {', '.join(STEPS)}")
-        rows |= dict.fromkeys(STEPS if step == "all" else [step], int(count))
+        if step not in (*ROWS, "all") or not count.isdigit():
+            parser.error(f"--rows takes STEP=N, not '{given}'. Steps: all, {', '.join(ROWS)}")
+        rows |= dict.fromkeys(ROWS if step == "all" else [step], int(count))
 
-    folders = {"fit": arguments.fit, "test": arguments.test}
-    folders |= {name: arguments.work / f"{name}.run" for name in ("steered", "plain", "int8")}
+    folders = {name: arguments.work / f"{name}.run" for *_, name in STEPS.values()}
+    folders |= {"fit": arguments.fit, "test": arguments.test}
     add_signals(folders, rows, arguments)
-    write_text(arguments.out, page({name: tabulate(Run.open(at)) for name, at in folders.items() if at.exists()}))
+    tables = {name: tabulate(Run.open(at)) for name, at in folders.items() if at.exists()}
+    forms = ablations(tables["test"], Workbench(tables["test"].policy), rows["ablations"], arguments.work)
+    options = f" --tuning {arguments.tuning.name}" if arguments.tuning else ""
+    options += " ".join([" --rows", *arguments.rows]) if arguments.rows else ""
+    write_text(arguments.out, page(tables, forms, options))
     print(f"wrote {arguments.out}")
 
 

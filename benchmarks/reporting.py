@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import binomtest
 
+from kenroute import KenrouteError, Router
 from kenroute.evaluation.metrics import Bootstrap, interval
+from kenroute.records import Result
 from kenroute.storage import digest, write_text
 
 
@@ -48,6 +50,15 @@ def difference(metric: Callable, truth: np.ndarray, ours: np.ndarray, theirs: np
 
 def read_jsonl(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+
+
+def ask_all(router: Router, rows: Sequence[dict]) -> list[Result]:
+    """A row that fails stops the study, since its figures would hide the gap."""
+    results = router.ask_many([row["question"] for row in rows])
+    for result in results:
+        if isinstance(result, KenrouteError):
+            raise result
+    return results
 
 
 def kept(

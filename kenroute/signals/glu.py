@@ -39,7 +39,7 @@ def local_reliability(top_logits: np.ndarray, worst_tokens: int, *, evidential: 
     return float(np.sort(-aleatoric * epistemic)[:worst_tokens].mean())
 
 
-def _terms(answer: AnswerGeometry, options: GluOptions) -> tuple[float, float]:
+def glu_terms(answer: AnswerGeometry, options: GluOptions) -> tuple[float, float]:
     """The global term S and the local term R."""
     spread = answer.layer_entropies.mean() if options.layers == "mean" else answer.layer_entropies.max()
     if options.length_normalised:
@@ -51,13 +51,13 @@ def _terms(answer: AnswerGeometry, options: GluOptions) -> tuple[float, float]:
 
 
 def glu(answer: AnswerGeometry, options: GluOptions) -> float:
-    spread, reliability = _terms(answer, options)
+    spread, reliability = glu_terms(answer, options)
     return (1 + spread) * reliability
 
 
 def glu_additive(answer: AnswerGeometry, options: GluOptions) -> float:
     """S + R, as the authors' ablation has it, although a larger S there counts in the answer's favour."""
-    return sum(_terms(answer, options))
+    return sum(glu_terms(answer, options))
 
 
 SIGNALS = (

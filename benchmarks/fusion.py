@@ -1,0 +1,56 @@
+"""What each signal that needs further model calls adds to a calibrated one, on left-out rows of a fitting run.
+
+kenroute record QUESTIONS.jsonl --policy POLICY --out fit.run --signal p_true --signal proxy_glu
+python benchmarks/fusion.py fit.run
+"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from reporting import difference, figure, markdown, resampled
+from sklearn.metrics import roc_auc_score
+
+from kenroute.evaluation.fitting import PRICE, fit_profile
+from kenroute.evaluation.heads import Fitter
+from kenroute.evaluation.run import Run
+from kenroute.evaluation.table import Table, tabulate
+from kenroute.signals.registry import measured
+from kenroute.signals.signal import Key
+
+
+def fusion_study(table: Table) -> str:
+    header = ["Added signal", "To", "Rows", "Change in AUROC", "Log-loss saved", "It must save", "Earns it"]
+    return (
+        "Each signal is added alone to a calibrated one, on the fitting rows, with each question left out in turn.\n"
+        f"`calibrate` keeps a signal that saves {PRICE} nats of log-loss per unit of cost, the dearest route's mean "
+        "cost being 1.\n\n" + markdown(header, _additions(table))
+    )
+
+
+def _additions(table: Table) -> Iterator[list[str]]:
+    dear = [key for key in table.signals if measured(key.name).needs.source == "extra"]
+    cheap = replace(table, signals={key: found for key, found in table.signals.items() if key not in dear})
+    profile = fit_profile(cheap).profile
+    for key in (key for key in dear if not measured(key.name).vector):
+        head = Key("answer_confidence", key.scope) if key.scope else Key("confidence")
+        if head not in profile.heads:
+            continue
+        route, inputs = profile.targets[head], profile.heads[head].inputs
+        some = table.take(table.routes[route].graded & table.signals[key].present)
+        fitter, correct = Fitter(some, np.ones(len(some), bool)), some.routes[route].correct
+        without, fused = fitter.linear(route, inputs), fitter.linear(route, [*inputs, key])
+        gains = without.losses - fused.losses
+        saved = resampled(lambda weights, gains=gains: np.average(gains, weights=weights), some.groups)
+        work = some.signals[key].work
+        price = PRICE * sum(work[unit].mean() for unit in work if unit not in some.routes[route].work) / table.dearest
+        change = difference(roc_auc_score, correct, fused.left_out, without.left_out, some.groups)
+        earns = "yes" if gains.mean() > price else "no"
+        yield [f"`{key.name}`", f"`{head}`", f"{len(some):,}", change, figure(saved, "+.3f"), f"{price:.3f}", earns]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run")
+    print(fusion_study(tabulate(Run.open(parser.parse_args().run))))
