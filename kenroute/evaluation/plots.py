@@ -27,6 +27,7 @@ _CURVES = {
     "never_abstaining": ("routed, never abstaining", "--", _COLOURS[5]),
     "internal_confidence": ("Internal Confidence alone", "-.", _COLOURS[3]),
 }
+_CALIBRATED = {"answer_confidence": "-o", "kl_signature": ":^"}  # the gate's signals are dashed
 
 
 def draw(found: Found) -> dict[str, bytes]:
@@ -142,10 +143,13 @@ def _risk(axes: Axes, found: Found) -> None:
 
 def _reliability(axes: Axes, found: Found) -> None:
     axes.plot([0, 1], [0, 1], ":", color="#666666")
-    for number, (name, bins) in enumerate(found["reliability"].items()):
+    routes = list(dict.fromkeys(name.partition("@")[2] for name in found["reliability"] if "@" in name))
+    for name, bins in found["reliability"].items():
+        signal, _, route = name.partition("@")
+        colour = _colour(routes.index(route)) if route else "#555555"
         bins = [one for one in bins if one["rows"] >= 10] or bins
         x, y = ([one[side] for one in bins] for side in ("predicted", "observed"))
-        axes.plot(x, y, "-o", color=_colour(number), label=name, markersize=3, linewidth=1)
+        axes.plot(x, y, _CALIBRATED.get(signal, "--s"), color=colour, label=name, markersize=3, linewidth=1)
     axes.set(
         xlabel="predicted probability (bins of 10 rows or more)",
         ylabel=f"observed {found['measure']}",
