@@ -24,26 +24,26 @@ from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.storage import write_text
 
 ENTROPY = ["semantic_entropy", "semantic_shape"]
-# The signals that need further model calls but no sampling, by step: the route, and the signals.
+# The signals that need one more pass, by step: reported and fitting rows, the route, the signals.
 PASSES = {
-    "proxy": ("strong", ["proxy_glu", "proxy_logprob"]),
-    "answer": ("direct", ["rauq", "bte"]),
-    "p_true": ("direct", ["p_true"]),
-    "query": ("direct", ["query_attention_surprisal", "query_bte"]),
-    "support": ("grounded", ["passage_support"]),
+    "proxy": (1000, 512, "strong", ["proxy_glu", "proxy_logprob"]),
+    "answer": (1000, 512, "direct", ["rauq", "bte"]),
+    "p_true": (1000, 512, "direct", ["p_true"]),
+    "query": (500, 512, "direct", ["query_attention_surprisal", "query_bte"]),
+    "support": (1000, 1024, "grounded", ["passage_support"]),
 }
 # By step: its rows, the route, the signals, and the run that gets them. A run holds one setting of each signal.
 STEPS = {
     "steered": (100, "direct", ENTROPY, "steered"),
     "plain": (100, "direct", ENTROPY, "plain"),
-    **{step: (1000, route, signals, "test") for step, (route, signals) in PASSES.items()},
-    "int8": (1000, "direct", [], "int8"),
+    **{step: (rows, route, signals, "test") for step, (rows, _, route, signals) in PASSES.items()},
+    "int8": (500, "direct", [], "int8"),
     "information": (100, "direct", ["mutual_information"], "plain"),
     "steered-information": (100, "direct", ["mutual_information"], "steered"),
     "tuned": (100, "direct", ENTROPY, "tuned"),
     "masked": (100, "direct", ENTROPY, "masked"),
     "masked-plain": (100, "direct", ENTROPY, "masked-plain"),
-    **{f"fit-{step}": (512, route, signals, "fusion") for step, (route, signals) in PASSES.items()},
+    **{f"fit-{step}": (rows, route, signals, "fusion") for step, (_, rows, route, signals) in PASSES.items()},
     "fit-plain": (256, "direct", ["semantic_entropy"], "fusion"),
 }
 ROWS = {step: rows for step, (rows, *_) in STEPS.items()} | {"ablations": 1000}

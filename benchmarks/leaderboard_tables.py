@@ -29,17 +29,19 @@ PAPERS = {
     "p_true": "0.65, 7-12B [2]",
     "rauq": "0.65, 7-12B [2]",
     "logtoku": "0.57, 7-12B [2]",
+    "kl_signature": "AUPRC only, 7-14B: see below",
+    "bte": "none for right answers",
+    "query_bte": "none for right answers",
     "semantic_entropy, steered": "0.84, 8B [3]",
     "semantic_entropy, plain": "0.79, 8B [3]",
     "mutual_information, steered": "0.53 to 0.69, 7-13B [3]",
-    "mutual_information, plain": "steered: 0.53 to 0.69, 7-13B [3]",
 }
 OPENING = """# Leaderboard
 
 How well each signal tells a model's right answers from its wrong ones, on {rows:,} questions ({sets}), graded by
 `{grader}`. Calibrated signals, probes and unknown signs were fitted on {fitted:,} other questions.
-[methods.md](methods.md) and [signals.md](signals.md) define the signals. One command writes this page from two runs
-of `kenroute record` under `benchmarks/benchmark.yaml`:
+[Signals](signals.md) and [methods](methods.md) define the signals, and [studies](studies.md) says what follows. One
+command writes this page from the two runs of [results](results.md), in about an hour and a half on two CPU cores:
 
 ```
 python benchmarks/leaderboard.py fit.run test.run --work leaderboard.work{options}
@@ -49,6 +51,8 @@ Intervals are 95%. Dear signals were recorded on the first rows only, so compare
 Added cost is a signal's arithmetic when it is used alone, as a share of the cost of the route's answer.
 """
 SOURCES = """
+A blank in the last column is a signal of our own, or one whose figure is not in the sources that we read.
+
 1. Internal Confidence (arXiv 2506.09669), from the authors' repository: TriviaQA / SciQ.
 2. GLU (arXiv 2606.09875): the mean over 3 models and 6 data sets. On TriviaQA alone, GLU has 0.82 to 0.83.
 3. Diversity-steered sampling (arXiv 2510.21310). Entropy: TriviaQA, 16 samples. Information: the range of its tables.
@@ -98,7 +102,8 @@ def ranking(found: Iterable[Entry], route: str) -> str:
         name, comma, remark = entry.name.partition(",")
         cells = [f"`{name}`{comma}{remark}", REGISTRY[name].stage, f"{at.sum():,}", figure(own)]
         cells += [f"{glu['value']:.2f}" if glu else "", f"{prr(entry.scores[at], answer.correct[at]):.2f}"]
-        lines.append((own["value"], [*cells, f"{added:.0%}", *[PAPERS.get(entry.name, "")] * (route == DIRECT)]))
+        paper = PAPERS.get(entry.name) or PAPERS.get(name, "")
+        lines.append((own["value"], [*cells, f"{added:,.0%}", *[paper] * (route == DIRECT)]))
     header = ["Signal", "Stage", "Rows", "AUROC", "GLU, same rows", "PRR", "Added cost"]
     header += ["Paper's AUROC, model size"] * (route == DIRECT)
     return markdown(header, [cells for _, cells in sorted(lines, key=lambda line: -line[0])])

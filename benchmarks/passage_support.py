@@ -1,4 +1,4 @@
-"""Whether `passage_support` abstains on questions that the documents cannot answer.
+"""Whether the `documents-only` policy, by `passage_support`, abstains on questions that the documents cannot answer.
 
     python benchmarks/passage_support.py xquad.jsonl paragraphs.jsonl --work support.work
 
@@ -20,16 +20,12 @@ from reporting import ask_all, figure, kept, markdown, read_jsonl, share
 from kenroute import Router
 from kenroute.evaluation.metrics import auroc
 from kenroute.matching import contains
+from kenroute.policies.loading import load_policy
 from kenroute.retrievers.indexing import build_index
 from kenroute.storage import write_text
 
 # Bounds that always hold, so that every signal is reported. They are also the value of a signal that is missing.
 FLOORS = {"passage_support": 0, "passage_overlap": 0, "glu": -100, "retrieval_score": -1}
-EXAMPLE = {
-    "passage": "Japan is an island country in East Asia. Its capital and largest city is Tokyo.",
-    "query": "What is the capital of Japan?",
-    "answer": "The capital of Japan is Tokyo.",
-}
 RULES = (["passage_support"], ["retrieval_score"], ["retrieval_score", "passage_support"])
 GRID = np.arange(0, 1, 0.05).round(2)
 
@@ -51,15 +47,13 @@ class Answers:
         return max(tried, key=lambda bounds: (2 * self.correct[self.passes(bounds)] - 1).sum())
 
 
-def policy(model: str, top_k: int) -> dict:
+def policy(model: str | None, top_k: int) -> dict:
     verify = {name: {"at_least": floor} for name, floor in FLOORS.items()}
     when = {"retrieval_score": verify.pop("retrieval_score")}
-    return {
-        "models": {"small": {"hf": model}},
-        "retrievers": {"docs": {"index": "index", "top_k": top_k}},
-        "generation": {"system": "Answer the question in one sentence.", "examples": [EXAMPLE], "max_tokens": 40},
-        "routes": [{"name": "grounded", "model": "small", "retriever": "docs", "when": when, "verify": verify}],
-    }
+    plain = load_policy("documents-only").to_dict()
+    plain["routes"][0] |= {"when": when, "verify": verify}
+    plain["models"] |= {"small": {"hf": model}} if model else {}
+    return plain | {"retrievers": {"docs": {"index": "index", "top_k": top_k}}}
 
 
 def answer(rows: list[dict], indexed: list[dict], given: argparse.Namespace) -> Answers:
@@ -109,7 +103,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200, help="to report")
     parser.add_argument("--fit-rows", type=int, default=150)
     parser.add_argument("--top-k", type=int, default=1)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", help="in place of the policy's")
     given = parser.parse_args()
 
     rows, indexed = read_jsonl(given.questions), read_jsonl(given.paragraphs)[::2]

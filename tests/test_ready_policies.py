@@ -47,6 +47,7 @@ def index(tmp_path_factory):
         ("adaptive-rag", {"answer", "retrieve", "abstain"}),
         ("cascade", {"answer", "escalate", "abstain"}),
         ("doubtful-band", {"answer", "escalate", "abstain"}),
+        ("documents-only", {"retrieve", "abstain"}),
         ("remote", {"answer", "escalate"}),
     ],
 )
