@@ -66,18 +66,25 @@ def detection(model: LocalBackend, given: argparse.Namespace) -> str:
     pairs, written = np.array([row["pair"] for row in rows]), np.array([row["label"] != "human" for row in rows])
     sources = np.array([f"{row['domain']} {row['label']}" for row in rows])
     classifier, lines = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)), []
+    subsets = {"all": np.ones(len(rows), bool)} | {d: np.array([row["domain"] == d for row in rows]) for d in numbers}
+
+    def detected(x: np.ndarray, at: np.ndarray) -> str:
+        split = {"groups": pairs[at], "cv": GroupKFold(), "method": "decision_function"}
+        return figure(auroc(cross_val_predict(classifier, x[at], written[at], **split), written[at], pairs[at]))
+
     for name in ("shape", "mean", "spread", "position", "dynamics"):
         x = np.array([features(one, name) for one in found])
-        scores = cross_val_predict(classifier, x, written, groups=pairs, cv=GroupKFold(), method="decision_function")
         guessed = cross_val_predict(classifier, x, sources, groups=pairs, cv=GroupKFold())
-        lines.append([f"`{name}`", x.shape[1], figure(auroc(scores, written, pairs)), share(guessed == sources)])
+        lines.append(
+            [f"`{name}`", x.shape[1], *(detected(x, at) for at in subsets.values()), share(guessed == sources)]
+        )
     commonest = max(Counter(sources).values()) / len(rows)
     return (
         f"{len(rows)} texts, {model.name}, up to {given.tokens} tokens of each, 5 folds split by pair.\n"
         f"A source is one of {len(set(sources))} combinations of domain and label, not a generator; always guessing "
         f"one is right on {commonest:.0%}.\n"
         "The paper's detector, on `mean` with larger models, has an AUROC of 0.968 and 0.998.\n\n"
-    ) + markdown(["Features", "Size", "Detection AUROC", "Source accuracy"], lines)
+    ) + markdown(["Features", "Size", *(f"AUROC, {name}" for name in subsets), "Source accuracy"], lines)
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
     python benchmarks/doubtful_band.py fit.run test.run --work band.work
 
 The runs are the leaderboard's. They only point out the questions whose GLU lies in the band, which the policy's first
-route then answers and samples as it does in service. The bound on the entropy is a quantile of the fitting rows'.
+route then answers and samples as it does in service.
 """
 
 import argparse
@@ -21,8 +21,6 @@ from kenroute.matching import contains
 from kenroute.policies.loading import load_policy
 from kenroute.signals.signal import Key
 from kenroute.storage import write_text
-
-QUANTILE = 0.25
 
 
 def sampled(table: Table, given: argparse.Namespace) -> dict[str, np.ndarray]:
@@ -59,16 +57,17 @@ def main() -> None:
 
     tables = [tabulate(Run.open(folder)) for folder in (given.fit, given.test)]
     fit, test = (sampled(table, given) for table in tables)
-    bound, lines = np.quantile(fit["semantic_entropy"], QUANTILE).round(2), []
+    bound, lines = load_policy("doubtful-band").routes[0].verify.any[1].bounds["semantic_entropy"].below, []
     for name, found in (("Fitting", fit), ("Held out", test)):
         right, entropy = found["right"], found["semantic_entropy"]
         areas = [figure(auroc(scores, right, np.arange(len(right)))) for scores in (-entropy, found["glu"])]
-        lines.append([name, len(right), *areas, share(right[entropy < bound]), share(right[entropy >= bound])])
+        passed = entropy < bound
+        lines.append([name, len(right), *areas, passed.sum(), share(right[passed]), share(right[~passed])])
     print(
-        f"The {QUANTILE:.0%} quantile of the entropy is {bound:g}. The samples cost {test['cost'].mean():.2g} tflop "
+        f"The policy's bound on the entropy is {bound:g}. The samples cost {test['cost'].mean():.2g} tflop "
         f"a question, and the large model's answer {tables[1].routes['strong'].mean_cost:.2g}.\n"
     )
-    header = ["Rows", "Number", "AUROC, entropy", "AUROC, GLU", "Right, below the bound", "Right, above it"]
+    header = ["Rows", "Number", "AUROC, entropy", "AUROC, GLU", "Passed", "Right, of those", "Right, of the rest"]
     print(markdown(header, lines))
 
 

@@ -1,5 +1,6 @@
 # A cascade that buys a second opinion only when it is in doubt. A high GLU accepts the small model's answer and a low
 # one rejects it. In between, further answers are sampled, and it is accepted if they agree in meaning.
+# With these small models the samples cost more than escalating, and tell little: see docs/studies.md.
 version: 1
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
@@ -22,7 +23,7 @@ routes:
       glu: {at_least: -0.112}  # the median
       any:  # tried in order, so the second is computed only where the first fails
         - glu: {at_least: -0.085}  # the upper quartile
-        - semantic_entropy: {below: 0.69}  # not fitted: log 2 is an even split between two meanings
+        - semantic_entropy: {below: 0.69}  # log 2, an even split between two meanings
   - name: strong
     model: large
     verify: {glu: {at_least: -0.12}}  # the lower quartile

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from benchmarks.synthetic import make_run, write_run
+from kenroute import Router
 from kenroute.cascades.needs import Reading
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation import calibrate
+from kenroute.evaluation import calibrate, record
 from kenroute.evaluation.fitting import fit_profile
 from kenroute.evaluation.run import Finding, Run
 from kenroute.evaluation.table import tabulate
@@ -75,6 +76,31 @@ def test_a_useful_signal_must_earn_its_cost(tmp_path, cost, kept):
     }
     inputs = calibrate(one_route(tmp_path / "r", signals, right), out=tmp_path / "p")["inputs"]
     assert inputs["answer_confidence@direct"] == ["glu@direct"] + ["proxy_logprob@direct"] * kept
+
+
+@pytest.mark.parametrize("name", ["p_true", "bte"])  # on a tiny model, rauq only repeats the free signals
+def test_a_dear_signal_is_recorded_fused_and_paid_for_in_service(tiny, tmp_path, write_policy, name):
+    # The passes are nearly free beside the large route, so the signal need only help.
+    models = {"m": {"hf": tiny()}, "large": {"hf": tiny(), "parameters": "1B"}}
+    routes = [
+        {"name": "direct", "model": "m", "verify": {"answer_confidence": {"at_least": 0}}},
+        {"name": "strong", "model": "large"},
+    ]
+    gate, questions = {"profile": str(tmp_path / "p")}, [f"What is {n} and {'more ' * (n % 7)}?" for n in range(80)]
+    policy = write_policy(models=models, routes=routes, gate=gate, generation={"max_tokens": 3})
+    (data := tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": q, "answer": "no"}) for q in questions))
+    record(data, out=tmp_path / "r", policy=policy, signals=[name])
+
+    run, key, head = Run.open(tmp_path / "r"), Key(name, "direct"), Key("answer_confidence", "direct")
+    values = np.array([run.reading(row, key).value for row in run.rows])
+    grades = (values < np.median(values)).tolist()  # a random model is never right, so they are made up
+    run.add_grades({run.basis(row, "direct"): grade for row, grade in zip(run.rows, grades, strict=True)})
+    calibrate(run.folder, out=tmp_path / "p")
+
+    profile, result = Profile.load(tmp_path / "p"), Router(policy).ask(questions[0])
+    recorded = {one: run.reading(run.rows[0], one).value for one in profile.inputs(head)}
+    assert key in recorded and f"{name}:direct" in result.cost.parts
+    assert result.signals["answer_confidence"] == pytest.approx(profile.predict(head, recorded), abs=1e-3)
 
 
 def test_the_decision_centre_is_found(tmp_path):
