@@ -105,7 +105,8 @@ def sampling_study(tables: Mapping[str, Table]) -> str:
         f"## Steered against plain sampling\n\nBoth draw {options.samples} samples, with no early stop. Steering has "
         f"{options.steering.candidates} candidates, and the NLI model is\n{options.nli.hf}. The masked sampler is "
         "DistilBERT, a stand-in for a diffusion model. It gives\nno answer of its own to grade, so it has no AUROC. "
-        "On TriviaQA the paper finds steering worth 0.05 to 0.16 of AUROC,\nwith 16 samples from 7-13B models.\n\n"
+        "On TriviaQA the paper finds steering worth 0.05 to 0.16 of AUROC,\nwith 16 samples from 7-13B models.\n"
+        "The tuned model also does the clustering in its rows, so their counts of clusters are not like for like.\n\n"
         + markdown(["Sampler", "Rows", "Measure", "Steered", "Plain", "Difference, paired"], lines)
     )
 

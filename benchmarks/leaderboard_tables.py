@@ -47,6 +47,7 @@ command writes this page from the two runs of [results](results.md), in about an
 python benchmarks/leaderboard.py fit.run test.run --work leaderboard.work{options}
 ```
 
+`--tuning` is optional, and names the file for cut text from [the NLI study](studies.md#tuning-the-nli-model).
 Intervals are 95%. Dear signals were recorded on the first rows only, so compare each with GLU on the same rows.
 Added cost is a signal's arithmetic when it is used alone, as a share of the cost of the route's answer.
 """
