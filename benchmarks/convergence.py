@@ -5,7 +5,7 @@ python benchmarks/convergence.py
 
 import numpy as np
 import toy
-from reporting import figure, markdown, resampled
+from reporting import markdown, mean
 
 from kenroute.signals.evidence import Samples
 from kenroute.signals.semantic import SamplingOptions, estimate
@@ -28,7 +28,7 @@ def held_tilt(draw: Draw, count: int, seed: int) -> Samples:
 
 def error(found: list[Samples], exact: float) -> str:
     errors = np.abs([estimate(samples) - exact for samples in found])
-    return figure(resampled(lambda weights: np.average(errors, weights=weights), np.array(SEEDS)), ".3f")
+    return mean(errors, np.array(SEEDS), ".3f")
 
 
 if __name__ == "__main__":

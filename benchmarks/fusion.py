@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from reporting import difference, figure, markdown, resampled
+from reporting import difference, markdown, mean
 from sklearn.metrics import roc_auc_score
 
 from kenroute.evaluation.fitting import PRICE, fit_profile
@@ -42,12 +42,12 @@ def _additions(table: Table) -> Iterator[list[str]]:
         fitter, correct = Fitter(some, np.ones(len(some), bool)), some.routes[route].correct
         without, fused = fitter.linear(route, inputs), fitter.linear(route, [*inputs, key])
         gains = without.losses - fused.losses
-        saved = resampled(lambda weights, gains=gains: np.average(gains, weights=weights), some.groups)
+        saved = mean(gains, some.groups, "+.3f")
         work = some.signals[key].work
         price = PRICE * sum(work[unit].mean() for unit in work if unit not in some.routes[route].work) / table.dearest
         change = difference(roc_auc_score, correct, fused.left_out, without.left_out, some.groups)
         earns = "yes" if gains.mean() > price else "no"
-        yield [f"`{key.name}`", f"`{head}`", f"{len(some):,}", change, figure(saved, "+.3f"), f"{price:.3f}", earns]
+        yield [f"`{key.name}`", f"`{head}`", f"{len(some):,}", change, saved, f"{price:.3f}", earns]
 
 
 if __name__ == "__main__":

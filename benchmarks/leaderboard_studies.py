@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from reporting import difference, figure, markdown, resampled, share
+from reporting import difference, figure, markdown, mean, share
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from kenroute.evaluation.heads import Fitter, predict
@@ -118,15 +118,13 @@ def _steered_against_plain(steered: Table, plain: Table) -> list[list[object]]:
     steered, plain = steered.take(both), plain.take(both)
     correct, groups, lines = steered.routes[DIRECT].correct, steered.groups, []
 
-    def mean(values: np.ndarray, form: str = ".2f") -> str:
-        return figure(resampled(lambda weights: np.average(values, weights=weights), groups), form)
-
     def pair(name: str, part: int = 0) -> list[np.ndarray]:
         return [column(table, name, part=part) for table in (steered, plain)]
 
     for label, part in (("Clusters found", 0), ("Effective samples", 2)):
         ours, theirs = pair("semantic_shape", part)
-        lines.append([len(steered), label, mean(ours), mean(theirs), mean(ours - theirs, "+.2f")])
+        gap = mean(ours - theirs, groups, "+.2f")
+        lines.append([len(steered), label, mean(ours, groups), mean(theirs, groups), gap])
     if steered.policy.options("semantic_entropy").masked:
         return lines
     for label, (ours, theirs) in (

@@ -10,7 +10,7 @@ import random
 from pathlib import Path
 
 import numpy as np
-from reporting import figure, markdown, resampled, share
+from reporting import markdown, mean, share
 
 from kenroute.evaluation.nli_tuning import corrupted, is_right, read_pairs, tune
 from kenroute.models.nli import Nli, serving_nli
@@ -44,8 +44,8 @@ def main() -> None:
         for name, rows, before in ((word, damaged, is_right(untuned, damaged)), ("whole", test, whole)):
             after = is_right(tuned, rows)
             gain = after.astype(float) - before
-            change = resampled(lambda weights, gain=gain: 100 * np.average(gain, weights=weights), np.array(premises))
-            lines.append([f"`{marker}`", name, share(before), share(after), figure(change, "+.1f")])
+            change = mean(100 * gain, np.array(premises), "+.1f")
+            lines.append([f"`{marker}`", name, share(before), share(after), change])
     print(
         f"{given.model}, {len(test)} test pairs, {given.steps} steps at a learning rate of {given.learning_rate:g}.\n"
     )

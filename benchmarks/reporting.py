@@ -37,6 +37,10 @@ def resampled(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> d
     return interval(np.array([statistic(weights) for weights in Bootstrap(groups).weights]))
 
 
+def mean(values: np.ndarray, groups: np.ndarray, form: str = ".2f") -> str:
+    return figure(interval(Bootstrap(groups).means(values)), form)
+
+
 def difference(metric: Callable, truth: np.ndarray, ours: np.ndarray, theirs: np.ndarray, groups: np.ndarray) -> str:
     """Of a scikit-learn metric between two scores of the same rows."""
 

@@ -9,6 +9,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kenroute.signals.signal import Key
+
 Found = Mapping[str, Any]
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999933")
@@ -143,13 +145,13 @@ def _risk(axes: Axes, found: Found) -> None:
 
 def _reliability(axes: Axes, found: Found) -> None:
     axes.plot([0, 1], [0, 1], ":", color="#666666")
-    routes = list(dict.fromkeys(name.partition("@")[2] for name in found["reliability"] if "@" in name))
+    routes = list(dict.fromkeys(key.scope for key in map(Key.parse, found["reliability"]) if key.scope))
     for name, bins in found["reliability"].items():
-        signal, _, route = name.partition("@")
-        colour = _colour(routes.index(route)) if route else "#555555"
+        key = Key.parse(name)
+        colour = _colour(routes.index(key.scope)) if key.scope else "#555555"
         bins = [one for one in bins if one["rows"] >= 10] or bins
         x, y = ([one[side] for one in bins] for side in ("predicted", "observed"))
-        axes.plot(x, y, _CALIBRATED.get(signal, "--s"), color=colour, label=name, markersize=3, linewidth=1)
+        axes.plot(x, y, _CALIBRATED.get(key.name, "--s"), color=colour, label=name, markersize=3, linewidth=1)
     axes.set(
         xlabel="predicted probability (bins of 10 rows or more)",
         ylabel=f"observed {found['measure']}",
