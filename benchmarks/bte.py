@@ -17,11 +17,11 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from kenroute.evaluation.metrics import auroc
-from kenroute.measures.beliefs import text_energies
+from kenroute.evaluation.fitting.statistics import auroc
+from kenroute.measures.local.beliefs import text_energies
 from kenroute.models.local import LocalBackend
 from kenroute.models.specs import LocalSpec
-from kenroute.signals.bte import features, window
+from kenroute.signals.studied.bte import features, window
 
 
 def energies(model: LocalBackend, texts: list[tuple[str, str]], windowed: bool, given: argparse.Namespace) -> list:

@@ -15,11 +15,11 @@ import numpy as np
 from synthetic import write_run
 
 from kenroute.cascades.plan import Plan
-from kenroute.evaluation.certifying import certified
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.simulation import Simulation
-from kenroute.evaluation.table import Table, tabulate
-from kenroute.evaluation.targets import Target, Unmet
+from kenroute.evaluation.runs.columns import Table, tabulate
+from kenroute.evaluation.runs.run import Run
+from kenroute.evaluation.search.certifying import certified
+from kenroute.evaluation.search.simulation import Simulation
+from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.signals.signal import Key
 
 MAX_ERROR = DELTA = 0.1

@@ -8,8 +8,8 @@ import toy
 from reporting import markdown, mean
 
 from kenroute.signals.evidence import Samples
-from kenroute.signals.semantic import SamplingOptions, estimate
-from kenroute.signals.steering import Draw, Meanings, Path, sample
+from kenroute.signals.studied.semantic import SamplingOptions, estimate
+from kenroute.signals.studied.steering import Draw, Meanings, Path, sample
 
 SEEDS = range(20)
 SAMPLERS = {

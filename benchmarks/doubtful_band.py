@@ -14,10 +14,10 @@ import yaml
 from reporting import ask_all, figure, kept, markdown, share
 
 from kenroute import Router
-from kenroute.evaluation.metrics import auroc
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.table import Table, tabulate
-from kenroute.matching import contains
+from kenroute.evaluation.fitting.statistics import auroc
+from kenroute.evaluation.runs.columns import Table, tabulate
+from kenroute.evaluation.runs.run import Run
+from kenroute.grading.words import contains
 from kenroute.policies.loading import load_policy
 from kenroute.signals.signal import Key
 from kenroute.storage import write_text

@@ -17,13 +17,13 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kenroute import Router
-from kenroute.evaluation.datasets import read_rows
-from kenroute.measures.capture import capture_for
-from kenroute.models.engine import Trace
+from kenroute.evaluation.questions.rows import read_rows
+from kenroute.measures.local.capture import capture_for
+from kenroute.models.engine.engine import Trace
 from kenroute.signals.evidence import AnswerGeometry
-from kenroute.signals.glu import GluOptions
-from kenroute.signals.glu import glu as glu_of
-from kenroute.signals.internal_confidence import AssessmentPrompt, centre_weights
+from kenroute.signals.methods.glu import GluOptions
+from kenroute.signals.methods.glu import glu as glu_of
+from kenroute.signals.methods.internal_confidence import AssessmentPrompt, centre_weights
 
 SYSTEM = "Answer the question, then explain your answer in detail."  # so that answers reach the token limit
 CONFIDENT = {"internal_confidence": {"at_least": 0}}

@@ -12,10 +12,10 @@ import numpy as np
 from reporting import difference, markdown, mean
 from sklearn.metrics import roc_auc_score
 
-from kenroute.evaluation.fitting import PRICE, fit_profile
-from kenroute.evaluation.heads import Fitter
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.table import Table, tabulate
+from kenroute.evaluation.fitting.heads import Fitter
+from kenroute.evaluation.fitting.selection import PRICE, fit_profile
+from kenroute.evaluation.runs.columns import Table, tabulate
+from kenroute.evaluation.runs.run import Run
 from kenroute.signals.registry import measured
 from kenroute.signals.signal import Key
 

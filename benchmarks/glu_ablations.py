@@ -8,11 +8,11 @@ from reporting import kept
 
 from kenroute.cascades.live import LiveSupplier
 from kenroute.errors import KenrouteError
-from kenroute.evaluation.table import Table
+from kenroute.evaluation.runs.columns import Table
 from kenroute.measures.case import Case
 from kenroute.measures.workbench import Workbench
 from kenroute.signals.evidence import AnswerGeometry
-from kenroute.signals.glu import GluOptions, glu, glu_terms
+from kenroute.signals.methods.glu import GluOptions, glu, glu_terms
 from kenroute.signals.signal import Key
 
 OPTIONS = {

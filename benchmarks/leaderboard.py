@@ -17,8 +17,8 @@ from glu_ablations import ablations
 from leaderboard_tables import page
 
 from kenroute.evaluation.recording import record
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.table import tabulate
+from kenroute.evaluation.runs.columns import tabulate
+from kenroute.evaluation.runs.run import Run
 from kenroute.measures.workbench import Workbench
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.storage import write_text

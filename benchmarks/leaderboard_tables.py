@@ -9,11 +9,11 @@ from fusion import fusion_study
 from leaderboard_studies import DIRECT, area, column, glu_study, kl_study, sampling_study
 from reporting import figure, markdown, share
 
-from kenroute.evaluation.fitting import fit_profile
-from kenroute.evaluation.heads import predict
-from kenroute.evaluation.metrics import prr
-from kenroute.evaluation.signal_quality import raw_scores
-from kenroute.evaluation.table import Table
+from kenroute.evaluation.fitting.heads import predict
+from kenroute.evaluation.fitting.quality import raw_scores
+from kenroute.evaluation.fitting.selection import fit_profile
+from kenroute.evaluation.fitting.statistics import prr
+from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 

@@ -13,8 +13,8 @@ import numpy as np
 from reporting import markdown, mean, share
 
 from kenroute.evaluation.nli_tuning import corrupted, is_right, read_pairs, tune
-from kenroute.models.nli import Nli, serving_nli
-from kenroute.signals.entailment import DEFAULT_NLI, NliSpec
+from kenroute.models.encoders.nli import Nli, serving_nli
+from kenroute.signals.methods.support import DEFAULT_NLI, NliSpec
 from kenroute.storage import digest
 
 

@@ -18,10 +18,10 @@ import yaml
 from reporting import ask_all, figure, kept, markdown, read_jsonl, share
 
 from kenroute import Router
-from kenroute.evaluation.metrics import auroc
-from kenroute.matching import contains
+from kenroute.evaluation.fitting.statistics import auroc
+from kenroute.grading.words import contains
 from kenroute.policies.loading import load_policy
-from kenroute.retrievers.indexing import build_index
+from kenroute.retrievers.store.building import build_index
 from kenroute.storage import write_text
 
 # Bounds that always hold, so that every signal is reported. They are also the value of a signal that is missing.

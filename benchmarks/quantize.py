@@ -12,9 +12,9 @@ from engine import GLU, Clock, warmed
 from scipy.stats import binomtest
 
 from kenroute import Router
-from kenroute.evaluation.datasets import read_rows
-from kenroute.evaluation.grading import GRADERS
-from kenroute.evaluation.metrics import auroc
+from kenroute.evaluation.fitting.statistics import auroc
+from kenroute.evaluation.questions.rows import read_rows
+from kenroute.grading.words import GRADERS
 
 
 def quantised(kind: str) -> Router:

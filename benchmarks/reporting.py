@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from kenroute import KenrouteError, Router
-from kenroute.evaluation.metrics import Bootstrap, interval
+from kenroute.evaluation.fitting.statistics import Bootstrap, interval
 from kenroute.records import Result
 from kenroute.storage import digest, write_text
 

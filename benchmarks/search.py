@@ -18,8 +18,8 @@ import numpy as np
 import psutil
 
 from kenroute.records import Passage
-from kenroute.retrievers.passages import StoredPassages, write_passages
-from kenroute.retrievers.vectors import APPROXIMATE_FROM, VectorSearch, write_vectors
+from kenroute.retrievers.store.passages import StoredPassages, write_passages
+from kenroute.retrievers.store.vectors import APPROXIMATE_FROM, VectorSearch, write_vectors
 
 DIMENSION, K, BLOCK = 384, 10, 20_000
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from kenroute.cascades.needs import Draft, Reading
-from kenroute.evaluation.run import Finding, Run, RunRow
+from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
 from kenroute.policies.loading import parse_policy
 from kenroute.signals.signal import Key

@@ -8,8 +8,8 @@ import argparse
 
 import numpy as np
 
-from kenroute.evaluation.metrics import auroc
-from kenroute.evaluation.run import Run
+from kenroute.evaluation.fitting.statistics import auroc
+from kenroute.evaluation.runs.run import Run
 
 LEVELS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.95)
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 
-from kenroute.measures.lockstep import together
-from kenroute.signals.entailment import MASK, Judge
-from kenroute.signals.steering import draw_autoregressive, draw_masked
+from kenroute.measures.nli.lockstep import together
+from kenroute.signals.methods.support import MASK, Judge
+from kenroute.signals.studied.steering import draw_autoregressive, draw_masked
 
 
 def letters(text):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from kenroute.errors import InputError, KenrouteError
 
 if TYPE_CHECKING:
+    from kenroute.integrations.chat_router import ChatRouter
+    from kenroute.integrations.faiss_retriever import FaissRetriever
     from kenroute.records import Decision, Result
-    from kenroute.retrievers.langchain import FaissRetriever
-    from kenroute.router.chat import ChatRouter
     from kenroute.router.router import Router
     from kenroute.signals.custom import register_signal
 
@@ -25,9 +25,9 @@ __all__ = [
 
 # Imported on first use, so that `kenroute --help` stays quick.
 _HOMES = {
-    "ChatRouter": "kenroute.router.chat",
+    "ChatRouter": "kenroute.integrations.chat_router",
     "Decision": "kenroute.records",
-    "FaissRetriever": "kenroute.retrievers.langchain",
+    "FaissRetriever": "kenroute.integrations.faiss_retriever",
     "Result": "kenroute.records",
     "Router": "kenroute.router.router",
     "register_signal": "kenroute.signals.custom",

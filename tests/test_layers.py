@@ -11,6 +11,7 @@ import kenroute
 
 PACKAGE = Path(kenroute.__file__).parent
 LAYERS = [
+    "grading",
     "signals",
     "models",
     "retrievers",
@@ -18,6 +19,7 @@ LAYERS = [
     "measures",
     "cascades",
     "router",
+    "integrations",
     "evaluation",
     "serving",
     "cli",

@@ -7,7 +7,7 @@ import pytest
 
 from kenroute import Router
 from kenroute.policies.loading import load_policy, save_policy
-from kenroute.retrievers.indexing import build_index
+from kenroute.retrievers.store.building import build_index
 from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.skipif(

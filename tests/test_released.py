@@ -9,7 +9,7 @@ import pytest
 
 from kenroute.models.identity import Identity
 from kenroute.policies.loading import load_policy
-from kenroute.router.profiles import bind_profile
+from kenroute.router.binding import bind_profile
 
 FORMATS = Path(__file__).parent / "formats"
 HASHES = {

@@ -11,9 +11,9 @@ from kenroute.cascades.costs import Account, price, priced, unpriced
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal
-from kenroute.measures.capture import capture_for
 from kenroute.measures.case import Attempt, Case, Measured, Spend
 from kenroute.measures.dispatch import measure
+from kenroute.measures.local.capture import capture_for
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages

@@ -15,7 +15,7 @@ from kenroute.queries import Query, parse_query
 from kenroute.records import Decision, Result
 
 if TYPE_CHECKING:
-    from kenroute.router.operations import Operator
+    from kenroute.router.operations.operator import Operator
 
 QueryArgument = Annotated[str | None, typer.Argument(help="The question.", show_default=False)]
 InputOption = Annotated[
@@ -32,7 +32,7 @@ def read_queries(query: str | None, file: Path | None) -> Rows:
         raise InputError("give one question in quotes, or a file of them with --input, and not both")
     if file is None:
         return [(None, parse_query(query))]
-    from kenroute.evaluation.datasets import read_rows
+    from kenroute.evaluation.questions.rows import read_rows
     from kenroute.router.router import checked
 
     return [
@@ -43,11 +43,11 @@ def read_queries(query: str | None, file: Path | None) -> Rows:
 
 def open_operator(policy: str | None, docs: list[Path] | None, rows: Rows) -> "Operator":
     from kenroute.policies.loading import load_policy
-    from kenroute.router.operations import Operator
+    from kenroute.router.operations.operator import Operator
     from kenroute.router.pipeline import Pipeline
 
     if docs:
-        from kenroute.retrievers.indexing import cached_index
+        from kenroute.retrievers.store.building import cached_index
 
         load_policy(policy)  # a mistake in it should not wait for the indexing
         with progress("indexing") as advance:

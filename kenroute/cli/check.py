@@ -19,7 +19,7 @@ def check(
     from kenroute.cascades.plan import Plan
     from kenroute.policies.loading import load_policy
     from kenroute.retrievers.manifest import describe_index
-    from kenroute.router.profiles import bind_profile
+    from kenroute.router.binding import bind_profile
 
     loaded = load_policy(policy)
     plan = Plan(loaded, bind_profile(loaded, None))
@@ -57,9 +57,9 @@ def _doubts(policy: "Policy") -> list[str]:
 
 def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]], signals: list[str]) -> None:
     from kenroute.measures.side_models import side_models
-    from kenroute.models.hub import fetch
+    from kenroute.models.encoders.embedder import load_embedder
+    from kenroute.models.runtime.hub import fetch
     from kenroute.models.specs import LocalSpec
-    from kenroute.retrievers.embedder import load_embedder
 
     for spec in policy.models.values():
         if isinstance(spec, LocalSpec):

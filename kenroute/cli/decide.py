@@ -37,9 +37,9 @@ def _draw(bench: "Workbench", query: Query, path: Path) -> None:
     from matplotlib.figure import Figure
 
     from kenroute.measures.case import Case
-    from kenroute.measures.gate import ASSESSMENT, Layout, read_gate
+    from kenroute.measures.local.gate import ASSESSMENT, Layout, read_gate
     from kenroute.signals.evidence import Assessment
-    from kenroute.signals.internal_confidence import internal_confidence, p_yes_map
+    from kenroute.signals.methods.internal_confidence import internal_confidence, p_yes_map
 
     found = read_gate(bench, [Assessment], [Case(query, will_answer=False)])[0][Assessment].evidence
     if isinstance(found, KenrouteError):

@@ -23,7 +23,7 @@ def index(
     ] = None,
 ) -> None:
     """Build or update a FAISS index of documents. An option that is left out keeps the index's setting."""
-    from kenroute.retrievers.indexing import build_index
+    from kenroute.retrievers.store.building import build_index
 
     with progress("embedding") as advance:
         report = build_index(

@@ -9,8 +9,8 @@ import typer
 
 from kenroute.cli import answering
 from kenroute.cli.console import note, progress
-from kenroute.cluster import joins_a_cluster, require_ray
 from kenroute.errors import InputError, KenrouteError
+from kenroute.router.operations.cluster import joins_a_cluster, require_ray
 from kenroute.serving.settings import ServerSettings, key_digest
 
 
@@ -50,7 +50,7 @@ def serve(
             pipeline = Pipeline.open(policy, docs=_indexed(policy, docs))
             Server(Service(pipeline, settings), listener, note).run_until_stopped()
         return
-    from kenroute.serving.ray_serve import run_replicas
+    from kenroute.serving.replicas import run_replicas
 
     if not joins_a_cluster():
         with listen(host, port) as listener:
@@ -65,7 +65,7 @@ def _indexed(policy: str | None, docs: list[Path] | None) -> Path | None:
     if not docs:
         return None
     from kenroute.policies.loading import load_policy
-    from kenroute.retrievers.indexing import cached_index
+    from kenroute.retrievers.store.building import cached_index
 
     load_policy(policy)  # a mistake in it should not wait for the indexing
     with progress("indexing") as advance:

@@ -39,7 +39,7 @@ def sweep(
 ) -> None:
     """Chart cost against accuracy on held-out rows, and write the policy that meets a target. Loads no model."""
     from kenroute.evaluation import sweeping
-    from kenroute.evaluation.verdict import shown
+    from kenroute.evaluation.reports.headline import shown
 
     with progress("sweeping") as advance:
         found = sweeping.sweep(

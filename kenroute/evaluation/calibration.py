@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from kenroute.errors import InputError
-from kenroute.evaluation.fitting import COVERAGE, fit_profile, with_quantiles
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.signal_quality import Label, fitted_scores, qualities, raw_scores
-from kenroute.evaluation.table import FOLDS, tabulate
+from kenroute.evaluation.fitting.quality import Label, fitted_scores, qualities, raw_scores
+from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_quantiles
+from kenroute.evaluation.runs.columns import FOLDS, tabulate
+from kenroute.evaluation.runs.run import Run
 from kenroute.signals.signal import Key
 
 

@@ -14,8 +14,8 @@ import torch
 import typer
 
 from kenroute.errors import InputError, KenrouteError, suggest
-from kenroute.models.nli import MARKERS, Nli
-from kenroute.signals.entailment import DEFAULT_NLI, MASK, TRUNC, NliSpec, unmarked
+from kenroute.models.encoders.nli import MARKERS, Nli
+from kenroute.signals.methods.support import DEFAULT_NLI, MASK, TRUNC, NliSpec, unmarked
 from kenroute.textfiles import read_text
 
 _MAX_BYTES = 2**30

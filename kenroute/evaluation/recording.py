@@ -10,11 +10,11 @@ from typing import Any
 
 from kenroute.cascades.costs import unpriced
 from kenroute.errors import InputError, KenrouteError, suggest
-from kenroute.evaluation.datasets import Row, read_rows
-from kenroute.evaluation.grading import GRADERS, ungradable
-from kenroute.evaluation.marking import Marker
-from kenroute.evaluation.recorder import BATCH, Recorder
-from kenroute.evaluation.run import Grading, Run, RunRow
+from kenroute.evaluation.questions.rows import Row, read_rows
+from kenroute.evaluation.runs.filling import BATCH, Recorder
+from kenroute.evaluation.runs.grades import Marker
+from kenroute.evaluation.runs.run import Grading, Run, RunRow
+from kenroute.grading.words import GRADERS, ungradable
 from kenroute.measures.case import Case
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
@@ -87,7 +87,7 @@ def record(
                 on_note(warning)
             on_note(_estimate(recorder, rows))
             if ray_workers:
-                from kenroute.evaluation.sharding import record_sharded
+                from kenroute.evaluation.runs.sharding import record_sharded
 
                 record_sharded(recorder, rows, keys, retried, ray_workers, on_progress)
             else:

@@ -8,17 +8,17 @@ from typing import Any
 
 from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError, KenrouteError, PolicyError
-from kenroute.evaluation.certifying import certified, upper_bound
-from kenroute.evaluation.comparing import check_profile, complete_rows, paired
-from kenroute.evaluation.figures import Scorecard, calibrated, figures, latency, mistakes
-from kenroute.evaluation.picking import Picker, pooled
-from kenroute.evaluation.replay import replay
-from kenroute.evaluation.report import write_report
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.simulation import Outcomes
-from kenroute.evaluation.table import FOLDS, Table, tabulate
-from kenroute.evaluation.targets import Target, Unmet
-from kenroute.evaluation.verdict import verdict
+from kenroute.evaluation.reports.headline import verdict
+from kenroute.evaluation.reports.report import write_report
+from kenroute.evaluation.reports.scorecard import Scorecard, calibrated, figures, latency, mistakes
+from kenroute.evaluation.runs.columns import FOLDS, Table, tabulate
+from kenroute.evaluation.runs.run import Run
+from kenroute.evaluation.search.certifying import certified, upper_bound
+from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
+from kenroute.evaluation.search.picking import Picker, pooled
+from kenroute.evaluation.search.replay import replay
+from kenroute.evaluation.search.simulation import Outcomes
+from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
 from kenroute.signals.profile import Profile

@@ -63,17 +63,17 @@ MEASURES: Mapping[type[Evidence], Measure] = {
     QueryLength: _query_length,
     Retrieved: retrieved,
     AnswerText: _answer_text,
-    ProxyReading: _later("rereading", "proxy_reading"),
-    Verdict: _later("verdicts", "verdict"),
-    AnswerAttention: _later("attention", "answer_attention"),
-    QueryAttention: _later("attention", "query_attention"),
-    AnswerBeliefs: _later("beliefs", "answer_beliefs"),
-    AnswerBeliefProfile: _later("beliefs", "answer_profile"),
-    QueryBeliefs: _later("beliefs", "query_beliefs"),
-    QueryBeliefProfile: _later("beliefs", "query_profile"),
-    Samples: _later("sampling", "samples"),
-    SampledPairs: _later("sampling", "sampled_pairs"),
-    Support: _later("judging", "support"),
+    ProxyReading: _later("local.rereading", "proxy_reading"),
+    Verdict: _later("local.p_true", "verdict"),
+    AnswerAttention: _later("local.attention", "answer_attention"),
+    QueryAttention: _later("local.attention", "query_attention"),
+    AnswerBeliefs: _later("local.beliefs", "answer_beliefs"),
+    AnswerBeliefProfile: _later("local.beliefs", "answer_profile"),
+    QueryBeliefs: _later("local.beliefs", "query_beliefs"),
+    QueryBeliefProfile: _later("local.beliefs", "query_profile"),
+    Samples: _later("nli.samples", "samples"),
+    SampledPairs: _later("nli.samples", "sampled_pairs"),
+    Support: _later("nli.support", "support"),
 }
 
 
@@ -94,7 +94,7 @@ def measure(bench: Workbench, wanted: Sequence[Wanted], cases: Sequence[Case]) -
 
 def _measure_group(bench: Workbench, kinds: list[type[Evidence]], scope: str | None, cases: list[Case]) -> None:
     if kinds[0].source == "gate":
-        from kenroute.measures.gate import read_gate
+        from kenroute.measures.local.gate import read_gate
 
         for case, found in zip(cases, read_gate(bench, kinds, cases), strict=True):
             case.measured |= {(kind, scope): one for kind, one in found.items()}
@@ -114,7 +114,7 @@ def _from_generation(bench: Workbench, kinds: list[type[Evidence]], route: str, 
 
     recorded = [c for c in cases if c.attempts[route].generation.tokens and not all(captured(c, k) for k in kinds)]
     if recorded:
-        from kenroute.measures.rereading import recapture
+        from kenroute.measures.local.rereading import recapture
 
         recapture(bench, route, {*kinds, AnswerLogprobs}, recorded)
     absent = SignalError(

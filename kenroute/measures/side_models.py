@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from kenroute.policies.schema import Policy
-from kenroute.signals.entailment import EncoderSpec, NliSpec
-from kenroute.signals.semantic import MaskedSpec
+from kenroute.signals.methods.support import EncoderSpec, NliSpec
+from kenroute.signals.studied.semantic import MaskedSpec
 
 
 def side_models(policy: Policy, signals: Iterable[str]) -> list[EncoderSpec]:
@@ -15,9 +15,9 @@ def side_models(policy: Policy, signals: Iterable[str]) -> list[EncoderSpec]:
 
 def load_side_models(policy: Policy, signals: Iterable[str]) -> None:
     for spec in side_models(policy, signals):
-        from kenroute.measures.drawing import masked_model
-        from kenroute.models.encoders import shared
-        from kenroute.models.nli import serving_nli
+        from kenroute.measures.nli.samplers import masked_model
+        from kenroute.models.encoders.encoder import shared
+        from kenroute.models.encoders.nli import serving_nli
 
         if isinstance(spec, NliSpec):
             shared(serving_nli, spec)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kenroute.errors import PolicyError, suggest
 from kenroute.models.backend import Backend
 from kenroute.models.identity import Identity
-from kenroute.models.remote_spec import RemoteSpec
+from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.specs import LocalSpec
 from kenroute.policies.schema import Policy
 from kenroute.retrievers.retriever import Retriever
@@ -36,7 +36,7 @@ class Workbench:
         self._retrievers: dict[str, Retriever] = {}
         self._lock = threading.Lock()
         for name, model in (models or {}).items():
-            from kenroute.models.langchain import LangChainBackend
+            from kenroute.models.remote.langchain import LangChainBackend
 
             self._backends[name] = LangChainBackend(model)
         for name, retriever in (retrievers or {}).items():
@@ -95,7 +95,7 @@ class Workbench:
 
             return LocalBackend(spec, pack_weights=self._pack_weights)
         if isinstance(spec, RemoteSpec):
-            from kenroute.models.remote import RemoteBackend
+            from kenroute.models.remote.completions import RemoteBackend
 
             return RemoteBackend(spec)
         raise PolicyError(

@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.models.backend import Generation, Prompt
-from kenroute.models.chat_format import ChatFormat, Ids
-from kenroute.models.engine import Engine
-from kenroute.models.hub import commit_of, fetch
+from kenroute.models.engine.chat_format import ChatFormat, Ids
+from kenroute.models.engine.engine import Engine
+from kenroute.models.engine.scheduler import Job
 from kenroute.models.identity import Identity
-from kenroute.models.scheduler import Job
+from kenroute.models.runtime.hub import commit_of, fetch
+from kenroute.models.runtime.weights import dtype_of
 from kenroute.models.specs import LocalSpec
-from kenroute.models.weights import dtype_of
 
 _engines: WeakValueDictionary[str, Engine] = WeakValueDictionary()  # routers in one process share their weights
 _loading = threading.Lock()  # one at a time, so that a check of free memory still holds when its load ends

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kenroute.errors import suggest
-from kenroute.models.remote_spec import RemoteSpec
+from kenroute.models.remote.spec import RemoteSpec
 from kenroute.policies.conditions import Bound
 from kenroute.policies.schema import Policy, Route
 from kenroute.policies.yaml_text import Place

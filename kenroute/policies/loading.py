@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kenroute.errors import PolicyError, suggest
-from kenroute.models.remote_spec import RemoteSpec
+from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.specs import LocalSpec, ModelSpec
 from kenroute.policies.checks import Problem, problems
 from kenroute.policies.conditions import Bound, Condition

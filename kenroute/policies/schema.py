@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from kenroute.models.remote_spec import RemoteSpec
+from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.specs import LocalSpec, ModelSpec
 from kenroute.options import Options, PolicyPath
 from kenroute.policies.certificate import Certificate

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.models.encoders.embedder import MAX_UNKNOWN, load_embedder
 from kenroute.queries import parse_documents
 from kenroute.records import Passage
-from kenroute.retrievers.embedder import MAX_UNKNOWN, load_embedder
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.views import views_of
 

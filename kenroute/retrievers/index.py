@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 
 from kenroute.errors import InputError
+from kenroute.models.encoders.embedder import Embedder, load_embedder
 from kenroute.records import Passage
-from kenroute.retrievers.embedder import Embedder, load_embedder
 from kenroute.retrievers.manifest import IndexInfo, damaged, describe_index
-from kenroute.retrievers.passages import StoredPassages
 from kenroute.retrievers.retriever import Hits
+from kenroute.retrievers.store.passages import StoredPassages
 from kenroute.retrievers.views import Views, views_of
 
 __all__ = ["IndexInfo", "IndexRetriever", "describe_index"]
@@ -76,7 +76,7 @@ class IndexRetriever:
             return self._embedder
 
     def _open(self) -> IndexInfo:
-        from kenroute.retrievers.vectors import VectorSearch
+        from kenroute.retrievers.store.vectors import VectorSearch
 
         while True:
             info = describe_index(self.path)

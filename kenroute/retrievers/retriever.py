@@ -6,8 +6,6 @@ from typing import Protocol
 
 from kenroute.records import Passage
 
-DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-
 
 @dataclass(frozen=True)
 class Hits:

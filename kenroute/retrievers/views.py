@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kenroute.retrievers.embedder import MAX_UNKNOWN, Embedder
-from kenroute.retrievers.sentences import sentences
+from kenroute.models.encoders.embedder import MAX_UNKNOWN, Embedder
+from kenroute.retrievers.documents.sentences import sentences
 from kenroute.textfiles import whole
 
 MAX_WINDOWS = 64

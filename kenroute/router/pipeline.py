@@ -17,13 +17,13 @@ from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Workbench
-from kenroute.policies.documents import documents_first
+from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.queries import Call, Query
 from kenroute.records import Decision
-from kenroute.router.outcomes import decision_of, result_of
-from kenroute.router.profiles import BoundProfile, bind_profile
+from kenroute.router.binding import BoundProfile, bind_profile
+from kenroute.router.results import decision_of, result_of
 from kenroute.signals.registry import measured
 
 PathLike = str | os.PathLike[str]
@@ -144,7 +144,7 @@ def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
 
 
 def _with_docs(policy: Policy, paths: Sequence[PathLike]) -> tuple[Policy, list[str]]:
-    from kenroute.retrievers.indexing import cached_index
+    from kenroute.retrievers.store.building import cached_index
 
     index, report = cached_index([Path(path) for path in paths])
     policy = documents_first(policy)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import Call, Query, parse_query, parse_settings
 from kenroute.records import Decision, Result
-from kenroute.router.operations import Operator
+from kenroute.router.operations.operator import Operator
 from kenroute.router.pipeline import PathLike, Pipeline
 from kenroute.router.streaming import AnswerStream, awaited
 

@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from kenroute.serving.apis.chat import MODEL, model_card
 from kenroute.serving.exchange import QueryEndpoint
 from kenroute.serving.failures import Refusal
-from kenroute.serving.protocol import MODEL, model_card
 from kenroute.serving.service import Service
 
 _ROUTES = "POST /v1/chat/completions, POST /v1/decide, GET /v1/models, GET /health and GET /metrics"

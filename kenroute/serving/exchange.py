@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from kenroute.errors import Cancelled
 from kenroute.queries import Call
 from kenroute.records import Decision, Result
-from kenroute.serving import protocol
+from kenroute.serving.apis import chat
 from kenroute.serving.failures import Refusal
 from kenroute.serving.service import Service
 
@@ -46,14 +46,14 @@ class _Exchange:
         try:
             self._service.authorize(self._request.headers)
             with self._service.taking(self._call, self._news.set):
-                await self._answer(protocol.parse_request(await self._body()), decide_only)
+                await self._answer(chat.parse_request(await self._body()), decide_only)
             return 200
         except ClientDisconnect:
             return _CLIENT_LEFT
         except Exception as error:
             refusal = Refusal.of(error, self._call.id)
             if self._streaming:
-                await self._write(protocol.event(refusal.body()), last=True)
+                await self._write(chat.event(refusal.body()), last=True)
             else:
                 await self._respond(refusal.response(self._call.id))
             return refusal.status
@@ -74,7 +74,7 @@ class _Exchange:
             raise Refusal(408, "timeout", f"the body took over {settings.upload_seconds:g} s to arrive", True) from None
         return body
 
-    async def _answer(self, asked: protocol.ChatRequest, decide_only: bool) -> None:
+    async def _answer(self, asked: chat.ChatRequest, decide_only: bool) -> None:
         stream = asked.stream and not decide_only
         call = Call(self._call.id, cancel=self._call.cancel, on_text=self._arrived if stream else None)
         work = self._service.start(asked.query, call, decide_only=decide_only)
@@ -82,17 +82,17 @@ class _Exchange:
         watcher = asyncio.create_task(self._watch_client())
         try:
             if stream:
-                await self._stream(work, protocol.Chunks(call.id, asked.include_usage))
+                await self._stream(work, chat.Chunks(call.id, asked.include_usage))
                 return
             while not work.done():
                 await self._wait(work, None)
             outcome = work.result()
-            body = protocol.completion(outcome) if isinstance(outcome, Result) else outcome.to_dict()
-            await self._respond(Response(protocol.encoded(body), 200, {"x-request-id": call.id}, "application/json"))
+            body = chat.completion(outcome) if isinstance(outcome, Result) else outcome.to_dict()
+            await self._respond(Response(chat.encoded(body), 200, {"x-request-id": call.id}, "application/json"))
         finally:
             watcher.cancel()
 
-    async def _stream(self, work: "Future[Decision]", chunks: protocol.Chunks) -> None:
+    async def _stream(self, work: "Future[Decision]", chunks: chat.Chunks) -> None:
         """The headers wait for the first text or keep-alive, so that an early failure still gets its own status."""
         while True:
             quiet = not await self._wait(work, self._service.settings.keep_alive_seconds)
@@ -106,7 +106,7 @@ class _Exchange:
                 if not self._streaming:
                     await self._begin()
                     await self._write(chunks.opening())
-                await self._write(out or protocol.KEEP_ALIVE, last=done and work.exception() is None)
+                await self._write(out or chat.KEEP_ALIVE, last=done and work.exception() is None)
             if done:
                 work.result()
                 return

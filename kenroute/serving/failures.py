@@ -18,8 +18,8 @@ from kenroute.errors import (
     TooLong,
     Unsupported,
 )
-from kenroute.models.remote_failures import RateLimited, RequestRefused, TimedOut
-from kenroute.serving.protocol import encoded
+from kenroute.models.remote.failures import RateLimited, RequestRefused, TimedOut
+from kenroute.serving.apis.chat import encoded
 
 _LONGEST_RETRY = 120  # seconds; a client told to retry after longer would come back too early
 # The first match counts. A tier's 401 is a 502 here, since the caller's own key is not at fault.

@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from kenroute.errors import Cancelled, KenrouteError
 from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
-from kenroute.router.background import Dropped
-from kenroute.router.comparisons import Comparison
-from kenroute.router.drift import DriftWatch
-from kenroute.router.operations import Observer
+from kenroute.router.operations.background import Dropped
+from kenroute.router.operations.comparisons import Comparison
+from kenroute.router.operations.drift import DriftWatch
+from kenroute.router.operations.operator import Observer
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import PROBABILITY, Calibrated, Key
 

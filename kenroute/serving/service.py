@@ -10,7 +10,7 @@ from typing import Literal
 from kenroute.errors import KenrouteError
 from kenroute.queries import Call, Query
 from kenroute.records import Decision
-from kenroute.router.operations import Operator
+from kenroute.router.operations.operator import Operator
 from kenroute.router.pipeline import Pipeline
 from kenroute.router.streaming import in_background
 from kenroute.serving.failures import Refusal

@@ -2,22 +2,9 @@
 
 import math
 
-from kenroute.signals import (
-    attention,
-    bte,
-    entailment,
-    glu,
-    internal_confidence,
-    kl,
-    likelihood,
-    logtoku,
-    overlap,
-    p_true,
-    query,
-    quick_answer,
-    semantic,
-)
+from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, query, quick_answer, support
 from kenroute.signals.signal import Calibrated, Signal
+from kenroute.signals.studied import attention, bte, kl, logtoku, p_true, semantic
 
 _METHODS = (
     internal_confidence,
@@ -32,7 +19,7 @@ _METHODS = (
     attention,
     bte,
     semantic,
-    entailment,
+    support,
 )
 _CALIBRATED = (
     Calibrated("confidence", "when", per_route=False),

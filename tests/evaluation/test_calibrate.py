@@ -11,9 +11,9 @@ from kenroute import Router
 from kenroute.cascades.needs import Reading
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import calibrate, record
-from kenroute.evaluation.fitting import fit_profile
-from kenroute.evaluation.run import Finding, Run
-from kenroute.evaluation.table import tabulate
+from kenroute.evaluation.fitting.selection import fit_profile
+from kenroute.evaluation.runs.columns import tabulate
+from kenroute.evaluation.runs.run import Finding, Run
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 from tests.support.commands import kenroute

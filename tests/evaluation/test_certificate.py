@@ -8,14 +8,14 @@ import pytest
 from benchmarks.synthetic import make_run
 from kenroute.errors import PolicyError
 from kenroute.evaluation import calibrate, sweep
-from kenroute.evaluation.certifying import answers_needed, certified, p_value, passing, upper_bound, why_not
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.table import tabulate
-from kenroute.evaluation.targets import Target, Unmet
+from kenroute.evaluation.runs.columns import tabulate
+from kenroute.evaluation.runs.run import Run
+from kenroute.evaluation.search.certifying import answers_needed, certified, p_value, passing, upper_bound, why_not
+from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.models.identity import Identity
 from kenroute.policies.loading import load_policy
 from kenroute.queries import parse_query
-from kenroute.router.profiles import bind_profile
+from kenroute.router.binding import bind_profile
 from kenroute.signals.profile import Profile
 
 

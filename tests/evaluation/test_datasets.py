@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from kenroute.errors import InputError
-from kenroute.evaluation import tables
-from kenroute.evaluation.datasets import LoggedOutcome, read_rows
+from kenroute.evaluation.questions import files
+from kenroute.evaluation.questions.rows import LoggedOutcome, read_rows
 
 CLEAN = [("Where is the café, señor?", ("São Paulo",)), ("Metres in a km?", ("1,000",))]
 CSV = 'question,answer\n"Where is the café, señor?",São Paulo\nMetres in a km?,"1,000"\n'
@@ -131,10 +131,10 @@ def test_limits_and_missing_files(read, tmp_path, monkeypatch):
     for path in (tmp_path / "absent.jsonl", tmp_path):
         with pytest.raises(InputError, match="cannot read"):
             read_rows(path)
-    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    monkeypatch.setattr(files, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="more than 2 rows"):
         read("q.txt", "a\nb\nc\n")
-    monkeypatch.setattr(tables, "MAX_BYTES", 3)
+    monkeypatch.setattr(files, "MAX_BYTES", 3)
     with pytest.raises(InputError, match="larger than the limit"):
         read("q.txt", "abcd")
 

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kenroute.errors import InputError
-from kenroute.evaluation.grading import GRADERS, agrees, judge_messages, parse_verdict, ungradable
+from kenroute.grading.judge import judge_messages, parse_verdict
+from kenroute.grading.words import GRADERS, agrees, ungradable
 
 CASES = {
     "contains": [

@@ -3,9 +3,9 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from kenroute.evaluation import regression
-from kenroute.evaluation.metrics import Bootstrap, auroc, gap_recovered, interval, prr, quality
-from kenroute.evaluation.regression import Groups, Probe, fit_logistic
+from kenroute.evaluation.fitting import regression
+from kenroute.evaluation.fitting.regression import Groups, Probe, fit_logistic
+from kenroute.evaluation.fitting.statistics import Bootstrap, auroc, gap_recovered, interval, prr, quality
 
 
 def test_auroc_matches_scikit_learn_and_its_interval_covers():

@@ -10,11 +10,11 @@ from benchmarks.synthetic import POLICY, make_run
 from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation import calibrate
-from kenroute.evaluation.run import Run
+from kenroute.evaluation.runs.run import Run
 from kenroute.models.identity import Identity
 from kenroute.policies.loading import parse_policy
 from kenroute.queries import parse_query
-from kenroute.router.profiles import bind_profile
+from kenroute.router.binding import bind_profile
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 

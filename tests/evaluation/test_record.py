@@ -12,8 +12,8 @@ from langchain_core.language_models.fake_chat_models import FakeListChatModel
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import record
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.table import tabulate
+from kenroute.evaluation.runs.columns import tabulate
+from kenroute.evaluation.runs.run import Run
 from kenroute.signals.signal import Key
 from kenroute.storage import sole_writer
 from tests.support.upstream import Fail, Say, Upstream

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit
 
 from kenroute.errors import SignalError, TooLong
-from kenroute.evaluation.run import Run
+from kenroute.evaluation.runs.run import Run
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
 from kenroute.records import Usage

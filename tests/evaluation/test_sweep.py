@@ -9,14 +9,15 @@ import pytest
 from benchmarks.synthetic import POLICY, make_run
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import InputError, KenrouteError, SignalError, TooLong, Unsupported
-from kenroute.evaluation import calibrate, record, report, sweep
-from kenroute.evaluation.family import arrange, arrangements
-from kenroute.evaluation.picking import Picker
-from kenroute.evaluation.replay import replay
-from kenroute.evaluation.run import Finding, Grading, Run
-from kenroute.evaluation.search import Search, screened
-from kenroute.evaluation.table import tabulate
-from kenroute.evaluation.targets import Target
+from kenroute.evaluation import calibrate, record, sweep
+from kenroute.evaluation.reports import report
+from kenroute.evaluation.runs.columns import tabulate
+from kenroute.evaluation.runs.run import Finding, Grading, Run
+from kenroute.evaluation.search.candidates import arrange, arrangements
+from kenroute.evaluation.search.picking import Picker
+from kenroute.evaluation.search.replay import replay
+from kenroute.evaluation.search.search import Search, screened
+from kenroute.evaluation.search.targets import Target
 from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import Route
 from kenroute.signals.profile import Profile
@@ -98,7 +99,7 @@ def test_targets_are_met_on_new_rows(runs, picker, bounds):
 
 
 def test_screening_keeps_a_contender_for_every_target(picker, monkeypatch):
-    monkeypatch.setattr("kenroute.evaluation.search._SCREENING_ROWS", 300)
+    monkeypatch.setattr("kenroute.evaluation.search.search._SCREENING_ROWS", 300)
     table, predictions = picker.table, picker.fit.left_out
     found = screened(table, predictions, arrangements(table, picker.profile, predictions, keep_routes=False))
     few = Search(table, predictions, found)

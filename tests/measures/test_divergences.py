@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from pytest import approx
 
-from kenroute.measures.divergences import js_steps, kl_maps
+from kenroute.measures.local.divergences import js_steps, kl_maps
 
 
 def steps(*distributions):

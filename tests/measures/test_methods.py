@@ -17,14 +17,14 @@ from kenroute.cascades.budget import Budget
 from kenroute.cascades.live import LiveSupplier
 from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
 from kenroute.measures.case import Case
+from kenroute.measures.local.p_true import spellings
 from kenroute.measures.side_models import side_models
-from kenroute.measures.verdicts import spellings
 from kenroute.measures.workbench import Workbench
-from kenroute.models import reading
-from kenroute.models.nli import Nli
+from kenroute.models.encoders.nli import Nli
+from kenroute.models.engine import reading
 from kenroute.policies.loading import load_policy
 from kenroute.queries import Message, parse_query
-from kenroute.signals.entailment import MASK, NliSpec
+from kenroute.signals.methods.support import MASK, NliSpec
 from kenroute.signals.registry import measured
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder

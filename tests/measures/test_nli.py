@@ -11,8 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kenroute.errors import InputError, ModelError, SignalError
 from kenroute.evaluation.nli_tuning import Labelled, corrupted, is_right, main, read_pairs, tune
-from kenroute.models.nli import FORMAT, Nli, serving_nli
-from kenroute.signals.entailment import MASK, TRUNC, NliSpec
+from kenroute.models.encoders.nli import FORMAT, Nli, serving_nli
+from kenroute.signals.methods.support import MASK, TRUNC, NliSpec
 from tests.support.encoders import tiny_encoder
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "nli-tuning-1.safetensors"

@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kenroute.errors import Cancelled, ModelError, TooLong
-from kenroute.models import kernels, local, weights
+from kenroute.models import local
 from kenroute.models.backend import Capture, Prompt
+from kenroute.models.engine.decoding import TextSoFar
+from kenroute.models.engine.reading import Tap, Text
+from kenroute.models.engine.runner import Span
 from kenroute.models.local import LocalBackend
-from kenroute.models.reading import Tap, Text
-from kenroute.models.runner import Span
-from kenroute.models.sampling import TextSoFar
+from kenroute.models.runtime import kernels, weights
 from kenroute.models.specs import LocalSpec
 from kenroute.queries import Call, Message, Settings
 
@@ -181,7 +182,7 @@ def test_a_model_without_a_lens_is_refused_by_name(tiny):
 
 
 def test_a_model_whose_logits_the_lens_misses_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("kenroute.models.lens._finishes", lambda config: [lambda z: z])
+    monkeypatch.setattr("kenroute.models.engine.lens._finishes", lambda config: [lambda z: z])
     with pytest.raises(ModelError, match="does not reproduce its logits"):
         backend(tiny("gemma"), revision="unshared").load()
 

@@ -12,7 +12,7 @@ from langchain_openai import ChatOpenAI
 
 from kenroute.errors import Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Capture, Prompt
-from kenroute.models.langchain import LangChainBackend
+from kenroute.models.remote.langchain import LangChainBackend
 from kenroute.queries import Call, parse_query
 from kenroute.records import Usage
 from tests.support.upstream import Fail, Raw, Say, Upstream, dead_url, event

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
-from kenroute.models import remote
 from kenroute.models.backend import Capture, Generation, Prompt
-from kenroute.models.remote_failures import STRIKES
-from kenroute.models.remote_spec import RemoteSpec
-from kenroute.models.remote_sse import events
+from kenroute.models.remote import completions
+from kenroute.models.remote.failures import STRIKES
+from kenroute.models.remote.spec import RemoteSpec
+from kenroute.models.remote.sse import events
 from kenroute.queries import Call, parse_query
 from kenroute.records import Usage
 from tests.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event
@@ -50,7 +50,7 @@ def tier():
 
     def start(*steps, **keys):
         server = Upstream(*steps)
-        backend = remote.RemoteBackend(RemoteSpec(**{"url": server.url, "name": "large", **keys}))
+        backend = completions.RemoteBackend(RemoteSpec(**{"url": server.url, "name": "large", **keys}))
         opened.extend([backend, server])
         return backend, server
 
@@ -360,7 +360,7 @@ def test_odd_replies_are_named_and_spare_the_batch(tier):
 
 
 def test_an_endless_reply_is_cut_off(tier, monkeypatch):
-    monkeypatch.setattr(remote, "MAX_REPLY_BYTES", 100_000)
+    monkeypatch.setattr(completions, "MAX_REPLY_BYTES", 100_000)
     backend, server = tier(Raw(itertools.repeat(b"x" * 10_000)))
     assert "sent over 100,000 bytes" in str(ask(backend)) and server.dropped.wait(5)
 
@@ -396,7 +396,7 @@ def test_batches_run_side_by_side_within_one_limit(tier):
 def test_nothing_is_kept_from_past_requests():
     steps = itertools.cycle(["a b c", "a b c", Fail(503, headers=NOW), Say("a b", cut_after=2)])
     with Upstream(lambda request: next(steps), keep=False) as server:
-        backend = remote.RemoteBackend(RemoteSpec(url=server.url, name="large", cooldown_seconds=0))
+        backend = completions.RemoteBackend(RemoteSpec(url=server.url, name="large", cooldown_seconds=0))
 
         def objects_after(count):
             for _ in range(count):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kenroute.errors import PolicyError
-from kenroute.policies.documents import documents_first
+from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, parse_policy, presets, save_policy
 from kenroute.policies.yaml_text import parse_yaml
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from kenroute.retrievers.embedder import Embedder, load_embedder
+from kenroute.models.encoders.embedder import Embedder, load_embedder
 
 WORDS = "cats purr dogs bark owls hoot bees hum at night all day the sky is blue do what when pets wild"
 
@@ -50,7 +50,7 @@ def counter(embedder_folder, monkeypatch):
     monkeypatch.setattr(Embedder, "_forward", count)
     monkeypatch.setattr(Embedder, "load", lambda self: setattr(self, "_parameters", 1000))
     embedder = load_embedder(str(embedder_folder))
-    monkeypatch.setattr("kenroute.retrievers.indexing.DEFAULT_EMBEDDER", embedder.name)
+    monkeypatch.setattr("kenroute.retrievers.store.building.DEFAULT_EMBEDDER", embedder.name)
     monkeypatch.setattr("kenroute.retrievers.foreign.load_embedder", lambda: embedder)
     return embedder
 

@@ -8,9 +8,9 @@ from pypdf import PdfWriter
 from pypdf.generic import DictionaryObject, NameObject, StreamObject
 
 from kenroute.records import Passage
-from kenroute.retrievers.chunking import chunk, embedded_text
-from kenroute.retrievers.documents import find_files, read_sections
-from kenroute.retrievers.sentences import sentences
+from kenroute.retrievers.documents.chunking import chunk, embedded_text
+from kenroute.retrievers.documents.readers import find_files, read_sections
+from kenroute.retrievers.documents.sentences import sentences
 
 
 def pdf(*pages, password=None):

@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertModel
 
 from kenroute.errors import ModelError, TooLong
-from kenroute.evaluation.datasets import read_rows
-from kenroute.evaluation.grading import contains
+from kenroute.evaluation.questions.rows import read_rows
+from kenroute.grading.words import contains
+from kenroute.models.encoders.embedder import DEFAULT_REVISION, MULTILINGUAL, load_embedder
 from kenroute.records import Passage
-from kenroute.retrievers.embedder import DEFAULT_REVISION, MULTILINGUAL, load_embedder
 from kenroute.retrievers.index import IndexRetriever, describe_index
-from kenroute.retrievers.indexing import build_index
+from kenroute.retrievers.store.building import build_index
 
 ROOT = Path(__file__).parents[2]
 

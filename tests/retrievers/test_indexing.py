@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 from kenroute.cli.index import index
 from kenroute.errors import InputError, KenrouteError
-from kenroute.retrievers import indexing
 from kenroute.retrievers.index import IndexRetriever, describe_index
-from kenroute.retrievers.indexing import build_index, cached_index
+from kenroute.retrievers.store import building
+from kenroute.retrievers.store.building import build_index, cached_index
 from kenroute.storage import sole_writer
 
 pytestmark = pytest.mark.usefixtures("counter")
@@ -77,7 +77,7 @@ def test_a_full_disk_leaves_the_earlier_index(docs, out, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_writer_leaves_the_earlier_index_and_no_lock(docs, out):
     def die():
-        indexing.write_manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+        building.write_manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         build_index([docs], out)
 
     before = texts(out)
@@ -153,7 +153,7 @@ def test_the_cached_index_reads_nothing_until_a_file_changes(docs, out, tmp_path
     path, first = cached_index([docs])
     assert path.is_relative_to(tmp_path / "cache") and first.embedded == 3
     with monkeypatch.context() as patch:
-        patch.setattr(indexing, "read_sections", None)
+        patch.setattr(building, "read_sections", None)
         again, second = cached_index([docs])
     assert (again, second.embedded, second.skipped) == (path, 0, first.skipped)
     (docs / "bees.txt").write_text("Bees bark.")

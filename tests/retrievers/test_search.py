@@ -7,12 +7,12 @@ from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.integrations.faiss_retriever import FaissRetriever
 from kenroute.records import Passage
-from kenroute.retrievers import vectors
 from kenroute.retrievers.foreign import ForeignRetriever, score_passages
 from kenroute.retrievers.index import IndexRetriever, describe_index
-from kenroute.retrievers.indexing import build_index
-from kenroute.retrievers.langchain import FaissRetriever
+from kenroute.retrievers.store import vectors
+from kenroute.retrievers.store.building import build_index
 
 
 @pytest.fixture

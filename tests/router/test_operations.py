@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from kenroute import InputError, KenrouteError, Router, register_signal
-from kenroute.evaluation.datasets import read_rows
+from kenroute.evaluation.questions.rows import read_rows
 from kenroute.evaluation.recording import record
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import load_policy
 from kenroute.policies.operations import Drift
 from kenroute.queries import Call, parse_query
-from kenroute.router import background
-from kenroute.router.drift import DriftWatch
-from kenroute.router.operations import Operator
+from kenroute.router.operations import background
+from kenroute.router.operations.drift import DriftWatch
+from kenroute.router.operations.operator import Operator
 from kenroute.router.pipeline import Pipeline
 from kenroute.serving.metrics import Metrics
 from kenroute.signals.profile import LinearHead, Profile

@@ -84,7 +84,7 @@ def replicas(folder, policy):
 def sharded(folder, policy):
     import numpy as np
 
-    from kenroute.evaluation.run import Run
+    from kenroute.evaluation.runs.run import Run
     from tests.support.commands import kenroute
 
     data = folder / "questions.jsonl"

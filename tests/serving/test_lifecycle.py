@@ -82,7 +82,7 @@ def test_reasons_not_to_start(tmp_path, idle, monkeypatch):
     keyless = write_policy(tmp_path, {"only": {"url": dead_url(), "api_key_env": "UNSET_TIER_KEY"}})
     done = kenroute("serve", "--policy", keyless, "--port", 0)
     assert done.code == 1 and "UNSET_TIER_KEY" in done.err and "ready" not in done.err
-    for module in ("kenroute.cli.serve", "kenroute.cluster"):
+    for module in ("kenroute.cli.serve", "kenroute.router.operations.cluster"):
         monkeypatch.setattr(f"{module}.find_spec", lambda name: None)
     for more, extra in (([], "serve"), (["--replicas", 1], "ray")):
         done = kenroute("serve", "--policy", idle, *more)

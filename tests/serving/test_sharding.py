@@ -8,17 +8,17 @@ import pytest
 from langchain_core.language_models import FakeListChatModel
 
 from kenroute import InputError
-from kenroute.cluster import ray_for
 from kenroute.evaluation.recording import record
-from kenroute.evaluation.run import Run
-from kenroute.evaluation.sharding import Worker, shards
+from kenroute.evaluation.runs.run import Run
+from kenroute.evaluation.runs.sharding import Worker, shards
+from kenroute.router.operations.cluster import ray_for
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Upstream, dead_url
 
 
 @pytest.fixture(autouse=True)
 def _no_ray(monkeypatch):
-    monkeypatch.setattr("kenroute.cluster.require_ray", lambda: None)
+    monkeypatch.setattr("kenroute.router.operations.cluster.require_ray", lambda: None)
     monkeypatch.setitem(sys.modules, "ray", None)  # importing it now fails, so it cannot start out here
 
 

@@ -5,8 +5,8 @@ import pytest
 from pytest import approx
 
 from kenroute.signals import evidence as e
-from kenroute.signals.logtoku import token_reliability
 from kenroute.signals.registry import measured
+from kenroute.signals.studied.logtoku import token_reliability
 
 
 def value(name, evidence, **options):

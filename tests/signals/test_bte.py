@@ -3,7 +3,7 @@ import pytest
 from pytest import approx
 
 from kenroute.errors import SignalError
-from kenroute.signals.bte import features, window
+from kenroute.signals.studied.bte import features, window
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,17 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from benchmarks.toy import at_once, autoregressive, entropy, exact_autoregressive, exact_masked, letters, masked, run
-from kenroute.signals.entailment import TRUNC
 from kenroute.signals.evidence import Samples
-from kenroute.signals.semantic import SamplingOptions, Steering, control_slope, effective_size, estimate, settled
-from kenroute.signals.steering import Meanings, Path, rates, sample, tilted
+from kenroute.signals.methods.support import TRUNC
+from kenroute.signals.studied.semantic import (
+    SamplingOptions,
+    Steering,
+    control_slope,
+    effective_size,
+    estimate,
+    settled,
+)
+from kenroute.signals.studied.steering import Meanings, Path, rates, sample, tilted
 
 P = np.array([0.5, 0.3, 0.2])
 

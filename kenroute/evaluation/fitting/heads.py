@@ -1,0 +1,175 @@
+"""Fits one head: narrow signals go in as they are, and wide ones as the left-out scores of their probes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kenroute.evaluation.fitting.boosting import fit_trees
+from kenroute.evaluation.fitting.regression import Groups, Probe, fit_logistic
+from kenroute.evaluation.runs.columns import Table
+from kenroute.signals.methods.internal_confidence import centre_weights
+from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, sigmoid, squash
+from kenroute.signals.registry import measured
+from kenroute.signals.signal import Key
+
+WIDE = 32  # features; a block past this size is summed up by probes
+MAP = Key("p_yes_map")
+_NOVELTY = 2.0  # times the farthest fitted row's mean square z-score
+_TREE_FOLDS = 3
+
+
+@dataclass(frozen=True)
+class Scaled:
+    squashed: bool
+    mean: np.ndarray
+    scale: np.ndarray
+    z: np.ndarray  # [rows, size], clipped; 0 where the signal is absent
+    limit: float
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What one signal gives the logistic regression: `values`, which `mixing` makes from its z-scores."""
+
+    values: np.ndarray  # [rows, columns]
+    mixing: np.ndarray  # [size, columns]
+
+
+@dataclass(frozen=True)
+class FittedHead:
+    head: Head
+    left_out: np.ndarray  # a probability for each of the table's rows; NaN where there is none
+    losses: np.ndarray
+
+
+class Fitter:
+    """Fits the heads of the routes that were graded on these rows, sharing the work on each signal."""
+
+    def __init__(self, table: Table, rows: np.ndarray) -> None:
+        self._table, self._rows = table, rows
+        self._groups = Groups(table.groups[rows])
+        self._scaled: dict[Key, Scaled] = {}
+        self._probes: dict[Key, Probe] = {}
+        self._columns: dict[tuple[Key, str], Columns] = {}
+        self.centres: dict[str, tuple[int, int]] = {}  # by route: the best (position, layer) of the P(Yes) map
+
+    def linear(self, route: str, inputs: Sequence[Key]) -> FittedHead:
+        y = self._table.routes[route].correct[self._rows].astype(float)
+        parts = [self.columns(key, route) for key in inputs]
+        kinds = [
+            (measured(key.name).needs.__name__, key.scope, len(p.mixing) > WIDE)
+            for key, p in zip(inputs, parts, strict=True)
+        ]
+        widths = [part.values.shape[1] for part in parts]
+        blocks = np.repeat([kinds.index(kind) for kind in kinds], widths) if inputs else np.zeros(0)
+        x = np.column_stack([np.zeros((len(y), 0)), *(part.values for part in parts)])
+        fit = fit_logistic(x, y, blocks, self._groups)
+        ends = 1 + np.cumsum(widths, dtype=int)
+        weights = [p.mixing @ fit.weights[end - p.values.shape[1] : end] for p, end in zip(parts, ends, strict=True)]
+        head = self._head(inputs, weights, float(fit.weights[0]))
+        # With no inputs, leaving a row out would only reveal its grade.
+        logits = fit.left_out if inputs else np.full(len(y), fit.weights[0])
+        return FittedHead(head, self._spread(sigmoid(logits), inputs), fit.losses)
+
+    def centre_head(self, route: str) -> LinearHead:
+        """Ranks rows as Internal Confidence does at the searched centre."""
+        return self._head([MAP], [self.columns(MAP, route).mixing[:, -1]], 0.0)
+
+    def trees(self, route: str, key: Key, *, left_out: bool) -> FittedHead:
+        """Boosted trees on `kl_map`, at the temperature whose linear probe does best on left-out rows."""
+        signal, y = self._table.signals[key], self._table.routes[route].correct[self._rows]
+        width, z = signal.values.shape[1] // signal.shape[0], self.scaled(key).z
+        starts = range(0, z.shape[1], width)
+        errors = [((y - y.mean() - Probe(z[:, s : s + width], self._groups).fit(y)[1]) ** 2).sum() for s in starts]
+        start = starts[int(np.argmin(errors))]
+        x, folds = signal.values[self._rows, start : start + width], self._table.folds(_TREE_FOLDS)[self._rows]
+        scores = np.full(len(y), np.nan)
+        for fold in np.unique(folds) if left_out else ():
+            scores[folds == fold] = fit_trees(x[folds != fold], y[folds != fold], 0).predict(x[folds == fold])
+        head = TreeHead((key,), start, start + width, fit_trees(x, y, 0))
+        return FittedHead(head, self._spread(scores, [key]), np.zeros(0))
+
+    def scaled(self, key: Key) -> Scaled:
+        if key not in self._scaled:
+            column = self._table.signals[key]
+            squashed = bool(np.isinf(measured(key.name).bounds).sum() == 1)  # bounded on one side, long on the other
+            x, present = column.values[self._rows], column.present[self._rows]
+            x = squash(x) if squashed else x
+            mean, scale = x[present].mean(0).astype(np.float32), x[present].std(0).astype(np.float32)
+            flat = scale <= 1e-5 * np.abs(mean) + 1e-9
+            scale[flat] = 1.0
+            z = (x - mean) / scale
+            z[~present] = 0
+            limit = _NOVELTY * max(float((z**2).mean(1).max()), CLIP**2 if z.shape[1] == 1 else 1.0)
+            z[:, flat] = 0
+            self._scaled[key] = Scaled(squashed, mean, scale, np.clip(z, -CLIP, CLIP, out=z), round(limit, 3))
+        return self._scaled[key]
+
+    def columns(self, key: Key, route: str) -> Columns:
+        z = self.scaled(key).z
+        if z.shape[1] <= WIDE and key != MAP:
+            return Columns(z, np.eye(z.shape[1]))
+        if (key, route) not in self._columns:
+            if key not in self._probes:
+                self._probes[key] = Probe(z, self._groups)
+            fits = [self._probes[key].fit(target) for target in self._targets(key, route)]
+            fits += [self._centre(route)] if key == MAP else []
+            mixing, values = (np.column_stack(side) for side in zip(*fits, strict=True))
+            spread = np.where(values.std(0) > 1e-9, values.std(0), np.inf)
+            self._columns[key, route] = Columns(values / spread, mixing / spread)
+        return self._columns[key, route]
+
+    def _targets(self, key: Key, route: str) -> list[np.ndarray]:
+        """The grade, and what goes with it: a probe learns more from them all than from a few hundred 0s and 1s."""
+        table, rows, sureness = self._table, self._rows, Key("mean_logprob", route)
+        grades = [columns.correct[rows] for columns in table.routes.values() if columns.graded[rows].all()]
+        targets = [grade.astype(float) for grade in grades]
+        before_answer = measured(key.name).stage == "when"
+        if before_answer and sureness in table.signals and table.signals[sureness].present[rows].mean() > 0.5:
+            targets.append(self.scaled(sureness).z[:, 0])
+        return targets
+
+    def _centre(self, route: str) -> tuple[np.ndarray, np.ndarray]:
+        """Internal Confidence at the decision centre that best follows the grade, searched without the row's fold."""
+        scaled, (positions, layers) = self.scaled(MAP), self._table.signals[MAP].shape
+        locality = self._table.policy.options("internal_confidence").locality
+        over = [np.column_stack([centre_weights(n, c, locality) for c in range(n)]) for n in (positions, layers)]
+        mixing = np.kron(*over) * scaled.scale[:, None]
+        scores = scaled.z @ mixing.astype(np.float32)
+        spread = np.where(scores.std(0) > 1e-9, scores.std(0), np.inf)
+        scores, y = scores / spread, self._table.routes[route].correct[self._rows]
+        folds, values = self._table.folds(7)[self._rows], np.zeros(len(y))
+        for fold in np.unique(folds):
+            rest = folds != fold
+            values[~rest] = scores[~rest, np.argmax(((y - y[rest].mean()) * rest) @ scores)]
+        best = int(np.argmax((y - y.mean()) @ scores))
+        self.centres[route] = divmod(best, layers)
+        return mixing[:, best] / spread[best], values
+
+    def _head(self, inputs: Sequence[Key], weights: Sequence[np.ndarray], bias: float) -> LinearHead:
+        scaled = [self.scaled(key) for key in inputs]
+        sizes = tuple(len(one.mean) for one in scaled)
+        # Only the query is judged for novelty: an odd answer is what verification is for.
+        watched = [measured(key.name).needs.source in ("free", "gate") and key.scope is None for key in inputs]
+        limits = tuple(one.limit if watch else None for one, watch in zip(scaled, watched, strict=True))
+        squashed = np.flatnonzero(np.repeat([one.squashed for one in scaled], sizes) if inputs else []).astype(np.int32)
+        arrays = ([one.mean for one in scaled], [one.scale for one in scaled], weights)
+        joined = [np.concatenate([(), *parts]).astype(np.float32) for parts in arrays]
+        return LinearHead(tuple(inputs), sizes, limits, bias, squashed, *joined)
+
+    def _spread(self, values: np.ndarray, inputs: Sequence[Key]) -> np.ndarray:
+        full = np.full(len(self._table), np.nan)
+        full[self._rows] = values
+        for key in inputs:
+            full[~self._table.signals[key].present] = np.nan
+        return full
+
+
+def predict(head: Head, table: Table) -> np.ndarray:
+    """A probability for each row; NaN where an input is absent."""
+    if any(key not in table.signals for key in head.inputs):
+        return np.full(len(table), np.nan)
+    present = np.all([np.ones(len(table), bool), *(table.signals[key].present for key in head.inputs)], axis=0)
+    parts = np.array_split(table.features(head.inputs), 1 + len(table) // 500)  # `predict` makes float64 copies
+    return np.where(present, np.concatenate([head.predict(part) for part in parts]), np.nan)

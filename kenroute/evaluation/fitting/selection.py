@@ -1,0 +1,182 @@
+"""Fits a whole profile: which heads there are, and which signals earn a place in them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import Literal
+
+import numpy as np
+
+from kenroute.evaluation.fitting.heads import WIDE, FittedHead, Fitter, predict
+from kenroute.evaluation.runs.columns import Table
+from kenroute.policies.fingerprints import query_traits
+from kenroute.signals.profile import Profile
+from kenroute.signals.registry import measured
+from kenroute.signals.signal import Key
+
+MIN_ROWS = 30  # distinct questions
+MIN_EACH = 5  # right answers, and wrong ones
+COVERAGE = 0.9  # a signal recorded on a smaller share of the rows is not fused
+# The log-loss, in nats a query and summed over the heads, that a signal must save per unit of cost, the dearest
+# route's mean cost being 1.
+PRICE = 0.5
+Trees = Literal["no", "fit", "left out too"]
+
+
+@dataclass
+class Fit:
+    profile: Profile = field(default_factory=Profile)
+    left_out: dict[Key, np.ndarray] = field(default_factory=dict)  # each head's predictions for the fitted rows
+    dropped: list[dict] = field(default_factory=list)  # signals that did not earn their cost
+    notes: list[str] = field(default_factory=list)
+    fitters: dict[str, Fitter] = field(default_factory=dict)  # by route
+
+
+def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no") -> Fit:
+    """With `like`, its heads are fitted again on the same inputs, and nothing is selected."""
+    fit = Fit()
+    routes = [name for name in table.routes if name != table.run.grading.reference]
+    shared: dict[bytes, Fitter] = {}
+    for name in routes:
+        graded = table.routes[name].graded
+        fit.fitters[name] = shared.setdefault(graded.tobytes(), Fitter(table, graded))
+    learnable = [name for name in routes if _learnable(table, name, fit.notes)]
+    before = [key for key in table.signals if measured(key.name).stage == "when"]
+    heads: dict[Key, tuple[str, FittedHead]] = {}
+
+    def add(key: Key, route: str, inputs: Iterable[Key]) -> None:
+        if like is None or key in like.heads:
+            chosen = _covered(table, route, like.heads[key].inputs if like else inputs) if route in learnable else []
+            heads[key] = route, fit.fitters[route].linear(route, chosen)
+
+    sunk = set(table.routes[table.direct].work) if table.direct else set()
+    read = before if like else _select(table, fit, learnable, before, sunk)
+    paid = {unit for key in read for unit in table.signals[key].work}
+    if table.direct in routes:
+        add(Key("confidence"), str(table.direct), [key for key in read if key.scope is None])
+    for route in routes:
+        if len(np.unique(table.groups[table.routes[route].graded])) >= MIN_ROWS:
+            add(Key("route_confidence", route), route, read)
+    for route in learnable:
+        own = set(table.routes[route].work)
+        after = [key for key in table.signals if key.scope == route and measured(key.name).stage == "verify"]
+        if after := _covered(table, route, after):
+            # A policy may verify without ever asking the gate, so here the gate's signals must earn their cost anew.
+            offered = [key for key in before if key in read or key.scope] + after
+            chosen = offered if like else _select(table, fit, [route], offered, own)
+            add(Key("answer_confidence", route), route, chosen)
+        maps, signature = Key("kl_map", route), Key("kl_signature", route)
+        if trees != "no" and maps in table.signals and (like is None or signature in like.heads):
+            rows = table.routes[route].graded & table.signals[maps].present
+            if not find_spec("lightgbm"):
+                fit.notes.append(f"{signature} is not fitted; it needs: pip install 'kenroute[lightgbm]'")
+            elif _learnable(table, route, [], rows):
+                heads[signature] = route, Fitter(table, rows).trees(route, maps, left_out=trees == "left out too")
+    heads = {key: head for key, head in heads.items() if key.name == "route_confidence" or head[1].head.inputs}
+    for key, (route, fitted) in heads.items():
+        # A row that the route did not answer was not fitted on, so the head's own prediction will do for it.
+        rest = ~table.routes[route].graded
+        fit.left_out[key] = fitted.left_out
+        if rest.any():
+            fit.left_out[key][rest] = predict(fitted.head, table.take(rest))
+    fit.profile = _profile(table, heads, paid)
+    return fit
+
+
+def with_quantiles(profile: Profile, values: Mapping[Key, np.ndarray]) -> Profile:
+    known = {key: column[~np.isnan(column)] for key, column in values.items() if key in profile.heads}
+    levels = np.linspace(0, 1, 101)
+    return replace(
+        profile, quantiles={k: np.quantile(v, levels).astype(np.float32) for k, v in known.items() if len(v)}
+    )
+
+
+def _learnable(table: Table, route: str, notes: list[str], rows: np.ndarray | None = None) -> bool:
+    rows = table.routes[route].graded if rows is None else rows
+    correct, groups = table.routes[route].correct[rows], table.groups[rows]
+    questions, right, wrong = (len(np.unique(some)) for some in (groups, groups[correct], groups[~correct]))
+    if questions < MIN_ROWS:
+        notes.append(
+            f"route {route} cannot be calibrated on {questions} distinct questions; it takes {MIN_ROWS} at least"
+        )
+    elif min(right, wrong) < MIN_EACH:
+        notes.append(
+            f"route {route} has {right} right and {wrong} wrong answers, and fitting takes {MIN_EACH} of each. "
+            "Its route_confidence is a constant, and it has no other calibrated signal"
+        )
+    return questions >= MIN_ROWS and min(right, wrong) >= MIN_EACH
+
+
+def _covered(table: Table, route: str, keys: Iterable[Key]) -> list[Key]:
+    graded = table.routes[route].graded
+    return [key for key in keys if key in table.signals and table.signals[key].present[graded].mean() >= COVERAGE]
+
+
+def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], paid: Collection[str]) -> list[Key]:
+    """Backward elimination, a unit of work at a time, by the left-out loss of these routes' heads together."""
+
+    def loss(chosen: Sequence[Key]) -> float:
+        return sum(fit.fitters[r].linear(r, _covered(table, r, chosen)).losses.mean() for r in routes)
+
+    def units(chosen: Iterable[Key]) -> dict[str, np.ndarray]:
+        return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}
+
+    chosen = [key for key in keys if any(_covered(table, route, [key]) for route in routes)]
+    before_answer = all(measured(key.name).stage == "when" for key in keys)
+    head = "route_confidence" if before_answer else f"answer_confidence@{routes[0]}"
+    while True:
+        blocks = [tuple(key for key in chosen if unit in table.signals[key].work) for unit in units(chosen)]
+        # A wide reading of an answer costs no model call, but time and room: it must at least do no harm.
+        wide = [key for key in chosen if key.scope and table.signals[key].values.shape[1] > WIDE]
+        now, verdicts = loss(chosen) if blocks or wide else 0.0, []
+        for block in dict.fromkeys(blocks + [(key,) for key in wide]):
+            rest = [key for key in chosen if key not in block]
+            saved = sum(_mean_cost(cost) for unit, cost in units(block).items() if unit not in units(rest))
+            gain = loss(rest) - now
+            # Whether the gate as a whole pays is for the sweep to say, which tries policies without it.
+            whole_gate = before_answer and _has_gate(block) and not _has_gate(rest)
+            verdicts.append((gain - (0 if whole_gate else PRICE * saved / table.dearest), gain, saved, block))
+        if not verdicts or (worst := min(verdicts, key=lambda verdict: verdict[0]))[0] > 0:
+            return chosen
+        chosen = [key for key in chosen if key not in worst[3]]
+        fit.dropped.append(
+            {"from": head, "signals": [str(key) for key in worst[3]], "gain": float(worst[1]), "cost": float(worst[2])}
+        )
+
+
+def _has_gate(keys: Iterable[Key]) -> bool:
+    return any(measured(key.name).needs.source == "gate" for key in keys)
+
+
+def _mean_cost(cost: np.ndarray) -> float:
+    return float(cost[cost > 0].mean()) if cost.any() else 0.0
+
+
+def _profile(table: Table, heads: Mapping[Key, tuple[str, FittedHead]], paid: Collection[str]) -> Profile:
+    run = table.run
+    traits = Counter(trait for row in table.rows[:: 1 + len(table) // 200] for trait in query_traits(row.parsed()))
+    sampled = len(table.rows[:: 1 + len(table) // 200])
+    return Profile(
+        heads={key: fitted.head for key, (_, fitted) in heads.items()},
+        targets={key: route for key, (route, _) in heads.items()},
+        costs={route: _cost_line(table, route, paid) for route in table.routes},
+        routes={route: run.routes[route] for route in table.routes},
+        signals={key: run.signals[key] for key in table.signals},
+        grader=str(run.grading),
+        reference=run.grading.reference,
+        traits=tuple(sorted(trait for trait, count in traits.items() if count >= sampled / 2)),
+        questions=np.unique(table.groups),
+    )
+
+
+def _cost_line(table: Table, route: str, paid: Collection[str]) -> tuple[float, float]:
+    """The cost of taking the route once the gate has been read, as a line in the query's length."""
+    columns, tokens = table.routes[route], table.signals.get(Key("query_tokens"))
+    rows = columns.graded & tokens.present if tokens else columns.graded
+    if not rows.any():
+        return columns.mean_cost / table.dearest, 0.0
+    cost = sum((c for unit, c in columns.work.items() if unit not in paid), np.zeros(len(table)))[rows] / table.dearest
+    x = tokens.values[rows, 0] if tokens else np.zeros(len(cost))
+    slope = max(float(((x - x.mean()) * cost).mean() / x.var()), 0.0) if x.var() > 0 else 0.0
+    return float(cost.mean() - slope * x.mean()), slope

@@ -1,0 +1,1 @@
+"""From figures to plots and pages."""

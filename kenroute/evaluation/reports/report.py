@@ -1,0 +1,74 @@
+"""Writes a sweep's figures as JSON, CSV, PNG and one self-contained page."""
+
+import base64
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, StrictUndefined
+
+from kenroute.evaluation.reports.headline import shown
+from kenroute.evaluation.reports.plots import draw
+from kenroute.storage import replacing, write_text
+
+
+def write_report(found: Mapping[str, Any], folder: Path) -> None:
+    images = draw(found)
+    for name, image in images.items():
+        with replacing(folder / f"{name}.png") as file:
+            file.write(image)
+    parts = {"(pooled)": found, **found["sets"]}
+    tables = {
+        "frontier": [{"curve": name, **point} for name, points in found["frontier"].items() for point in points],
+        "policies": [
+            {"set": name, "policy": label, **one} for name, part in parts.items() for label, one in _policies(part)
+        ],
+        "signals": [{"set": name, **signal} for name, part in parts.items() for signal in part["signals"]],
+        "mistakes": found["mistakes"],
+    }
+    if found["policy"]:
+        tables["predictions"] = found["policy"]["rows"]
+    for name, rows in tables.items():
+        write_text(folder / f"{name}.csv", _csv(rows))
+    write_text(folder / "sweep.json", json.dumps(found, indent=1, allow_nan=False) + "\n")
+
+    pages = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    pages.filters |= {
+        "shown": shown,
+        "yaml": lambda value: yaml.safe_dump(value, sort_keys=False, default_flow_style=None, allow_unicode=True),
+    }
+    template = pages.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
+    write_text(folder / "report.html", template.render(found=found, images=encoded, policies=_policies, **found))
+
+
+def _policies(part: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    names = {"match": "picked to match", "same_cost": "picked for the same cost", "target": "picked for the target"}
+    picks = [(names[name], one) for name, one in part["picks"].items()]
+    return [*picks, *((f"always {name}", one) for name, one in part["always"].items()), ("oracle", part["oracle"])]
+
+
+def _csv(rows: Iterable[Mapping[str, Any]]) -> str:
+    flat = [_flat(row) for row in rows]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in flat for name in row)))
+    writer.writeheader()
+    writer.writerows(flat)
+    return text.getvalue()
+
+
+def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name, value in row.items():
+        if isinstance(value, dict):
+            cells |= {name if part == "value" else f"{name}_{part}": item for part, item in value.items()}
+        elif name != "routes":
+            cells[name] = ", ".join(value) if isinstance(value, list) else value
+    # A spreadsheet would run such a cell as a formula.
+    formula = ("=", "+", "-", "@")
+    return {k: f"'{v}" if isinstance(v, str) and v.lstrip().startswith(formula) else v for k, v in cells.items()}

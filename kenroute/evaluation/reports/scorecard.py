@@ -1,0 +1,208 @@
+"""The figures of a report, from held-out rows. Every interval is 95%, and paired with the large route's."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from kenroute.evaluation.fitting.quality import qualities
+from kenroute.evaluation.fitting.statistics import (
+    Bootstrap,
+    first_reach,
+    gap_recovered,
+    interval,
+    ranked,
+    ratio,
+    reliability,
+)
+from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.picking import AGREEMENT_GOAL, Trial
+from kenroute.evaluation.search.simulation import Outcomes
+from kenroute.signals.signal import Key
+
+MAX_SETS = 100  # the largest are reported
+_MISTAKES = 20
+_TEXT = 600  # characters of a mistake's texts; a cut is marked
+
+
+class Scorecard:
+    """Sets any policy's outcomes beside the large route's, on some of a table's rows."""
+
+    def __init__(self, table: Table, rows: np.ndarray | None = None) -> None:
+        self._table, self._rows = table, np.arange(len(table)) if rows is None else np.flatnonzero(rows)
+        self.measure = table.run.grading.measure
+        self.draws = Bootstrap(table.groups[self._rows])
+        self._routes = {name: self._means([r.cost, r.correct]).T for name, r in table.routes.items()}
+        self._large_cost, self._large_right = self._routes[table.large]
+
+    def of(self, outcomes: Outcomes) -> dict[str, Any]:
+        table, answered = self._table, outcomes.route >= 0
+        checked = np.isin(outcomes.route, [n for n, r in enumerate(table.routes) if r != table.run.grading.reference])
+        columns = [outcomes.cost, outcomes.correct, ~answered, outcomes.escalated, checked, checked & ~outcomes.correct]
+        cost, right, abstained, escalated, graded, wrong = self._means(columns).T
+        taken = outcomes.route[self._rows]
+        return {
+            self.measure: interval(right),
+            "gain": interval(right - self._large_right),
+            "cost": interval(cost),
+            "cost_share": interval(ratio(cost, self._large_cost)),
+            "saving_per_1000": interval(1000 * (self._large_cost - cost)),
+            "error": interval(ratio(wrong, graded)),
+            "abstained": interval(abstained),
+            "escalated": interval(escalated),
+            "mix": {name: float((taken == number).mean()) for number, name in enumerate(table.routes)},
+        }
+
+    def frontier(self, curve: Sequence[Outcomes]) -> dict[str, Any]:
+        """A point between two neighbouring policies is reached by mixing them at random."""
+        costs, rights = self._means([one.cost for one in curve]), self._means([one.correct for one in curve])
+        goal = np.full(len(costs), AGREEMENT_GOAL) if self._table.run.grading.reference else self._large_right
+        rising = np.maximum.accumulate(costs, axis=1)
+        match = np.array([first_reach(*draw) for draw in zip(rising, rights, goal, strict=True)])
+        at_cost = [
+            np.interp(c, x, y, left=np.nan)
+            for c, x, y in zip(self._large_cost * (1 + 1e-6), rising, rights, strict=True)
+        ]
+        lift = rights - self._mixing(costs)
+        # Below the small route's cost a policy only declines, which is not the question.
+        within = (costs[0] <= self._large_cost[0] * 1.02) & (costs[0] >= self._routes[self._table.small][0, 0] * 0.98)
+        return {
+            "cost_to_match": interval(ratio(match, self._large_cost)),
+            "gain_at_same_cost": interval(np.array(at_cost) - self._large_right),
+            "gain_over_mixing": interval(lift[:, within if within.any() else [-1]].mean(axis=1)),
+        }
+
+    def summary(self, trial: Trial) -> dict[str, Any]:
+        return {
+            "rows": len(self._rows),
+            **self.frontier(trial.curves["routed"]),
+            "never_abstaining": self.frontier(trial.curves["never_abstaining"]),
+            "picks": {name: self.of(outcomes) for name, outcomes in trial.picks.items()},
+            "always": {name: self.of(always(self._table, name)) for name in self._table.routes},
+            "oracle": self.of(oracle(self._table)),
+            "signals": qualities(self._table, trial.scores, np.isin(np.arange(len(self._table)), self._rows)),
+        }
+
+    def _means(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        return self.draws.means(np.array([column[self._rows] for column in columns], float))
+
+    def _mixing(self, costs: np.ndarray) -> np.ndarray:
+        """The most that any random mix of single routes and declining gets right, for no more than these costs."""
+        points = [np.zeros((2, len(costs), 1)), *(point[..., None] for point in self._routes.values())]
+        best = np.zeros_like(costs)
+        for cost, right in points:
+            best = np.where(cost <= costs * (1 + 1e-5), np.maximum(best, right), best)
+        for (cost_a, right_a), (cost_b, right_b) in combinations(points, 2):
+            share = ratio((costs - cost_a) * np.sign(cost_b - cost_a), np.abs(cost_b - cost_a))
+            best = np.where((share >= 0) & (share <= 1), np.maximum(best, right_a + share * (right_b - right_a)), best)
+        return best
+
+
+def figures(table: Table, trial: Trial) -> dict[str, Any]:
+    card = Scorecard(table)
+    names, sets = np.unique([row.set for row in table.rows], return_inverse=True)
+    largest = sorted(np.argsort(-np.bincount(sets), kind="stable")[:MAX_SETS]) if len(names) > 1 else []
+    return {
+        **card.summary(trial),
+        "sets": {str(names[n]) or "(no set)": Scorecard(table, sets == n).summary(trial) for n in largest},
+        "frontier": {name: _points(card, curve) for name, curve in trial.curves.items()},
+        "two_routes": _two_routes(table, trial, card.draws),
+        **_confidence_curves(table, trial),
+    }
+
+
+def always(table: Table, name: str) -> Outcomes:
+    columns = table.routes[name]
+    larger = table.policy.route(name).model != table.policy.route(table.small).model
+    route = np.where(columns.graded, list(table.routes).index(name), -1)
+    return Outcomes(route, columns.correct, columns.cost, columns.graded & larger)
+
+
+def oracle(table: Table) -> Outcomes:
+    """Knows the grades: takes the cheapest route that is right, or else the cheapest."""
+    each = [always(table, name) for name in table.routes]
+    penalty = 1 + max(one.cost.max() for one in each)
+    best = np.argmin([one.cost + penalty * (2 - one.correct - (one.route >= 0)) for one in each], axis=0)
+    return Outcomes(
+        *(np.array([vars(one)[name] for one in each])[best, np.arange(len(table))] for name in vars(each[0]))
+    )
+
+
+def latency(table: Table, seconds: np.ndarray) -> dict[str, dict[str, float]]:
+    """Each query's share of the recording's batches. Logged answers have no time."""
+    series = {"policy": seconds}
+    for name, route in table.routes.items():
+        times = [sum(table.run.seconds[row.query].get(unit, 0.0) for unit in route.work) for row in table.rows]
+        series[f"always {name}"] = np.array(times)[route.graded]
+    return {
+        name: {"mean": float(s.mean()), "median": float(np.median(s)), "p95": float(np.quantile(s, 0.95))}
+        for name, s in series.items()
+        if s.any()
+    }
+
+
+def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) -> list[dict[str, Any]]:
+    """The wrong answers that were returned with the most confidence."""
+    confidence, names = np.full(len(table), -1.0), list(table.routes)
+    for number, route in enumerate(names):
+        for key in (Key("route_confidence", route), Key("answer_confidence", route)):
+            if key in scores:
+                confidence = np.where((outcomes.route == number) & ~np.isnan(scores[key]), scores[key], confidence)
+    wrong, found = np.flatnonzero((outcomes.route >= 0) & ~outcomes.correct), []
+    for i in wrong[np.argsort(-confidence[wrong], kind="stable")][:_MISTAKES]:
+        row, route = table.rows[i], names[outcomes.route[i]]
+        draft, golds = table.run.draft(row, route), table.run.golds(row) or []
+        texts = {"question": row.question, "answer": draft.text if draft else "", "expected": next(iter(golds), "")}
+        found.append(
+            {
+                "id": row.id,
+                **{name: text if len(text) <= _TEXT else f"{text[:_TEXT]} [...]" for name, text in texts.items()},
+                "route": route,
+                "confidence": float(confidence[i]) if confidence[i] >= 0 else None,
+                "right_routes": [name for name in names if table.routes[name].correct[i]],
+            }
+        )
+    return found
+
+
+def calibrated(trial: Trial) -> dict[Key, np.ndarray]:
+    return {Key.parse(name): values for (name, _, kind), values in trial.scores.items() if kind == "calibrated"}
+
+
+def _points(card: Scorecard, curve: Sequence[Outcomes]) -> list[dict[str, Any]]:
+    distinct = {(one.route.tobytes(), one.cost.tobytes()): one for one in curve}
+    return [card.of(one) for one in distinct.values()]
+
+
+def _two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[dict[str, Any]]:
+    """APGR and CPT between the small and the large route, by each way of ranking the queries."""
+    small, large, heads = table.small, table.large, calibrated(trial)
+    needs = {}
+    if (own := heads.get(Key("route_confidence", small))) is not None:
+        needs["predicted gain"] = heads.get(Key("route_confidence", large), 1.0) - own
+    shown = ("internal_confidence", "first_token_entropy", "glu", "mean_logprob")
+    for (name, route, kind), values in trial.scores.items():
+        if route == small and (kind == "calibrated" or Key.parse(name).name in shown):
+            needs[name] = -values
+    weak, strong = table.routes[small].correct, table.routes[large].correct
+    # A query that cannot be scored fails its condition, and so goes to the large route.
+    return [
+        {"by": name, **gap_recovered(np.nan_to_num(need, nan=np.inf), weak, strong, draws)}
+        for name, need in needs.items()
+        if small != large
+    ]
+
+
+def _confidence_curves(table: Table, trial: Trial) -> dict[str, Any]:
+    bins, risks = {}, {}
+    for (name, route, kind), values in trial.scores.items():
+        rows = table.routes[route].graded & ~np.isnan(values)
+        scores, correct = values[rows], table.routes[route].correct[rows]
+        if rows.any() and kind == "calibrated":
+            bins[name] = reliability(scores, correct)
+        if rows.any() and (kind == "calibrated" or Key.parse(name).name in ("glu", "mean_logprob")):
+            risk = 1 - ranked(scores, correct.astype(float)).cumsum() / np.arange(1, len(scores) + 1)
+            kept = np.unique(np.ceil(np.linspace(0.04, 1, 49) * len(scores)).astype(int).clip(1, len(scores)))
+            risks[name] = [{"coverage": float(k / len(scores)), "error": float(risk[k - 1])} for k in kept]
+    return {"reliability": bins, "risk_coverage": risks}

@@ -1,0 +1,158 @@
+"""A run as columns, one entry per row, for fitting and searching."""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from kenroute.cascades.needs import Work
+from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.runs.run import Run, RunRow
+from kenroute.policies.fingerprints import in_policy
+from kenroute.policies.schema import Policy
+from kenroute.signals.signal import Key
+
+FOLDS = 5
+Costs = Mapping[str, np.ndarray]  # by unit of work; 0 on the rows that did not do it
+
+
+@dataclass(frozen=True)
+class RouteColumns:
+    graded: np.ndarray  # it answered, and the answer has a grade
+    refused: np.ndarray  # it cannot take the row
+    correct: np.ndarray
+    blank: np.ndarray  # an empty answer, which never verifies
+    work: Costs
+
+    @property
+    def cost(self) -> np.ndarray:
+        return sum(self.work.values(), np.zeros(len(self.graded)))
+
+    @property
+    def mean_cost(self) -> float:
+        return float(self.cost[self.graded].mean()) if self.graded.any() else 0.0
+
+
+@dataclass(frozen=True)
+class SignalColumns:
+    present: np.ndarray
+    values: np.ndarray  # [rows, size], flattened; 0 where absent
+    shape: tuple[int, ...]
+    work: Costs
+
+
+@dataclass(frozen=True)
+class Table:
+    run: Run
+    policy: Policy  # the run's, less the routes that answered no row
+    rows: Sequence[RunRow]
+    groups: np.ndarray  # a hash of each row's opening question; rows that share one never straddle a split
+    routes: Mapping[str, RouteColumns]
+    signals: Mapping[Key, SignalColumns]
+    large: str  # the route that a user with no router would run: the reference, or the dearest that escalates
+    small: str
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, mask: np.ndarray) -> "Table":
+        if mask.all():
+            return self
+
+        def cut(work: Costs) -> Costs:
+            return {unit: cost[mask] for unit, cost in work.items()}
+
+        routes = {
+            name: RouteColumns(r.graded[mask], r.refused[mask], r.correct[mask], r.blank[mask], cut(r.work))
+            for name, r in self.routes.items()
+        }
+        signals = {
+            key: SignalColumns(s.present[mask], s.values[mask], s.shape, cut(s.work)) for key, s in self.signals.items()
+        }
+        rows = [self.rows[i] for i in np.flatnonzero(mask).tolist()]
+        return replace(self, rows=rows, groups=self.groups[mask], routes=routes, signals=signals)
+
+    @property
+    def complete(self) -> np.ndarray:
+        """The rows on which every route is recorded."""
+        return np.all([route.graded | route.refused for route in self.routes.values()], axis=0)
+
+    def folds(self, count: int = FOLDS) -> np.ndarray:
+        """Each row's fold. The groups are dealt out in the order of their hashes, so the file's order plays no part."""
+        return np.unique(self.groups, return_inverse=True)[1] % count
+
+    def features(self, keys: Iterable[Key]) -> np.ndarray:
+        return np.concatenate([np.zeros((len(self), 0), np.float32), *(self.signals[key].values for key in keys)], 1)
+
+    @property
+    def direct(self) -> str | None:
+        """The route on which the gate's model answers from memory."""
+        return next((route.name for route in self.policy.routes if self.policy.action(route) == "answer"), None)
+
+    @cached_property
+    def dearest(self) -> float:
+        """The dearest route's mean cost, or 1 where all are free."""
+        return max(route.mean_cost for route in self.routes.values()) or 1.0
+
+
+def tabulate(run: Run) -> Table:
+    """The rows that have a grade on some route."""
+    grades = {row.key: [run.grade(row, route.name) for route in run.policy.routes] for row in run.rows}
+    rows = [row for row in run.rows if any(grade is not None for grade in grades[row.key])]
+    if not rows:
+        raise InputError(f"{run.folder} has no graded answer yet; run `kenroute record` to its end")
+    routes = {}
+    for number, route in enumerate(run.policy.routes):
+        drafts, marks = [run.draft(row, route.name) for row in rows], [grades[row.key][number] for row in rows]
+        if any(mark is not None for mark in marks):
+            routes[route.name] = RouteColumns(
+                graded=np.array([mark is not None for mark in marks]),
+                refused=np.array([bool(draft and draft.error) for draft in drafts]),
+                correct=np.array([bool(mark) for mark in marks]),
+                blank=np.array([not (draft and draft.text.strip()) for draft in drafts]),
+                work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),
+            )
+    policy = run.policy.changed(
+        routes=tuple(route for route in run.policy.routes if route.name in routes),
+        gate=run.policy.gate.model_copy(update={"model": run.policy.gate_model}),
+        certificate=None,
+    )
+    signals = {key: found for key in run.signals if in_policy(policy, key) and (found := _signal(run, rows, key))}
+    larger = [route for route in policy.routes if policy.action(route) == "escalate"] or policy.routes
+    large = max(reversed(larger), key=lambda route: routes[route.name].mean_cost).name
+    large = str(run.grading.reference) if run.grading.reference in routes else large
+    others = [route for route in policy.routes if route.name != large] or policy.routes
+    small = min(others, key=lambda route: (route.retriever is not None, routes[route.name].mean_cost)).name
+    return Table(run, policy, rows, np.array([_group(row) for row in rows], np.int64), routes, signals, large, small)
+
+
+def _signal(run: Run, rows: Sequence[RunRow], key: Key) -> SignalColumns | None:
+    readings = [run.reading(row, key) for row in rows]
+    found = {i: r.value for i, r in enumerate(readings) if r and not isinstance(r.value, KenrouteError)}
+    shapes = Counter(getattr(value, "shape", ()) for value in found.values())
+    if len(shapes) != 1:  # a vector whose size changes from row to row cannot be a feature
+        return None
+    shape, at = next(iter(shapes)), list(found)
+    values = np.zeros((len(rows), int(np.prod(shape))), np.float32 if np.prod(shape) > 32 else np.float64)
+    values[at] = np.reshape(list(found.values()), (len(at), -1))
+    present = np.zeros(len(rows), bool)
+    present[at] = np.isfinite(values[at]).all(axis=1)
+    values[~present] = 0
+    return SignalColumns(present, values, shape, _costs([reading.work if reading else {} for reading in readings]))
+
+
+def _costs(works: Sequence[Work]) -> Costs:
+    units = dict.fromkeys(unit for work in works for unit in work)
+    return {unit: np.array([work.get(unit, 0.0) for work in works]) for unit in units}
+
+
+def _group(row: RunRow) -> int:
+    """Repeats of a question, however cased or spaced, and the turns of one conversation share this."""
+    opening = str(next(message["content"] for message in row.messages if message["role"] == "user"))
+    text = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", opening).casefold()).strip(" ?!.")
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])

@@ -1,0 +1,158 @@
+"""Runs the models for whatever a run still lacks, and stores each piece as soon as it is paid for."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from kenroute.cascades.live import LiveSupplier
+from kenroute.cascades.needs import Draft, Reading
+from kenroute.errors import KenrouteError, SignalError, Unsupported
+from kenroute.evaluation.runs.run import Finding, Run, RunRow
+from kenroute.measures.case import Case
+from kenroute.policies.schema import Policy
+from kenroute.signals.registry import measured
+from kenroute.signals.signal import Key
+
+BATCH = 64
+_CHECKPOINT = 8  # rows, for signals that need further model calls
+_WORKERS = 8  # for a LangChain model, which states no concurrency
+T = TypeVar("T")
+Cases = Mapping[str, Case]  # by query
+
+
+class Recorder:
+    def __init__(
+        self, run: Run, bench: Any, routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key] = ()
+    ) -> None:
+        """`retried` are the keys to read again where they could not be computed before."""
+        self.run, self.routes = run, routes
+        self._retried = set(retried)
+        self._before = [key for key in keys if measured(key.name).stage == "when"]
+        self._after = {r: [k for k in keys if k.scope == r and measured(k.name).stage == "verify"] for r in routes}
+        self._captured = {route: [key for key in self._after[route] if not _dear(key)] for route in routes}
+        self.supplier = LiveSupplier(bench, self._captured)
+        self.failures: list[tuple[str, KenrouteError]] = []  # (what, why); none of it is stored
+        self.spent = 0.0
+        self._stopped: set[str] = set()
+
+    def unanswered(self, rows: Sequence[RunRow], route: str) -> list[RunRow]:
+        """One row for each query that the route has yet to answer. A refusal is asked again, which is free."""
+        drafts = self.run.drafts[route]
+        todo = [r for r in rows if route not in r.outcomes and (r.query not in drafts or drafts[r.query].error)]
+        return list({row.query: row for row in todo}.values())
+
+    def record(self, rows: Sequence[RunRow]) -> None:
+        cases = {row.query: Case(row.parsed()) for row in rows}
+        for source in dict.fromkeys(measured(key.name).needs.source for key in self._before):
+            self._read([key for key in self._before if measured(key.name).needs.source == source], cases)
+        for route in self.routes:
+            todo = {row.query: cases[row.query] for row in self.unanswered(rows, route)}
+            self._answer(route, todo)
+            drafts = self.run.drafts[route]
+            answered = {query: case for query, case in cases.items() if query in drafts and not drafts[query].error}
+            for query, case in answered.items():
+                if query not in todo and self._missing(self._after[route], query):
+                    self.supplier.restore(route, case, drafts[query])
+            self._read(self._captured[route], answered)
+            queries = list(answered)
+            for start in range(0, len(queries), _CHECKPOINT):
+                some = {query: answered[query] for query in queries[start : start + _CHECKPOINT]}
+                for needs in dict.fromkeys(measured(key.name).needs for key in self._after[route] if _dear(key)):
+                    self._read([key for key in self._after[route] if measured(key.name).needs is needs], some)
+
+    def _missing(self, keys: Sequence[Key], query: str) -> tuple[Key, ...]:
+        known = [(key, self.run.readings[key].get(query)) for key in keys]
+        return tuple(k for k, r in known if r is None or (k in self._retried and isinstance(r.value, KenrouteError)))
+
+    def _read(self, keys: Sequence[Key], cases: Cases) -> None:
+        groups: dict[tuple[Key, ...], list[str]] = {}
+        for query in cases:
+            if missing := self._missing(keys, query):
+                groups.setdefault(missing, []).append(query)
+        for missing, queries in groups.items():
+            start = time.perf_counter()
+            readings = self.supplier.read(missing, [cases[query] for query in queries])
+            self._store(queries, readings, time.perf_counter() - start)
+
+    def _answer(self, route: str, cases: Cases) -> None:
+        admitted, refused = {}, []
+        refusals = self.supplier.admit(route, list(cases.values())) if cases else []
+        for (query, case), refusal in zip(cases.items(), refusals, strict=True):
+            if refusal is None:
+                admitted[query] = case
+            elif query not in self.run.drafts[route]:
+                refused.append(Finding(query, route=route, draft=Draft(error=refusal)))
+        self.run.add(refused)
+        if route in self._stopped:
+            first = next(error for what, error in self.failures if what == f"route {route}")
+            self.failures += [(f"route {route}", first)] * len(admitted)
+            return
+        policy, failed = self.run.policy, len(self.failures)
+        model = policy.route(route).model
+        if policy.is_local(model):
+            self._generate(route, admitted)
+        else:  # row by row, so that a kill loses only the calls in flight
+            in_threads(lambda query: self._generate(route, {query: admitted[query]}), list(admitted), policy, model)
+        if Counter(what for what, _ in self.failures[failed:])[f"route {route}"] == len(admitted) > BATCH // 2:
+            self._stopped.add(route)  # the tier is down; the rest would only wait for their timeouts
+
+    def _generate(self, route: str, cases: Cases) -> None:
+        if not cases:
+            return
+        start, keys = time.perf_counter(), self._captured[route]
+        drafts = dict(zip(cases, self.supplier.answer(route, list(cases.values())), strict=True))
+        good = [query for query in cases if not drafts[query].error]
+        readings: dict[str, Mapping[Key, Reading]] = {}
+        try:
+            if keys and good:
+                readings = dict(zip(good, self.supplier.read(keys, [cases[query] for query in good]), strict=True))
+        finally:  # the answers are paid for, whatever happens to their signals
+            queries = [query for query in cases if self._lasts(f"route {route}", drafts[query].error, Unsupported)]
+            found = [readings.get(query, {}) for query in queries]
+            self._store(queries, found, time.perf_counter() - start, route, drafts)
+
+    def _lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
+        """Whether asking again would give the same. If not, it counts as a failure and is not stored."""
+        if isinstance(value, KenrouteError) and (value.retryable or not isinstance(value, kinds)):
+            self.failures.append((what, value))
+            return False
+        return True
+
+    def _store(
+        self,
+        queries: Sequence[str],
+        readings: Sequence[Mapping[Key, Reading]],
+        seconds: float,
+        route: str | None = None,
+        drafts: Mapping[str, Draft] | None = None,
+    ) -> None:
+        kept, new = [], []
+        for query, found in zip(queries, readings, strict=True):
+            kept.append({k: r for k, r in found.items() if self._lasts(str(k), r.value, Unsupported, SignalError)})
+            works = [reading.work for reading in kept[-1].values()] + ([drafts[query].work] if drafts else [])
+            known = self.run.seconds[query]
+            new.append({unit: cost for work in works for unit, cost in work.items() if unit not in known})
+        # A batch is timed as a whole, so its seconds are shared out by cost, or evenly where all is free.
+        total, units = sum(sum(work.values()) for work in new), sum(map(len, new))
+        self.spent += total
+        findings = []
+        for query, found, work in zip(queries, kept, new, strict=True):
+            times = {unit: round(seconds * (cost / total if total else 1 / units), 6) for unit, cost in work.items()}
+            if found or drafts:
+                findings.append(Finding(query, found, route, drafts[query] if drafts else None, times))
+        self.run.add(findings)
+
+
+def in_threads(work: Callable[[T], None], items: Sequence[T], policy: Policy, model: str) -> None:
+    """As many at once as a remote model takes. On an interrupt, the calls in flight still finish and are stored."""
+    pool = ThreadPoolExecutor(min(getattr(policy.models[model], "concurrency", _WORKERS), BATCH))
+    try:
+        list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _dear(key: Key) -> bool:
+    return measured(key.name).needs.source == "extra"

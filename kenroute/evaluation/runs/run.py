@@ -1,0 +1,252 @@
+"""A run in memory: its rows, and what each route and signal gave on them."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kenroute.cascades.needs import Draft, Reading
+from kenroute.errors import KenrouteError, SignalError, TooLong, Unsupported
+from kenroute.evaluation.runs.journal import Entry, Journal
+from kenroute.policies.fingerprints import Fingerprint
+from kenroute.policies.loading import parse_policy
+from kenroute.policies.schema import Policy
+from kenroute.queries import Query, parse_query
+from kenroute.records import Passage, Usage
+from kenroute.signals.registry import REGISTRY
+from kenroute.signals.signal import Key
+from kenroute.storage import digest
+
+_INLINE = 32  # a vector up to this size stands in the journal itself
+_ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalError}
+
+
+@dataclass(frozen=True)
+class Grading:
+    grader: str = "contains"  # or judge
+    judge: str | None = None  # the policy's name for the judge
+    judge_model: str | None = None
+    reference: str | None = None  # the route whose answers stand in for gold ones
+
+    @property
+    def measure(self) -> str:
+        return "agreement" if self.reference else "accuracy"
+
+    def __str__(self) -> str:
+        name = f"judge {self.judge_model}" if self.judge else self.grader
+        return f"{name}, against route {self.reference}" if self.reference else name
+
+
+@dataclass(frozen=True)
+class RunRow:
+    """Rows with the same `query` share their signals and answers."""
+
+    key: str  # the query's digest and the number of the repeat
+    query: str  # a digest of the messages and documents
+    id: str
+    messages: list[dict[str, Any]]
+    documents: list[dict[str, Any]] | None = None
+    answers: list[str] = field(default_factory=list)
+    set: str = ""
+    outcomes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by route: correct, answer, cost, estimated
+
+    def parsed(self) -> Query:
+        return parse_query(self.messages, self.documents)
+
+    @property
+    def question(self) -> str:
+        content = next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
+        return content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one step of recording learned about one query."""
+
+    query: str
+    readings: Mapping[Key, Reading] = field(default_factory=dict)
+    route: str | None = None
+    draft: Draft | None = None  # with an Unsupported error where the route cannot take the query
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by unit of work
+
+
+class Run:
+    policy: Policy  # as of the last recording
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.journal = Journal(folder)
+        self.grading = Grading()
+        self.routes: dict[str, Fingerprint] = {}
+        self.signals: dict[Key, Fingerprint] = {}
+        self.files: dict[str, list[str]] = {}  # the keys of each data file's rows
+        self.drafts: dict[str, dict[str, Draft]] = defaultdict(dict)  # by route and query
+        self.readings: dict[Key, dict[str, Reading]] = defaultdict(dict)  # by signal and query
+        self.seconds: dict[str, dict[str, float]] = defaultdict(dict)  # by query and unit of work
+        self.grades: dict[str, bool] = {}  # by a digest of all that the grade rests on
+        self._rows: dict[str, RunRow] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Run":
+        run = cls(Path(folder))
+        manifest = run.journal.read_manifest()
+        try:
+            run.grading, run.routes = Grading(**manifest["grading"]), manifest["routes"]
+            run.signals = {Key.parse(text): parts for text, parts in manifest["signals"].items()}
+            plain = manifest["policy"]
+            for entry in run.journal.entries():
+                run._apply(entry)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise run.journal.damaged(f"an entry lacks or misuses {error}") from None
+        run.policy = parse_policy(plain, run.folder, str(run.folder / "run.json"), needs_profile=False)
+        return run
+
+    @property
+    def rows(self) -> list[RunRow]:
+        return [self._rows[key] for key in dict.fromkeys(key for keys in self.files.values() for key in keys)]
+
+    def save_manifest(self) -> None:
+        signals = {str(key): parts for key, parts in self.signals.items()}
+        self.journal.write_manifest(
+            {
+                "policy": self.policy.to_dict(),
+                "grading": asdict(self.grading),
+                "routes": self.routes,
+                "signals": signals,
+            }
+        )
+
+    def set_rows(self, file: str, rows: Sequence[RunRow], kept: Iterable[str] = ()) -> None:
+        """Make these the rows of a data file, after those of its earlier rows whose keys are in `kept`."""
+        entries: list[Entry] = [{"kind": "row", **asdict(row)} for row in rows if self._rows.get(row.key) != row]
+        keys = list(dict.fromkeys([*kept, *(row.key for row in rows)]))
+        self._write(entries + [{"kind": "file", "file": file, "rows": keys}] * (keys != self.files.get(file)))
+
+    def add(self, findings: Sequence[Finding]) -> None:
+        large = [r.value for f in findings for r in f.readings.values() if np.size(r.value) > _INLINE]  # type: ignore[arg-type]
+        names = iter(self.journal.write_arrays(large) if large else ())  # type: ignore[arg-type]
+        entries = []
+        for finding in findings:
+            signals = {}
+            for key, reading in finding.readings.items():
+                value: Any = reading.value
+                if isinstance(value, KenrouteError):
+                    stored = _stored_error(value)
+                elif np.size(value) > _INLINE:
+                    stored = {"array": next(names)}
+                else:
+                    stored = {"value": np.asarray(value, float).tolist()}
+                signals[str(key)] = stored | ({"work": dict(reading.work)} if reading.work else {})
+            entry = {"kind": "finding", "query": finding.query, "signals": signals, "seconds": dict(finding.seconds)}
+            entries.append(entry | ({"route": finding.route, "draft": _stored(finding.draft)} if finding.draft else {}))
+        self._write(entries)
+
+    def add_grades(self, grades: Mapping[str, bool], cost: float = 0.0) -> None:
+        self._write([{"kind": "grades", "grades": dict(grades), "cost": cost}] if grades else [])
+
+    def forget(self, keys: Sequence[Key]) -> None:
+        self._write([{"kind": "forget", "signals": [str(key) for key in keys]}] if keys else [])
+
+    def draft(self, row: RunRow, route: str) -> Draft | None:
+        """The route's answer, logged or generated. None if it is not recorded yet."""
+        if logged := row.outcomes.get(route):
+            text = "(logged)" if logged["answer"] is None else logged["answer"]
+            return Draft(text, work={f"logged:{route}": logged["cost"]})
+        return self.drafts[route].get(row.query)
+
+    def reading(self, row: RunRow, key: Key) -> Reading | None:
+        if key.scope in row.outcomes and REGISTRY[key.name].stage == "verify":
+            return None  # whatever was recorded was not read from the logged answer
+        return self.readings[key].get(row.query)
+
+    def golds(self, row: RunRow) -> list[str] | None:
+        """What the row's answers are graded against. None while the reference has given no answer."""
+        if self.grading.reference is None:
+            return row.answers
+        draft = self.draft(row, self.grading.reference)
+        return None if draft is None or draft.error else [draft.text]
+
+    def basis(self, row: RunRow, route: str) -> str | None:
+        """The name of this answer's grade, or None if there is nothing to grade yet."""
+        draft, golds, grading = self.draft(row, route), self.golds(row), self.grading
+        if draft is None or draft.error or golds is None:
+            return None
+        return digest([grading.grader, grading.judge_model, bool(grading.reference), row.query, draft.text, golds])
+
+    def grade(self, row: RunRow, route: str) -> bool | None:
+        if route == self.grading.reference:
+            return True if self.golds(row) else None
+        if self.grading.reference is None and (logged := row.outcomes.get(route, {}).get("correct")) is not None:
+            return logged
+        return self.grades.get(self.basis(row, route) or "")
+
+    def _write(self, entries: Sequence[Entry]) -> None:
+        if entries:
+            with self._lock:
+                self.journal.append(entries)
+                for entry in entries:
+                    self._apply(entry)
+
+    def _apply(self, entry: Entry) -> None:
+        kind = entry["kind"]
+        if kind == "row":
+            self._rows[entry["key"]] = RunRow(**{name: value for name, value in entry.items() if name != "kind"})
+        elif kind == "file":
+            self.files[entry["file"]] = entry["rows"]
+        elif kind == "grades":
+            self.grades |= entry["grades"]
+        elif kind == "forget":
+            for text in entry["signals"]:
+                self.readings.pop(Key.parse(text), None)
+        elif kind == "finding":
+            query = entry["query"]
+            for text, stored in entry["signals"].items():
+                self.readings[Key.parse(text)][query] = Reading(self._value(stored), stored.get("work", {}))
+            if "draft" in entry:
+                self.drafts[entry["route"]][query] = _draft(entry["draft"])
+            self.seconds[query] = entry["seconds"] | self.seconds[query]
+
+    def _value(self, stored: Entry) -> Any:
+        if "error" in stored:
+            return _ERRORS[stored["error"]](stored["reason"])
+        if "array" in stored:
+            return self.journal.array(stored["array"])
+        return np.array(stored["value"]) if isinstance(stored["value"], list) else float(stored["value"])
+
+
+def _stored_error(error: KenrouteError) -> Entry:
+    return {"error": next(name for name, kind in _ERRORS.items() if isinstance(error, kind)), "reason": str(error)}
+
+
+def _stored(draft: Draft) -> Entry:
+    if draft.error:
+        return _stored_error(draft.error) | {"work": dict(draft.work)}
+    return {
+        "text": draft.text,
+        "finish_reason": draft.finish_reason,
+        "sources": [asdict(passage) for passage in draft.sources],
+        "model": draft.model,
+        "usage": [draft.usage.input_tokens, draft.usage.output_tokens],
+        "tokens": [int(token) for token in draft.tokens],
+        "work": dict(draft.work),
+    }
+
+
+def _draft(stored: Entry) -> Draft:
+    if "error" in stored:
+        return Draft(work=stored["work"], error=_ERRORS[stored["error"]](stored["reason"]))
+    return Draft(
+        stored["text"],
+        stored["finish_reason"],
+        sources=tuple(Passage(**passage) for passage in stored["sources"]),
+        model=stored["model"],
+        usage=Usage(*stored["usage"]),
+        tokens=tuple(stored["tokens"]),
+        work=stored["work"],
+    )

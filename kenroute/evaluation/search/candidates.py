@@ -1,0 +1,182 @@
+"""The policies that a sweep tries: arrangements of routes and conditions, each with a grid of thresholds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+from scipy.stats import qmc
+
+from kenroute.cascades.plan import Plan
+from kenroute.errors import PolicyError
+from kenroute.evaluation.fitting.selection import COVERAGE
+from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.simulation import COST_WEIGHT, Predictions, Slot, column
+from kenroute.policies.conditions import Bound, Condition
+from kenroute.policies.schema import Policy, Route
+from kenroute.signals.profile import Profile
+from kenroute.signals.registry import REGISTRY
+from kenroute.signals.signal import Key
+
+_ALL_SUBSETS = 4  # routes; with more, only the singles, the pairs, and all but one
+_POINTS = (0, 6, 8, 8, 9)  # log2 of a grid's size, by its number of dials
+_MAX_WEIGHT = 8.0
+_MARGINS = (-0.25, 0.1)  # for `advantage` on a route that verifies, where a failed try costs only the draft
+_NONE = Condition.model_validate({})
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A policy, and the settings to try in it: for each dial, one value per setting."""
+
+    plan: Plan
+    settings: Mapping[Slot, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.settings.values()), [0]))
+
+    def some(self, start: int, stop: int) -> dict[Slot, np.ndarray]:
+        return {slot: values[start:stop] for slot, values in self.settings.items()}
+
+    def policy(self, index: int) -> Policy:
+        policy, values = self.plan.policy, {slot: float(column[index]) for slot, column in self.settings.items()}
+        routes = []
+        for route in policy.routes:
+            keys = route.model_dump(include={"name", "model", "retriever", "generation"}, exclude_unset=True)
+            for stage, condition in (("when", route.when), ("verify", route.verify)):
+                keys |= {stage: _filled(condition, (route.name, stage), values)} if condition else {}
+            routes.append(Route.model_validate(keys))
+        gate = policy.gate.model_copy(update={"cost_weight": values[COST_WEIGHT]} if COST_WEIGHT in values else {})
+        return policy.changed(routes=tuple(routes), gate=gate)
+
+
+def arrangements(table: Table, profile: Profile, predictions: Predictions, *, keep_routes: bool) -> list[Arrangement]:
+    own = table.policy.routes
+    shapes = [own] if keep_routes else [shape for some in _subsets(own) for shape in _shapes(table, profile, some)]
+    distinct = {
+        str([(r.name, r.when.model_dump(), r.verify.model_dump()) for r in routes]): routes for routes in shapes
+    }
+    return [found for routes in distinct.values() if (found := arrange(table, profile, predictions, routes))]
+
+
+def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> Arrangement | None:
+    """None where the run or the profile lacks a signal that these routes read."""
+    policy = table.policy.changed(routes=tuple(routes))
+    try:
+        plan = Plan(policy, profile)
+    except PolicyError:
+        return None
+    for read in plan.keys:
+        rows = table.routes[read.scope].graded if REGISTRY[read.name].stage == "verify" and read.scope else slice(None)
+        if read not in table.signals or table.signals[read].present[rows].mean() < COVERAGE:
+            return None
+    dials = dict(_dials(policy))
+    if not dials:
+        return Arrangement(plan, {})
+    settings = {}
+    for (slot, (key, given)), levels in zip(dials.items(), _levels(len(dials)).T, strict=True):
+        if key is None:
+            values = 0.05 * np.expm1(levels**1.3 * np.log1p(_MAX_WEIGHT / 0.05))  # even near 0, then geometric
+        elif key.name == "advantage":
+            values = np.interp(levels, (0, 1), _MARGINS)
+        else:
+            values = np.sort(column(table, predictions, key))  # NaN goes last
+            values = values[(levels * np.isfinite(values).sum()).astype(int)]
+        # Four digits read well in a policy, and it is the rounded value that is measured.
+        settings[slot] = np.array([given, *(float(f"{value:.4g}") for value in values)])
+    valid = np.ones(len(settings[slot]), bool)
+    for slot in settings:
+        if slot[-1] == "below" and (low := (*slot[:-1], "at_least")) in settings:
+            valid &= settings[low] < settings[slot]
+    return Arrangement(plan, {slot: values[valid] for slot, values in settings.items()})
+
+
+def gated(route: Route, when: str | None = None, verify: str | None = None) -> Route:
+    """The route with a lower bound on these signals, and no other condition."""
+    return route.model_copy(update={"when": _at_least(when), "verify": _at_least(verify)})
+
+
+def _subsets(routes: Sequence[Route]) -> Iterator[Sequence[Route]]:
+    for size in range(1, len(routes) + 1):
+        if len(routes) <= _ALL_SUBSETS or size <= 2 or size >= len(routes) - 1:
+            yield from combinations(routes, size)
+
+
+def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator[Sequence[Route]]:
+    def informative(name: str, route: Route) -> bool:
+        head = profile.heads.get(table.policy.key(name, route))
+        return bool(head and head.inputs)
+
+    def confidence(route: Route) -> str | None:
+        names = ["confidence"] * (route.name == table.direct) + ["route_confidence"]
+        return next((name for name in names if informative(name, route)), None)
+
+    def check(route: Route) -> str | None:
+        if informative("answer_confidence", route):
+            return "answer_confidence"
+        return next((name for name in ("glu", "mean_logprob") if Key(name, route.name) in table.signals), None)
+
+    def options(*schemes: Sequence[Condition]) -> list[Sequence[Condition]]:
+        # A condition on the last route declines or abstains; a reference cannot be doubted.
+        open_ended = [[*scheme[:-1], _NONE] for scheme in schemes]
+        return open_ended + ([] if routes[-1].name == table.run.grading.reference else list(schemes))
+
+    def searched(route: Route, otherwise: str | None = None) -> Condition:
+        return _at_least("retrieval_score" if route.retriever else otherwise)
+
+    whens = [[_NONE] * len(routes)] + options(
+        [_at_least("advantage") for _ in routes],
+        [_at_least(confidence(route)) for route in routes],
+        [searched(route) for route in routes],
+        [route.when for route in routes],
+    )
+    orders = [(routes, whens)]
+    # A search is cheaper than the gate, so a query with a relevant passage can be spared the gate altogether.
+    early = [*sorted(routes[:-1], key=lambda route: route.retriever is None), routes[-1]]
+    if early[0].retriever:
+        others = ([None] * len(early), [confidence(route) for route in early], ["advantage"] * len(early))
+        orders.append((early, options(*([*map(searched, early, names)] for names in others))))
+    for order, whens in orders:
+        verifies = options([_at_least(check(route)) for route in order], [route.verify for route in order])
+        for when, verify in product(whens, [[_NONE] * len(order), *verifies]):
+            shape = [r.model_copy(update={"when": w, "verify": v}) for r, w, v in zip(order, when, verify, strict=True)]
+            if all(route.when or route.verify or table.routes[route.name].refused.any() for route in shape[:-1]):
+                yield shape
+
+
+def _dials(policy: Policy) -> Iterator[tuple[Slot, tuple[Key | None, float]]]:
+    """Each setting to search, with its signal and its value as written."""
+    for route in policy.routes:
+        for stage, condition in (("when", route.when), ("verify", route.verify)):
+            for place, name, bound in condition.terms((route.name, stage)):
+                if name == "advantage":
+                    yield COST_WEIGHT, (None, policy.gate.cost_weight)
+                    if not route.verify or route is policy.routes[-1] or bound.below is not None:
+                        continue
+                for side, given in (("at_least", bound.at_least), ("below", bound.below)):
+                    if given is not None:
+                        yield (*place, side), (policy.key(name, route), given)
+
+
+@cache
+def _levels(dials: int) -> np.ndarray:
+    """[settings, dials], spread evenly over the unit cube."""
+    return qmc.Sobol(dials, scramble=False).random_base2(_POINTS[min(dials, len(_POINTS) - 1)])
+
+
+def _at_least(name: str | None) -> Condition:
+    return Condition.model_validate({name: Bound(at_least=0.0)}) if name else _NONE
+
+
+def _filled(condition: Condition, at: Slot, values: Mapping[Slot, float]) -> dict[str, Any]:
+    plain: dict[str, Any] = {
+        name: {
+            side: values.get((*at, name, side), given) for side, given in bound.model_dump(exclude_none=True).items()
+        }
+        for name, bound in condition.bounds.items()
+    }
+    if condition.any:
+        plain["any"] = [_filled(one, (*at, "any", number), values) for number, one in enumerate(condition.any)]
+    return plain

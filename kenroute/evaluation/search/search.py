@@ -1,0 +1,103 @@
+"""Measures every candidate policy on the fitting rows' out-of-fold predictions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.candidates import Arrangement
+from kenroute.evaluation.search.simulation import Predictions, Simulation
+from kenroute.policies.schema import Policy
+from kenroute.signals.signal import Key
+
+_CELLS = 1_000_000  # settings x rows at a time, which bounds the memory
+# Among thousands of candidates, the best by grades alone is partly the luckiest. Mixing in each answer's predicted
+# chance of being right steadies the choice, and so does a small handicap for each dial.
+GRADE_SHARE = 0.5
+HANDICAP = 0.002
+_SCREENING_ROWS = 1200
+_FINALISTS = 4  # of each kind
+
+
+class Search:
+    """Each array holds one mean per candidate."""
+
+    def __init__(self, table: Table, predictions: Predictions, arrangements: Sequence[Arrangement]) -> None:
+        self.table, self._arrangements = table, arrangements
+        amounts = {name: _amounts(table, predictions, name) for name in table.routes}
+        step = max(1, _CELLS // len(table))
+        totals = [
+            _totals(
+                Simulation(one.plan, table, predictions, one.some(start, start + step)),
+                amounts,
+                min(step, len(one) - start),
+            )
+            for one in arrangements
+            for start in range(0, len(one), step)
+        ]
+        means = np.concatenate(totals).T / len(table)
+        self.answered, self.accuracy, self.expected = means[:3]
+        self.checked, self.checked_right = means[3:5]  # answers that a grader saw, which a reference's are not
+        self.escalated, self.cost = means[5:]
+        sizes = [len(one) for one in arrangements]
+        self.dials = np.repeat([len(one.settings) for one in arrangements], sizes)
+        self._owner = np.repeat(np.arange(len(sizes)), sizes)
+        self._first = np.cumsum([0, *sizes])
+
+    def __len__(self) -> int:
+        return len(self.cost)
+
+    @property
+    def merit(self) -> np.ndarray:
+        """What candidates are ranked by where accuracy is wanted."""
+        return self.expected - HANDICAP * self.dials
+
+    @property
+    def error(self) -> np.ndarray:
+        """Wrong answers among the checked ones."""
+        return np.divide(
+            self.checked - self.checked_right, self.checked, out=np.ones(len(self)), where=self.checked > 0
+        )
+
+    def policy(self, candidate: int) -> Policy:
+        owner = self._owner[candidate]
+        return self._arrangements[owner].policy(int(candidate - self._first[owner]))
+
+
+def screened(table: Table, predictions: Predictions, arrangements: Sequence[Arrangement]) -> Sequence[Arrangement]:
+    """On a large run, only the candidates that are among the best of their kind on a sample of its rows.
+
+    Candidates are of a kind if they cost, abstain and escalate about as much, so every target keeps its contenders.
+    """
+    if len(table) < 2 * _SCREENING_ROWS or sum(map(len, arrangements)) < 2000:
+        return arrangements
+    sample = np.zeros(len(table), bool)
+    sample[np.argsort(table.groups, kind="stable")[:_SCREENING_ROWS]] = True
+    search = Search(table.take(sample), {key: values[sample] for key, values in predictions.items()}, arrangements)
+    traits = np.ceil([search.cost / table.dearest * 30, (1 - search.answered) * 12, search.escalated * 12]).T
+    kind = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
+    order = np.lexsort((-search.merit, kind))
+    kept = search.dials == 0
+    kept[order[np.arange(len(order)) - np.searchsorted(kind[order], kind[order]) < _FINALISTS]] = True
+    parts = zip(arrangements, np.split(kept, np.cumsum([len(one) for one in arrangements])[:-1]), strict=True)
+    return [Arrangement(one.plan, {s: v[keep] for s, v in one.settings.items()}) for one, keep in parts if keep.any()]
+
+
+def _amounts(table: Table, predictions: Predictions, route: str) -> np.ndarray:
+    correct = table.routes[route].correct.astype(float)
+    chance = correct
+    for name in ("route_confidence", "answer_confidence"):
+        if (values := predictions.get(Key(name, route))) is not None:
+            chance = np.where(np.isnan(values), chance, values)
+    amounts = np.column_stack([np.ones(len(table)), correct, GRADE_SHARE * correct + (1 - GRADE_SHARE) * chance])
+    return np.hstack([amounts, amounts[:, :2] * (route != table.run.grading.reference)]).astype(np.float32)
+
+
+def _totals(simulation: Simulation, amounts: dict[str, np.ndarray], settings: int) -> np.ndarray:
+    totals = np.zeros((settings, 7))
+    for route, rows in simulation.taken.items():
+        totals[:, :5] += rows.astype(np.float32) @ amounts[route]
+    totals[:, 5] = simulation.escalated.astype(np.float32) @ np.ones(simulation.escalated.shape[1], np.float32)
+    for paid, cost in simulation.payments():
+        totals[:, 6] += paid.astype(np.float32) @ cost.astype(np.float32)
+    return totals

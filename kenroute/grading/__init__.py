@@ -1,0 +1,1 @@
+"""Whether an answer is right: by its words, or by a model as judge."""

@@ -1,0 +1,1 @@
+"""kenroute inside other frameworks."""

@@ -1,0 +1,93 @@
+"""Between LangChain's messages and errors and ours."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from langchain_core import exceptions
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_openai_messages
+from langchain_core.messages.tool import default_tool_parser, tool_call_chunk
+
+from kenroute.errors import BudgetError, DeadlineError, InputError, KenrouteError, TooLong
+from kenroute.models.remote.failures import KeyRefused, RateLimited, RequestRefused, TimedOut, Unreachable
+from kenroute.records import Result
+
+_COUNTERPARTS: tuple[tuple[Any, type[exceptions.ModelError]], ...] = (
+    (TooLong, exceptions.ContextOverflowError),
+    (InputError | RequestRefused, exceptions.ModelInvalidRequestError),
+    (KeyRefused, exceptions.ModelAuthenticationError),
+    (RateLimited | BudgetError, exceptions.ModelRateLimitError),
+    (DeadlineError | TimedOut, exceptions.ModelTimeoutError),
+    (Unreachable, exceptions.ModelConnectionError),
+    (KenrouteError, exceptions.ModelAPIError),
+)
+
+
+class Abstained(KenrouteError, exceptions.ModelRefusalError):
+    """The router abstained where the caller needs an object, so there is no message to return."""
+
+
+@contextmanager
+def langchain_errors() -> Iterator[None]:
+    """Errors leave as instances of both their own class and langchain-core's, so either `except` catches them."""
+    try:
+        yield
+    except KenrouteError as error:
+        kind: type = type(error)
+        both = _both(kind)(str(error), retryable=error.retryable, retry_after=error.retry_after)
+        both.is_retryable = error.retryable
+        raise both.with_traceback(error.__traceback__) from error.__cause__
+
+
+@cache
+def _both(ours: type) -> Any:
+    if issubclass(ours, exceptions.ModelError):
+        return ours
+    theirs = next(theirs for kind, theirs in _COUNTERPARTS if issubclass(ours, kind))
+    # A class made at run time cannot be pickled by name, so it crosses processes as our own.
+    body = {"__module__": ours.__module__, "__reduce__": lambda error: (ours, error.args, vars(error))}
+    return type(ours.__name__, (ours, theirs), body)
+
+
+def to_query(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
+    query = []
+    for message in messages:
+        if not isinstance(message, AIMessage):
+            try:
+                query += convert_to_openai_messages([message])
+            except ValueError as error:
+                raise InputError(f"a message cannot be read: {str(error)[:300]}") from None
+            continue
+        # Only text and tool calls mean anything to another provider; reasoning blocks and the like stay behind.
+        calls = [*message.tool_calls, *message.invalid_tool_calls]
+        functions = [{"id": c["id"], "function": {"name": c["name"], "arguments": c["args"]}} for c in calls]
+        query.append({"role": "assistant", "content": str(message.text), "tool_calls": functions, "name": message.name})
+    return query
+
+
+def to_message(result: Result) -> AIMessage:
+    raw = [{"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in result.tool_calls]
+    valid, invalid = default_tool_parser(raw)
+    return AIMessage(result.answer, tool_calls=valid, invalid_tool_calls=invalid, **_metadata(result))
+
+
+def last_chunk(result: Result) -> AIMessageChunk:
+    """Tool calls, usage and the route record ride on this chunk alone, since adding chunks would merge repeats."""
+    calls = [
+        tool_call_chunk(name=call.name, args=call.arguments, id=call.id, index=index)
+        for index, call in enumerate(result.tool_calls)
+    ]
+    return AIMessageChunk(content="", tool_call_chunks=calls, chunk_position="last", **_metadata(result))
+
+
+def _metadata(result: Result) -> dict[str, Any]:
+    read, written = result.usage.input_tokens, result.usage.output_tokens
+    return {
+        "usage_metadata": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+        "response_metadata": {
+            "model_name": result.model or "kenroute",
+            "finish_reason": result.finish_reason,
+            "kenroute": result.to_dict(),
+        },
+    }

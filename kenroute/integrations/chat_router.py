@@ -1,0 +1,229 @@
+"""The router as a LangChain chat model."""
+
+import uuid
+import warnings
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import ConfigDict, Field, PrivateAttr
+
+from kenroute.errors import InputError, suggest
+from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, to_message, to_query
+from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_choice, parse_structured
+from kenroute.measures.workbench import Workbench
+from kenroute.models.remote.spec import RemoteSpec
+from kenroute.models.remote.tokens import estimate_tokens
+from kenroute.policies.schema import Policy
+from kenroute.queries import parse_settings
+from kenroute.records import Decision
+from kenroute.router.operations.operator import Operator
+from kenroute.router.pipeline import Pipeline
+from kenroute.router.router import Router
+from kenroute.storage import digest
+
+_SETTINGS = ("temperature", "max_tokens", "top_p", "seed", "stop")
+_METHODS = ("function_calling", "json_schema", "json_mode")
+
+
+class _OpenedRouter(Router):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._operator = Operator(pipeline)
+
+
+class ChatRouter(BaseChatModel):
+    """Routes each call by a policy. A reply's `response_metadata["kenroute"]` holds the Result as a dict.
+
+    `models` and `retrievers` replace the policy's entries of the same names with LangChain objects.
+    """
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    policy: str | Path | None = None  # a file, or a ready policy's name
+    models: dict[str, Any] | None = Field(None, exclude=True, repr=False)
+    retrievers: dict[str, Any] | None = Field(None, exclude=True, repr=False)
+    docs: str | Path | Sequence[str | Path] | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: list[str] | str | None = None
+    timeout: float | None = Field(None, gt=0)  # replaces limits.deadline_seconds
+    max_retries: int | None = Field(None, ge=0, le=10)  # replaces each URL tier's retries
+    streaming: bool = False
+
+    _router: Router = PrivateAttr()
+    _policy_hash: str = PrivateAttr()
+    _parts_hash: str = PrivateAttr()
+
+    def __init__(self, **arguments: Any) -> None:
+        # One of LangChain's standard arguments, but a single key must not go to several providers.
+        if arguments.pop("api_key", None) is not None:
+            warnings.warn("ChatRouter does not use api_key; give each tier an api_key_env in the policy", stacklevel=2)
+        known = type(self).model_fields
+        for name in arguments:
+            if name not in known:
+                raise InputError(f"ChatRouter has no argument '{name}'; {suggest(name, known)}")
+        super().__init__(**arguments)
+        parse_settings({name: getattr(self, name) for name in _SETTINGS})
+        pipeline = Pipeline.open(self.policy, models=self.models, retrievers=self.retrievers, docs=self.docs)
+        if self.timeout is not None or self.max_retries is not None:
+            bench = Workbench(self._with_limits(pipeline.policy), self.models, self.retrievers)
+            pipeline = Pipeline(bench, notices=pipeline._notices)
+        self._router, self._policy_hash = _OpenedRouter(pipeline), pipeline.policy.hash
+        self._parts_hash = self._parts(pipeline.policy)
+
+    def _with_limits(self, policy: Policy) -> Policy:
+        if self.timeout is not None:
+            policy = policy.changed(limits=policy.limits.model_copy(update={"deadline_seconds": self.timeout}))
+        if self.max_retries is not None:
+            remote = {name: spec for name, spec in policy.models.items() if isinstance(spec, RemoteSpec)}
+            changed = {name: spec.model_copy(update={"retries": self.max_retries}) for name, spec in remote.items()}
+            policy = policy.changed(models=policy.models | changed)
+        return policy
+
+    def _parts(self, policy: Policy) -> str:
+        """What shapes an answer beside the policy. Parts that cannot be described never share a cache entry."""
+        files = [policy.gate.profile, *(spec.index for spec in policy.retrievers.values())]
+        models = self.models or {}
+        if self.retrievers or self.docs or not all(isinstance(model, BaseChatModel) for model in models.values()):
+            return uuid.uuid4().hex
+        stamps = [(path, path.stat().st_mtime_ns) for path in files if path and path.exists()]
+        return digest([stamps, {name: model._get_llm_string() for name, model in models.items()}])
+
+    @property
+    def router(self) -> Router:
+        """The Router underneath, which shares this object's loaded models and spend caps."""
+        return self._router
+
+    def gate(self) -> Runnable[LanguageModelInput, Decision]:
+        """The gate alone: takes what `invoke` takes, gives a Decision and generates nothing."""
+
+        def decide(given: LanguageModelInput, **settings: Any) -> Decision:
+            with langchain_errors():
+                return self._router.decide(self._query(given), **self._settings(None, settings))
+
+        async def adecide(given: LanguageModelInput, **settings: Any) -> Decision:
+            with langchain_errors():
+                return await self._router.adecide(self._query(given), **self._settings(None, settings))
+
+        return RunnableLambda(decide, adecide, name="kenroute_gate")
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Routes whose model takes no tools are skipped."""
+        definitions = [convert_to_openai_tool(tool, strict=strict) for tool in tools]
+        if choice := openai_tool_choice(tool_choice, definitions):
+            kwargs["tool_choice"] = choice
+        return self.bind(tools=definitions, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: Any = None,
+        *,
+        include_raw: bool = False,
+        method: str = "function_calling",
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Gives one whole object. An abstention raises langchain-core's ModelRefusalError."""
+        if method not in _METHODS:
+            raise InputError(f"unknown method '{method}'; {suggest(method, _METHODS)}")
+        if schema is None and method != "json_mode":
+            raise InputError(f"method '{method}' needs a schema; give one, or use method='json_mode'")
+        kwargs["ls_structured_output_format"] = {"kwargs": {"method": method, "strict": strict}, "schema": schema}
+        if method == "function_calling":
+            model = self.bind_tools([schema], tool_choice="any", strict=strict, **kwargs)
+        else:
+            form = json_schema_format(schema, strict) if method == "json_schema" else {"type": "json_object"}
+            model = self.bind(response_format=form, **kwargs)
+
+        def parse(message: AIMessage) -> Any:
+            if not include_raw:
+                return parse_structured(message, schema, method)
+            try:
+                return {"raw": message, "parsed": parse_structured(message, schema, method), "parsing_error": None}
+            except (ValueError, Abstained) as error:
+                return {"raw": message, "parsed": None, "parsing_error": error}
+
+        return model | RunnableLambda(parse)
+
+    def get_num_tokens(self, text: str) -> int:
+        """An estimate, since tiers have different tokenizers. The base class would download GPT-2's."""
+        return len(self.custom_get_token_ids(text)) if self.custom_get_token_ids else estimate_tokens(text)
+
+    def get_token_ids(self, text: str) -> list[int]:
+        if self.custom_get_token_ids is None:
+            raise InputError("a router's tiers have different tokenizers; pass custom_get_token_ids to choose one")
+        return self.custom_get_token_ids(text)
+
+    def _generate(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        with langchain_errors():
+            result = self._router.ask(to_query(messages), **self._settings(stop, kwargs))
+        return ChatResult(generations=[ChatGeneration(message=to_message(result))])
+
+    async def _agenerate(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        with langchain_errors():
+            result = await self._router.aask(to_query(messages), **self._settings(stop, kwargs))
+        return ChatResult(generations=[ChatGeneration(message=to_message(result))])
+
+    def _stream(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> Iterator[ChatGenerationChunk]:
+        with langchain_errors(), closing(self._router.stream(to_query(messages), **self._settings(stop, kwargs))) as s:
+            for text in s:
+                yield ChatGenerationChunk(message=AIMessageChunk(content=text))
+            yield ChatGenerationChunk(message=last_chunk(s.result))
+
+    async def _astream(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        with langchain_errors(), closing(self._router.stream(to_query(messages), **self._settings(stop, kwargs))) as s:
+            async for text in s:
+                yield ChatGenerationChunk(message=AIMessageChunk(content=text))
+            yield ChatGenerationChunk(message=last_chunk(s.result))
+
+    def _query(self, given: LanguageModelInput) -> list[dict[str, Any]]:
+        try:
+            return to_query(self._convert_input(given).to_messages())
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(str(error)) from None
+
+    def _settings(self, stop: list[str] | None, given: dict[str, Any]) -> dict[str, Any]:
+        """A call's own settings over the constructor's."""
+        settings = {name: getattr(self, name) for name in _SETTINGS} | given | ({} if stop is None else {"stop": stop})
+        settings.pop("stream", None)
+        settings.pop("ls_structured_output_format", None)
+        if "max_completion_tokens" in settings:
+            settings["max_tokens"] = settings.pop("max_completion_tokens")
+        if isinstance(settings.get("response_format"), type):
+            settings["response_format"] = json_schema_format(settings["response_format"])
+        return {name: value for name, value in settings.items() if value is not None}
+
+    @property
+    def _llm_type(self) -> str:
+        return "kenroute"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        """LangChain's cache key, which tracers also see. What might hold a secret goes in as a hash."""
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return {"policy_hash": self._policy_hash, "parts_hash": self._parts_hash, "default_settings": settings}
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        words = stop or self.stop
+        params = super()._get_ls_params([words] if isinstance(words, str) else words, **kwargs)
+        params["ls_provider"] = "kenroute"
+        params.setdefault("ls_model_name", Path(self.policy or "default").stem)
+        return params

@@ -1,0 +1,63 @@
+"""Reading a finished answer through a local model in one pass: another tier's, or a recorded one."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from kenroute.errors import KenrouteError, Unsupported
+from kenroute.measures.case import Case, Measured, Spend
+from kenroute.measures.local.capture import capture_for
+from kenroute.measures.workbench import Workbench
+from kenroute.models.backend import Generation
+from kenroute.models.engine.scheduler import Job
+from kenroute.records import Usage
+from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, ProxyReading
+
+
+def reread(
+    bench: Workbench, model: str, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]
+) -> list[Generation | KenrouteError]:
+    """What `model` would have captured had it given the route's answer."""
+    local, capture = bench.local(model), capture_for(bench.policy, kinds)
+    engine, own = local.engine, bench.policy.route(route).model == model
+    jobs: list[Job[Generation] | KenrouteError] = []
+    for case in cases:
+        try:
+            prompt, answer = case.attempts[route].prompt, case.attempts[route].generation
+            if any(message.media for message in prompt.messages):
+                raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
+            tokens = answer.tokens if own else local.chat.encode_text(answer.text)
+            if not own and (answer.finish_reason != "length" or not tokens):
+                tokens += (local.chat.tokenizer.eos_token_id,)
+            ids = local.chat.fit(prompt.messages, len(tokens))
+            case.reserve(Spend(model, Usage(len(ids) + len(tokens), 0)))
+            steps = engine.force(ids, engine.prefix(prompt.fixed), tokens, capture)
+            jobs.append(engine.job(steps, case.call, len(ids) + len(tokens), len(tokens) * capture.states))
+        except KenrouteError as error:
+            jobs.append(error)
+    return engine.run(jobs)
+
+
+def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]) -> None:
+    """Give recorded answers the evidence that serving captures for nothing while it decodes."""
+    for case, again in zip(cases, reread(bench, bench.policy.route(route).model, route, kinds, cases), strict=True):
+        if isinstance(again, KenrouteError):
+            case.measured |= {(kind, route): Measured(again) for kind in kinds}
+            continue
+        attempt = case.attempts[route]
+        evidence = {**attempt.generation.evidence, **again.evidence}
+        generation = replace(attempt.generation, evidence=evidence, logprobs=again.logprobs)
+        case.attempts[route] = replace(attempt, generation=generation)
+
+
+def proxy_reading(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
+    assert route is not None
+    gate, found = bench.policy.gate_model, []
+    for reading in reread(bench, gate, route, (AnswerLogprobs, AnswerGeometry), cases):
+        if isinstance(reading, KenrouteError):
+            found.append(Measured(reading))
+            continue
+        geometry = reading.evidence[AnswerGeometry]
+        assert isinstance(geometry, AnswerGeometry) and reading.logprobs is not None
+        spend = Spend(gate, Usage(reading.usage.input_tokens - reading.cached_tokens, 0))
+        found.append(Measured(ProxyReading(reading.logprobs, geometry), {f"proxy:{route}": spend}))
+    return found

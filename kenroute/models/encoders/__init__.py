@@ -1,0 +1,1 @@
+"""Small models that do not chat."""

@@ -1,0 +1,238 @@
+"""Sentence embeddings from plain transformers, following the model's sentence-transformers settings."""
+
+import json
+import threading
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from kenroute.errors import ModelError, TooLong
+from kenroute.models.runtime import compute, hub
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MAX_WINDOW = 8192
+MAX_UNKNOWN = 0.5  # past this share of unknown letters, a text's vector says nothing about it
+_BATCH_TOKENS = 1024  # padded tokens in one call, few enough that decoding on the same thread hardly waits
+_SCRIPT_PIECES = 300  # fewer entries than this are an alphabet, not a vocabulary
+_POOLING = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+Kind = Literal["query", "passage"]
+_embedders: dict[tuple[str, str | None], "Embedder"] = {}
+_lock = threading.Lock()
+
+
+def load_embedder(name: str = DEFAULT_EMBEDDER, revision: str | None = None) -> "Embedder":
+    """The process's one copy of an embedder. Its weights load on first use."""
+    if name == DEFAULT_EMBEDDER:
+        revision = revision or DEFAULT_REVISION
+    elif Path(name).is_dir():
+        name = str(Path(name).resolve())
+    with _lock:
+        if (name, revision) not in _embedders:
+            embedder = Embedder(name, revision)
+            _embedders[name, revision] = _embedders.setdefault((name, embedder.revision), embedder)
+        return _embedders[name, revision]
+
+
+class Embedder:
+    """Safe to share between threads: the tokenizer's settings never change, and one thread runs the model."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self._folder = hub.fetch(name, revision)
+        self.revision = hub.commit_of(self._folder)
+        self._model: Any = None
+        self._parameters = 0
+        self._loading = threading.Lock()
+        try:
+            self._configure()
+        except ModelError:
+            raise
+        except Exception as error:  # tokenizers raises a bare Exception
+            raise ModelError(f"cannot read the settings of embedder '{name}': {error}. Fetch it again") from error
+
+    def count(self, texts: Sequence[str]) -> list[int]:
+        return [len(encoding) for encoding in self._encode(texts)]
+
+    def unknown_share(self, texts: Sequence[str]) -> list[float]:
+        """For each text, the share of its letters and digits that are unknown tokens or in an unknown script."""
+        shares = []
+        for text, encoding in zip(texts, self._encode(texts), strict=True):
+            lost = set[int]()  # positions in the text
+            if self._unknown in (ids := encoding.ids):
+                spans = (span for token, span in zip(ids, encoding.offsets, strict=True) if token == self._unknown)
+                lost.update(at for span in spans for at in range(*span))
+            if not text.isascii() and (scripts := self._scripts):
+                lost.update(at for at, c in enumerate(text) if c.isalpha() and _script(c) not in scripts)
+            letters = sum(map(str.isalnum, text)) if lost else 1
+            shares.append(sum(text[at].isalnum() for at in lost) / letters if letters else 1.0)
+        return shares
+
+    @cached_property
+    def _scripts(self) -> set[str] | None:
+        """The scripts that a WordPiece vocabulary has words in; None for another kind of tokenizer.
+
+        An English one also lists a few Thai, Cyrillic or Chinese characters, and spells such text without reading it.
+        """
+        if type(self._tokenizer.model).__name__ != "WordPiece":
+            return None
+        pieces = {piece.removeprefix("##") for piece in self._tokenizer.get_vocab()}
+        counts = Counter(_script(piece[0]) for piece in pieces if piece[:1].isalpha())
+        return {"LATIN"} | {script for script, count in counts.items() if count >= _SCRIPT_PIECES}
+
+    def unreadable(self, what: str) -> str:
+        """The warning for text that is lost as unknown tokens."""
+        other = "an embedder made for that language" if self.name == MULTILINGUAL else f"--embedder {MULTILINGUAL}"
+        return f"the embedder {self.name} reads much of {what} as unknown tokens; index with {other}"
+
+    def split(self, text: str, size: int) -> list[str]:
+        """The text in even pieces of at most `size` tokens, cut between words where it has any."""
+        offsets = self._encode([text])[0].offsets
+        if len(offsets) <= size or len(text) < 2:
+            return [text]
+        step = -(-len(offsets) // -(-len(offsets) // size))
+        cuts, at = [0], 0
+        while len(offsets) - at > size:
+            words = (i for i in range(at + step, at + step // 2, -1) if _starts_word(text, offsets[i][0]))
+            at = next(words, at + step)
+            cuts.append(offsets[at][0])
+        pieces = [text[a:b].strip() for a, b in zip(cuts, [*cuts[1:], len(text)], strict=True)]
+        # Half a word can take more tokens alone than it did in place, so each piece is counted again.
+        return [part for piece in pieces if piece for part in (self.split(piece, size) if piece != text else [text])]
+
+    def embed(self, texts: Sequence[str], kind: Kind = "passage") -> np.ndarray:
+        """Unit vectors [texts, dimension]. A text of more than `room` tokens is refused, never cut."""
+        self.load()
+        rows = [encoding.ids for encoding in self._tokenizer.encode_batch([self._prompts[kind] + t for t in texts])]
+        if rows and (longest := max(map(len, rows))) > self.window:
+            raise TooLong(f"a text has {longest:,} tokens and {self.name} reads {self.window}; split it")
+        skip = 0 if self._pool_prompt or not self._prompts[kind] else self._prompt_tokens(kind) - 1
+        vectors = np.zeros((len(rows), self.dimension), np.float32)
+        order = sorted((i for i, row in enumerate(rows) if row), key=lambda i: -len(rows[i]))
+        at = 0
+        while at < len(order):
+            batch = order[at : at + max(1, _BATCH_TOKENS // len(rows[order[at]]))]
+            vectors[batch] = compute.run(partial(self._forward, [rows[i] for i in batch], skip))
+            at += len(batch)
+        return vectors
+
+    def tflop(self, texts: Sequence[str], kind: Kind) -> float:
+        """The cost of embedding these texts."""
+        self.load()
+        return 2 * self._parameters * (sum(self.count(texts)) + len(texts) * self._prompt_tokens(kind)) / 1e12
+
+    def load(self) -> None:
+        with self._loading:
+            if self._model is None:
+                # On a thread that then ends, so that no idle OpenMP team is left to slow the compute thread's.
+                with ThreadPoolExecutor(1) as pool:
+                    model = pool.submit(self._load_weights).result()
+                self._parameters = sum(parameter.numel() for parameter in model.parameters())
+                self._model = model
+
+    def _encode(self, texts: Sequence[str]) -> list[Any]:
+        return self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+
+    def _prompt_tokens(self, kind: Kind) -> int:
+        """The prompt's tokens and the special ones."""
+        return len(self._tokenizer.encode(self._prompts[kind]))
+
+    def _json(self, name: str) -> Any:
+        path = self._folder / name
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def _configure(self) -> None:
+        from tokenizers import Tokenizer
+
+        config, words = self._json("config.json"), self._json("tokenizer_config.json")
+        if (self._folder / "tokenizer.json").exists():
+            self._tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+        else:
+            from transformers import AutoTokenizer
+
+            self._tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False).backend_tokenizer
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a document stays text
+        unknown = words.get("unk_token") or self._json("special_tokens_map.json").get("unk_token") or "[UNK]"
+        self._unknown = self._tokenizer.token_to_id(unknown["content"] if isinstance(unknown, dict) else unknown)
+        self._pad = config.get("pad_token_id") or 0
+
+        limits = (words.get("model_max_length"), config.get("max_position_embeddings"))
+        stated = self._json("sentence_bert_config.json").get("max_seq_length")
+        self.window = int(min(stated or min(filter(None, limits), default=512), MAX_WINDOW))
+        prompts = self._json("config_sentence_transformers.json").get("prompts") or {}
+        passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or ""
+        self._prompts = {"query": prompts.get("query") or "", "passage": passage}
+        # The tokens left for text. A prompt can change how the first word is split, hence the two to spare.
+        spare = 2 * any(self._prompts.values())
+        self.room = self.window - max(self._prompt_tokens("query"), self._prompt_tokens("passage")) - spare
+
+        pooling: dict[str, Any] = {"pooling_mode": "mean"}  # as sentence-transformers reads a plain encoder
+        for module in self._json("modules.json"):
+            layer = module["type"].rsplit(".", 1)[-1]
+            if layer == "Pooling":
+                pooling = json.loads((self._folder / module["path"] / "config.json").read_bytes())
+            elif layer not in ("Transformer", "Normalize"):
+                raise ModelError(f"embedder '{self.name}' has a {layer} layer, which is not supported; choose another")
+        modes = pooling.get("pooling_mode") or [mode for key, mode in _POOLING.items() if pooling.get(key)]
+        self._modes = [modes] if isinstance(modes, str) else modes
+        if not self._modes or not set(self._modes) <= set(_POOLING.values()):
+            raise ModelError(f"embedder '{self.name}' pools by {self._modes}, which is not supported; choose another")
+        self._pool_prompt = pooling.get("include_prompt", True)
+        self.dimension: int = (config.get("hidden_size") or config.get("dim") or config["d_model"]) * len(self._modes)
+
+    def _load_weights(self) -> Any:
+        import torch
+        from transformers import AutoModel
+
+        return hub.load_pretrained(AutoModel, self.name, self._folder, unused="pooler.", dtype=torch.float32)
+
+    def _forward(self, rows: list[list[int]], skip: int) -> np.ndarray:
+        import torch
+
+        lengths = torch.tensor([len(row) for row in rows])
+        ids = torch.tensor([row + [self._pad] * (len(rows[0]) - len(row)) for row in rows])  # the longest is first
+        places = torch.arange(ids.shape[1])
+        mask = places < lengths[:, None]
+        with torch.inference_mode():
+            states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
+            weights = (mask & (places >= skip))[..., None].float()  # [rows, tokens, 1]
+            pooled = torch.cat([_pool(mode, states, weights, lengths) for mode in self._modes], dim=1)
+            return torch.nn.functional.normalize(pooled, dim=1).numpy()
+
+
+def _pool(mode: str, states: Any, weights: Any, lengths: Any) -> Any:
+    if mode == "cls":
+        return states[:, 0]
+    if mode == "lasttoken":
+        return states[range(len(states)), lengths - 1]
+    if mode == "max":
+        return states.masked_fill(weights == 0, -1e9).amax(1)
+    if mode == "weightedmean":
+        weights = weights * weights.new_ones(weights.shape).cumsum(1)
+    total = weights.sum(1).clamp(min=1)
+    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+@lru_cache(maxsize=65_536)
+def _script(letter: str) -> str:
+    return unicodedata.name(unicodedata.normalize("NFKD", letter)[0], "").partition(" ")[0]
+
+
+def _starts_word(text: str, at: int) -> bool:
+    return at > 0 and (text[at - 1].isspace() or text[at : at + 1].isspace())

@@ -1,0 +1,165 @@
+"""An NLI cross-encoder that also reads cut and masked text, and the file that holds its tuning for those."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification
+
+from kenroute.errors import ModelError, SignalError
+from kenroute.models.encoders.deberta import narrow_positions
+from kenroute.models.encoders.encoder import Encoder, batches
+from kenroute.models.runtime.kernels import replace_linears
+from kenroute.signals.methods.support import MASK, TRUNC, NliSpec, Pair
+from kenroute.storage import replacing
+
+FORMAT, VERSION = "kenroute.nli_tuning", 1
+MARKERS = {"trunc": TRUNC, "mask": MASK}
+
+
+class Row(NamedTuple):
+    ids: list[int]
+    types: list[int]
+
+
+class MarkedEmbedding(nn.Module):
+    """The model's table with one more row, for the marker that is tuned."""
+
+    def __init__(self, table: nn.Embedding, start: int) -> None:
+        super().__init__()
+        self.table, self.marker = table, nn.Parameter(table.weight[start].clone(), requires_grad=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        marked = ids == self.table.num_embeddings
+        return torch.where(marked[..., None], self.marker, self.table(ids.masked_fill(marked, 0)))
+
+
+class Nli(Encoder):
+    def __init__(self, spec: NliSpec) -> None:
+        super().__init__(spec, AutoModelForSequenceClassification, "NLI model")
+        labels = [self.model.config.id2label[number].lower() for number in range(self.model.config.num_labels)]
+        if "entailment" not in labels:
+            raise ModelError(f"'{spec.hf}' has the classes {labels}, and none is 'entailment'; choose an NLI model")
+        self.labels = sorted(labels, key=lambda label: label != "entailment")
+        self._order = [labels.index(label) for label in self.labels]
+        # An untuned model has never seen [TRUNC], so it gets the bare prefix.
+        self._marker_ids = {TRUNC: [], MASK: [self.mask]}
+        self.marker: str | None = None
+        example = self.tokenizer.encode("a", "b")
+        tokens = zip(example.sequence_ids, example.ids, example.type_ids, strict=True)
+        self._layout = [(side, list(run)) for side, run in groupby(tokens, key=lambda token: token[0])]
+        self.room = self.window - example.sequence_ids.count(None)  # for the two texts
+        narrow_positions(self.model, torch.tensor([example.ids], device=spec.device))
+        if spec.tuning:
+            self._load_tuning(spec.tuning)
+
+    def add_marker(self, marker: str) -> None:
+        """Give this marker a row of its own, which starts as the mask token's."""
+        table = self.model.get_input_embeddings()
+        self.model.set_input_embeddings(MarkedEmbedding(table, self.mask))
+        self.marker, self._marker_ids[MARKERS[marker]] = marker, [table.num_embeddings]
+
+    def tunable(self) -> dict[str, nn.Parameter]:
+        """The marker's row, the pooler and the head."""
+        backbone = self.model.base_model_prefix + "."
+        return {
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if not name.startswith(backbone) or ".pooler." in name or name.endswith(".marker")
+        }
+
+    def tail(self, text: str, tokens: int) -> str:
+        """The end of a text, in about this many tokens."""
+        text = text[-16 * tokens :]
+        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        return text[offsets[-tokens][0] :] if len(offsets) > tokens else text
+
+    def split(self, text: str, tokens: int) -> list[str]:
+        """The text in half-overlapping pieces of about this many tokens."""
+        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        if len(offsets) <= tokens:
+            return [text]
+        starts = range(0, len(offsets) - tokens // 2, tokens // 2)
+        return [text[offsets[at][0] : offsets[min(at + tokens, len(offsets)) - 1][1]] for at in starts]
+
+    def row(self, pair: Pair) -> Row:
+        row = Row([], [])
+        for side, run in self._layout:
+            ids = [token for _, token, _ in run] if side is None else self._marked_ids(pair[side])
+            row.ids.extend(ids)
+            row.types.extend([kind for *_, kind in run] if side is None else [run[0][2]] * len(ids))
+        if len(row.ids) > self.window:
+            raise SignalError(
+                f"two texts to compare have {len(row.ids):,} tokens, and {self.name} reads {self.window}; "
+                "lower the signal's max_tokens"
+            )
+        return row
+
+    def logits(self, rows: Sequence[Row]) -> Tensor:
+        """[rows, classes], in the order of `labels`."""
+        inputs = self.inputs([row.ids for row in rows])
+        if getattr(self.model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = self.padded([row.types for row in rows], 0)
+        return self.model(**inputs).logits[:, self._order]
+
+    def judge(self, rows: Sequence[Row]) -> np.ndarray:
+        """[rows, classes] of probabilities, with entailment first."""
+        found = np.zeros((len(rows), len(self.labels)))
+        for batch in batches([len(row.ids) for row in rows]):
+            found[batch] = self.run(partial(self._probabilities, [rows[i] for i in batch]))
+        return found
+
+    def save_tuning(self, path: Path) -> None:
+        described = {
+            "version": VERSION,
+            "model": Path(self.name).name,
+            "revision": self.revision,
+            "marker": self.marker,
+        }
+        arrays = {name: parameter.detach().cpu() for name, parameter in self.tunable().items()}
+        with replacing(path) as file:
+            file.write(save(arrays, metadata={FORMAT: json.dumps(described)}))
+
+    def _load_tuning(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                described = json.loads(file.metadata()[FORMAT])
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if (version := described["version"]) != VERSION:
+                raise ModelError(f"{path} has format version {version}, and this kenroute reads {VERSION}; upgrade it")
+            revisions = {described["revision"], self.revision} - {None}
+            if described["model"] != Path(self.name).name or len(revisions) > 1:
+                made_for = described["model"] + f" at {described['revision']}" * (len(revisions) > 1)
+                raise ModelError(f"{path} was tuned for {made_for}, not this {self.name}; name that model in `nli`")
+            self.add_marker(described["marker"])
+            for name, parameter in self.tunable().items():
+                parameter.copy_(arrays[name].view_as(parameter))
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise ModelError(f"{path} is missing, damaged or not an NLI tuning ({error}); tune again") from None
+
+    def _marked_ids(self, text: str) -> list[int]:
+        parts = re.split(f"([{TRUNC}{MASK}])", text)
+        return [
+            i
+            for part in parts
+            for i in (self._marker_ids[part] if part in self._marker_ids else self.encode(part.rstrip()))
+        ]
+
+    def _probabilities(self, rows: Sequence[Row]) -> np.ndarray:
+        return self.logits(rows).softmax(1).cpu().numpy()
+
+
+def serving_nli(spec: NliSpec) -> Nli:
+    """With the faster linear layers, through which no gradient flows."""
+    nli = Nli(spec)
+    replace_linears(nli.model.base_model, nli.model, int8=False)
+    return nli

@@ -1,0 +1,118 @@
+"""Nearest neighbours by cosine with FAISS: exact for a small index, an inverted file for a large one.
+
+Only plain arrays are stored. The FAISS index is put together on opening, so no native file parser is trusted.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import faiss
+import numpy as np
+
+from kenroute.models.runtime import compute
+
+APPROXIMATE_FROM = 100_000  # passages
+_BLOCK = 16_384  # rows
+_TRIALS = 400  # passages tried as queries when choosing how many cells to visit
+_TARGET_RECALL = 0.99  # above the 0.95 that is wanted, since real queries lie further from the passages
+
+
+def write_vectors(folder: Path, blocks: Iterable[np.ndarray], count: int, dimension: int) -> int:
+    """Store unit vectors, and return how many cells a search must visit: 0 for exact search."""
+    # Plain writes, because a full disk under a memory map kills the process.
+    with (folder / "vectors.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (count, dimension)}
+        )
+        for block in blocks:
+            file.write(block.astype("<f4", copy=False).tobytes())
+    return _write_cells(folder) if count >= APPROXIMATE_FROM else 0
+
+
+class VectorSearch:
+    """The vectors of one data folder. Searching changes nothing, so threads may share it."""
+
+    def __init__(self, folder: Path, probes: int) -> None:
+        self._vectors = np.load(folder / "vectors.npy", mmap_mode="r")
+        self.shape = self._vectors.shape
+        self._approximate = probes > 0
+        self._index = _inverted_file(folder, probes) if probes else faiss.IndexFlatIP(self.shape[1])
+        if not probes:
+            for block in _blocks(folder):
+                self._index.add(block)
+
+    def search(self, queries: np.ndarray, k: int) -> list[dict[int, float]]:
+        """For each query, up to `k` row numbers with their cosines, best first."""
+        wanted = min(int(k) * 2 + 20 if self._approximate else int(k), self.shape[0])
+        if wanted < 1:
+            return [{} for _ in queries]
+        results = []
+        for at in range(0, len(queries), 64):
+            batch = queries[at : at + 64]
+            _, found = compute.run(partial(self._index.search, batch, wanted))
+            for query, rows in zip(batch, found, strict=True):
+                rows = np.sort(rows[rows >= 0])  # FAISS pads with -1; sorting makes ties fall the same way each time
+                cosines = np.clip((self._vectors[rows] * query).sum(1), -1, 1)  # exact, unlike 8-bit scores
+                results.append({int(rows[i]): float(cosines[i]) for i in np.argsort(-cosines, kind="stable")[:k]})
+        return results
+
+
+def _blocks(folder: Path) -> Iterator[np.ndarray]:
+    """The stored vectors. Each block has its own map, so that the whole file is never resident."""
+    path = folder / "vectors.npy"
+    for at in range(0, len(np.load(path, mmap_mode="r")), _BLOCK):
+        yield np.array(np.load(path, mmap_mode="r")[at : at + _BLOCK], np.float32)
+
+
+def _sample(folder: Path, rows: np.ndarray) -> np.ndarray:
+    blocks = enumerate(_blocks(folder))
+    return np.concatenate([block[rows[rows // _BLOCK == number] % _BLOCK] for number, block in blocks])
+
+
+def _write_cells(folder: Path) -> int:
+    count, dimension = np.load(folder / "vectors.npy", mmap_mode="r").shape
+    cell_count, random = math.isqrt(count), np.random.default_rng(0)
+    chosen = random.choice(count, min(count, 48 * cell_count + _TRIALS), replace=False)
+    trial_rows, training = np.sort(chosen[:_TRIALS]), _sample(folder, chosen[_TRIALS:])
+    means = faiss.Kmeans(dimension, cell_count, niter=8, spherical=True, seed=1, min_points_per_centroid=1)
+    means.train(training)
+    centroids, trials = np.asarray(means.centroids), _sample(folder, trial_rows)
+    cells, nearest = [], faiss.ResultHeap(len(trials), 11, keep_max=True)
+    low, high = training.min(0), training.max(0)
+    for number, block in enumerate(_blocks(folder)):
+        cells.append((block @ centroids.T).argmax(1).astype(np.int32))
+        cosines, rows = faiss.knn(trials, block, 11, faiss.METRIC_INNER_PRODUCT)
+        nearest.add_result(cosines, rows + number * _BLOCK)
+        low, high = np.minimum(low, block.min(0)), np.maximum(high, block.max(0))
+    nearest.finalize()
+    cell_of = np.concatenate(cells)
+    np.save(folder / "centroids.npy", centroids)
+    np.save(folder / "cells.npy", cell_of)
+    np.save(folder / "ranges.npy", np.stack([low, high]))
+    # A neighbour is found if its cell is among those visited, so the ranks of the neighbours' cells give the recall.
+    ranks = np.argsort(np.argsort(-trials @ centroids.T, axis=1), axis=1)
+    needed = np.take_along_axis(ranks, cell_of[nearest.I], axis=1)[trial_rows[:, None] != nearest.I]
+    return min(cell_count, max(16, int(np.quantile(needed, _TARGET_RECALL)) + 1))
+
+
+def _inverted_file(folder: Path, probes: int) -> "faiss.Index":
+    """One byte a dimension in memory; the stored float32 vectors then rank the few candidates."""
+    centroids, cells = np.load(folder / "centroids.npy"), np.load(folder / "cells.npy").astype(np.int64)
+    count, dimension = np.load(folder / "vectors.npy", mmap_mode="r").shape
+    ranges = np.load(folder / "ranges.npy")
+    # The arrays go to native code that checks nothing.
+    if cells.shape != (count,) or centroids.shape[1:] != (dimension,) or ranges.shape != (2, dimension):
+        raise ValueError("its arrays differ in size")
+    if cells.min() < 0 or cells.max() >= len(centroids):
+        raise ValueError("a passage lies in no cell")
+    coarse = faiss.IndexFlatIP(dimension)
+    coarse.add(centroids)
+    bits, metric = faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT
+    index = faiss.IndexIVFScalarQuantizer(coarse, dimension, len(centroids), bits, metric, False)
+    index.train(ranges)
+    for number, block in enumerate(_blocks(folder)):
+        index.add_core(len(block), faiss.swig_ptr(block), None, faiss.swig_ptr(cells[number * _BLOCK :]))
+    index.nprobe = probes
+    return index

@@ -1,0 +1,1 @@
+"""Running in production: the log, audits, shadow mode and drift."""

@@ -1,0 +1,117 @@
+"""What stands between callers and the pipeline in production: the log, shadow mode, audits and the drift warning."""
+
+import logging
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from kenroute.cascades.plan import Plan
+from kenroute.errors import KenrouteError, PolicyError
+from kenroute.queries import Call, Query
+from kenroute.records import Decision, Result
+from kenroute.router.operations.background import Background
+from kenroute.router.operations.comparisons import Auditor, Comparison, Shadow
+from kenroute.router.operations.decision_log import DecisionLog, Entry
+from kenroute.router.operations.drift import DriftWatch
+from kenroute.router.pipeline import Pipeline
+from kenroute.signals.signal import Key
+
+CLOSING_SECONDS = 30.0  # for comparisons that are still under way
+_log = logging.getLogger(__name__)
+
+
+class Observer:
+    """Is told what happens, from any thread. The server's metrics are one."""
+
+    def finished(self, outcome: Decision | KenrouteError, seconds: float, decide_only: bool) -> None:
+        pass
+
+    def compared(self, mode: str, comparison: Comparison | KenrouteError) -> None:
+        """`mode` is shadow or audit."""
+
+    def predicted(self, key: Key, value: float) -> None:
+        """A calibrated signal was computed."""
+
+
+class Operator:
+    def __init__(self, pipeline: Pipeline, observer: Observer | None = None) -> None:
+        self.pipeline, self._observer = pipeline, observer or Observer()
+        policy, options = pipeline.policy, pipeline.policy.operations
+        for place, complaint in options.unknown_routes([route.name for route in policy.routes]):
+            raise PolicyError(f"{'.'.join(map(str, place))}: {complaint}")
+        self.drift: DriftWatch | None = None
+        if pipeline.profile:
+            self.drift = DriftWatch(pipeline.profile, options.drift, self._observer.predicted)
+            pipeline.plan = Plan(policy, self.drift)
+        self._decisions = DecisionLog(options.log, policy) if options.log else None
+        self._shadow = Shadow(pipeline, options.shadow, self.drift) if options.shadow else None
+        self._auditor = Auditor(pipeline, options.audit) if options.audit else None
+        self._background: Background[Comparison] = Background()
+        if self._shadow or self._auditor:  # a program that never closes its router still gets every log line
+            weakref.finalize(self, self._background.finish, 0)
+
+    def run(
+        self, queries: Sequence[Query], calls: Sequence[Call], *, decide_only: bool = False
+    ) -> list[Decision | KenrouteError]:
+        started = time.monotonic()
+        if self._shadow and not decide_only:
+            outcomes = self._shadow.serve(queries, calls)
+        else:
+            outcomes = self.pipeline.run(queries, calls, decide_only=decide_only)
+            self._count(queries)
+        seconds = time.monotonic() - started
+        return [self._finish(*row, seconds, decide_only) for row in zip(queries, calls, outcomes, strict=True)]
+
+    def close(self, patience: float = CLOSING_SECONDS) -> None:
+        self._background.finish(patience)
+        self.pipeline.close()
+
+    def _count(self, queries: Sequence[Query]) -> None:
+        if self.drift:  # queries that bring documents take other routes, and are not watched
+            self.drift.count(sum(not query.documents for query in queries))
+
+    def _finish(
+        self, query: Query, call: Call, outcome: Decision | KenrouteError, seconds: float, decide_only: bool
+    ) -> Decision | KenrouteError:
+        if isinstance(outcome, Decision) and self.drift and (warnings := self.drift.warnings):
+            outcome = replace(outcome, warnings=(*outcome.warnings, *warnings))
+            if isinstance(outcome, Result):
+                outcome = replace(outcome, certificate=None)  # it holds only for queries like the fitted ones
+        self._observer.finished(outcome, seconds, decide_only)
+        entry = self._decisions.entry(call.id, query, outcome, decide_only) if self._decisions else {}
+        if isinstance(outcome, Result) and self._shadow:
+            report = partial(self._compared, "shadow", query, entry, call.id)
+            self._background.start(partial(self._in_shadow, query, outcome), report)
+        elif isinstance(outcome, Result) and self._auditor and self._auditor.picks(outcome):
+            report = partial(self._compared, "audit", query, entry, call.id)
+            self._background.start(partial(self._auditor.compare, query, outcome), report)
+        elif self._decisions:
+            self._decisions.write(entry)
+        if isinstance(outcome, Decision) and self._decisions and (trouble := self._decisions.trouble):
+            outcome = replace(outcome, warnings=(*outcome.warnings, trouble))
+        return outcome
+
+    def _in_shadow(self, query: Query, served: Result, call: Call) -> Comparison | KenrouteError:
+        assert self._shadow
+        comparison = self._shadow.compare(query, served, call)
+        self._count([query])
+        return comparison
+
+    def _compared(
+        self, mode: str, query: Query, entry: Entry, request_id: str, comparison: Comparison | KenrouteError
+    ) -> None:
+        """The request's line has waited for this, so that the log holds one line a request."""
+        self._observer.compared(mode, comparison)
+        if mode == "audit" and isinstance(comparison, Comparison) and comparison.agrees is False:
+            _log.info("the audit disagrees with route '%s' on request %s", comparison.cheap_route, request_id)
+        if self._decisions is None:
+            return
+        if isinstance(comparison, KenrouteError):
+            entry[mode] = self._decisions.described(comparison)
+        else:
+            entry[mode] = self._decisions.described(comparison.outcome) | {"agrees": comparison.agrees}
+            if mode == "audit":
+                self._decisions.keep_answer(entry, query, comparison.outcome)
+        self._decisions.write(entry)

@@ -1,0 +1,1 @@
+"""The signals of everyday policies."""

@@ -1,0 +1,1 @@
+"""Papers' methods that any policy can name, and that nothing computes unasked."""

@@ -1,0 +1,189 @@
+"""Diversity-steered sampling (arXiv 2510.21310), without I/O: it yields what it needs from models."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kenroute.signals.evidence import Samples
+from kenroute.signals.methods.support import TRUNC, Judge, Pair, unmarked
+from kenroute.signals.studied.semantic import SamplingOptions, Steering, effective_size, estimate, settled
+
+T = TypeVar("T")
+Asking = Generator[Any, Any, T]
+Tokens = tuple[int, ...]
+Filling = tuple[int | None, ...]  # None is a position still masked
+_JOIN = " || "
+_PENALTIES: dict[str, Callable[..., np.ndarray]] = {"max": np.max, "mean": np.mean, "median": np.median}
+
+
+def tilted(p: np.ndarray, candidates: np.ndarray, penalties: np.ndarray, strength: float) -> np.ndarray:
+    """The proposal. The candidates keep their total, so that the unscored tail neither gains nor vanishes."""
+    q, head = p.copy(), p[candidates] * np.exp(-strength * penalties)
+    q[candidates] = head * (p[candidates].sum() / head.sum())
+    return q
+
+
+class Meanings:
+    """One query's NLI judgements, each asked for once, and its clusters."""
+
+    def __init__(self, question: str) -> None:
+        self._question = question
+        self._known: dict[Pair, np.ndarray] = {}
+        self._heads: list[str] = []
+        self._clusters: dict[str, int] = {}
+
+    def similarity(self, texts: Sequence[str], others: Sequence[str]) -> Asking[np.ndarray]:
+        """[texts, others]: the mean probability of entailment in the two directions."""
+        judged = yield from self._judge([pair for a in texts for b in others for pair in ((a, b), (b, a))])
+        return np.reshape([one[0] for one in judged], (len(texts), len(others), 2)).mean(axis=2)
+
+    def cluster(self, answer: str) -> Asking[int]:
+        """The first cluster whose first member entails this answer and is entailed by it, else a new one."""
+        if answer not in self._clusters:
+            text = f"{self._question} {answer}"
+            forward = yield from self._judge([(head, text) for head in self._heads])
+            likely = [number for number, one in enumerate(forward) if one.argmax() == 0]
+            backward = yield from self._judge([(text, self._heads[number]) for number in likely])
+            matches = [number for number, one in zip(likely, backward, strict=True) if one.argmax() == 0]
+            self._clusters[answer] = matches[0] if matches else len(self._heads)
+            self._heads += [text] * (not matches)
+        return self._clusters[answer]
+
+    def _judge(self, pairs: Sequence[Pair]) -> Asking[list[np.ndarray]]:
+        if new := tuple(dict.fromkeys(pair for pair in pairs if pair not in self._known)):
+            self._known.update(zip(new, (yield Judge(new)), strict=True))
+        return [self._known[pair] for pair in pairs]
+
+
+@dataclass
+class Path:
+    """One sample's choices: it steers each away from the earlier samples, and keeps the weight that undoes that."""
+
+    options: SamplingOptions
+    meanings: Meanings
+    earlier: Sequence[str]
+    strength: float
+    rate: float
+    random: np.random.Generator
+    opening: str = ""  # the first answer of a pair
+    log_weight: float = 0.0
+    control: float = 0.0
+
+    def choose(self, logits: np.ndarray, text_with: Callable[[int], str]) -> Asking[int]:
+        """`text_with` gives the text as it would be with a token here."""
+        steering, z = self.options.steering, (logits.astype(np.float64) - logits.max()) / self.options.temperature
+        q = p = np.exp(z)
+        total = p.sum()
+        p /= total
+        if self.earlier and self.strength and len(candidates := _candidates(p, steering)) > 1:
+            penalties = yield from self._penalties([text_with(token) for token in candidates.tolist()])
+            q = tilted(p, candidates, penalties, self.strength)
+        ladder = q.cumsum()
+        token = int(np.searchsorted(ladder, self.random.random() * ladder[-1], side="right"))
+        self.log_weight += float(np.log(p[token] / q[token]))
+        self.control += float((p * np.where(p > 0, z, 0)).sum() - z[token])  # surprisal less entropy
+        return token
+
+    def adapt(self, text: str) -> Asking[None]:
+        """Steer harder while the text so far is like an earlier sample."""
+        if self.earlier and self.rate:
+            (penalty,) = yield from self._penalties([text])
+            self.strength = _moved(
+                self.strength, self.rate * (penalty - self.options.steering.target_similarity), self.options.steering
+            )
+
+    def _penalties(self, texts: Sequence[str]) -> Asking[np.ndarray]:
+        similarity = yield from self.meanings.similarity([self.opening + text for text in texts], self.earlier)
+        return _PENALTIES[self.options.steering.penalty](similarity, axis=1)
+
+
+def _candidates(p: np.ndarray, steering: Steering) -> np.ndarray:
+    likely = np.flatnonzero(p > steering.min_probability)
+    return likely[np.argsort(-p[likely], kind="stable")[: steering.candidates]]
+
+
+def _moved(strength: float, step: float, steering: Steering) -> float:
+    return float(np.clip(strength + step, 0, steering.max_strength))
+
+
+def draw_autoregressive(
+    path: Path, logits_after: Callable[[Tokens], Asking[np.ndarray]], read: Callable[[Tokens], tuple[str, bool]]
+) -> Asking[str]:
+    """`read` gives the tokens' text, and whether the answer ends there."""
+    tokens: Tokens = ()
+
+    def text_with(token: int) -> str:
+        text, ended = read((*tokens, token))
+        return unmarked(text).strip() + TRUNC * (not ended)
+
+    while True:
+        token = yield from path.choose((yield from logits_after(tokens)), text_with)
+        if not (text := text_with(token)).endswith(TRUNC):
+            return text
+        tokens += (token,)
+        yield from path.adapt(text)
+
+
+def draw_masked(
+    path: Path,
+    logits_of: Callable[[Filling, Sequence[int]], Asking[np.ndarray]],
+    read: Callable[[Filling], str],
+    length: int,
+    per_step: int = 1,
+) -> Asking[str]:
+    """`logits_of` gives [positions, vocabulary]. The order is drawn beforehand, so that it cancels in the weight."""
+    state: Filling = (None,) * length
+    order = path.random.permutation(length).tolist()
+
+    def text_with(position: int) -> Callable[[int], str]:
+        return lambda token: read((*state[:position], token, *state[position + 1 :]))
+
+    for start in range(0, length, per_step):
+        positions, chosen = order[start : start + per_step], {}
+        for position, logits in zip(positions, (yield from logits_of(state, positions)), strict=True):
+            chosen[position] = yield from path.choose(logits, text_with(position))
+        state = tuple(chosen.get(position, token) for position, token in enumerate(state))
+        if None in state:
+            yield from path.adapt(read(state))
+    return read(state)
+
+
+Draw = Callable[[Path, str | None], Asking[str]]  # (the path, the first answer of a pair) -> an answer
+
+
+def rates(steering: Steering, can_steer: bool = True) -> tuple[float, float]:
+    """The starting strength and the rate per token, with the defaults filled in."""
+    strength = float(can_steer) if steering.strength is None else steering.strength
+    rate = 0.5 * bool(strength) if steering.token_rate is None else steering.token_rate
+    return min(strength, steering.max_strength), rate
+
+
+def sample(
+    draw: Draw, question: str, options: SamplingOptions, seed: int, *, turns: int = 1, can_steer: bool = True
+) -> Asking[Samples]:
+    """Draw answers, or with two `turns` pairs of them, one after another."""
+    steering, meanings, random = options.steering, Meanings(question), np.random.default_rng(seed)
+    strength, rate = rates(steering, can_steer)
+    texts: list[tuple[str, ...]] = []
+    log_weights, controls, clusters, estimates = [], [], [], []
+    while True:
+        path = Path(options, meanings, list(dict.fromkeys(map(_JOIN.join, texts))), strength, rate, random)
+        answers = [(yield from draw(path, None))]
+        if turns == 2:
+            path.opening = answers[0] + _JOIN
+            answers.append((yield from draw(path, answers[0])))
+        labels = []
+        for answer in answers:
+            labels.append((yield from meanings.cluster(answer)))
+        texts.append(tuple(answers))
+        log_weights.append(path.log_weight)
+        controls.append(path.control)
+        clusters.append(labels)
+        samples = Samples(np.array(log_weights), np.array(controls), np.array(clusters), tuple(texts))
+        estimates.append(estimate(samples))
+        if len(texts) == options.samples or (options.early_stop and settled(estimates, effective_size(samples))):
+            return samples
+        if len(estimates) > 1:
+            strength = _moved(strength, steering.answer_rate * (np.var(estimates) - steering.target_variance), steering)
