@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kenroute.cli.console import note, progress
+from kenroute.textfiles import counted
 
 
 def index(
@@ -32,7 +33,6 @@ def index(
     for line in report.notes():
         note(line)
     print(
-        f"{out}: {report.passages:,} passage{'s' * (report.passages != 1)} from {report.files:,} "
-        f"file{'s' * (report.files != 1)} ({report.embedded:,} embedded, {report.removed:,} removed, "
-        f"{len(report.skipped):,} skipped)"
+        f"{out}: {counted(report.passages, 'passage')} from {counted(report.files, 'file')} "
+        f"({report.embedded:,} embedded, {report.removed:,} removed, {len(report.skipped):,} skipped)"
     )

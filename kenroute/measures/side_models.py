@@ -16,8 +16,8 @@ def side_models(policy: Policy, signals: Iterable[str]) -> list[EncoderSpec]:
 def load_side_models(policy: Policy, signals: Iterable[str]) -> None:
     for spec in side_models(policy, signals):
         from kenroute.measures.nli.samplers import masked_model
-        from kenroute.models.encoders.encoder import shared
         from kenroute.models.encoders.nli import serving_nli
+        from kenroute.models.runtime.cache import shared
 
         if isinstance(spec, NliSpec):
             shared(serving_nli, spec)

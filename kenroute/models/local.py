@@ -2,9 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.models.backend import Generation, Prompt
@@ -12,12 +10,10 @@ from kenroute.models.engine.chat_format import ChatFormat, Ids
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.scheduler import Job
 from kenroute.models.identity import Identity
+from kenroute.models.runtime.cache import shared
 from kenroute.models.runtime.hub import commit_of, fetch
 from kenroute.models.runtime.weights import dtype_of
 from kenroute.models.specs import LocalSpec
-
-_engines: WeakValueDictionary[str, Engine] = WeakValueDictionary()  # routers in one process share their weights
-_loading = threading.Lock()  # one at a time, so that a check of free memory still holds when its load ends
 
 
 class LocalBackend:
@@ -39,15 +35,11 @@ class LocalBackend:
     def engine(self) -> Engine:
         if self._engine is None:
             key = self.spec.model_dump_json(exclude={"price", "parameters"})
-            with _loading:
-                self._engine = _engines.get(key) or _engines.setdefault(key, self._new_engine())
+            self._engine = shared(self._new_engine, key=key, keep=False)
         return self._engine
 
     def _new_engine(self) -> Engine:
-        folder = self._folder(weights=True)
-        # On a thread that then ends: an idle OpenMP team left behind would slow the compute thread's.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(Engine, self.spec, folder, self.chat, pack_weights=self._pack_weights).result()
+        return Engine(self.spec, self._folder(weights=True), self.chat, pack_weights=self._pack_weights)
 
     def _folder(self, *, weights: bool) -> Path:
         return fetch(self.name, self.spec.revision, weights=weights)

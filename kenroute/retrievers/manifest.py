@@ -1,9 +1,13 @@
 """An index's description of itself. Light enough for `kenroute check`: no NumPy, FAISS or torch."""
 
 import json
+import os
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
 
 from kenroute.errors import InputError
 from kenroute.storage import write_text
@@ -16,6 +20,8 @@ DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 
 @dataclass(frozen=True)
 class IndexInfo:
+    """The keys of index.json. A new one needs a default, so that older indexes still open."""
+
     embedder: str
     revision: str | None
     dimension: int
@@ -23,7 +29,7 @@ class IndexInfo:
     chunk_tokens: int
     overlap_tokens: int
     fingerprint: str  # of the embedder and the passages, wherever their files lie
-    data: str  # the folder, inside the index, that holds the arrays
+    data: Annotated[str, Field(pattern=f"^{DATA_FOLDER.pattern}$")]  # the folder in the index that holds the arrays
     probes: int = 0  # the cells that an approximate search visits; 0 where search is exact
     stamp: str = ""  # of the files' names, sizes and times, so that an update with nothing to do reads none of them
     files: int = 0
@@ -35,7 +41,7 @@ def is_index(path: Path) -> bool:
     """Whether `path` is an index of any version. A folder of documents may have an index.json of its own."""
     try:
         with (path / MANIFEST).open("rb") as file:
-            return f'"{FORMAT}"'.encode() in file.read(200) or any(map(DATA_FOLDER.fullmatch, _names(path)))
+            return f'"{FORMAT}"'.encode() in file.read(200) or any(map(DATA_FOLDER.fullmatch, os.listdir(path)))
     except OSError:
         return False
 
@@ -48,7 +54,7 @@ def describe_index(path: Path) -> IndexInfo:
     try:
         raw = json.loads((path / MANIFEST).read_bytes())
         if (version := raw["version"]) == VERSION:
-            return _parse(raw)
+            return TypeAdapter(IndexInfo).validate_python(raw)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(path, f"{MANIFEST} cannot be read: {error}") from None
     raise InputError(f"the index {path} has format version {version}, and this kenroute reads {VERSION}; upgrade it")
@@ -60,18 +66,3 @@ def write_manifest(path: Path, info: IndexInfo) -> None:
 
 def damaged(path: Path, why: str) -> InputError:
     return InputError(f"the index {path} is damaged ({why}); delete it and run kenroute index again")
-
-
-def _names(path: Path) -> list[str]:
-    return [entry.name for entry in path.iterdir()]
-
-
-def _parse(raw: dict) -> IndexInfo:
-    values = {field.name: raw[field.name] for field in fields(IndexInfo)}
-    for field in fields(IndexInfo):
-        if field.type in (int, str) and type(values[field.name]) is not field.type:
-            raise ValueError(f"'{field.name}' has the wrong type")
-    if not DATA_FOLDER.fullmatch(values["data"]):
-        raise ValueError("'data' names no data folder")
-    values |= {"skipped": tuple((name, why) for name, why in raw["skipped"]), "warnings": tuple(raw["warnings"])}
-    return IndexInfo(**values)

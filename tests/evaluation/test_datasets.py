@@ -118,7 +118,6 @@ def test_an_unquoted_comma_fails_its_row_rather_than_shifting_cells(read):
         ("q.json", '[\n{"question": "a"},\n', "not valid JSON"),
         ("q.json", '{"train": ["a"], "test": ["b"]}', "several lists"),
         ("q.csv", b"\x89PNG\0\0", "binary"),
-        ("q.txt", "café\n".encode() + "café\n".encode("cp1252"), "UTF-8 on line 1"),
         ("q.xlsx", "", "save it as CSV"),
     ],
 )

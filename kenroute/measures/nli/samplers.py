@@ -10,12 +10,12 @@ from kenroute.measures.case import Case, Spend
 from kenroute.measures.local.second_pass import SecondPass
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Capture
-from kenroute.models.encoders.encoder import shared
 from kenroute.models.encoders.masked import Fill, MaskedModel
 from kenroute.models.engine.decoding import TextSoFar
 from kenroute.models.engine.reading import Readout
 from kenroute.models.engine.runner import Piece, Trail
 from kenroute.models.engine.scheduler import Steps
+from kenroute.models.runtime.cache import shared
 from kenroute.policies.prompts import fill
 from kenroute.queries import Message, Query
 from kenroute.records import Usage

@@ -10,10 +10,10 @@ from kenroute.measures.nli.samplers import Drawer, LocalDrawer, MaskedDrawer, Re
 from kenroute.measures.nli.support import Metered, Rows, serve
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
-from kenroute.models.encoders.encoder import shared
 from kenroute.models.encoders.masked import Fill
 from kenroute.models.encoders.nli import serving_nli
 from kenroute.models.engine.scheduler import Job
+from kenroute.models.runtime.cache import shared
 from kenroute.signals.evidence import SampledPairs, Samples
 from kenroute.signals.studied.semantic import effective_size
 from kenroute.signals.studied.steering import rates, sample

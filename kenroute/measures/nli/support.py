@@ -10,8 +10,8 @@ from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.nli.lockstep import together
 from kenroute.measures.workbench import Workbench
-from kenroute.models.encoders.encoder import shared
 from kenroute.models.encoders.nli import Nli, Row, serving_nli
+from kenroute.models.runtime.cache import shared
 from kenroute.retrievers.documents.sentences import sentences
 from kenroute.signals.evidence import Support
 from kenroute.signals.methods.support import Judge, SupportOptions, unmarked

@@ -1,11 +1,13 @@
-"""Sentence embeddings from plain transformers, following the model's sentence-transformers settings."""
+"""Sentence embeddings from plain transformers, following the model's sentence-transformers settings.
+
+The sentence-transformers library would add a quarter to a cold start, and reads "[SEP]" in a text as a control token.
+"""
 
 import json
-import threading
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +16,7 @@ import numpy as np
 
 from kenroute.errors import ModelError, TooLong
 from kenroute.models.runtime import compute, hub
+from kenroute.models.runtime.cache import shared
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
@@ -31,8 +34,6 @@ _POOLING = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 Kind = Literal["query", "passage"]
-_embedders: dict[tuple[str, str | None], "Embedder"] = {}
-_lock = threading.Lock()
 
 
 def load_embedder(name: str = DEFAULT_EMBEDDER, revision: str | None = None) -> "Embedder":
@@ -41,11 +42,7 @@ def load_embedder(name: str = DEFAULT_EMBEDDER, revision: str | None = None) -> 
         revision = revision or DEFAULT_REVISION
     elif Path(name).is_dir():
         name = str(Path(name).resolve())
-    with _lock:
-        if (name, revision) not in _embedders:
-            embedder = Embedder(name, revision)
-            _embedders[name, revision] = _embedders.setdefault((name, embedder.revision), embedder)
-        return _embedders[name, revision]
+    return shared(Embedder, name, revision)
 
 
 class Embedder:
@@ -57,7 +54,6 @@ class Embedder:
         self.revision = hub.commit_of(self._folder)
         self._model: Any = None
         self._parameters = 0
-        self._loading = threading.Lock()
         try:
             self._configure()
         except ModelError:
@@ -104,7 +100,7 @@ class Embedder:
         offsets = self._encode([text])[0].offsets
         if len(offsets) <= size or len(text) < 2:
             return [text]
-        step = -(-len(offsets) // -(-len(offsets) // size))
+        step = math.ceil(len(offsets) / math.ceil(len(offsets) / size))
         cuts, at = [0], 0
         while len(offsets) - at > size:
             words = (i for i in range(at + step, at + step // 2, -1) if _starts_word(text, offsets[i][0]))
@@ -136,13 +132,10 @@ class Embedder:
         return 2 * self._parameters * (sum(self.count(texts)) + len(texts) * self._prompt_tokens(kind)) / 1e12
 
     def load(self) -> None:
-        with self._loading:
-            if self._model is None:
-                # On a thread that then ends, so that no idle OpenMP team is left to slow the compute thread's.
-                with ThreadPoolExecutor(1) as pool:
-                    model = pool.submit(self._load_weights).result()
-                self._parameters = sum(parameter.numel() for parameter in model.parameters())
-                self._model = model
+        if self._model is None:
+            model = shared(self._load_weights, key=("embedder", self._folder))
+            self._parameters = sum(parameter.numel() for parameter in model.parameters())
+            self._model = model
 
     def _encode(self, texts: Sequence[str]) -> list[Any]:
         return self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
@@ -179,7 +172,7 @@ class Embedder:
         passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or ""
         self._prompts = {"query": prompts.get("query") or "", "passage": passage}
         # The tokens left for text. A prompt can change how the first word is split, hence the two to spare.
-        spare = 2 * any(self._prompts.values())
+        spare = 2 if any(self._prompts.values()) else 0
         self.room = self.window - max(self._prompt_tokens("query"), self._prompt_tokens("passage")) - spare
 
         pooling: dict[str, Any] = {"pooling_mode": "mean"}  # as sentence-transformers reads a plain encoder

@@ -1,8 +1,6 @@
 """What the NLI model and the masked language model share: loading, and running rows in padded batches."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -16,21 +14,8 @@ from kenroute.models.runtime.hub import commit_of, fetch, load_pretrained
 from kenroute.models.runtime.weights import count_parameters, free_memory
 from kenroute.signals.methods.support import EncoderSpec
 
-S = TypeVar("S", bound=EncoderSpec)
 T = TypeVar("T")
 _BATCH_TOKENS = 1024  # padded, in one call; few enough that decoding on the same thread hardly waits
-_loaded: dict[tuple[object, str], Any] = {}
-_loading = threading.Lock()
-
-
-def shared(build: Callable[[S], T], spec: S) -> T:
-    """The process's one copy of a model."""
-    key = (build, spec.model_dump_json())
-    if key not in _loaded:
-        # On a thread that then ends: an idle OpenMP team left behind would slow the compute thread's.
-        with _loading, ThreadPoolExecutor(1) as pool:
-            _loaded[key] = _loaded.get(key) or pool.submit(build, spec).result()
-    return _loaded[key]
 
 
 class Encoder:

@@ -13,7 +13,9 @@ _BLOCK = 100_000  # characters tokenized at once, since an encoding takes about 
 def chunk(section: Passage, embedder: Embedder, size: int, overlap: int) -> list[Passage]:
     """Passages of about `size` tokens. A longer sentence stays whole if the window can take it."""
     heading = _heading(section.title, embedder)
-    room = embedder.room - embedder.count([heading])[0] - 2 * bool(heading)
+    room = embedder.room
+    if heading:
+        room -= embedder.count([heading])[0] + 2  # joining can change how the first word is split
     size = min(size, room)
     units = list(_units(section.text, embedder, size, room))
     packed = list(_pack(units, size, overlap, room))

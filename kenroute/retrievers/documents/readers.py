@@ -139,10 +139,12 @@ def _html(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
             blocks.append((_HEADINGS[node.name], " ".join(node.get_text().split())))
         elif node.name == "pre":
             blocks.append((0, f"\n\n{node.get_text()}\n\n"))
+        elif node.name == "br":
+            blocks.append((0, "\n"))
         else:
-            edge = "\n\n" if _BLOCKS.fullmatch(node.name) else "\n" * (node.name == "br")
+            edge = "\n\n" if _BLOCKS.fullmatch(node.name) else ""
             cell = node.name in ("td", "th") and node.find_previous_sibling(("td", "th"))
-            waiting += [edge * (node.name != "br"), *reversed(node.contents), " | " if cell else edge]
+            waiting += [edge, *reversed(node.contents), " | " if cell else edge]
     for section in _under_headings(blocks, page.title.get_text().strip() if page.title else ""):
         paragraphs = (paragraph.strip() for paragraph in section.text.split("\n\n"))
         yield Passage("\n\n".join(filter(None, paragraphs)), title=section.title)
@@ -163,11 +165,11 @@ def _pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
         raise InputError("it needs a password; save a copy without one") from None
     except Exception as error:  # a malformed PDF can raise nearly anything
         raise InputError(f"it cannot be read as a PDF: {error}") from None
-    blank = [str(number) for number, text in enumerate(pages, 1) if not text.strip()]
+    blank = [number for number, text in enumerate(pages, 1) if not text.strip()]
     if len(blank) == len(pages):
         raise InputError("it has no text; run OCR on a scanned PDF first")
     if blank:
-        skip(f"{source}, page{'s' * (len(blank) > 1)} {', '.join(blank)}", "no text; run OCR on scanned pages")
+        skip(_places(source, "page", blank), "no text; run OCR on scanned pages")
     for number, text in enumerate(pages, 1):
         yield Passage(text, title="" if title.lower() == "untitled" else title, page=number)
 
@@ -190,8 +192,14 @@ def _jsonl(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
             name = row.get("id") or row.get("_id") or f"line {number}"
             yield Passage(text, id=str(name), title=str(row.get("title") or ""))
     for why, numbers in bad.items():
-        more = f" and {len(numbers) - 10:,} more" if len(numbers) > 10 else ""
-        skip(f"{source}, line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:10]))}{more}", why)
+        skip(_places(source, "line", numbers), why)
+
+
+def _places(source: str, unit: str, numbers: Sequence[int]) -> str:
+    if len(numbers) == 1:
+        return f"{source}, {unit} {numbers[0]}"
+    more = f" and {len(numbers) - 10:,} more" if len(numbers) > 10 else ""
+    return f"{source}, {unit}s {', '.join(map(str, numbers[:10]))}{more}"
 
 
 _READERS: dict[str, Callable[[Path, str, Skip], Iterator[Passage]]] = {

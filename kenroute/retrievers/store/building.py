@@ -20,6 +20,7 @@ from kenroute.retrievers.manifest import DATA_FOLDER, MANIFEST, IndexInfo, descr
 from kenroute.retrievers.store.passages import StoredPassages, write_passages
 from kenroute.retrievers.store.vectors import write_vectors
 from kenroute.storage import digest, sole_writer
+from kenroute.textfiles import counted
 
 DEFAULT_CHUNK_TOKENS = 64
 MIN_CHUNK_TOKENS = 8
@@ -71,8 +72,7 @@ def build_index(
             read = _read(files, model, size, overlap, sources, unread, lambda *skip: skipped.append(skip))
             keys = write_passages(folder, read)
             warnings = tuple(
-                model.unreadable(f"{source} ({count:,} passage{'s' * (count > 1)} left out)")
-                for source, count in unread.items()
+                model.unreadable(f"{source} ({counted(count, 'passage')} left out)") for source, count in unread.items()
             )
             if not len(keys):
                 raise _nothing(paths, old, IndexReport(0, 0, 0, 0, tuple(skipped), warnings))
@@ -175,7 +175,7 @@ def _clear(out: Path, keep: IndexInfo | None) -> None:
 
 
 def _earlier(out: Path, old: IndexInfo | None) -> tuple[np.ndarray, np.ndarray] | None:
-    """The index's keys and vectors. Damaged ones are not reused, so indexing again mends them."""
+    """The index's keys and vectors. Damaged ones are not reused, so indexing again repairs them."""
     if old:
         with suppress(OSError, ValueError, EOFError):
             keys, vectors = (np.load(out / old.data / name, mmap_mode="r") for name in ("keys.npy", "vectors.npy"))
@@ -210,8 +210,9 @@ def _nothing(paths: Sequence[Path], old: IndexInfo | None, report: IndexReport) 
         f"there is no text to index in {', '.join(map(str, paths))}; give Markdown, text, HTML, PDF or JSONL files"
         + (". The earlier index is unchanged" if old else ""),
         *notes[:20],
-        *[f"and {len(notes) - 20:,} more"] * (len(notes) > 20),
     ]
+    if len(notes) > 20:
+        lines.append(f"and {len(notes) - 20:,} more")
     return InputError("\n".join(lines))
 
 
