@@ -24,13 +24,11 @@ def init(
     if preset not in presets():
         raise InputError(f"no ready policy is named '{preset}'; {suggest(preset, presets())}")
     profile = load_policy(presets()[preset]).gate.profile
-    targets = [out, *([out.parent / profile.name] if profile else [])]
+    targets = [out, out.parent / profile.name] if profile else [out]
     for target in targets:
         if target.exists() and not force:
             raise InputError(f"{target} exists; choose another place with --out, or pass --force")
     write_text(out, presets()[preset].read_text(encoding="utf-8"))
-    if profile and profile.is_dir():
-        shutil.copytree(profile, targets[1], dirs_exist_ok=True)
-    elif profile:
+    if profile:
         shutil.copyfile(profile, targets[1])
     note(f'wrote {" and ".join(map(str, targets))}; try: kenroute ask --policy {out} "Who wrote Dracula?"')

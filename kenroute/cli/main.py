@@ -33,7 +33,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the terminal cannot show
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
+    called = [name for name in COMMANDS if name in sys.argv[1:2]]  # importing only that one starts faster
+    for name in called or COMMANDS:
         app.command(name)(getattr(import_module(f"kenroute.cli.{name}"), name))
     try:
         app(prog_name="kenroute")

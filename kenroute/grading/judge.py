@@ -23,14 +23,14 @@ def judge_messages(question: str, answer: str, golds: Sequence[str]) -> list[Mes
     ]
 
 
-def parse_verdict(text: str) -> bool | None:
-    """The judge's verdict, or None if it gave none or both."""
+def parse_grade(text: str) -> bool | None:
+    """Whether the judge said correct, or None if it said neither or both."""
     text = text.rpartition("</think>")[2].casefold()
     if opening := re.match(r"\W*(?:verdict\W+)?(correct|incorrect|yes|no)[*_\"']*[ \t]*(?:[.,:;!\n-]|\Z)", text):
         return opening[1] in ("correct", "yes")
     if re.search(r"\b(?:whether|if|partially|partly)\b", text):
         return None
-    # "The correct answer is Paris" is no verdict.
+    # "The correct answer is Paris" is no grade.
     found = re.findall(r"(\bnot (?:\w+ )?|n['’]t (?:\w+ )?)?(?<!the )\b(in)?correct\b", text)
-    verdicts = {bool(negated) == bool(prefix) for negated, prefix in found}
-    return verdicts.pop() if len(verdicts) == 1 else None
+    grades = {bool(negated) == bool(prefix) for negated, prefix in found}
+    return grades.pop() if len(grades) == 1 else None

@@ -37,7 +37,7 @@ _NEGATIONS = {"no", "not", "never", "cannot", "isnt", "arent", "wasnt", "werent"
 
 
 def contains(answer: str, golds: Sequence[str]) -> bool:
-    """Whether a gold answer stands in the answer as whole words."""
+    """Whether a gold answer appears in the answer as whole words."""
     said = f" {' '.join(_words(answer))} "
     return any(f" {' '.join(gold)} " in said or _is_letter(gold, answer) for gold in _usable(golds, answer))
 
@@ -79,7 +79,7 @@ def ungradable(grader: str, golds: Sequence[str]) -> str | None:
         return None if found else "no gold answer holds a number; use the contains grader or a model as judge"
     if not (usable := _usable(golds)):
         return f"the gold answer {golds[0][:40]!r} is empty once normalised; use a model as judge"
-    shortest = min(len(re.sub(f"[{_UNSPACED}] (?=[{_UNSPACED}])", "", " ".join(gold)).split()) for gold in usable)
+    shortest = min(map(_length, usable))
     if shortest > (MAX_F1_WORDS if grader == "f1" else MAX_GOLD_WORDS):
         return f"the shortest gold answer has {shortest} words, too many for '{grader}'; use a model as judge"
     return None
@@ -95,11 +95,16 @@ def agrees(answer: str, reference: str, grader: str = "contains") -> bool:
         return bool(answer.strip()) and answer.strip() == reference.strip()
     if ours == theirs or grader == "exact":
         return ours == theirs
-    if bool(_NEGATIONS & set(ours)) != bool(_NEGATIONS & set(theirs)):  # "safe" stands in "not safe"
+    if bool(_NEGATIONS & set(ours)) != bool(_NEGATIONS & set(theirs)):  # "safe" appears in "not safe"
         return False
     if grader == "f1":
         return _overlap(ours, theirs) >= F1_CUTOFF
     return contains(answer, [reference]) or contains(reference, [answer]) or Counter(ours) == Counter(theirs)
+
+
+def _length(words: list[str]) -> int:
+    """In words. A run of a script with no spaces counts as one."""
+    return len(re.sub(f"[{_UNSPACED}] (?=[{_UNSPACED}])", "", " ".join(words)).split())
 
 
 def _check(grader: str) -> None:
@@ -116,8 +121,9 @@ def _fold(text: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Words and numbers, less punctuation and articles. Signs, decimal points and the ends of C++ and C# stay."""
-    text = re.sub(r"(?<=\w)'s\b", lambda m: "s" * m.string[m.start() - 1].isdigit() or " s", _fold(text))
+    """Words and numbers, without punctuation and articles. Signs, decimal points and the ends of C++ and C# stay."""
+    text = re.sub(r"(?<=\d)'s\b", "s", _fold(text))  # the 1990's
+    text = re.sub(r"(?<=\w)'s\b", " s", text)
     text = re.sub(r"(?<=[^\W\d])'(?=\w)", "", text).replace("&", " and ")
     text = re.sub(r"\b(?:[a-z]\.){2,}(?:[a-z]\b)?", lambda m: m[0].replace(".", "") + " ", text)  # U.S.A.
     words = [

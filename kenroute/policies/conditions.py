@@ -7,6 +7,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from kenroute.options import Options
 
+_SYNONYMS = dict.fromkeys(("at_most", "atmost", "max", "maximum", "under", "less_than", "lt", "lte", "up_to"), "below")
+_SYNONYMS |= dict.fromkeys(("above", "over", "min", "minimum", "more_than", "greater_than", "gt", "gte"), "at_least")
+_MEANINGS = "at_least is >=, and below is <"
+
 
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -26,6 +30,9 @@ class Bound(Options):
     def _is_mapping(cls, value: Any) -> Any:
         if not isinstance(value, dict | Bound):
             raise ValueError("needs a bound such as {at_least: 0.5} or {below: 0.5}")
+        # By spelling alone, at_most would be pointed to at_least, its opposite.
+        if isinstance(value, dict) and (wrong := [key for key in value if key in _SYNONYMS]):
+            raise ValueError(f"unknown key '{wrong[0]}'; did you mean '{_SYNONYMS[wrong[0]]}'? {_MEANINGS}")
         return value
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kenroute.errors import InputError
-from kenroute.grading.judge import judge_messages, parse_verdict
+from kenroute.grading.judge import judge_messages, parse_grade
 from kenroute.grading.words import GRADERS, agrees, ungradable
 
 CASES = {
@@ -134,7 +134,7 @@ def test_an_answer_cannot_pose_as_part_of_the_judges_prompt():
 
 
 @pytest.mark.parametrize(
-    "text, verdict",
+    "text, grade",
     [
         ("correct", True),
         ("**Incorrect.** The correct answer is Paris.", False),
@@ -148,5 +148,5 @@ def test_an_answer_cannot_pose_as_part_of_the_judges_prompt():
         ("", None),
     ],
 )
-def test_verdict(text, verdict):
-    assert parse_verdict(text) is verdict
+def test_the_judges_grade(text, grade):
+    assert parse_grade(text) is grade

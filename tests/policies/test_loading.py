@@ -58,6 +58,8 @@ def load(tmp_path):
         ("{glu:", "{gul:", 13, "did you mean 'glu'"),
         ("at_least: 0.55", "atleast: 0.55", 12, "did you mean 'at_least'"),
         ("{glu: {at_least: -0.09}}", "{any: [{glu: {belw: -0.09}}]}", 13, "did you mean 'below'"),
+        ("at_least: 0.55", "at_most: 0.55", 12, "did you mean 'below'"),
+        ("at_least: 0.55", "above: 0.55", 12, "did you mean 'at_least'"),
         ("{at_least: 0.55}", "0.55", 12, "{at_least: 0.5}"),
         ("{internal_confidence: {at_least: 0.55}}", ">= 0.5", 12, "not valid YAML"),
         ("    model: large", "    model: large\n    model: small", 20, "duplicate key 'model' (first on line 19)"),

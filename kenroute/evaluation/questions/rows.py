@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions.files import QUESTION_KEYS, Number, loads, read_records
+from kenroute.evaluation.questions.fields import QUESTION_KEYS, is_given, loads, plain, structured
+from kenroute.evaluation.questions.files import read_records
 from kenroute.queries import parse_query
 from kenroute.textfiles import whole
 
 _ANSWER_KEYS = ("answers", "answer", "gold_answers", "gold_answer", "gold", "ground_truth", "expected_answer")
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens")
 _NO_QUESTION = "the row has no question; give it under question, query, prompt or messages"
 
 
@@ -28,6 +30,12 @@ class LoggedOutcome:
     cost: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cached_tokens: int | None = None  # this and the next are among the input tokens
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None  # among the output tokens
+    mean_logprob: float | None = None
+    finish_reason: str | None = None
+    tool_calls: list[dict[str, str]] | None = None  # each with name and arguments
 
 
 @dataclass(frozen=True)
@@ -42,16 +50,16 @@ class Row:
     documents: list[Any] | None = None
     line: int = 0  # in a JSON array, the item's number
     error: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # tools, tool_choice and response_format, as logged
 
 
 def read_rows(path: Path) -> list[Row]:
     """Read JSONL, JSON, CSV, TSV or one question a line. Trouble with the file as a whole raises InputError."""
     path = Path(path)
     records = read_records(path)
-    logged = {
-        str(fields["kenroute_log"]) for _, fields in records if "kenroute_log" in fields and isinstance(fields, dict)
-    }
-    if newer := logged - {"1"}:
+    readable = [fields for _, fields in records if isinstance(fields, dict)]
+    log_versions = {str(fields["kenroute_log"]) for fields in readable if "kenroute_log" in fields}
+    if newer := log_versions - {"1"}:
         raise InputError(
             f"{path} is a decision log of version {max(newer)}, and this release reads 1; upgrade kenroute"
         )
@@ -59,7 +67,7 @@ def read_rows(path: Path) -> list[Row]:
     if not rows:
         raise InputError(f"{path} has no questions; add some")
     if all(row.error == f"line {row.line}: {_NO_QUESTION}" for row in rows):
-        if logged:
+        if log_versions:
             raise InputError(
                 f"{path} is a decision log without the queries; set operations.log_text: true to keep them"
             )
@@ -73,9 +81,17 @@ def _row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
         return Row(place, "", line=line, error=f"line {line}: {fields}")
     name, group = _label(fields.get("id")) or place, _label(fields.get("set"))
     try:
-        query, documents = _query(fields), _plain(_nested(fields, "documents"))
+        query, documents = _query(fields), plain(structured(fields.get("documents"), "documents"))
         parse_query(query, documents)
-        return Row(name, query, _answers(fields), group, _outcomes(_nested(fields, "outcomes")), documents, line)
+        return Row(
+            name,
+            query,
+            _answers(fields),
+            group,
+            _outcomes(structured(fields.get("outcomes"), "outcomes")),
+            documents,
+            line,
+        )
     except (InputError, RecursionError) as error:
         why = error if isinstance(error, InputError) else "the row is nested too deeply; flatten it"
         return Row(name, "", set=group, line=line, error=f"line {line}: {why}")
@@ -85,46 +101,22 @@ def _label(value: Any) -> str:
     return unicodedata.normalize("NFC", whole(str(value))).strip() if isinstance(value, str) else ""
 
 
-def _given(value: Any) -> bool:
-    return value is not None and value != [] and not (isinstance(value, str) and not value.strip())
-
-
-def _nested(fields: Mapping[str, Any], key: str) -> Any:
-    """A structured field. In a table it is JSON inside a cell."""
-    value = fields.get(key)
-    if not isinstance(value, str):
-        return value
-    try:
-        return loads(value) if value.strip() else None
-    except ValueError:
-        raise InputError(f"'{key}' is text that is not JSON; give a JSON list or object") from None
-
-
-def _plain(value: Any) -> Any:
-    """With real numbers again, and ordinary dicts."""
-    if isinstance(value, Number):
-        return json.loads(value) if len(value) < 100 else float(value)
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
 def _query(fields: Mapping[str, Any]) -> str | list[dict[str, Any]]:
-    if _given(fields.get("messages")):
-        messages = _plain(_nested(fields, "messages"))
+    if is_given(fields.get("messages")):
+        messages = plain(structured(fields.get("messages"), "messages"))
         if not isinstance(messages, list):
             raise InputError("'messages' must be a list of chat messages")
         return messages
     present = [key for key in QUESTION_KEYS if key in fields]
     if not present:
         raise InputError("the query is empty; give a question" if "messages" in fields else _NO_QUESTION)
-    given = [key for key in present if _given(fields[key])]
+    given = [key for key in present if is_given(fields[key])]
     if not given:
         return ""
     if other := next((key for key in given if fields[key] != fields[given[0]]), None):
         raise InputError(f"'{given[0]}' and '{other}' differ, and either could be the question; keep one")
     query = fields[given[0]]
-    return whole(str(query)).strip() if isinstance(query, str) else _plain(query)
+    return whole(str(query)).strip() if isinstance(query, str) else plain(query)
 
 
 def _answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
@@ -142,7 +134,7 @@ def _answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
             gold = gold.get("text", gold) if isinstance(gold, dict) else gold
             if isinstance(gold, list | dict):
                 raise InputError(f"'{key}' is nested; give a string or a list of strings")
-            if _given(gold) and gold == gold:  # pandas writes a missing value as a bare NaN
+            if is_given(gold) and gold == gold:  # pandas writes a missing value as a bare NaN
                 golds.append(json.dumps(gold) if isinstance(gold, bool) else whole(str(gold)).strip())
     return tuple(dict.fromkeys(golds))
 
@@ -177,19 +169,16 @@ def _outcome(route: str, logged: Any) -> LoggedOutcome:
         raise InputError(f"outcomes.{route}.answer must be text")
     if correct is None and answer is None:
         raise InputError(f"outcomes.{route} has neither 'correct' nor 'answer'; give one")
-    cost, read, written = (_amount(route, key, logged.get(key)) for key in ("cost", "input_tokens", "output_tokens"))
+    counts: dict[str, Any] = {k: round(_amount(route, k, logged[k])) for k in _COUNTS if logged.get(k) is not None}
     return LoggedOutcome(
         correct,
         None if answer is None else whole(str(answer)),
-        cost,
-        None if read is None else round(read),
-        None if written is None else round(written),
+        None if logged.get("cost") is None else _amount(route, "cost", logged["cost"]),
+        **counts,
     )
 
 
-def _amount(route: str, key: str, value: Any) -> float | None:
-    if value is None:
-        return None
+def _amount(route: str, key: str, value: Any) -> float:
     try:
         if isinstance(value, str) and 0 <= float(value) < math.inf:
             return float(value)

@@ -8,10 +8,11 @@ from kenroute.evaluation.search.picking import AGREEMENT_GOAL
 
 def shown(figure: Mapping[str, float | None], form: str, scale: float = 1.0) -> str:
     """A figure with its interval."""
-    value, low, high = (
-        "n/a" if (x := figure[k]) is None else format(x * scale, form) for k in ("value", "low", "high")
-    )
-    return value if figure["value"] is None else f"{value} ({low} to {high})"
+    if figure["value"] is None:
+        return "n/a"
+    numbers = (figure["value"], figure["low"], figure["high"])
+    value, low, high = ("n/a" if number is None else format(number * scale, form) for number in numbers)
+    return f"{value} ({low} to {high})"
 
 
 def verdict(found: Mapping[str, Any]) -> str:
@@ -35,5 +36,5 @@ def verdict(found: Mapping[str, Any]) -> str:
     if match["high"] is None or match["high"] >= 1:
         return f"Routing gains {over_mixing}, but is not shown to reach {what} for less than its cost."
     gain = found["gain_at_same_cost"]
-    more = f", or gains {shown(gain, '+.1f', 100)} points for no more than its cost" * ((gain["low"] or 0) > 0)
+    more = f", or gains {shown(gain, '+.1f', 100)} points for no more than its cost" if (gain["low"] or 0) > 0 else ""
     return f"Routing reaches {what} at {shown(match, '.0%')} of its cost{more}."

@@ -75,7 +75,7 @@ def _frontier(axes: Axes, found: Found) -> None:
         label, line, colour = _CURVES[name]
         if name == "routed" or points != found["frontier"]["routed"]:
             x, y = np.array([at(point) for point in points]).T
-            axes.plot(x, y, line, color=colour, label=label, marker="o" * (name == "routed"), markersize=3)
+            axes.plot(x, y, line, color=colour, label=label, marker="o" if name == "routed" else "", markersize=3)
         if name == "routed":
             low, high = ([point[measure][side] for point in points] for side in ("low", "high"))
             axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
