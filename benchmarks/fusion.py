@@ -24,8 +24,8 @@ def fusion_study(table: Table) -> str:
     header = ["Added signal", "To", "Rows", "Change in AUROC", "Log-loss saved", "It must save", "Earns it"]
     return (
         "Each signal is added alone to a calibrated one, on the fitting rows, with each question left out in turn.\n"
-        f"`calibrate` keeps a signal that saves {PRICE} nats of log-loss per unit of cost, the dearest route's mean "
-        "cost being 1.\n\n" + markdown(header, _additions(table))
+        f"`calibrate` keeps a signal that costs a tenth of the most expensive route if it saves {PRICE / 10:g} of "
+        "log-loss.\n\n" + markdown(header, _additions(table))
     )
 
 

@@ -1,4 +1,4 @@
-"""Rank every signal on a reporting run, and write docs/leaderboard.md.
+"""Rank every signal on a reporting run, and write docs/research/leaderboard.md.
 
     python benchmarks/leaderboard.py fit.run test.run --work leaderboard.work
 
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("fit", type=Path, help="the run on which heads and signs are fitted")
     parser.add_argument("test", type=Path, help="the run that is reported")
     parser.add_argument("--work", type=Path, required=True, help="a folder for the runs that this makes")
-    parser.add_argument("--out", type=Path, default=Path("docs/leaderboard.md"))
+    parser.add_argument("--out", type=Path, default=Path("docs/research/leaderboard.md"))
     parser.add_argument(
         "--rows", nargs="+", default=[], metavar="STEP=N", help=f"0 skips a step. Steps: all, {', '.join(ROWS)}"
     )

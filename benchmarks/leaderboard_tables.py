@@ -40,19 +40,19 @@ OPENING = """# Leaderboard
 
 How well each signal tells a model's right answers from its wrong ones, on {rows:,} questions ({sets}), graded by
 `{grader}`. Calibrated signals, probes and unknown signs were fitted on {fitted:,} other questions.
-[Signals](signals.md) and [methods](methods.md) define the signals, and [studies](studies.md) says what follows. One
-command writes this page from the two runs of [results](results.md), in about an hour and a half on two CPU cores:
+[Signals](../signals.md) and [methods](methods.md) define the signals, and [studies](studies.md) says what follows. One
+command writes this page from the two runs of [results](../results.md), in about an hour and a half on two CPU cores:
 
 ```
 python benchmarks/leaderboard.py fit.run test.run --work leaderboard.work{options}
 ```
 
 `--tuning` is optional, and names the file for cut text from [the NLI study](studies.md#tuning-the-nli-model).
-Intervals are 95%. Dear signals were recorded on the first rows only, so compare each with GLU on the same rows.
+Intervals are 95%. Expensive signals were recorded on the first rows only, so compare each with GLU on the same rows.
 Added cost is a signal's arithmetic when it is used alone, as a share of the cost of the route's answer.
 """
 SOURCES = """
-A blank in the last column is a signal of our own, or one whose figure is not in the sources that we read.
+A blank in the last column is a signal of our own, or one whose figure the papers do not give.
 
 1. Internal Confidence (arXiv 2506.09669), from the authors' repository: TriviaQA / SciQ.
 2. GLU (arXiv 2606.09875): the mean over 3 models and 6 data sets. On TriviaQA alone, GLU has 0.82 to 0.83.
@@ -127,5 +127,5 @@ def page(tables: Mapping[str, Table], ablations: Mapping[str, np.ndarray], optio
         parts.append(f"## {model}\n\n{facts}\n\n{ranking(found, route.name)}" + SOURCES * (route.name == DIRECT))
     parts += [glu_study(test, ablations), kl_study(fit, test, tables.get("int8")), sampling_study(tables)]
     if "fusion" in tables:
-        parts.append("## Does a dear signal earn its cost?\n\n" + fusion_study(tables["fusion"]))
+        parts.append("## Does an expensive signal earn its cost?\n\n" + fusion_study(tables["fusion"]))
     return "\n".join(filter(None, parts))

@@ -1,13 +1,13 @@
 # A cascade that buys a second opinion only when it is in doubt. A high GLU accepts the small model's answer and a low
 # one rejects it. In between, further answers are sampled, and it is accepted if they agree in meaning.
-# With these small models the samples cost more than escalating, and tell little: see docs/studies.md.
+# With these small models the samples cost more than escalating, and tell little: see docs/research/studies.md.
 version: 1
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
   # Downloaded (3.4 GB) and loaded on the first escalation.
   large: {hf: HuggingFaceTB/SmolLM2-1.7B-Instruct, revision: 31b70e2e869a7173562077fd711b654946d38674}
 signals:
-  # Downloads an NLI model (0.3 GB) on first use. docs/methods.md has the options.
+  # Downloads an NLI model (0.3 GB) on first use. docs/research/methods.md has the options.
   semantic_entropy: {samples: 6, max_tokens: 12, steering: {candidates: 4}}
 generation:
   # The GLU thresholds below are quantiles on SciQ and TriviaQA questions, under this prompt and these models.

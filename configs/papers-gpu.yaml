@@ -1,5 +1,5 @@
 # For recording the signals of the Internal Confidence and GLU papers on their own models. It needs a GPU, and has not
-# been run by us. It has no conditions, so it always answers. docs/papers.md has the recipe.
+# been run by us. It has no conditions, so it always answers. docs/research/papers.md has the recipe.
 version: 1
 models:
   # Internal Confidence: Qwen/Qwen2.5-14B-Instruct, meta-llama/Llama-3.1-8B-Instruct, microsoft/Phi-3-mini-4k-instruct.

@@ -1,14 +1,14 @@
 # A local small model in front of any OpenAI-compatible server.
 # No training: Internal Confidence decides and GLU verifies. Each threshold is a quantile measured on SciQ and
-# TriviaQA questions. On models this small, Internal Confidence is close to chance: see docs/signals.md.
+# TriviaQA questions. On models this small, Internal Confidence is close to chance: see docs/results.md.
 version: 1
 cost_unit: usd  # the local model is free
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
   large:
-    url: http://localhost:11434/v1  # Ollama's; vLLM, llama.cpp and hosted APIs work too
+    url: http://localhost:11434/v1  # Ollama's address; put your own server's here
     name: llama3.1:70b
-    # api_key_env: LARGE_KEY  # the variable that holds the key, which never stands in this file
+    # api_key_env: LARGE_KEY  # the variable that holds the key, which is never written in this file
     price: {input_per_million: 0.6, output_per_million: 0.8}  # an example; put yours here
 gate: {model: small, layout: paper}
 generation:

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
 
@@ -28,14 +29,19 @@ def _root(
     """Route each query to the cheapest route that can answer it, and verify the answer."""
 
 
+def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name in commands:
+        app.command(name)(getattr(import_module(f"kenroute.cli.{name}"), name))
+    return app
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the terminal cannot show
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
     called = [name for name in COMMANDS if name in sys.argv[1:2]]  # importing only that one starts faster
-    for name in called or COMMANDS:
-        app.command(name)(getattr(import_module(f"kenroute.cli.{name}"), name))
+    app = application(called or COMMANDS)
     try:
         app(prog_name="kenroute")
     except KenrouteError as error:

@@ -5,7 +5,7 @@ from kenroute.policies.schema import Policy, RetrieverSpec, Route
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Calibrated
 
-RELEVANT = 0.45  # the cosine from which a passage counts as relevant; docs/signals.md says how it was measured
+RELEVANT = 0.45  # the cosine from which a passage counts as relevant; docs/results.md says how it was measured
 
 
 def documents_first(policy: Policy) -> Policy:
