@@ -1,15 +1,12 @@
 """A caller's input, checked and put in one form."""
 
 import json
-import math
-import threading
-import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
-from kenroute.errors import Cancelled, DeadlineError, InputError, suggest
+from kenroute.calls import Call as Call
+from kenroute.errors import InputError, suggest
 from kenroute.records import Passage, ToolCall
 
 MAX_CHARACTERS = 2_000_000
@@ -80,26 +77,6 @@ class Query:
         """What the human and the assistant said before the question, as text."""
         earlier = self.messages[: self.turn]
         return tuple(Message(m.role, m.text) for m in earlier if m.role in ("user", "assistant") and m.text)
-
-
-@dataclass(frozen=True)
-class Call:
-    """The handles of one request, which any thread may use."""
-
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    deadline: float = math.inf  # on the time.monotonic clock
-    cancel: threading.Event = field(default_factory=threading.Event)
-    on_text: Callable[[str], None] | None = None  # receives text once it is safe to show
-
-    def remaining(self) -> float:
-        return self.deadline - time.monotonic()
-
-    def check(self) -> None:
-        """Raise if the work is no longer wanted."""
-        if self.cancel.is_set():
-            raise Cancelled("the request was cancelled")
-        if self.remaining() <= 0:
-            raise DeadlineError("the request's deadline passed; raise limits.deadline_seconds", retryable=True)
 
 
 def parse_query(query: object, documents: object = None, **settings: Any) -> Query:

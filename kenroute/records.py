@@ -30,11 +30,16 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Usage:
+    """The first two count every token. The others say how many of those were of a special kind."""
+
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0  # of the input: read from a provider's cache
+    cache_write_tokens: int = 0  # of the input: written to it
+    reasoning_tokens: int = 0  # of the output
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens)
+        return Usage(**{name: count + getattr(other, name) for name, count in vars(self).items()})
 
 
 @dataclass(frozen=True)

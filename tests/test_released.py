@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kenroute.models.identity import Identity
+from kenroute.models.backend import Identity
 from kenroute.policies.loading import load_policy
 from kenroute.router.binding import bind_profile
 

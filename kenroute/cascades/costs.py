@@ -1,37 +1,32 @@
 """Pricing work in the policy's unit, and paying for it from a request's budget."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from kenroute.cascades.budget import Tab
-from kenroute.cascades.needs import Work
+from kenroute.cascades.needs import Spent, Work
 from kenroute.measures.case import Spend
-from kenroute.measures.workbench import Workbench
+from kenroute.policies.schema import Policy
 
 
-def price(bench: Workbench, spend: Spend) -> float:
-    policy, usage = bench.policy, spend.usage
-    side = spend.tflop if policy.cost_unit == "tflop" else 0.0
+def price(policy: Policy, spend: Spend, count_parameters: Callable[[str], float]) -> float:
+    """In the policy's unit. `count_parameters` is asked only about a model whose size the policy does not give."""
     if spend.model is None:
-        return side
-    spec = policy.models[spend.model]
+        return spend.tflop if policy.cost_unit == "tflop" else 0.0
+    spec, usage = policy.models[spend.model], spend.usage
     if policy.cost_unit == "usd":
-        if spec.price is None:
-            return 0.0
-        per_million = spec.price.input_per_million, spec.price.output_per_million
-        return (usage.input_tokens * per_million[0] + usage.output_tokens * per_million[1]) / 1e6
-    local = spec.parameters is None and policy.is_local(spend.model)
-    parameters = bench.local(spend.model).engine.parameters if local else spec.parameters or 0
-    return side + 2 * parameters * (usage.input_tokens + usage.output_tokens) / 1e12
+        return spec.price.of(usage) if spec.price else 0.0
+    parameters = spec.parameters or count_parameters(spend.model)
+    return spend.tflop + 2 * parameters * (usage.input_tokens + usage.output_tokens) / 1e12
 
 
-def priced(bench: Workbench, work: Mapping[str, Spend]) -> dict[str, float]:
-    return {unit: price(bench, spend) for unit, spend in work.items()}
+def priced(policy: Policy, spent: Spent, count_parameters: Callable[[str], float]) -> dict[str, float]:
+    return {unit: sum(price(policy, one, count_parameters) for one in spends) for unit, spends in spent.items()}
 
 
-def unpriced(bench: Workbench, model: str) -> tuple[str, ...]:
+def unpriced(policy: Policy, model: str) -> tuple[str, ...]:
     """A warning, if the model's work is counted as free only because its price is unknown."""
-    key = "price" if bench.policy.cost_unit == "usd" else "parameters"
-    if bench.policy.is_local(model) or getattr(bench.policy.models[model], key) is not None:
+    key = "price" if policy.cost_unit == "usd" else "parameters"
+    if not policy.models[model].billed or getattr(policy.models[model], key) is not None:
         return ()
     return (f"the cost leaves out model '{model}'; give it `{key}` in the policy",)
 

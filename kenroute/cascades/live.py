@@ -11,7 +11,7 @@ from kenroute.cascades.costs import Account, price, priced, unpriced
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal
-from kenroute.measures.case import Attempt, Case, Measured, Spend
+from kenroute.measures.case import Answered, Case, Measured, Spend
 from kenroute.measures.dispatch import measure
 from kenroute.measures.local.capture import capture_for
 from kenroute.measures.workbench import Workbench
@@ -20,7 +20,7 @@ from kenroute.policies.prompts import answer_messages
 from kenroute.policies.schema import Route
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Retrieved
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key, Value
 
 _PASSAGE_TOKENS = 256  # the most that the default embedder's chunks hold
@@ -38,7 +38,7 @@ class LiveSupplier:
 
     def read(self, keys: Sequence[Key], rows: Sequence[Case]) -> list[dict[Key, Reading]]:
         accounts = [self._account(case) for case in rows]
-        measure(self.bench, [(measured(key.name).needs, key.scope) for key in keys], rows)
+        measure(self.bench, [(raw_signal(key.name).needs, key.scope) for key in keys], rows)
         found = [{key: self._reading(key, case) for key in keys} for case in rows]
         for account, readings in zip(accounts, found, strict=True):
             account.pay({unit: cost for reading in readings.values() for unit, cost in reading.work.items()})
@@ -55,7 +55,7 @@ class LiveSupplier:
         """Put a recorded answer back, so that more signals can be read from it."""
         prompt = prompt_for(self.bench, self.bench.policy.route(route), case, draft.sources)
         generation = Generation(draft.text, draft.finish_reason, draft.usage, draft.tool_calls, tokens=draft.tokens)
-        case.attempts[route] = Attempt(prompt, draft.sources, generation)
+        case.answered[route] = Answered(prompt, draft.sources, generation)
 
     def estimate(self, route: str, case: Case) -> float:
         """A generous guess at an answer's cost: three characters a token, full passages, and the longest answer."""
@@ -67,17 +67,17 @@ class LiveSupplier:
         return self.price(spec.model, Usage(tokens, prompt.settings.max_tokens or 0))
 
     def price(self, model: str, usage: Usage) -> float:
-        return price(self.bench, Spend(model, usage))
+        return price(self.bench.policy, Spend(model, usage), self.bench.count_parameters)
 
     def _account(self, case: Case) -> Account:
         if case not in self._accounts:
             account = self._accounts[case] = Account(self._budget.open())
             bench = self.bench
-            case.reserve = lambda spend: account.hold(price(bench, spend))
+            case.reserve = lambda spend: account.hold(price(bench.policy, spend, bench.count_parameters))
         return self._accounts[case]
 
     def _reading(self, key: Key, case: Case) -> Reading:
-        signal = measured(key.name)
+        signal = raw_signal(key.name)
         found = case.measured[signal.needs, key.scope]
         value: Value | KenrouteError
         try:
@@ -92,7 +92,8 @@ class LiveSupplier:
             value = error
         except Exception as error:  # a user's own signal may raise anything
             value = SignalError(f"its function raised {error!r}")
-        return Reading(value, priced(self.bench, found.work), found.warnings)
+        spent = {unit: (spend,) for unit, spend in found.work.items()}
+        return Reading(value, priced(self.bench.policy, spent, self.bench.count_parameters), found.warnings, spent)
 
 
 @dataclass
@@ -107,10 +108,10 @@ class _Meter:
     released: bool = False
 
     def reserve(self, worst: Usage) -> None:
-        self.account.hold(price(self.bench, Spend(self.model, worst)))
+        self.account.hold(price(self.bench.policy, Spend(self.model, worst), self.bench.count_parameters))
 
     def settle(self, used: Usage) -> None:
-        cost = price(self.bench, Spend(self.model, used))
+        cost = price(self.bench.policy, Spend(self.model, used), self.bench.count_parameters)
         self.billed += cost
         self.account.settle(cost)
 
@@ -126,7 +127,10 @@ class _Order:
     def __init__(self, supplier: LiveSupplier, route: Route, case: Case, found: Measured) -> None:
         self._supplier, self._bench, self._route, self._case = supplier, supplier.bench, route, case
         self._account = supplier._account(case)
-        self._work, self._warnings = priced(self._bench, found.work), found.warnings
+        self._work, self._warnings = (
+            priced(self._bench.policy, {u: (s,) for u, s in found.work.items()}, self._bench.count_parameters),
+            found.warnings,
+        )
         self._account.pay(self._work)
         self._meter = _Meter(self._bench, route.model, self._account, case.call.on_text)
         self._passages: tuple[Passage, ...] = ()
@@ -140,7 +144,7 @@ class _Order:
     def _prompt(self, found: Measured) -> Prompt:
         assert isinstance(found.evidence, Retrieved)
         self._passages, model = found.evidence.passages, self._route.model
-        kinds = {measured(key.name).needs for key in self._supplier._captured.get(self._route.name, ())}
+        kinds = {raw_signal(key.name).needs for key in self._supplier._captured.get(self._route.name, ())}
         prompt = replace(
             prompt_for(self._bench, self._route, self._case, self._passages),
             capture=capture_for(self._bench.policy, kinds),
@@ -148,22 +152,26 @@ class _Order:
             reserve=self._meter.reserve,
             settle=self._meter.settle,
         )
-        if self._bench.policy.is_local(model):
+        if not self._bench.policy.models[model].billed:
             prompt.reserve(Usage(len(self._bench.local(model).ids(prompt)), prompt.settings.max_tokens or 0))
         return prompt
 
     def draft(self, answer: Generation | KenrouteError) -> Draft:
-        unit, local = f"answer:{self._route.name}", self._bench.policy.is_local(self._route.model)
+        unit, local = f"answer:{self._route.name}", not self._bench.policy.models[self._route.model].billed
         work = self._work | ({unit: self._meter.billed} if self._meter.billed else {})
         if isinstance(answer, KenrouteError):
             self._account.settle(0.0)
             return Draft(work=work, error=answer, released=self._meter.released)
         assert isinstance(self.prompt, Prompt)
         if local:
-            work |= priced(self._bench, self._local_work(unit, self.prompt, answer))
+            work |= priced(
+                self._bench.policy,
+                {u: (s,) for u, s in self._local_work(unit, self.prompt, answer).items()},
+                self._bench.count_parameters,
+            )
             self._account.pay(work)
-        self._case.attempts[self._route.name] = Attempt(self.prompt, self._passages, answer)
-        warnings = [*self._warnings, *answer.warnings, *unpriced(self._bench, self._route.model)]
+        self._case.answered[self._route.name] = Answered(self.prompt, self._passages, answer)
+        warnings = [*self._warnings, *answer.warnings, *unpriced(self._bench.policy, self._route.model)]
         if answer.finish_reason == "length":
             warnings.append(f"the answer was cut off after {answer.usage.output_tokens} tokens; raise max_tokens")
         if not answer.text.strip() and not answer.tool_calls:

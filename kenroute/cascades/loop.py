@@ -10,7 +10,7 @@ from kenroute.errors import Cancelled, DeadlineError, KenrouteError, TooLong, Un
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
 from kenroute.records import Outcome, Step, Usage
-from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal, Value
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ class Walk:
 
     def _test(self, condition: Condition, route: Route) -> Asking[Verdict | None]:
         """Stops at the first term that fails, and leaves the terms that need more model calls until last."""
-        dear = [name for name in condition.bounds if self.plan.is_dear(self.plan.policy.key(name, route))]
+        dear = [name for name in condition.bounds if self.plan.is_expensive(self.plan.policy.key(name, route))]
         for name in [name for name in condition.bounds if name not in dear] + ["any"] + dear:
             if name == "any":
                 verdict = yield from self._test_any(condition.any or (), route)
@@ -173,7 +173,7 @@ class Walk:
     def _value(self, key: Key) -> Asking[Value | KenrouteError]:
         if key not in self._values:
             if isinstance(REGISTRY[key.name], Signal):
-                yield from self._fetch(self.plan.gate if measured(key.name).needs.source == "gate" else (key,))
+                yield from self._fetch(self.plan.gate if raw_signal(key.name).needs.source == "gate" else (key,))
             else:
                 self._values[key] = yield from (self._advantage if key.name == "advantage" else self._predict)(key)
         return self._values[key]

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from kenroute.errors import KenrouteError, Unsupported
+from kenroute.measures.case import Spend
 from kenroute.records import Passage, ToolCall, Usage
 from kenroute.signals.signal import Key, Value
 
 # Cost by unit of work, in the policy's cost unit. Work that several replies rest on (the shared prompt, a search)
 # appears in each of them under one name, and is paid for once.
 Work = Mapping[str, float]
+Spent = Mapping[str, tuple[Spend, ...]]  # the same units in tokens, which a run stores and prices when it is read
 Row = TypeVar("Row", contravariant=True)
 
 
@@ -41,6 +43,7 @@ class Reading:
     value: Value | KenrouteError
     work: Work = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    spent: Spent = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Draft:
     warnings: tuple[str, ...] = ()
     error: KenrouteError | None = None
     released: bool = False  # some of its text has reached the caller, so no other route may follow
+    spent: Spent = field(default_factory=dict)
 
 
 class Supplier(Protocol[Row]):

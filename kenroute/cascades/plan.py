@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from kenroute.cascades.needs import Fitted
 from kenroute.errors import PolicyError
 from kenroute.policies.schema import Policy, Route
-from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 
 # Reported whenever the self-assessment is read, since they cost nothing more.
@@ -20,8 +20,8 @@ class Plan:
         named = [(policy.key(n, r), r) for r in policy.routes for n in r.when.names() + r.verify.names()]
         self.named = frozenset(key for key, _ in named)
         self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
-        gate = [key for key in self.keys if measured(key.name).needs.source == "gate"]
-        if any(measured(key.name).needs is measured("p_yes").needs for key in gate):
+        gate = [key for key in self.keys if raw_signal(key.name).needs.source == "gate"]
+        if any(raw_signal(key.name).needs is raw_signal("p_yes").needs for key in gate):
             gate += ASSESSMENT
         self.gate = tuple(dict.fromkeys(gate))  # all of it is one forward call
 
@@ -54,8 +54,8 @@ class Plan:
         return tuple(
             key
             for key in self.keys
-            if key.scope == route and measured(key.name).stage == "verify" and not self.is_dear(key)
+            if key.scope == route and raw_signal(key.name).stage == "verify" and not self.is_expensive(key)
         )
 
-    def is_dear(self, key: Key) -> bool:
-        return any(measured(raw.name).needs.source == "extra" for raw in self.expand(key))
+    def is_expensive(self, key: Key) -> bool:
+        return any(raw_signal(raw.name).needs.source == "extra" for raw in self.expand(key))

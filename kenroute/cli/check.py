@@ -47,7 +47,7 @@ def _doubts(policy: "Policy") -> list[str]:
     for name, spec in policy.models.items():
         if (variable := getattr(spec, "api_key_env", None)) and not os.environ.get(variable):
             doubts.append(f"model '{name}' reads its key from {variable}, which is not set")
-        if not hasattr(spec, "hf") and not hasattr(spec, "url"):
+        if not spec.key:
             doubts.append(f"model '{name}' has neither `hf` nor `url`, so Python code must supply it")
     for route, following in zip(policy.routes, policy.routes[1:], strict=False):
         if not (route.when or route.verify or route.retriever):
@@ -59,11 +59,10 @@ def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]], signals: l
     from kenroute.measures.side_models import side_models
     from kenroute.models.encoders.embedder import load_embedder
     from kenroute.models.runtime.hub import fetch
-    from kenroute.models.specs import LocalSpec
 
     for spec in policy.models.values():
-        if isinstance(spec, LocalSpec):
-            note(f"{spec.hf}: {fetch(spec.hf, spec.revision)}")
+        if place := spec.fetch():
+            note(f"{spec.model_name}: {place}")
     for side in side_models(policy, signals):
         note(f"{side.hf}: {fetch(side.hf, side.pinned)}")
     for embedder in embedders:

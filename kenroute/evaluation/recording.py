@@ -16,12 +16,13 @@ from kenroute.evaluation.runs.grades import Marker
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
 from kenroute.grading.words import GRADERS, ungradable
 from kenroute.measures.case import Case
+from kenroute.policies.checks import why_unsuited
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
 from kenroute.queries import parse_query
 from kenroute.records import Usage
 from kenroute.router.pipeline import Pipeline
-from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 from kenroute.storage import digest, sole_writer
 
@@ -77,13 +78,13 @@ def record(
             _adopt(run, plan, grading, generated, keys, identify, on_note)
 
             # A search that had no documents may have some now.
-            retried = [key for key in keys if key.name in signals or measured(key.name).needs.source == "retrieval"]
+            retried = [key for key in keys if key.name in signals or raw_signal(key.name).needs.source == "retrieval"]
             recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried)
             marker = Marker(run, pipeline.bench, recorder.supplier.price)
             file, still = str(Path(data).resolve()), {row.key for row in every}
             rows = [_priced(row, plan, recorder) for row in rows]
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
-            for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.bench, route.model)):
+            for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.policy, route.model)):
                 on_note(warning)
             on_note(_estimate(recorder, rows))
             if ray_workers:
@@ -110,22 +111,12 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str])
         named = route.when.names() + route.verify.names()
         for name, signal in signals.items():
             wanted = signal.needs.source != "extra" or name in named or name in asked or "all" in asked
-            if wanted and _suits(signal, policy, route):
+            if wanted and not why_unsuited(policy, route, signal):
                 keys.append(policy.key(name, route))
     for name in asked:
         if name != "all" and all(key.name != name for key in keys):
             raise InputError(f"{name} suits none of these routes (it may need a local model or passages); leave it out")
     return list(dict.fromkeys(keys))
-
-
-def _suits(signal: Signal, policy: Policy, route: Route) -> bool:
-    needs = signal.needs
-    return not (
-        (needs.needs_gate and not policy.is_local(policy.gate_model))
-        or (needs.needs_local and not policy.is_local(route.model))
-        or (needs.needs_passages and route.retriever is None)
-        or (needs.source == "retrieval" and route.retriever is None and len(policy.retrievers) != 1)
-    )
 
 
 def _known(name: str, what: str, valid: Iterable[str]) -> str:

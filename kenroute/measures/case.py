@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from kenroute.calls import Call
 from kenroute.errors import KenrouteError
 from kenroute.models.backend import Generation, Prompt
-from kenroute.queries import Call, Query
+from kenroute.queries import Query
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Evidence
 
@@ -27,7 +28,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Answered:
     """A route's answer, with what led to it."""
 
     prompt: Prompt
@@ -41,7 +42,11 @@ class Case:
     call: Call = field(default_factory=Call)
     will_answer: bool = True  # False under `decide`, where no cache is worth keeping
     measured: dict[tuple[type[Evidence], str | None], Measured] = field(default_factory=dict)  # by (kind, scope)
-    attempts: dict[str, Attempt] = field(default_factory=dict)  # by route
+    answered: dict[str, Answered] = field(default_factory=dict)  # by route
     resume: object = None  # the gate's cache of the answer's prompt
     # Call with the most that some work can cost before doing it. Raises BudgetError.
     reserve: Callable[[Spend], None] = lambda spend: None
+
+    @property
+    def attempts(self) -> dict[str, Answered]:
+        return self.answered

@@ -24,7 +24,7 @@ from kenroute.signals.evidence import (
     SampledPairs,
     Samples,
     Support,
-    Verdict,
+    TrueFalseLogits,
 )
 
 Measure = Callable[[Workbench, str | None, Sequence[Case]], list[Measured]]  # (bench, scope, cases)
@@ -44,7 +44,7 @@ def _query_length(bench: Workbench, _: str | None, cases: Sequence[Case]) -> lis
 def _answer_text(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
     found = []
     for case in cases:
-        attempt = case.attempts[route or ""]
+        attempt = case.answered[route or ""]
         answer = attempt.generation
         steps = len(answer.tokens) or answer.usage.output_tokens
         found.append(
@@ -64,7 +64,7 @@ MEASURES: Mapping[type[Evidence], Measure] = {
     Retrieved: retrieved,
     AnswerText: _answer_text,
     ProxyReading: _later("local.rereading", "proxy_reading"),
-    Verdict: _later("local.p_true", "verdict"),
+    TrueFalseLogits: _later("local.p_true", "verdict"),
     AnswerAttention: _later("local.attention", "answer_attention"),
     QueryAttention: _later("local.attention", "query_attention"),
     AnswerBeliefs: _later("local.beliefs", "answer_beliefs"),
@@ -107,12 +107,12 @@ def _measure_group(bench: Workbench, kinds: list[type[Evidence]], scope: str | N
 
 def _from_generation(bench: Workbench, kinds: list[type[Evidence]], route: str, cases: list[Case]) -> None:
     def captured(case: Case, kind: type[Evidence]) -> object:
-        answer = case.attempts[route].generation
+        answer = case.answered[route].generation
         if kind is AnswerLogprobs and answer.logprobs is not None and len(answer.logprobs):
             return AnswerLogprobs(answer.logprobs)
         return answer.evidence.get(kind)
 
-    recorded = [c for c in cases if c.attempts[route].generation.tokens and not all(captured(c, k) for k in kinds)]
+    recorded = [c for c in cases if c.answered[route].generation.tokens and not all(captured(c, k) for k in kinds)]
     if recorded:
         from kenroute.measures.local.rereading import recapture
 

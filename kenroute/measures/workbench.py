@@ -6,10 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kenroute.errors import PolicyError, suggest
-from kenroute.models.backend import Backend
-from kenroute.models.identity import Identity
-from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.specs import LocalSpec
+from kenroute.models.backend import Backend, Identity
 from kenroute.policies.schema import Policy
 from kenroute.retrievers.retriever import Retriever
 
@@ -29,9 +26,10 @@ class Workbench:
         retrievers: Mapping[str, Any] | None = None,
         *,
         pack_weights: bool = True,
+        max_retries: int | None = None,
     ) -> None:
         self.policy = policy
-        self._pack_weights = pack_weights
+        self._pack_weights, self._max_retries = pack_weights, max_retries
         self._backends: dict[str, Backend] = {}
         self._retrievers: dict[str, Retriever] = {}
         self._lock = threading.Lock()
@@ -82,7 +80,11 @@ class Workbench:
 
     def identity(self, model: str) -> Identity:
         """Loads no weights."""
-        return self.local(model).identity() if self.policy.is_local(model) else Identity(self.backend(model).name)
+        backend = self.backend(model)
+        return backend.identity() if hasattr(backend, "identity") else Identity(backend.name)
+
+    def count_parameters(self, model: str) -> float:
+        return 0.0 if self.policy.models[model].billed else self.local(model).engine.parameters
 
     def close(self) -> None:
         for backend in self._backends.values():
@@ -90,15 +92,11 @@ class Workbench:
 
     def _new_backend(self, model: str) -> Backend:
         spec = self.policy.models[model]
-        if isinstance(spec, LocalSpec):
-            from kenroute.models.local import LocalBackend
-
-            return LocalBackend(spec, pack_weights=self._pack_weights)
-        if isinstance(spec, RemoteSpec):
-            from kenroute.models.remote.completions import RemoteBackend
-
-            return RemoteBackend(spec)
-        raise PolicyError(
-            f"model '{model}' has neither `hf` nor `url`; give it one, or pass a LangChain chat model as "
-            f"models={{'{model}': ...}}"
-        )
+        if self._max_retries is not None and "retries" in type(spec).model_fields:
+            spec = spec.model_copy(update={"retries": self._max_retries})
+        if (backend := spec.open(pack_weights=self._pack_weights)) is None:
+            raise PolicyError(
+                f"model '{model}' has neither `hf` nor `url`; give it one, or pass a LangChain chat model as "
+                f"models={{'{model}': ...}}"
+            )
+        return backend

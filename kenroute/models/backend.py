@@ -1,13 +1,16 @@
-"""What every tier, local or remote, is asked and gives back."""
+"""What every back end is asked and gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from kenroute.calls import Call
+from kenroute.concurrency import blocking, in_thread, interruptible
 from kenroute.errors import KenrouteError, Unsupported
-from kenroute.queries import Call, Message, Settings
+from kenroute.queries import Message, Settings
 from kenroute.records import ToolCall, Usage
 
 
@@ -32,16 +35,19 @@ class Prompt:
     fixed: tuple[Message, ...] = ()  # the policy's own opening turns, which a local model caches
     resume: object = None  # the gate's reading of this prompt, which a local model continues from
     on_text: Callable[[str], None] | None = None  # if set, text goes here as it is decoded
-    # A remote tier calls these around each attempt that may be billed. `reserve` gets the most that the attempt
-    # can use and may raise BudgetError; `settle` gets what it used, or the same worst case if that is unknown.
+    # Called around each attempt. `reserve` gets the most that it can use and may raise BudgetError; `settle` gets
+    # what it used. A back end that never calls `settle` is billed for the usage of its Generation.
     reserve: Callable[[Usage], None] = lambda worst: None
     settle: Callable[[Usage], None] = lambda used: None
+    # If set, it is shown the answer so far, once, at `watch_after` tokens. On False the answer ends there, "stopped".
+    watch: "Callable[[Generation], Awaitable[bool]] | None" = None
+    watch_after: int = 0
 
 
 @dataclass(frozen=True)
 class Generation:
     text: str
-    finish_reason: str  # stop, length, tool_calls or content_filter
+    finish_reason: str  # stop, length, tool_calls, content_filter or stopped
     usage: Usage
     tool_calls: tuple[ToolCall, ...] = ()
     logprobs: np.ndarray | None = None  # [steps], if asked for and the tier gives them
@@ -51,16 +57,54 @@ class Generation:
     warnings: tuple[str, ...] = ()
 
 
-class Backend(Protocol):
-    """A tier. Safe to call from many threads."""
+@dataclass(frozen=True)
+class Identity:
+    """What a stored run or profile remembers of a model."""
+
+    name: str
+    revision: str = ""
+    precision: str = ""
+    template: str = ""  # a hash of the chat template and its options
+
+
+class Backend:
+    """A model, ready to answer. What it can give is declared by its spec."""
 
     name: str  # the model's own name, for results
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
-        """Why this tier cannot take the prompt, found without generating or loading weights."""
+        """Why this model cannot take the prompt, found without generating or loading weights."""
+        return None
+
+    async def answer(self, prompt: Prompt) -> Generation:
+        """Runs on the shared loop, and stops when its task is cancelled. Raises KenrouteError."""
+        (outcome,) = await in_thread(self.generate, [prompt])
+        if isinstance(outcome, KenrouteError):
+            raise outcome
+        return outcome
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generation | KenrouteError]:
-        """One entry per prompt, in order. A row that fails gives its error and spares the others."""
+        """The blocking form, for many prompts at once. A row that fails gives its error and spares the others."""
+
+        async def one(prompt: Prompt) -> Generation | KenrouteError:
+            try:
+                async with interruptible(prompt.call):
+                    return await self.answer(prompt)
+            except KenrouteError as error:
+                return error
+
+        async def every() -> list[Generation | KenrouteError]:
+            return await asyncio.gather(*map(one, prompts))
+
+        return blocking(every())
+
+    def identity(self) -> Identity:
+        """Loads no weights."""
+        return Identity(self.name)
+
+    def count_parameters(self) -> float:
+        """For a cost in TFLOP, or 0 if the count is unknown."""
+        return 0.0
 
     def load(self) -> None:
         """Do now what the first call would do."""

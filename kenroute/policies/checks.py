@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from kenroute.errors import suggest
-from kenroute.models.remote.spec import RemoteSpec
 from kenroute.policies.conditions import Bound
 from kenroute.policies.schema import Policy, Route
 from kenroute.policies.yaml_text import Place
 from kenroute.signals.registry import REGISTRY
-from kenroute.signals.signal import Calibrated
+from kenroute.signals.signal import Calibrated, Signal
 
 Problem = tuple[Place, str]
 
@@ -25,7 +24,7 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
                 if message:
                     yield place, message
     for name, spec in policy.models.items():
-        if isinstance(spec, RemoteSpec) and policy.cost_unit == "tflop" and spec.parameters is None:
+        if spec.key and spec.billed and policy.cost_unit == "tflop" and spec.parameters is None:
             yield ("models", name), "cost_unit is tflop, so give `parameters` (such as 70B), or set cost_unit: usd"
     if policy.limits.max_cost_per_period is not None and policy.limits.ledger is None:
         yield ("limits", "max_cost_per_period"), "needs `ledger`, the file that keeps the spend across restarts"
@@ -53,18 +52,30 @@ def _misplaced(policy: Policy, route: Route, stage: str, name: str, needs_profil
         return f"unknown signal '{name}'; {suggest(name, (s.name for s in REGISTRY.values() if not s.vector))}"
     if stage == "when" and signal.stage == "verify":
         return f"{name} is read from an answer, so it belongs under `verify`, not `when`"
-    needs = signal if isinstance(signal, Calibrated) else signal.needs
-    if needs.needs_local and not policy.is_local(route.model):
+    if reason := why_unsuited(policy, route, signal):
+        return reason
+    if isinstance(signal, Calibrated) and needs_profile and policy.gate.profile is None:
+        return f"{name} is calibrated: run `kenroute record` and `kenroute calibrate`, then set gate.profile"
+    return None
+
+
+def why_unsuited(policy: Policy, route: Route, signal: Signal | Calibrated) -> str | None:
+    """Why this route cannot give the signal, or None if it can."""
+    name = signal.name
+    needed = signal.needs_answerer if isinstance(signal, Calibrated) else signal.needs.needs_answerer
+    if needed and not policy.gives(route.model, needed):
         return (
-            f"{name} needs the insides of the model that answered, and '{route.model}' is not local. "
+            f"{name} needs {needed.value} from the model that answered, and '{route.model}' cannot give that. "
             "Use mean_logprob (from the server's log-probabilities), proxy_glu or proxy_logprob"
         )
     if isinstance(signal, Calibrated):
-        if needs_profile and policy.gate.profile is None:
-            return f"{name} is calibrated: run `kenroute record` and `kenroute calibrate`, then set gate.profile"
         return None
-    if signal.needs.needs_gate and not policy.is_local(policy.gate_model):
-        return f"{name} is read through the gate's model, and '{policy.gate_model}' is not local; give it `hf`"
+    needed = signal.needs.needs_gate
+    if needed and not policy.gives(policy.gate_model, needed):
+        return (
+            f"{name} needs {needed.value} from the gate's model, and '{policy.gate_model}' cannot give that; "
+            "set gate.model to a model with `hf`"
+        )
     if signal.needs.needs_passages and route.retriever is None:
         return f"{name} reads the route's passages; give this route a retriever"
     if signal.needs.source == "retrieval" and route.retriever is None and len(policy.retrievers) != 1:

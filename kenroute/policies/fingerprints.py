@@ -3,32 +3,21 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
 
 from kenroute.errors import InputError
+from kenroute.models.backend import Identity
 from kenroute.policies.schema import Policy, Route
 from kenroute.queries import Query
 from kenroute.retrievers.manifest import describe_index
-from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 from kenroute.storage import digest
 
 Fingerprint = dict[str, str]
 
 
-class ModelIdentity(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def revision(self) -> str: ...
-    @property
-    def precision(self) -> str: ...
-    @property
-    def template(self) -> str: ...
-
-
 # By the policy's name for a model. With None, a fingerprint holds only what the policy file itself says.
-Identify = Callable[[str], ModelIdentity] | None
+Identify = Callable[[str], Identity] | None
 
 # These count even at their defaults. Other keys do not, so that a release can add one without voiding stored things.
 _ANSWER_KEYS = {"system", "examples", "with_passages", "max_tokens", "temperature", "stop"}
@@ -57,7 +46,7 @@ def route_fingerprint(policy: Policy, route: Route, identify: Identify) -> Finge
 
 def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerprint:
     """Of a training-free signal. For one read from an answer, the route's fingerprint counts as well."""
-    signal = measured(key.name)
+    signal = raw_signal(key.name)
     kin = [signal]
     parts: Fingerprint = {}
     if signal.needs.needs_gate:
@@ -129,7 +118,7 @@ def _model(policy: Policy, model: str, identify: Identify) -> Fingerprint:
         parts = {"revision": known.revision, "precision": known.precision, "template": known.template}
         return {"model": _portable(known.name), **parts}
     spec = policy.models[model]
-    name, revision = getattr(spec, "hf", None) or getattr(spec, "name", None), getattr(spec, "revision", None)
+    name, revision = spec.model_name, getattr(spec, "revision", None)
     pinned = {"revision": revision} if revision and re.fullmatch("[0-9a-f]{40}", revision) else {}
     return {"model": _portable(name), **pinned} if name else {}
 

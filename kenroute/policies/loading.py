@@ -9,8 +9,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kenroute.errors import PolicyError, suggest
-from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.specs import LocalSpec, ModelSpec
+from kenroute.models.registry import SPECS
+from kenroute.models.specs import ModelSpec
 from kenroute.policies.checks import Problem, problems
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, paths_in
@@ -19,7 +19,7 @@ from kenroute.signals.registry import REGISTRY
 from kenroute.storage import write_text
 
 MAX_BYTES = 256_000
-_SPECS: dict[str | int, type[BaseModel]] = {"<local>": LocalSpec, "<remote>": RemoteSpec}  # by the schema's tags
+_SPECS: dict[str | int, type[BaseModel]] = {f"<{kind.key}>": kind for kind in SPECS}  # by the schema's tags
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the ready policies inside the package; a checkout keeps them beside it.
 _CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"

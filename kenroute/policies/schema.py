@@ -1,12 +1,14 @@
 """The policy: its keys, and what follows from them."""
 
-from functools import cached_property
-from typing import Annotated, Any, Literal
+import operator
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.specs import LocalSpec, ModelSpec
+from kenroute.capabilities import Capability
+from kenroute.models.registry import SPECS
+from kenroute.models.specs import ModelSpec
 from kenroute.options import Options, PolicyPath
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.conditions import Condition
@@ -23,7 +25,7 @@ _FILES = {"gate": "profile", "limits": "ledger", "operations": "log"}
 
 def _kind(spec: Any) -> str:
     keys = spec if isinstance(spec, dict) else getattr(spec, "__dict__", {})
-    return "<local>" if "hf" in keys else "<remote>" if "url" in keys else "<supplied>"
+    return next((f"<{kind.key}>" for kind in SPECS if kind.key in keys), "<>")
 
 
 def _has_passages(template: str) -> str:
@@ -33,12 +35,11 @@ def _has_passages(template: str) -> str:
 
 
 Name = Annotated[str, Field(pattern=r"^[^@\s]([^@\n]{0,78}[^@\s])?$")]
-AnySpec = Annotated[
-    Annotated[LocalSpec, Tag("<local>")]
-    | Annotated[RemoteSpec, Tag("<remote>")]
-    | Annotated[ModelSpec, Tag("<supplied>")],
-    Discriminator(_kind),
-]
+if TYPE_CHECKING:
+    AnySpec = ModelSpec
+else:
+    _TAGGED = [Annotated[kind, Tag(f"<{kind.key}>")] for kind in (*SPECS, ModelSpec)]
+    AnySpec = Annotated[reduce(operator.or_, _TAGGED), Discriminator(_kind)]
 
 
 class RetrieverSpec(Options):
@@ -117,8 +118,11 @@ class Policy(Options):
     def route(self, name: str | None) -> Route:
         return next(route for route in self.routes if route.name == name)
 
+    def gives(self, model: str, capability: Capability) -> bool:
+        return capability in self.models[model].gives
+
     def is_local(self, model: str) -> bool:
-        return isinstance(self.models[model], LocalSpec)
+        return not self.models[model].billed
 
     def action(self, route: Route) -> Action:
         return "escalate" if route.model != self.gate_model else "retrieve" if route.retriever else "answer"

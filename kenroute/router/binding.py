@@ -20,7 +20,7 @@ from kenroute.policies.fingerprints import (
 from kenroute.policies.schema import Policy, Route
 from kenroute.queries import Query
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import REGISTRY
+from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Calibrated, Key, Value
 
 
@@ -105,13 +105,14 @@ class BoundProfile:
             if not in_policy(policy, one):
                 raise self._refusal(key, f"{one}, which this policy cannot give")
             if not isinstance(REGISTRY[one.name], Calibrated):
-                if REGISTRY[one.name].needs.needs_gate and not policy.is_local(policy.gate_model):  # type: ignore[union-attr]
-                    raise self._refusal(key, f"a local gate model, and '{policy.gate_model}' is not local")
+                needed = raw_signal(one.name).needs.needs_gate
+                if needed and not policy.gives(policy.gate_model, needed):
+                    raise self._refusal(key, f"the gate's {needed.value}, which '{policy.gate_model}' cannot give")
                 found.append(self._signal_changes(one))
         if key.scope is not None:
             route = policy.route(key.scope)
             # A local model whose answers are only predicted need not be fetched to be compared.
-            unread = policy.is_local(route.model) and REGISTRY[key.name].stage == "when"
+            unread = not policy.models[route.model].billed and REGISTRY[key.name].stage == "when"
             found.append(
                 self._route_changes(route, None if unread and route.model != policy.gate_model else self._identity)
             )

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kenroute.calls import Call
 from kenroute.cascades.budget import Budget
 from kenroute.cascades.driver import drive
 from kenroute.cascades.live import LiveSupplier
@@ -20,11 +21,11 @@ from kenroute.measures.workbench import Workbench
 from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
-from kenroute.queries import Call, Query
+from kenroute.queries import Query
 from kenroute.records import Decision
 from kenroute.router.binding import BoundProfile, bind_profile
 from kenroute.router.results import decision_of, result_of
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 
 PathLike = str | os.PathLike[str]
 
@@ -62,7 +63,7 @@ class Pipeline:
         if needs_profile:
             _ = pipeline.plan  # a profile that does not suit the policy is refused now, not at the first query
             for route in loaded.routes:
-                if not loaded.is_local(route.model):
+                if loaded.models[route.model].billed:
                     pipeline.bench.backend(route.model)
         return pipeline
 
@@ -85,7 +86,7 @@ class Pipeline:
     def load(self) -> None:
         """Load every model and index that a query may need."""
         models = [route.model for route in self.policy.routes]
-        models += [self.policy.gate_model] * any(measured(key.name).needs.needs_gate for key in self.plan.keys)
+        models += [self.policy.gate_model] * any(raw_signal(key.name).needs.needs_gate for key in self.plan.keys)
         for model in dict.fromkeys(models):
             self.bench.backend(model).load()
         for retriever in filter(self.bench.has_retriever, self.policy.retrievers):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
 
+from kenroute.calls import Call
 from kenroute.errors import InputError, KenrouteError
-from kenroute.queries import Call, Query, parse_query, parse_settings
+from kenroute.queries import Query, parse_query, parse_settings
 from kenroute.records import Decision, Result
 from kenroute.router.operations.operator import Operator
 from kenroute.router.pipeline import PathLike, Pipeline

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
+from kenroute.calls import Call
 from kenroute.errors import InputError
-from kenroute.queries import Call
 from kenroute.records import Result
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from kenroute.calls import Call
 from kenroute.errors import Cancelled
-from kenroute.queries import Call
 from kenroute.records import Decision, Result
 from kenroute.serving.apis import chat
 from kenroute.serving.failures import Refusal

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Literal
 
+from kenroute.calls import Call
 from kenroute.errors import KenrouteError
-from kenroute.queries import Call, Query
+from kenroute.queries import Query
 from kenroute.records import Decision
 from kenroute.router.operations.operator import Operator
 from kenroute.router.pipeline import Pipeline

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from kenroute.capabilities import Capability
 from kenroute.records import Passage
 
 Stage = Literal["when", "verify"]
@@ -16,8 +17,8 @@ Source = Literal["free", "gate", "retrieval", "generation", "extra"]
 class Evidence:
     stage: ClassVar[Stage] = "when"
     source: ClassVar[Source] = "free"
-    needs_gate: ClassVar[bool] = False  # the gate's model must be local
-    needs_local: ClassVar[bool] = False  # the model that answered must be local
+    needs_gate: ClassVar[Capability | None] = None  # from the gate's model
+    needs_answerer: ClassVar[Capability | None] = None  # from the model that answered
     needs_passages: ClassVar[bool] = False  # the route must have a retriever
 
 
@@ -28,13 +29,14 @@ class QueryText(Evidence):
 
 @dataclass(frozen=True)
 class QueryLength(Evidence):
-    needs_gate = True
+    needs_gate = Capability.TOKENS
     tokens: int  # of the question and the turns before it, without system prompts
 
 
 @dataclass(frozen=True)
 class Assessment(Evidence):
-    source, needs_gate = "gate", True
+    source = "gate"
+    needs_gate = Capability.STATES
     margins: np.ndarray  # [positions, hidden states]: the Yes logit less the No logit
 
 
@@ -42,7 +44,8 @@ class Assessment(Evidence):
 class QuickAnswer(Evidence):
     """The next-token distribution where a short answer would begin."""
 
-    source, needs_gate = "gate", True
+    source = "gate"
+    needs_gate = Capability.STATES
     entropy: float  # nats
     top_logits: np.ndarray  # [k], falling
     top_logprobs: np.ndarray  # [k]
@@ -53,13 +56,15 @@ class QuickAnswer(Evidence):
 
 @dataclass(frozen=True)
 class QueryTokens(Evidence):
-    source, needs_gate = "gate", True
+    source = "gate"
+    needs_gate = Capability.LOGITS
     logprobs: np.ndarray  # of the question's tokens after the first
 
 
 @dataclass(frozen=True)
 class QueryState(Evidence):
-    source, needs_gate = "gate", True
+    source = "gate"
+    needs_gate = Capability.STATES
     state: np.ndarray  # [hidden]: the mean over the question's tokens, two thirds deep
 
 
@@ -83,18 +88,21 @@ class AnswerText(Evidence):
 @dataclass(frozen=True)
 class AnswerLogprobs(Evidence):
     stage, source = "verify", "generation"
+    needs_answerer = Capability.LOGPROBS
     logprobs: np.ndarray  # [steps], end-of-sequence included where the tier reports it
 
 
 @dataclass(frozen=True)
 class AnswerLogits(Evidence):
-    stage, source, needs_local = "verify", "generation", True
+    stage, source = "verify", "generation"
+    needs_answerer = Capability.LOGITS
     top_logits: np.ndarray  # [steps, k], raw and falling
 
 
 @dataclass(frozen=True)
 class AnswerGeometry(Evidence):
-    stage, source, needs_local = "verify", "generation", True
+    stage, source = "verify", "generation"
+    needs_answerer = Capability.STATES
     top_logits: np.ndarray  # [steps, k], raw and falling
     layer_entropies: np.ndarray  # [hidden states]: the collision entropy of each layer's trajectory
 
@@ -103,42 +111,48 @@ class AnswerGeometry(Evidence):
 class ProxyReading(Evidence):
     """Another tier's answer, read through the gate's model."""
 
-    stage, source, needs_gate = "verify", "extra", True
+    stage, source = "verify", "extra"
+    needs_gate = Capability.STATES
     logprobs: np.ndarray
     geometry: AnswerGeometry
 
 
 @dataclass(frozen=True)
 class LayerDivergences(Evidence):
-    stage, source, needs_local = "verify", "generation", True
+    stage, source = "verify", "generation"
+    needs_answerer = Capability.STATES
     maps: np.ndarray  # [temperatures, blocks, blocks]
 
 
 @dataclass(frozen=True)
 class AnswerState(Evidence):
-    stage, source, needs_local = "verify", "generation", True
+    stage, source = "verify", "generation"
+    needs_answerer = Capability.STATES
     state: np.ndarray  # [hidden]: the mean over the answer's tokens, two thirds deep
 
 
 @dataclass(frozen=True)
-class Verdict(Evidence):
+class TrueFalseLogits(Evidence):
     """The answering model's judgement of its own answer."""
 
-    stage, source, needs_local = "verify", "extra", True
+    stage, source = "verify", "extra"
+    needs_answerer = Capability.LOGITS
     true: np.ndarray  # the logit of each spelling
     false: np.ndarray
 
 
 @dataclass(frozen=True)
 class AnswerAttention(Evidence):
-    stage, source, needs_local = "verify", "extra", True
+    stage, source = "verify", "extra"
+    needs_answerer = Capability.LAYERS
     logprobs: np.ndarray  # [steps]
     previous: np.ndarray  # [layers, heads, steps - 1]: each token's attention to the one before it
 
 
 @dataclass(frozen=True)
 class QueryAttention(Evidence):
-    source, needs_gate = "extra", True
+    source = "extra"
+    needs_gate = Capability.LAYERS
     logprobs: np.ndarray  # of the question's tokens after the first
     received: np.ndarray  # by each of those: the mean over layers, heads and the tokens that can see it
 
@@ -152,7 +166,8 @@ class Beliefs(Evidence):
 
 
 class AnswerBeliefs(Beliefs):
-    stage, needs_local = "verify", True
+    stage = "verify"
+    needs_answerer = Capability.LAYERS
 
 
 class AnswerBeliefProfile(AnswerBeliefs):
@@ -160,7 +175,7 @@ class AnswerBeliefProfile(AnswerBeliefs):
 
 
 class QueryBeliefs(Beliefs):
-    needs_gate = True
+    needs_gate = Capability.LAYERS
 
 
 class QueryBeliefProfile(QueryBeliefs):
@@ -186,3 +201,6 @@ class SampledPairs(Samples):
 class Support(Evidence):
     stage, source, needs_passages = "verify", "extra", True
     entailment: np.ndarray  # [the answer's sentences, stretches of the passages]
+
+
+Verdict = TrueFalseLogits

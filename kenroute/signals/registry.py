@@ -2,6 +2,7 @@
 
 import math
 
+from kenroute.capabilities import Capability
 from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, query, quick_answer, support
 from kenroute.signals.signal import Calibrated, Signal
 from kenroute.signals.studied import attention, bte, kl, logtoku, p_true, semantic
@@ -26,16 +27,19 @@ _CALIBRATED = (
     Calibrated("route_confidence", "when"),
     Calibrated("advantage", "when", bounds=(-math.inf, 1.0)),
     Calibrated("answer_confidence", "verify"),
-    Calibrated("kl_signature", "verify", needs_local=True),
+    Calibrated("kl_signature", "verify", needs_answerer=Capability.STATES),
 )
 
 REGISTRY: dict[str, Signal | Calibrated] = {s.name: s for method in _METHODS for s in method.SIGNALS}
 REGISTRY |= {s.name: s for s in _CALIBRATED}
 
 
-def measured(name: str) -> Signal:
+def raw_signal(name: str) -> Signal:
     """The training-free signal of this name."""
     signal = REGISTRY[name]
     if not isinstance(signal, Signal):
         raise KeyError(f"{name} is calibrated, not measured")
     return signal
+
+
+measured = raw_signal

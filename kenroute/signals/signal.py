@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from kenroute.capabilities import Capability
 from kenroute.options import Options
 from kenroute.signals.evidence import Evidence, Stage
 
@@ -56,7 +57,7 @@ class Calibrated:
     stage: Stage
     per_route: bool = True
     bounds: tuple[float, float] = PROBABILITY
-    needs_local: bool = False
+    needs_answerer: Capability | None = None
     direction: Literal[1] = 1
     options: type[Options] = Options
     vector: bool = False

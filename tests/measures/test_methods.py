@@ -25,7 +25,7 @@ from kenroute.models.engine import reading
 from kenroute.policies.loading import load_policy
 from kenroute.queries import Message, parse_query
 from kenroute.signals.methods.support import MASK, NliSpec
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder
 from tests.support.upstream import Fail, Upstream
@@ -53,17 +53,17 @@ class Answered:
         self.supplier.answer("r", self.cases)
 
     def key(self, name):
-        return Key(name, "r" if measured(name).stage == "verify" else None)
+        return Key(name, "r" if raw_signal(name).stage == "verify" else None)
 
     def read(self, name):
         return [found[self.key(name)] for found in self.supplier.read([self.key(name)], self.cases)]
 
     def evidence(self, name, row=0):
         self.read(name)
-        return self.cases[row].measured[measured(name).needs, self.key(name).scope].evidence
+        return self.cases[row].measured[raw_signal(name).needs, self.key(name).scope].evidence
 
     def ids(self):
-        attempt = self.cases[0].attempts["r"]
+        attempt = self.cases[0].answered["r"]
         return self.bench.local().ids(attempt.prompt), attempt.generation.tokens
 
 
@@ -148,7 +148,7 @@ def test_kl_map_reads_the_blocks_outputs_at_the_answer(answered, tiny, tokens):
 
 def test_p_true_equals_a_plain_pass(answered, tiny):
     run = answered(p_true={"prompt": {"system": "Judge.", "user": "{query} / {answer}"}})
-    chat, answer = run.bench.local().chat, run.cases[1].attempts["r"].generation.text
+    chat, answer = run.bench.local().chat, run.cases[1].answered["r"].generation.text
     ids = chat.encode((Message("system", "Judge."), Message("user", f"{QUESTIONS[1]} / {answer}")))
     p = plain(tiny("llama"), ids)[1].logits[0, -1].softmax(0)
     true, false = (p[spellings(chat, word)].sum() for word in ("True", "False"))
@@ -182,7 +182,7 @@ def test_an_empty_answer_and_a_one_token_question_give_numbers(answered, samplin
     engine = answered().bench.local().engine  # shared with the next policy while it lives
     monkeypatch.setattr(engine, "ends", frozenset(range(1000)))
     run = answered(questions=["?"], semantic_entropy=sampling, mutual_information=sampling)
-    assert run.cases[0].attempts["r"].generation.text == ""
+    assert run.cases[0].answered["r"].generation.text == ""
     for name in [*SECOND_PASSES, "logtoku", "kl_map", "answer_state", "semantic_entropy", "mutual_information"]:
         assert np.isfinite(run.read(name)[0].value).all(), name
 
@@ -197,7 +197,7 @@ def test_the_plain_engine_samples_alike_and_refuses_attention(answered, tiny, sa
 
 def test_cold_samples_are_the_greedy_answer(answered, sampling):
     run = answered(semantic_entropy=sampling | {"temperature": 1e-4, "max_tokens": 64})
-    assert set(run.evidence("semantic_entropy").texts) == {(run.cases[0].attempts["r"].generation.text.strip(),)}
+    assert set(run.evidence("semantic_entropy").texts) == {(run.cases[0].answered["r"].generation.text.strip(),)}
     assert run.read("semantic_entropy")[0].value == approx(0)
 
 

@@ -10,10 +10,11 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 
+from kenroute.calls import Call
 from kenroute.errors import Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.remote.langchain import LangChainBackend
-from kenroute.queries import Call, parse_query
+from kenroute.queries import parse_query
 from kenroute.records import Usage
 from tests.support.upstream import Fail, Raw, Say, Upstream, dead_url, event
 

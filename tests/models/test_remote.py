@@ -15,13 +15,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from kenroute.calls import Call
 from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.remote import completions
 from kenroute.models.remote.failures import STRIKES
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.remote.sse import events
-from kenroute.queries import Call, parse_query
+from kenroute.queries import parse_query
 from kenroute.records import Usage
 from tests.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event
 

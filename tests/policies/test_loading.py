@@ -168,7 +168,7 @@ def test_actions_follow_from_the_routes_shape(load):
 
 
 def test_glu_is_refused_once_the_caller_replaces_its_model(load):
-    with pytest.raises(PolicyError, match="'small' is not local"):
+    with pytest.raises(PolicyError, match="'small' cannot give that"):
         load(POLICY, supplied=["small"])
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from kenroute import InputError, KenrouteError, Router, register_signal
+from kenroute.calls import Call
 from kenroute.evaluation.questions.rows import read_rows
 from kenroute.evaluation.recording import record
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import load_policy
 from kenroute.policies.operations import Drift
-from kenroute.queries import Call, parse_query
+from kenroute.queries import parse_query
 from kenroute.router.operations import background
 from kenroute.router.operations.drift import DriftWatch
 from kenroute.router.operations.operator import Operator

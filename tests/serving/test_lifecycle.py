@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from kenroute.queries import Call, Query
+from kenroute.calls import Call
+from kenroute.queries import Query
 from kenroute.records import Result
 from kenroute.router.pipeline import Pipeline
 from kenroute.serving.settings import digest_of, key_digest

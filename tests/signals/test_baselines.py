@@ -5,12 +5,12 @@ import pytest
 from pytest import approx
 
 from kenroute.signals import evidence as e
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.studied.logtoku import token_reliability
 
 
 def value(name, evidence, **options):
-    signal = measured(name)
+    signal = raw_signal(name)
     return signal.compute(evidence, signal.options(**options))
 
 
@@ -22,9 +22,9 @@ def test_mean_logprob():
 
 
 def test_p_true_is_renormalised_and_sums_spellings():
-    assert value("p_true", e.Verdict(np.array([2.0]), np.array([1.0]))) == approx(0.731059, abs=1e-6)
-    assert value("p_true", e.Verdict(np.zeros(3), np.zeros(1))) == approx(0.75)
-    assert value("p_true", e.Verdict(np.array([-1e4]), np.array([1e4]))) == 0
+    assert value("p_true", e.TrueFalseLogits(np.array([2.0]), np.array([1.0]))) == approx(0.731059, abs=1e-6)
+    assert value("p_true", e.TrueFalseLogits(np.zeros(3), np.zeros(1))) == approx(0.75)
+    assert value("p_true", e.TrueFalseLogits(np.array([-1e4]), np.array([1e4]))) == 0
 
 
 def test_logtoku():

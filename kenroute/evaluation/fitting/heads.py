@@ -10,7 +10,7 @@ from kenroute.evaluation.fitting.regression import Groups, Probe, fit_logistic
 from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.methods.internal_confidence import centre_weights
 from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, sigmoid, squash
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
 WIDE = 32  # features; a block past this size is summed up by probes
@@ -58,7 +58,7 @@ class Fitter:
         y = self._table.routes[route].correct[self._rows].astype(float)
         parts = [self.columns(key, route) for key in inputs]
         kinds = [
-            (measured(key.name).needs.__name__, key.scope, len(p.mixing) > WIDE)
+            (raw_signal(key.name).needs.__name__, key.scope, len(p.mixing) > WIDE)
             for key, p in zip(inputs, parts, strict=True)
         ]
         widths = [part.values.shape[1] for part in parts]
@@ -93,7 +93,7 @@ class Fitter:
     def scaled(self, key: Key) -> Scaled:
         if key not in self._scaled:
             column = self._table.signals[key]
-            squashed = bool(np.isinf(measured(key.name).bounds).sum() == 1)  # bounded on one side, long on the other
+            squashed = bool(np.isinf(raw_signal(key.name).bounds).sum() == 1)  # bounded on one side, long on the other
             x, present = column.values[self._rows], column.present[self._rows]
             x = squash(x) if squashed else x
             mean, scale = x[present].mean(0).astype(np.float32), x[present].std(0).astype(np.float32)
@@ -125,7 +125,7 @@ class Fitter:
         table, rows, sureness = self._table, self._rows, Key("mean_logprob", route)
         grades = [columns.correct[rows] for columns in table.routes.values() if columns.graded[rows].all()]
         targets = [grade.astype(float) for grade in grades]
-        before_answer = measured(key.name).stage == "when"
+        before_answer = raw_signal(key.name).stage == "when"
         if before_answer and sureness in table.signals and table.signals[sureness].present[rows].mean() > 0.5:
             targets.append(self.scaled(sureness).z[:, 0])
         return targets
@@ -151,7 +151,7 @@ class Fitter:
         scaled = [self.scaled(key) for key in inputs]
         sizes = tuple(len(one.mean) for one in scaled)
         # Only the query is judged for novelty: an odd answer is what verification is for.
-        watched = [measured(key.name).needs.source in ("free", "gate") and key.scope is None for key in inputs]
+        watched = [raw_signal(key.name).needs.source in ("free", "gate") and key.scope is None for key in inputs]
         limits = tuple(one.limit if watch else None for one, watch in zip(scaled, watched, strict=True))
         squashed = np.flatnonzero(np.repeat([one.squashed for one in scaled], sizes) if inputs else []).astype(np.int32)
         arrays = ([one.mean for one in scaled], [one.scale for one in scaled], weights)

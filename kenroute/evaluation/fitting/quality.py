@@ -9,7 +9,7 @@ from kenroute.evaluation.fitting.heads import MAP, WIDE, predict
 from kenroute.evaluation.fitting.selection import COVERAGE, Fit
 from kenroute.evaluation.fitting.statistics import quality
 from kenroute.evaluation.runs.columns import Table
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import PROBABILITY, Key
 
 # Each score's name, the route whose grade it predicts, and its kind: "calibrated", "probe" or "raw".
@@ -20,7 +20,7 @@ def raw_scores(table: Table, fitted_on: Table | None = None) -> dict[Label, np.n
     """Turned so that higher means more likely right. An unknown sign is learned on `fitted_on`, if that is given."""
     scores = {}
     for key, column in table.signals.items():
-        signal, route = measured(key.name), _judged(table, key)
+        signal, route = raw_signal(key.name), _judged(table, key)
         if signal.vector or route is None:
             continue
         sign = float(signal.direction)
@@ -73,14 +73,14 @@ def qualities(table: Table, scores: Mapping[Label, np.ndarray], rows: np.ndarray
 def _is_probability(name: str, kind: str) -> bool:
     if kind != "raw":
         return name != "searched centre"
-    signal = measured(Key.parse(name).name)
+    signal = raw_signal(Key.parse(name).name)
     return signal.bounds == PROBABILITY and signal.direction == 1
 
 
 def _judged(table: Table, key: Key) -> str | None:
     """The route whose grade a signal speaks of."""
     route = table.direct or table.small
-    if measured(key.name).needs.source == "retrieval":
+    if raw_signal(key.name).needs.source == "retrieval":
         route = next((one.name for one in table.policy.routes if one.retriever == key.scope), route)
     elif key.scope is not None:
         route = key.scope

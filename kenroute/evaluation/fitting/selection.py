@@ -12,7 +12,7 @@ from kenroute.evaluation.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
 from kenroute.policies.fingerprints import query_traits
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
 MIN_ROWS = 30  # distinct questions
@@ -42,7 +42,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
         graded = table.routes[name].graded
         fit.fitters[name] = shared.setdefault(graded.tobytes(), Fitter(table, graded))
     learnable = [name for name in routes if _learnable(table, name, fit.notes)]
-    before = [key for key in table.signals if measured(key.name).stage == "when"]
+    before = [key for key in table.signals if raw_signal(key.name).stage == "when"]
     heads: dict[Key, tuple[str, FittedHead]] = {}
 
     def add(key: Key, route: str, inputs: Iterable[Key]) -> None:
@@ -60,7 +60,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
             add(Key("route_confidence", route), route, read)
     for route in learnable:
         own = set(table.routes[route].work)
-        after = [key for key in table.signals if key.scope == route and measured(key.name).stage == "verify"]
+        after = [key for key in table.signals if key.scope == route and raw_signal(key.name).stage == "verify"]
         if after := _covered(table, route, after):
             # A policy may verify without ever asking the gate, so here the gate's signals must earn their cost anew.
             offered = [key for key in before if key in read or key.scope] + after
@@ -123,7 +123,7 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
         return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}
 
     chosen = [key for key in keys if any(_covered(table, route, [key]) for route in routes)]
-    before_answer = all(measured(key.name).stage == "when" for key in keys)
+    before_answer = all(raw_signal(key.name).stage == "when" for key in keys)
     head = "route_confidence" if before_answer else f"answer_confidence@{routes[0]}"
     while True:
         blocks = [tuple(key for key in chosen if unit in table.signals[key].work) for unit in units(chosen)]
@@ -146,7 +146,7 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
 
 
 def _has_gate(keys: Iterable[Key]) -> bool:
-    return any(measured(key.name).needs.source == "gate" for key in keys)
+    return any(raw_signal(key.name).needs.source == "gate" for key in keys)
 
 
 def _mean_cost(cost: np.ndarray) -> float:

@@ -12,7 +12,7 @@ from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.measures.case import Case
 from kenroute.policies.schema import Policy
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
 BATCH = 64
@@ -29,8 +29,8 @@ class Recorder:
         """`retried` are the keys to read again where they could not be computed before."""
         self.run, self.routes = run, routes
         self._retried = set(retried)
-        self._before = [key for key in keys if measured(key.name).stage == "when"]
-        self._after = {r: [k for k in keys if k.scope == r and measured(k.name).stage == "verify"] for r in routes}
+        self._before = [key for key in keys if raw_signal(key.name).stage == "when"]
+        self._after = {r: [k for k in keys if k.scope == r and raw_signal(k.name).stage == "verify"] for r in routes}
         self._captured = {route: [key for key in self._after[route] if not _dear(key)] for route in routes}
         self.supplier = LiveSupplier(bench, self._captured)
         self.failures: list[tuple[str, KenrouteError]] = []  # (what, why); none of it is stored
@@ -45,8 +45,8 @@ class Recorder:
 
     def record(self, rows: Sequence[RunRow]) -> None:
         cases = {row.query: Case(row.parsed()) for row in rows}
-        for source in dict.fromkeys(measured(key.name).needs.source for key in self._before):
-            self._read([key for key in self._before if measured(key.name).needs.source == source], cases)
+        for source in dict.fromkeys(raw_signal(key.name).needs.source for key in self._before):
+            self._read([key for key in self._before if raw_signal(key.name).needs.source == source], cases)
         for route in self.routes:
             todo = {row.query: cases[row.query] for row in self.unanswered(rows, route)}
             self._answer(route, todo)
@@ -59,8 +59,8 @@ class Recorder:
             queries = list(answered)
             for start in range(0, len(queries), _CHECKPOINT):
                 some = {query: answered[query] for query in queries[start : start + _CHECKPOINT]}
-                for needs in dict.fromkeys(measured(key.name).needs for key in self._after[route] if _dear(key)):
-                    self._read([key for key in self._after[route] if measured(key.name).needs is needs], some)
+                for needs in dict.fromkeys(raw_signal(key.name).needs for key in self._after[route] if _dear(key)):
+                    self._read([key for key in self._after[route] if raw_signal(key.name).needs is needs], some)
 
     def _missing(self, keys: Sequence[Key], query: str) -> tuple[Key, ...]:
         known = [(key, self.run.readings[key].get(query)) for key in keys]
@@ -91,7 +91,7 @@ class Recorder:
             return
         policy, failed = self.run.policy, len(self.failures)
         model = policy.route(route).model
-        if policy.is_local(model):
+        if not policy.models[model].billed:
             self._generate(route, admitted)
         else:  # row by row, so that a kill loses only the calls in flight
             in_threads(lambda query: self._generate(route, {query: admitted[query]}), list(admitted), policy, model)
@@ -155,4 +155,4 @@ def in_threads(work: Callable[[T], None], items: Sequence[T], policy: Policy, mo
 
 
 def _dear(key: Key) -> bool:
-    return measured(key.name).needs.source == "extra"
+    return raw_signal(key.name).needs.source == "extra"

@@ -47,7 +47,7 @@ class Marker:
         if not (judge := grading.judge):
             return
         items = list(cases.items())
-        if run.policy.is_local(judge):
+        if not run.policy.models[judge].billed:
             for start in range(0, len(items), BATCH):
                 self._judge(judge, dict(items[start : start + BATCH]), _LOCAL_VERDICT)
         else:

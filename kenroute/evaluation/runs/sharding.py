@@ -16,7 +16,7 @@ from kenroute.policies.loading import parse_policy
 from kenroute.retrievers.foreign import ForeignRetriever
 from kenroute.router.operations.cluster import last_line, ray_for
 from kenroute.signals import custom
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
 
@@ -151,6 +151,6 @@ def _check(recorder: Recorder, keys: Sequence[Key]) -> None:
         for name in policy.retrievers
         if bench.has_retriever(name) and isinstance(bench.retriever(name), ForeignRetriever)
     ]
-    own += [f"signal '{k.name}'" for k in keys if measured(k.name).compute.__module__ == custom.__name__]
+    own += [f"signal '{k.name}'" for k in keys if raw_signal(k.name).compute.__module__ == custom.__name__]
     if own:
         raise InputError(f"{own[0]} is a Python object, which Ray's workers cannot load; record without ray_workers")

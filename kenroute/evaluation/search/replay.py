@@ -51,7 +51,7 @@ class _Remembering(Plan):
 
     def __init__(self, policy: Policy, profile: Profile) -> None:
         super().__init__(policy, _Unwarned(profile.heads, costs=profile.costs, reference=profile.reference))
-        self.is_dear, self.captured = cache(self.is_dear), cache(self.captured)  # type: ignore[method-assign]
+        self.is_expensive, self.captured = cache(self.is_expensive), cache(self.captured)  # type: ignore[method-assign]
 
 
 def replay(policy: Policy, profile: Profile, table: Table) -> tuple[Outcomes, np.ndarray]:

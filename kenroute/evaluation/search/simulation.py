@@ -13,7 +13,7 @@ from kenroute.cascades.plan import QUERY_TOKENS, Plan
 from kenroute.evaluation.runs.columns import Costs, Table
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
-from kenroute.signals.registry import REGISTRY, measured
+from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 
 # A threshold's place in a policy, such as ("direct", "verify", "glu", "at_least").
@@ -97,7 +97,7 @@ class Simulation:
 
     def _test(self, condition: Condition, route: Route, at: Slot, rows: np.ndarray) -> np.ndarray:
         keys = {name: self._plan.policy.key(name, route) for name in condition.bounds}
-        dear = [name for name in keys if self._plan.is_dear(keys[name])]
+        dear = [name for name in keys if self._plan.is_expensive(keys[name])]
         for name in [name for name in keys if name not in dear] + ["any"] * bool(condition.any) + dear:
             if name == "any":
                 undecided = rows
@@ -115,7 +115,7 @@ class Simulation:
     def _value(self, key: Key, rows: np.ndarray) -> np.ndarray:
         """Pays for the signal on these rows. NaN, which fails any bound, stands where it cannot be computed."""
         if isinstance(REGISTRY[key.name], Signal):
-            for one in self._plan.gate if measured(key.name).needs.source == "gate" else (key,):
+            for one in self._plan.gate if raw_signal(key.name).needs.source == "gate" else (key,):
                 self._ask(one, rows)
             return column(self._table, self._predictions, key)
         if key.name == "advantage":

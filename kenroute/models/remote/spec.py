@@ -1,13 +1,17 @@
 """How a policy describes an OpenAI-compatible server."""
 
 import re
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from kenroute.capabilities import Capability
 from kenroute.models.specs import ModelSpec
 from kenroute.options import FreeForm
+
+if TYPE_CHECKING:
+    from kenroute.models.backend import Backend
 
 _SECRET = re.compile(r"(.*[-_])?((api|access|auth)?key|token|secret|password|authorization|auth|sig|code)", re.I)
 _KEY_FIELDS = {"key", "apikey", "api_key", "api-key", "token", "authorization", "password", "secret"}
@@ -18,6 +22,7 @@ _OURS = {"model", "messages", "stream", "n", "max_tokens", "max_completion_token
 
 class RemoteSpec(ModelSpec):
     model_config = ConfigDict(hide_input_in_errors=True)  # a refused value may be a key
+    key = "url"
 
     url: str
     name: str = Field(min_length=1)
@@ -32,6 +37,24 @@ class RemoteSpec(ModelSpec):
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     omit: tuple[Literal["temperature", "top_p", "seed", "stop", "stream_options"], ...] = ()
     extra_body: FreeForm = {}
+
+    @property
+    def gives(self) -> frozenset[Capability]:
+        gives = {Capability.TEXT, Capability.LOGPROBS}
+        if self.tools:
+            gives.add(Capability.TOOLS)
+        if self.images:
+            gives.add(Capability.IMAGES)
+        return frozenset(gives)
+
+    @property
+    def model_name(self) -> str:
+        return self.name
+
+    def open(self, *, pack_weights: bool = True) -> "Backend":
+        from kenroute.models.remote.completions import RemoteBackend
+
+        return RemoteBackend(self)
 
     @model_validator(mode="before")
     @classmethod

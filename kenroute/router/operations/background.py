@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from kenroute.calls import Call
 from kenroute.errors import Cancelled, KenrouteError
-from kenroute.queries import Call
 
 T = TypeVar("T")
 RUNNING = 16  # a quarter of a local model's batch, which leaves the rest to callers

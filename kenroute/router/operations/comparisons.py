@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kenroute.calls import Call
 from kenroute.cascades.driver import drive
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.needs import Draft, Fitted
@@ -18,7 +19,7 @@ from kenroute.policies.conditions import Condition
 from kenroute.policies.documents_first import documents_first
 from kenroute.policies.operations import Audit
 from kenroute.policies.schema import Policy
-from kenroute.queries import Call, Query
+from kenroute.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.router.pipeline import Pipeline
 from kenroute.router.results import decision_of, result_of

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, PolicyError
 from kenroute.policies.schema import Policy
 from kenroute.queries import Query
@@ -79,7 +80,7 @@ class DecisionLog:
             return
         route = next((route for route in self._policy.routes if route.name == outcome.route), None)
         shaped = query.settings.tools or query.settings.response_format or query.settings.stop  # unknown to `record`
-        if route and not (route.verify or self._policy.is_local(route.model) or shaped):
+        if route and not (route.verify or self._policy.gives(route.model, Capability.LOGITS) or shaped):
             cost = outcome.cost.parts.get(f"answer:{route.name}", 0.0)
             entry.setdefault("outcomes", {})[route.name] = {"answer": outcome.answer, "cost": cost}
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from kenroute.calls import Call
 from kenroute.cascades.plan import Plan
 from kenroute.errors import KenrouteError, PolicyError
-from kenroute.queries import Call, Query
+from kenroute.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.router.operations.background import Background
 from kenroute.router.operations.comparisons import Auditor, Comparison, Shadow

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kenroute.options import Options
-from kenroute.signals.evidence import Verdict
+from kenroute.signals.evidence import TrueFalseLogits
 from kenroute.signals.signal import PROBABILITY, Signal
 from kenroute.signals.templates import QueryAndAnswerTemplate
 
@@ -18,10 +18,10 @@ class PTrueOptions(Options):
     words: tuple[str, str] = ("True", "False")
 
 
-def p_true(verdict: Verdict, _: Options) -> float:
+def p_true(verdict: TrueFalseLogits, _: Options) -> float:
     """Renormalised over the two words, since a small model often starts its reply with neither."""
     margin = np.logaddexp.reduce(verdict.true) - np.logaddexp.reduce(verdict.false)
     return float(0.5 * (1 + np.tanh(margin / 2)))
 
 
-SIGNALS = (Signal("p_true", Verdict, p_true, 1, PROBABILITY, PTrueOptions),)
+SIGNALS = (Signal("p_true", TrueFalseLogits, p_true, 1, PROBABILITY, PTrueOptions),)

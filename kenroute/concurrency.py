@@ -1,0 +1,102 @@
+"""One background event loop runs every request, whichever thread or loop the caller is on."""
+
+import asyncio
+import contextvars
+import math
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from kenroute.calls import Call
+from kenroute.errors import InputError
+
+T = TypeVar("T")
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork leaves the thread behind
+_starting = threading.Lock()
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        if os.getpid() not in _loops:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="kenroute-loop", daemon=True).start()
+        return _loops[os.getpid()]
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, shared_loop())
+
+
+def blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Wait on this thread. An interrupt, such as Ctrl-C, cancels the work."""
+    if running_loop() is shared_loop():
+        work.close()
+        raise InputError("this call would block every request; from async code, use the async form, such as `aask`")
+    future = submit(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def on_loop(work: Coroutine[Any, Any, T]) -> T:
+    if running_loop() is shared_loop():
+        return await work
+    return await asyncio.wrap_future(submit(work))
+
+
+async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """Not a pool: these threads mostly wait for a model's shared batch, and a pool's size would cap that batch."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="kenroute-work", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+@asynccontextmanager
+async def interruptible(call: Call) -> AsyncIterator[None]:
+    """Stop the block, with Cancelled or DeadlineError, as soon as the call is no longer wanted."""
+    call.check()
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle | None = None
+    is_running = True
+
+    def look() -> None:
+        nonlocal timer
+        if not is_running or scope.expired():
+            return
+        left = call.remaining()
+        if call.cancel.is_set() or left <= 0:
+            scope.reschedule(0)
+        elif left < math.inf:
+            timer = loop.call_later(max(left, 0.01), look)  # the call's clock may have slowed by then
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            with call.cancel.calling(lambda: loop.call_soon_threadsafe(look)):
+                look()
+                yield
+    except TimeoutError:
+        call.check()
+        raise
+    finally:
+        is_running = False
+        if timer:
+            timer.cancel()

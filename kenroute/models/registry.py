@@ -1,0 +1,7 @@
+"""Every kind of back end. To add one, write its folder and list its spec here."""
+
+from kenroute.models.remote.spec import RemoteSpec
+from kenroute.models.specs import LocalSpec, ModelSpec
+
+# A policy's model is of the first kind whose `key` it has. With none of them, the caller supplies it.
+SPECS: tuple[type[ModelSpec], ...] = (LocalSpec, RemoteSpec)
