@@ -1,9 +1,9 @@
 """Route each query to the cheapest route that can answer it, and verify the answer."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.lazy import exports
 
 if TYPE_CHECKING:
     from kenroute.integrations.chat_router import ChatRouter
@@ -23,18 +23,14 @@ __all__ = [
     "register_signal",
 ]
 
-# Imported on first use, so that `kenroute --help` stays quick.
-_HOMES = {
-    "ChatRouter": "kenroute.integrations.chat_router",
-    "Decision": "kenroute.records",
-    "FaissRetriever": "kenroute.integrations.faiss_retriever",
-    "Result": "kenroute.records",
-    "Router": "kenroute.router.router",
-    "register_signal": "kenroute.signals.custom",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'kenroute' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = exports(
+    __name__,
+    {
+        "ChatRouter": "integrations.chat_router",
+        "Decision": "records",
+        "FaissRetriever": "integrations.faiss_retriever",
+        "Result": "records",
+        "Router": "router.router",
+        "register_signal": "signals.custom",
+    },
+)

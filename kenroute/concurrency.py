@@ -16,6 +16,7 @@ from kenroute.errors import InputError
 T = TypeVar("T")
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork leaves the thread behind
 _starting = threading.Lock()
+_spawned: set[object] = set()
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
@@ -37,11 +38,22 @@ def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, shared_loop())
 
 
+def spawn(work: Coroutine[Any, Any, None]) -> None:
+    """Start work that reports its own outcome."""
+    loop = shared_loop()
+    running = loop.create_task(work) if running_loop() is loop else submit(work)
+    _spawned.add(running)  # the loop holds its tasks only weakly
+    running.add_done_callback(_spawned.discard)
+
+
+def refuse_to_block() -> None:
+    if running_loop() is shared_loop():
+        raise InputError("this call would block every request; from async code, use the async form, such as `aask`")
+
+
 def blocking(work: Coroutine[Any, Any, T]) -> T:
     """Wait on this thread. An interrupt, such as Ctrl-C, cancels the work."""
-    if running_loop() is shared_loop():
-        work.close()
-        raise InputError("this call would block every request; from async code, use the async form, such as `aask`")
+    refuse_to_block()
     future = submit(work)
     try:
         return future.result()

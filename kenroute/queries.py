@@ -8,6 +8,7 @@ from typing import Any
 from kenroute.calls import Call as Call
 from kenroute.errors import InputError, suggest
 from kenroute.records import Passage, ToolCall
+from kenroute.textfiles import whole
 
 MAX_CHARACTERS = 2_000_000
 MAX_MESSAGES = 10_000
@@ -27,7 +28,8 @@ class Message:
     def to_openai(self) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": self.text}
         if self.media:
-            message["content"] = [{"type": "text", "text": self.text}] * bool(self.text) + list(self.media)
+            text = [{"type": "text", "text": self.text}] if self.text else []
+            message["content"] = [*text, *self.media]
         if self.tool_calls:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -120,10 +122,10 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
             page = raw.get("page")
             passages.append(
                 Passage(
-                    text=_whole(raw["text"]),
-                    source=_whole(str(raw.get("source") or f"document {number}")),
-                    id=_whole(str(raw.get("id") or "")),
-                    title=_whole(str(raw.get("title") or "")),
+                    text=whole(raw["text"]),
+                    source=whole(str(raw.get("source") or f"document {number}")),
+                    id=whole(str(raw.get("id") or "")),
+                    title=whole(str(raw.get("title") or "")),
                     page=page if isinstance(page, int) else None,
                 )
             )
@@ -149,7 +151,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     for name, (kind, low, high) in _RANGES.items():
         value: Any = values.get(name, low)
         if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
-            raise InputError(f"{name} is {value!r}; give a {'whole ' * (kind is int)}number from {low} to {high}")
+            number = "whole number" if kind is int else "number"
+            raise InputError(f"{name} is {value!r}; give a {number} from {low} to {high}")
     stop = values.get("stop", ())
     stop = [stop] if isinstance(stop, str) else stop
     if not isinstance(stop, list | tuple) or not all(isinstance(word, str) and word for word in stop):
@@ -162,11 +165,6 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if values.get("response_format", {}).get("type") == "text":
         del values["response_format"]
     return Settings(**{**values, "stop": tuple(stop), "tools": tuple(tools)})
-
-
-def _whole(text: str) -> str:
-    """Join split surrogate pairs and mark lone halves with U+FFFD, since tokenizers reject them."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _message(raw: Any) -> Message:
@@ -188,7 +186,7 @@ def _message(raw: Any) -> Message:
         calls = tuple(_tool_call(call) for call in raw.get("tool_calls") or ())
     except (KeyError, TypeError, AttributeError):
         raise InputError("a tool call needs 'id' and 'function': {'name', 'arguments'}") from None
-    return Message(_ROLES[role], _whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"))
+    return Message(_ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"))
 
 
 def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...]]:

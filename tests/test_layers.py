@@ -45,7 +45,7 @@ def test_imports_go_down():
     upward = [
         f"{path.relative_to(PACKAGE)} imports {name}"
         for path in PACKAGE.rglob("*.py")
-        if path not in (PACKAGE / "__init__.py", PACKAGE / "__main__.py")
+        if path.name not in ("__init__.py", "__main__.py")  # they hold only lazy exports
         for name in imported(path)
         if name.startswith("kenroute.") and height(name.split(".")[1:]) > height(path.relative_to(PACKAGE).parts)
     ]
@@ -65,7 +65,9 @@ def test_help_and_check_import_nothing_heavy(arguments):
 def test_importing_needs_no_key_no_connection_and_no_torch():
     code = (
         "import sys; sys.addaudithook(lambda event, _: event == 'socket.connect' and sys.exit('connected'));"
-        "from kenroute import ChatRouter, KenrouteError, Router; assert 'torch' not in sys.modules"
+        "from kenroute import ChatRouter, KenrouteError, Router; from kenroute.router import Router;"
+        "from kenroute.policies import Policy; from kenroute.retrievers import FaissRetriever;"
+        "from kenroute.cascades import Walk; assert 'torch' not in sys.modules"
     )
     done = subprocess.run([sys.executable, "-c", code], env={}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

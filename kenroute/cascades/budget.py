@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -42,9 +42,9 @@ class Budget:
         # All three periods are counted, so that editing `period` forgets nothing.
         self._spent: dict[str, float] = {}
 
-    def open(self) -> "Tab":
+    def open(self) -> "Account":
         """The account of one request."""
-        return Tab(self)
+        return Account(self)
 
     def spent(self) -> float:
         """What the current period has used, open reservations included. Counted only under a period cap."""
@@ -130,7 +130,7 @@ class Budget:
             write_text(self.ledger, json.dumps({"version": FORMAT_VERSION, "unit": self.unit, "spent": spent}) + "\n")
 
 
-class Tab:
+class Account:
     """One request's spending. A reservation counts in full until it is settled, so a crash cannot hide a paid call."""
 
     def __init__(self, budget: Budget) -> None:
@@ -138,6 +138,7 @@ class Tab:
         self._budget = budget
         self._lock = threading.Lock()
         self._open: list[tuple[float, Windows]] = []
+        self._paid: set[str] = set()  # units of work
 
     def reserve(self, amount: float) -> None:
         """Set aside the most that a call can cost, or raise BudgetError. Free work is never refused."""
@@ -158,10 +159,23 @@ class Tab:
         with self._lock:
             entry = next((entry for entry in self._open if math.isclose(entry[0], reserved)), None)
             if entry is None:
-                raise InputError(f"{reserved!r} was not reserved on this tab")
+                raise InputError(f"{reserved!r} was not reserved on this account")
             self._open.remove(entry)
             self.total += spent - reserved
             self._record(spent - reserved, entry[1])
+
+    def settle_all(self, reserved: list[float], spent: float) -> None:
+        """Replace these reservations, if there are any, with what their work cost. Empties the list."""
+        while reserved:
+            self.settle(reserved.pop(), spent)
+            spent = 0.0
+        if spent:
+            self.charge(spent)
+
+    def pay(self, work: Mapping[str, float], reserved: list[float] | None = None) -> None:
+        """Settle for finished work. Each unit is paid for once, however many steps rest on it."""
+        self.settle_all(reserved or [], sum(cost for unit, cost in work.items() if unit not in self._paid))
+        self._paid.update(work)
 
     def charge(self, amount: float) -> None:
         """Count work that is already done. It is never refused, and leaves less for later calls."""

@@ -1,9 +1,8 @@
-"""Pricing work in the policy's unit, and paying for it from a request's budget."""
+"""Pricing work in the policy's unit."""
 
 from collections.abc import Callable
 
-from kenroute.cascades.budget import Tab
-from kenroute.cascades.needs import Spent, Work
+from kenroute.cascades.needs import Spent
 from kenroute.measures.case import Spend
 from kenroute.policies.schema import Policy
 
@@ -29,29 +28,3 @@ def unpriced(policy: Policy, model: str) -> tuple[str, ...]:
     if not policy.models[model].billed or getattr(policy.models[model], key) is not None:
         return ()
     return (f"the cost leaves out model '{model}'; give it `{key}` in the policy",)
-
-
-class Account:
-    """Holds the most that work can cost before it starts, and pays each unit of work once when it is done."""
-
-    def __init__(self, tab: Tab) -> None:
-        self._tab = tab
-        self._held: list[float] = []
-        self._paid: set[str] = set()
-
-    def hold(self, amount: float) -> None:
-        if amount > 0:
-            self._tab.reserve(amount)
-            self._held.append(amount)
-
-    def settle(self, spent: float) -> None:
-        held, self._held = self._held, []
-        for amount in held:
-            self._tab.settle(amount, spent)
-            spent = 0.0
-        if spent:
-            self._tab.charge(spent)
-
-    def pay(self, work: Work) -> None:
-        self.settle(sum(cost for unit, cost in work.items() if unit not in self._paid))
-        self._paid.update(work)

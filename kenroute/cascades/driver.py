@@ -1,4 +1,4 @@
-"""Drives the route loop for any number of rows, grouping equal needs into one call to the supplier."""
+"""Drives the route loop over recorded rows, grouping equal needs into one call to the supplier."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar

@@ -18,7 +18,7 @@ Asking = Generator[Need, Any, T]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Miss:
     """A condition that did not hold, with the error if a signal could not be computed."""
 
     reason: str
@@ -72,11 +72,11 @@ class Walk:
 
     def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
         if refusal := (yield from self._admit(route)):
-            return self._step(route, "skipped", Verdict(str(refusal), refusal))
-        if verdict := (yield from self._test(route.when, route)):
-            return self._step(route, "skipped", verdict)
+            return self._pass_over(route, "skipped", Miss(str(refusal), refusal))
+        if miss := (yield from self._test(route.when, route)):
+            return self._pass_over(route, "skipped", miss)
         if decide_only:
-            return self._step(route, "accepted", Verdict("`when` holds" if route.when else "it has no `when`"))
+            return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
         draft: Draft = yield Answer(route.name)
         self.work |= draft.work
@@ -84,29 +84,37 @@ class Walk:
         if draft.error:
             if draft.released:
                 self.error = draft.error
-            return self._step(route, "skipped", Verdict(str(draft.error), draft.error))
+            return self._pass_over(route, "skipped", Miss(str(draft.error), draft.error))
 
-        reason = "it calls a tool" if draft.tool_calls else "`verify` holds" if route.verify else "it has no `verify`"
-        if route.verify and not draft.tool_calls:
+        if draft.tool_calls:
+            reason = "it calls a tool"
+        elif not route.verify:
+            reason = "it has no `verify`"
+        else:
+            reason = "`verify` holds"
             if not draft.text.strip():
-                return self._step(route, "rejected", Verdict("the answer is empty"))
+                return self._pass_over(route, "rejected", Miss("the answer is empty"))
             yield from self._fetch(self.plan.captured(route.name))
             self._report(self.plan.captured(route.name))
-            if verdict := (yield from self._test(route.verify, route)):
-                return self._step(route, "rejected", verdict)
+            if miss := (yield from self._test(route.verify, route)):
+                return self._pass_over(route, "rejected", miss)
             self.verified = True
         self.draft = draft
         self.warnings += draft.warnings
-        return self._step(route, "accepted", Verdict(reason))
+        return self._accept(route, reason)
 
-    def _step(self, route: Route, outcome: Outcome, verdict: Verdict) -> bool:
-        if verdict.error and not isinstance(verdict.error, Unsupported):
+    def _accept(self, route: Route, reason: str) -> bool:
+        self.steps.append(Step(route.name, "accepted", reason, self._seen))
+        return True
+
+    def _pass_over(self, route: Route, outcome: Outcome, miss: Miss) -> bool:
+        if miss.error and not isinstance(miss.error, Unsupported):
             outcome = "failed"
-        if isinstance(verdict.error, Cancelled | DeadlineError):
-            self.error = verdict.error
-        self.steps.append(Step(route.name, outcome, verdict.reason, self._seen))
-        self._errors.append(verdict.error)
-        return outcome == "accepted"
+        if isinstance(miss.error, Cancelled | DeadlineError):
+            self.error = miss.error
+        self.steps.append(Step(route.name, outcome, miss.reason, self._seen))
+        self._errors.append(miss.error)
+        return False
 
     def _why_not_abstain(self) -> KenrouteError | None:
         """Abstaining is for a query that was judged. An outage, or a query that no route can take, is an error."""
@@ -127,35 +135,35 @@ class Walk:
             self._refusals[route.name] = yield Admit(route.name)
         return self._refusals[route.name]
 
-    def _test(self, condition: Condition, route: Route) -> Asking[Verdict | None]:
+    def _test(self, condition: Condition, route: Route) -> Asking[Miss | None]:
         """Stops at the first term that fails, and leaves the terms that need more model calls until last."""
-        dear = [name for name in condition.bounds if self.plan.is_expensive(self.plan.policy.key(name, route))]
-        for name in [name for name in condition.bounds if name not in dear] + ["any"] + dear:
+        expensive = [name for name in condition.bounds if self.plan.is_expensive(self.plan.policy.key(name, route))]
+        for name in [name for name in condition.bounds if name not in expensive] + ["any"] + expensive:
             if name == "any":
-                verdict = yield from self._test_any(condition.any or (), route)
+                miss = yield from self._test_any(condition.any or (), route)
             else:
                 value = yield from self._value(self.plan.policy.key(name, route))
                 if isinstance(value, KenrouteError):
-                    return Verdict(f"{name} cannot be computed: {value}", value)
+                    return Miss(f"{name} cannot be computed: {value}", value)
                 self._seen[name] = float(value)
                 complaint = condition.bounds[name].complaint(name, float(value))
-                verdict = Verdict(complaint) if complaint else None
-            if verdict:
-                return verdict
+                miss = Miss(complaint) if complaint else None
+            if miss:
+                return miss
         return None
 
-    def _test_any(self, alternatives: Sequence[Condition], route: Route) -> Asking[Verdict | None]:
-        verdicts: list[Verdict] = []
+    def _test_any(self, alternatives: Sequence[Condition], route: Route) -> Asking[Miss | None]:
+        misses: list[Miss] = []
         for alternative in alternatives:
-            verdict = yield from self._test(alternative, route)
-            if verdict is None:
-                self.warnings += [v.reason for v in verdicts if v.error]
+            miss = yield from self._test(alternative, route)
+            if miss is None:
+                self.warnings += [v.reason for v in misses if v.error]
                 return None
-            verdicts.append(verdict)
-        if not verdicts:
+            misses.append(miss)
+        if not misses:
             return None
-        error = next((v.error for v in verdicts if v.error), None)
-        return Verdict("no alternative holds: " + ", and ".join(v.reason for v in verdicts), error)
+        error = next((v.error for v in misses if v.error), None)
+        return Miss("no alternative holds: " + ", and ".join(v.reason for v in misses), error)
 
     def _report(self, keys: Sequence[Key]) -> None:
         for key in keys:
@@ -189,7 +197,7 @@ class Walk:
         return float(self.plan.fitted.predict(key, values))
 
     def _advantage(self, key: Key) -> Asking[Value | KenrouteError]:
-        """This route's worth, less the best among the later routes that can take the query and abstention's 0."""
+        """This route's score minus the best score of a later route that can take the query. Abstaining scores 0."""
         tokens = yield from self._value(QUERY_TOKENS)
         if isinstance(tokens, KenrouteError):
             return tokens

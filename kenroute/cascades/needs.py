@@ -86,4 +86,4 @@ class Fitted(Protocol):
         """Reasons to trust this prediction less, such as a query unlike those that it was fitted on."""
 
     def expected_cost(self, route: str, query_tokens: float) -> float:
-        """On the scale where the dearest route's mean cost is 1."""
+        """On the scale where the most expensive route's mean cost is 1."""

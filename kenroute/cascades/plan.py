@@ -57,5 +57,8 @@ class Plan:
             if key.scope == route and raw_signal(key.name).stage == "verify" and not self.is_expensive(key)
         )
 
+    def captured_by_route(self) -> dict[str, tuple[Key, ...]]:
+        return {route.name: self.captured(route.name) for route in self.policy.routes}
+
     def is_expensive(self, key: Key) -> bool:
         return any(raw_signal(raw.name).needs.source == "extra" for raw in self.expand(key))

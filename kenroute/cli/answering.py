@@ -2,10 +2,10 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +15,7 @@ from kenroute.queries import Query, parse_query
 from kenroute.records import Decision, Result
 
 if TYPE_CHECKING:
-    from kenroute.router.operations.operator import Operator
+    from kenroute.router.router import Router
 
 QueryArgument = Annotated[str | None, typer.Argument(help="The question.", show_default=False)]
 InputOption = Annotated[
@@ -41,10 +41,9 @@ def read_queries(query: str | None, file: Path | None) -> Rows:
     ]
 
 
-def open_operator(policy: str | None, docs: list[Path] | None, rows: Rows) -> "Operator":
+def open_router(policy: str | None, docs: list[Path] | None, **options: Any) -> "Router":
     from kenroute.policies.loading import load_policy
-    from kenroute.router.operations.operator import Operator
-    from kenroute.router.pipeline import Pipeline
+    from kenroute.router.router import Router
 
     if docs:
         from kenroute.retrievers.store.building import cached_index
@@ -55,19 +54,20 @@ def open_operator(policy: str | None, docs: list[Path] | None, rows: Rows) -> "O
         for line in report.notes():
             note(line)
         docs = [index]
-    return Operator(Pipeline.open(policy, docs=docs or None, pack_weights=len(rows) > 1))
+    return Router(policy, docs=docs or None, **options)
 
 
-def run_rows(operator: "Operator", rows: Rows, *, as_json: bool, decide_only: bool) -> None:
-    from kenroute.router.router import BATCH, run_batch
+def run_rows(router: "Router", rows: Rows, *, as_json: bool, decide_only: bool) -> None:
+    from kenroute.router.router import BATCH
 
+    run: Callable[[Any], Sequence[Decision | KenrouteError]] = router.decide_many if decide_only else router.ask_many
     from_file = not rows or rows[0][0] is not None
     errors: list[KenrouteError] = []
-    with closing(operator), progress("questions") if from_file else nullcontext(lambda *_: None) as advance:
+    with closing(router), progress("questions") if from_file else nullcontext(lambda *_: None) as advance:
         advance(0, len(rows))
         for start in range(0, len(rows), BATCH):
             ids, queries = zip(*rows[start : start + BATCH], strict=True)
-            for row_id, outcome in zip(ids, run_batch(operator, queries, decide_only=decide_only), strict=True):
+            for row_id, outcome in zip(ids, run(queries), strict=True):
                 if isinstance(outcome, KenrouteError):
                     if not from_file:
                         raise outcome

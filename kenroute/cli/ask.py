@@ -12,4 +12,6 @@ def ask(
 ) -> None:
     """Answer a question, or a file of them."""
     rows = answering.read_queries(query, file)
-    answering.run_rows(answering.open_operator(policy, docs, rows), rows, as_json=as_json, decide_only=False)
+    answering.run_rows(
+        answering.open_router(policy, docs, _pack_weights=len(rows) > 1), rows, as_json=as_json, decide_only=False
+    )

@@ -26,11 +26,11 @@ def decide(
     rows = answering.read_queries(query, file)
     if plot and file:
         raise InputError("--plot draws one question's map; give the question itself, not --input")
-    operator = answering.open_operator(policy, docs, rows)
+    router = answering.open_router(policy, docs, _pack_weights=len(rows) > 1)
     if plot:
         assert isinstance(rows[0][1], Query)
-        _draw(operator.pipeline.bench, rows[0][1], plot)
-    answering.run_rows(operator, rows, as_json=as_json, decide_only=True)
+        _draw(router._operator.pipeline.bench, rows[0][1], plot)
+    answering.run_rows(router, rows, as_json=as_json, decide_only=True)
 
 
 def _draw(bench: "Workbench", query: Query, path: Path) -> None:

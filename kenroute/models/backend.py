@@ -25,6 +25,10 @@ class Capture:
     readers: Mapping[type, Callable[[Any], object]] = field(default_factory=dict)
 
 
+async def _no_budget(worst: Usage) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Prompt:
     messages: tuple[Message, ...]
@@ -37,7 +41,7 @@ class Prompt:
     on_text: Callable[[str], None] | None = None  # if set, text goes here as it is decoded
     # Called around each attempt. `reserve` gets the most that it can use and may raise BudgetError; `settle` gets
     # what it used. A back end that never calls `settle` is billed for the usage of its Generation.
-    reserve: Callable[[Usage], None] = lambda worst: None
+    reserve: Callable[[Usage], Awaitable[None]] = _no_budget
     settle: Callable[[Usage], None] = lambda used: None
     # If set, it is shown the answer so far, once, at `watch_after` tokens. On False the answer ends there, "stopped".
     watch: "Callable[[Generation], Awaitable[bool]] | None" = None

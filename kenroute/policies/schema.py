@@ -125,7 +125,9 @@ class Policy(Options):
         return not self.models[model].billed
 
     def action(self, route: Route) -> Action:
-        return "escalate" if route.model != self.gate_model else "retrieve" if route.retriever else "answer"
+        if route.model != self.gate_model:
+            return "escalate"
+        return "retrieve" if route.retriever else "answer"
 
     def generation_of(self, route: Route | None) -> GenerationSpec:
         if route is None or route.generation is None:

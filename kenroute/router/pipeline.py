@@ -1,7 +1,7 @@
 """A policy wired to its models, retrievers, profile and budget: checked queries in, results out."""
 
+import math
 import os
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.calls import Call
+from kenroute.cascades.batching import Batch
 from kenroute.cascades.budget import Budget
-from kenroute.cascades.driver import drive
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.loop import Walk
+from kenroute.cascades.needs import Fitted
 from kenroute.cascades.plan import Plan
-from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Workbench
@@ -31,62 +31,87 @@ PathLike = str | os.PathLike[str]
 
 
 class Pipeline:
-    def __init__(self, bench: Workbench, budget: Budget | None = None, notices: Sequence[str] = ()) -> None:
+    def __init__(self, bench: Workbench, notices: Sequence[str] = (), timeout: float | None = None) -> None:
         self.bench, self.policy = bench, bench.policy
         limits = self.policy.limits
-        self.budget = budget or Budget(
+        self.budget = Budget(
             limits.max_cost_per_request, limits.max_cost_per_period, limits.period, limits.ledger, self.policy.cost_unit
         )
+        self.timeout = timeout or limits.deadline_seconds or math.inf
         self._notices = tuple(notices)  # warnings that go with every result
+        self._policy_hash = self.policy.hash
+        self._watch: Fitted | None = None
+        self._is_checked = False
 
     @classmethod
     def open(
         cls,
-        policy: PathLike | None = None,
+        policy: Policy | PathLike | None = None,
         *,
         models: Mapping[str, Any] | None = None,
         retrievers: Mapping[str, Any] | None = None,
         docs: PathLike | Sequence[PathLike] | None = None,
+        timeout: float | None = None,
+        max_retries: int | None = None,
         needs_profile: bool = True,
         pack_weights: bool = True,
     ) -> "Pipeline":
-        """Loads no weights. `policy` is a path, a ready policy's name, or None for the default."""
+        """Loads no weights. `policy` may also be a path, a ready policy's name, or None for the default."""
         notices: list[str] = []
-        if policy is None and models:
+        if isinstance(policy, Policy):
+            loaded = parse_policy(policy.to_dict(), Path.cwd(), supplied=models or (), needs_profile=needs_profile)
+        elif policy is None and models:
             loaded, notices = _default_with(models)
         else:
             loaded = load_policy(policy, supplied=models or (), needs_profile=needs_profile)
         if docs is not None:
             loaded, skipped = _with_docs(loaded, [docs] if isinstance(docs, str | os.PathLike) else docs)
             notices += skipped
-        pipeline = cls(Workbench(loaded, models, retrievers, pack_weights=pack_weights), notices=notices)
+        bench = Workbench(loaded, models, retrievers, pack_weights=pack_weights, max_retries=max_retries)
+        pipeline = cls(bench, notices, timeout)
         if needs_profile:
             _ = pipeline.plan  # a profile that does not suit the policy is refused now, not at the first query
             for route in loaded.routes:
                 if loaded.models[route.model].billed:
-                    pipeline.bench.backend(route.model)
+                    bench.backend(route.model)
         return pipeline
 
-    def under(self, policy: Policy) -> "Pipeline":
-        """The same models, retrievers and budget, for another arrangement of routes."""
-        return Pipeline(self.bench.under(policy), self.budget, self._notices)
+    def under(self, policy: Policy, *, budget: Budget | None = None, watch: Fitted | None = None) -> "Pipeline":
+        """The same models, retrievers, budget and hash, for another arrangement of routes.
+
+        `watch` stands between the route loop and the profile.
+        """
+        other = Pipeline(self.bench.under(policy), self._notices, self.timeout)
+        other.budget, other._policy_hash, other._watch = budget or self.budget, self._policy_hash, watch
+        if policy is self.policy:
+            other.profile = self.profile
+        return other
 
     @cached_property
     def profile(self) -> BoundProfile | None:
         return bind_profile(self.policy, self.bench.identity)
 
-    @cached_property
-    def plan(self) -> Plan:
-        return Plan(self.policy, self.profile)
+    @property
+    def fitted(self) -> Fitted | None:
+        return self._watch or self.profile
 
     @cached_property
-    def _for_documents(self) -> "Pipeline":
+    def plan(self) -> Plan:
+        return Plan(self.policy, self.fitted)
+
+    @cached_property
+    def for_documents(self) -> "Pipeline":
         return self.under(documents_first(self.policy))
+
+    @cached_property
+    def _supplier(self) -> LiveSupplier:
+        return LiveSupplier(self.bench, self.plan.captured_by_route(), self.budget)
 
     def load(self) -> None:
         """Load every model and index that a query may need."""
         models = [route.model for route in self.policy.routes]
-        models += [self.policy.gate_model] * any(raw_signal(key.name).needs.needs_gate for key in self.plan.keys)
+        if any(raw_signal(key.name).needs.needs_gate for key in self.plan.keys):
+            models.append(self.policy.gate_model)
         for model in dict.fromkeys(models):
             self.bench.backend(model).load()
         for retriever in filter(self.bench.has_retriever, self.policy.retrievers):
@@ -96,42 +121,38 @@ class Pipeline:
     def close(self) -> None:
         self.bench.close()
 
-    def run(
-        self, queries: Sequence[Query], calls: Sequence[Call], *, decide_only: bool = False
-    ) -> list[Decision | KenrouteError]:
-        """One batch. Each entry is a Result, or with `decide_only` a Decision, or that row's error."""
-        started = time.monotonic()
-        deadline = started + (self.policy.limits.deadline_seconds or float("inf"))
-        cases = [
-            Case(query, replace(call, deadline=min(call.deadline, deadline)), will_answer=not decide_only)
-            for query, call in zip(queries, calls, strict=True)
-        ]
-        outcomes: dict[Case, Decision | KenrouteError] = {}
-        for has_documents in (False, True):
-            if group := [case for case in cases if bool(case.query.documents) == has_documents]:
-                pipeline = self._for_documents if has_documents else self
-                outcomes |= zip(group, pipeline._run(group, started, decide_only), strict=True)
-        return [outcomes[case] for case in cases]
+    async def run(self, query: Query, call: Call, batch: Batch, *, decide_only: bool = False) -> Decision:
+        """A Result, or with `decide_only` a Decision. Raises KenrouteError."""
+        started = call.clock.now()
+        case = Case(query, replace(call, deadline=started + self.timeout), will_answer=not decide_only)
+        pipeline = self.for_documents if query.documents else self
+        if pipeline.policy.gate.profile and not pipeline._is_checked:
+            await batch.together(pipeline, pipeline._check_profile, case)
+        walk = Walk(pipeline.plan)
+        await pipeline._supplier.drive(walk, case, batch, decide_only=decide_only)
+        if walk.error:
+            raise walk.error
+        return pipeline._outcome(case, walk, call.clock.now() - started, decide_only)
 
-    def _run(self, cases: Sequence[Case], started: float, decide_only: bool) -> list[Decision | KenrouteError]:
-        captured = {route.name: self.plan.captured(route.name) for route in self.policy.routes}
-        walks = drive(self.plan, LiveSupplier(self.bench, captured, self.budget), cases, decide_only=decide_only)
-        seconds = time.monotonic() - started
-        return [w.error or self._outcome(c, w, seconds, decide_only) for c, w in zip(cases, walks, strict=True)]
+    def _check_profile(self, cases: Sequence[Case]) -> Sequence[object]:
+        """The first comparison of the profile with the models may fetch their files, so it is done on a thread."""
+        assert self.profile and self.plan
+        caveats = [self.profile.query_caveats(case.query) for case in cases]
+        self._is_checked = True
+        return caveats
 
     def _outcome(self, case: Case, walk: Walk, seconds: float, decide_only: bool) -> Decision:
-        caveats = [*walk.caveats, *(self.profile.query_caveats(case.query) if self.profile else ())]
+        caveats = list(walk.caveats)
+        if self.profile:
+            caveats += self.profile.query_caveats(case.query)
         decision = decision_of(walk, [*self._notices, *walk.warnings, *caveats], seconds)
-        decision = replace(decision, request_id=case.call.id, policy_hash=self.policy.hash)
+        decision = replace(decision, request_id=case.call.id, policy_hash=self._policy_hash)
         if decide_only:
             return decision
         certificate = self.profile.certificate if self.profile and not caveats else None
         if certificate and decision.route is not None and decision.route == certificate.get("excludes"):
             certificate = None  # the reference route is what the others were graded against
-        result = replace(result_of(walk, decision), certificate=certificate)
-        if case.call.on_text and result.answer and not (walk.draft and walk.draft.released):
-            case.call.on_text(result.answer)
-        return result
+        return replace(result_of(walk, decision), certificate=certificate)
 
 
 def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:

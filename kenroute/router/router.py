@@ -1,18 +1,24 @@
 """The Python front door."""
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
-from kenroute.calls import Call
+from kenroute.calls import Call, CancelEvent
+from kenroute.cascades.batching import Batch
+from kenroute.concurrency import blocking
 from kenroute.errors import InputError, KenrouteError
+from kenroute.policies.schema import Policy
 from kenroute.queries import Query, parse_query, parse_settings
 from kenroute.records import Decision, Result
-from kenroute.router.operations.operator import Operator
+from kenroute.router.events import AnswerStream, Events
+from kenroute.router.operations.drift import DriftWatch
+from kenroute.router.operations.operator import CLOSING_SECONDS, Observer, Operator
 from kenroute.router.pipeline import PathLike, Pipeline
-from kenroute.router.streaming import AnswerStream, awaited
 
-Input = str | Sequence[Any]  # a question, or chat messages
+Input = str | Sequence[Any] | Query  # a question, or chat messages
 Documents = Sequence[Any] | None  # strings, {"text": ...} mappings or LangChain documents
 BATCH = 64
 
@@ -20,21 +26,39 @@ BATCH = 64
 class Router:
     """Routes queries by a policy. Safe to share between threads, whose queries are then batched together.
 
-    `policy` is a YAML file, a ready policy's name, or None for the default. `models` and `retrievers` replace the
-    policy's, by name, with LangChain objects. `docs` is a file or folder to index and answer from first.
-    Models load on first use. The `settings` of a call are OpenAI's: max_tokens, temperature, top_p, seed, stop,
-    frequency_penalty, presence_penalty, tools, tool_choice, parallel_tool_calls and response_format.
+    `policy` is a YAML file, a ready policy's name, a Policy, or None for the default. `models` and `retrievers` replace
+    the policy's, by name, with LangChain objects. `docs` is a file or folder to index and answer from first.
+    `timeout` replaces limits.deadline_seconds, and `max_retries` each URL model's retries; neither changes the
+    policy's hash. Models load on first use. The `settings` of a call are OpenAI's: max_tokens, temperature, top_p,
+    seed, stop, frequency_penalty, presence_penalty, tools, tool_choice, parallel_tool_calls and response_format.
     """
 
     def __init__(
         self,
-        policy: PathLike | None = None,
+        policy: Policy | PathLike | None = None,
         *,
         models: Mapping[str, Any] | None = None,
         retrievers: Mapping[str, Any] | None = None,
         docs: PathLike | Sequence[PathLike] | None = None,
+        timeout: float | None = None,
+        max_retries: int | None = None,
+        _observer: Observer | None = None,
+        _pack_weights: bool = True,
     ) -> None:
-        self._operator = Operator(Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs))
+        if timeout is not None and not timeout > 0:
+            raise InputError(f"timeout is {timeout!r}; give a number of seconds above 0")
+        if max_retries is not None and max_retries not in range(11):
+            raise InputError(f"max_retries is {max_retries!r}; give a whole number from 0 to 10")
+        pipeline = Pipeline.open(
+            policy,
+            models=models,
+            retrievers=retrievers,
+            docs=docs,
+            timeout=timeout,
+            max_retries=max_retries,
+            pack_weights=_pack_weights,
+        )
+        self._operator = Operator(pipeline, _observer)
 
     @classmethod
     def from_yaml(
@@ -47,40 +71,64 @@ class Router:
     ) -> Self:
         return cls(path, models=models, retrievers=retrievers, docs=docs)
 
+    @property
+    def policy(self) -> Policy:
+        return self._operator.pipeline.policy
+
+    @property
+    def _drift(self) -> DriftWatch | None:
+        return self._operator.drift
+
+    def events(
+        self,
+        query: Input,
+        documents: Documents = None,
+        *,
+        stream: bool = True,
+        decide_only: bool = False,
+        **settings: Any,
+    ) -> Events:
+        """Pieces of text, then each ToolCall, then the Result; with `decide_only`, just a Decision.
+
+        Without `stream`, the text comes whole, so a model that fails halfway can still give way to the next route.
+        """
+        return Events(partial(self._serve, parse_query(query, documents, **settings), decide_only), stream=stream)
+
     def ask(self, query: Input, documents: Documents = None, **settings: Any) -> Result:
         """Answer, or abstain. Raises KenrouteError for bad input, and when a failure left no answer."""
-        return self._one(parse_query(query, documents, **settings), Call())
+        return _last(self.events(parse_query(query, documents, **settings), stream=False))
 
     def decide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
         """The first route whose `when` holds. Generates nothing."""
-        return self._one(parse_query(query, documents, **settings), Call(), decide_only=True)
+        return _last(self.events(parse_query(query, documents, **settings), decide_only=True))
+
+    def stream(self, query: Input, documents: Documents = None, **settings: Any) -> AnswerStream:
+        """The answer's text, piece by piece. A route with `verify` gives none until its answer has passed."""
+        return AnswerStream(self.events(parse_query(query, documents, **settings)))
+
+    async def aask(self, query: Input, documents: Documents = None, **settings: Any) -> Result:
+        """`ask` for async code. Cancelling it stops the model."""
+        return await _alast(self.events(parse_query(query, documents, **settings), stream=False))
+
+    async def adecide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
+        """`decide` for async code."""
+        return await _alast(self.events(parse_query(query, documents, **settings), decide_only=True))
 
     def ask_many(self, queries: Iterable[Input], **settings: Any) -> list[Result | KenrouteError]:
-        """In batches, and in order. A query that fails gives its error in its place."""
+        """Many at a time, each under its own deadline. A query that fails gives its error in its place."""
         return self._many(queries, settings, decide_only=False)
 
     def decide_many(self, queries: Iterable[Input], **settings: Any) -> list[Decision | KenrouteError]:
+        """`decide` for many queries, as `ask_many` is."""
         return self._many(queries, settings, decide_only=True)
-
-    def stream(self, query: Input, documents: Documents = None, **settings: Any) -> AnswerStream:
-        parsed = parse_query(query, documents, **settings)
-        return AnswerStream(lambda call: self._one(parsed, call))
-
-    async def aask(self, query: Input, documents: Documents = None, **settings: Any) -> Result:
-        """Cancelling it stops the decoding."""
-        parsed = parse_query(query, documents, **settings)
-        return await awaited(lambda call: self._one(parsed, call))
-
-    async def adecide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
-        parsed = parse_query(query, documents, **settings)
-        return await awaited(lambda call: self._one(parsed, call, decide_only=True))
 
     def load(self) -> None:
         """Load every model and index now, so that no query waits for one."""
         self._operator.pipeline.load()
 
-    def close(self) -> None:
-        self._operator.close()
+    def close(self, patience: float = CLOSING_SECONDS) -> None:
+        """Wait up to `patience` seconds for audits that are under way, then release connections and weights."""
+        self._operator.close(patience)
 
     def __enter__(self) -> Self:
         return self
@@ -88,8 +136,8 @@ class Router:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _one(self, query: Query, call: Call, *, decide_only: bool = False) -> Any:
-        (outcome,) = self._operator.run([query], [call], decide_only=decide_only)
+    async def _serve(self, query: Query, decide_only: bool, call: Call) -> Decision:
+        outcome = await self._operator.serve(query, call, Batch(), decide_only=decide_only)
         if isinstance(outcome, KenrouteError):
             raise outcome
         return outcome
@@ -99,22 +147,39 @@ class Router:
             raise InputError("give a list of queries, not one string; for one query use ask or decide")
         parse_settings(settings)
         outcomes: list[Any] = []
-        remaining = iter(queries)
-        while batch := list(islice(remaining, BATCH)):
-            outcomes += run_batch(self._operator, [checked(q, None, settings) for q in batch], decide_only=decide_only)
+        remaining, cancel = iter(queries), CancelEvent()
+        try:
+            while rows := [checked(query, None, settings) for query in islice(remaining, BATCH)]:
+                outcomes += blocking(self._serve_batch(rows, cancel, decide_only))
+        finally:
+            cancel.set()  # after an interrupt, nobody wants the rest
         return outcomes
+
+    async def _serve_batch(
+        self, rows: Sequence[Query | KenrouteError], cancel: CancelEvent, decide_only: bool
+    ) -> list[Decision | KenrouteError]:
+        batch = Batch()
+
+        async def serve(row: Query | KenrouteError) -> Decision | KenrouteError:
+            if isinstance(row, KenrouteError):
+                return row
+            return await self._operator.serve(row, Call(cancel=cancel, in_batch=True), batch, decide_only=decide_only)
+
+        return await asyncio.gather(*map(serve, rows))
 
 
 def checked(query: object, documents: object, settings: Mapping[str, Any]) -> Query | KenrouteError:
+    if isinstance(query, KenrouteError):  # a row of a file that could not be read
+        return query
     try:
         return parse_query(query, documents, **settings)
     except KenrouteError as error:
         return error
 
 
-def run_batch(
-    operator: Operator, rows: Sequence[Query | KenrouteError], *, decide_only: bool
-) -> list[Decision | KenrouteError]:
-    queries = [row for row in rows if isinstance(row, Query)]
-    outcomes = iter(operator.run(queries, [Call() for _ in queries], decide_only=decide_only))
-    return [next(outcomes) if isinstance(row, Query) else row for row in rows]
+def _last(events: Events) -> Any:
+    return list(events)[-1]
+
+
+async def _alast(events: Events) -> Any:
+    return [event async for event in events][-1]

@@ -10,17 +10,13 @@ import numpy as np
 import pytest
 
 from kenroute import InputError, KenrouteError, Router, register_signal
-from kenroute.calls import Call
 from kenroute.evaluation.questions.rows import read_rows
 from kenroute.evaluation.recording import record
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import load_policy
 from kenroute.policies.operations import Drift
-from kenroute.queries import parse_query
 from kenroute.router.operations import background
 from kenroute.router.operations.drift import DriftWatch
-from kenroute.router.operations.operator import Operator
-from kenroute.router.pipeline import Pipeline
 from kenroute.serving.metrics import Metrics
 from kenroute.signals.profile import LinearHead, Profile
 from kenroute.signals.registry import REGISTRY
@@ -213,7 +209,7 @@ def test_audits_are_bounded_and_every_request_gets_its_line(policy, large, lines
     router = Router(policy({"log": "log.jsonl", "audit": {"share": 1}}))
     router.ask_many(["easy"] * 5)
     assert large.arrived.wait(30)
-    router._operator.close(0)
+    router.close(0)
     assert sorted(line["audit"]["error"]["type"] for line in lines().values()) == ["Cancelled"] * 3 + ["Dropped"] * 2
     assert large.dropped.wait(30) and large.count == 1
 
@@ -278,16 +274,16 @@ def test_drift_behind_advantage_reaches_results_and_metrics(tmp_path, tiny, monk
     claim = Certificate(max_error=0.1, delta=0.1, grader="contains", rows=50, answered=40, wrong=0)
     seal = claim.seal_for(load_policy(path).hash, profile.fingerprint)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"certificate": claim.model_dump() | {"seal": seal}}))
-    metrics = Metrics((pipeline := Pipeline.open(path)).policy)
-    operator = Operator(pipeline, metrics)
+    metrics = Metrics(load_policy(path))
+    router = Router(path, _observer=metrics)
 
     def last(numbers):
-        return operator.run([parse_query(str(number)) for number in numbers], [Call() for _ in numbers])[-1]
+        return router.ask_many([str(number) for number in numbers])[-1]
 
     steady, drifted = last(fitted), last([-3] * 20)
     assert "drifted" not in str(steady.warnings) and steady.certificate
     assert "route_confidence@small has drifted" in drifted.warnings[-1] and drifted.certificate is None
     assert caplog.text.count("has drifted") == 1
-    text = metrics.text(0, operator.drift).decode()
+    text = metrics.text(0, router._drift).decode()
     assert 'kenroute_drifted{route="small",signal="route_confidence"} 1.0' in text
     assert 'kenroute_confidence_count{route="small",signal="route_confidence"} 40.0' in text

@@ -1,11 +1,13 @@
 """Bounded work that follows a request without delaying it."""
 
+import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 from kenroute.calls import Call
+from kenroute.concurrency import spawn
 from kenroute.errors import Cancelled, KenrouteError
 
 T = TypeVar("T")
@@ -22,18 +24,18 @@ class Background(Generic[T]):
     """Every piece of work is reported exactly once: with its value, its error, or that it never finished."""
 
     def __init__(self) -> None:
-        self._turns = threading.Semaphore(RUNNING)
+        self._turns = asyncio.Semaphore(RUNNING)
         self._changed = threading.Condition()
         self._pending: dict[str, tuple[Call, Callable[[T | KenrouteError], None]]] = {}
 
-    def start(self, work: Callable[[Call], T | KenrouteError], report: Callable[[T | KenrouteError], None]) -> None:
+    def start(self, work: Callable[[Call], Awaitable[T]], report: Callable[[T | KenrouteError], None]) -> None:
         call = Call()
         with self._changed:
-            if room := len(self._pending) < PENDING:
+            has_room = len(self._pending) < PENDING
+            if has_room:
                 self._pending[call.id] = call, report
-        if room:
-            # A daemon, since a local model stops serving once the interpreter begins to exit.
-            threading.Thread(target=self._run, args=(work, call), name="kenroute-background", daemon=True).start()
+        if has_room:
+            spawn(self._run(work, call))
         else:
             report(Dropped(f"{PENDING} comparisons were waiting already, so this one was left out"))
 
@@ -45,11 +47,12 @@ class Background(Generic[T]):
                 call.cancel.set()
                 self._end(call, Cancelled("the router was closed before the comparison had finished"))
 
-    def _run(self, work: Callable[[Call], T | KenrouteError], call: Call) -> None:
-        with self._turns:
+    async def _run(self, work: Callable[[Call], Awaitable[T]], call: Call) -> None:
+        outcome: T | KenrouteError
+        async with self._turns:
             try:
                 call.check()
-                outcome = work(call)
+                outcome = await work(call)
             except KenrouteError as error:
                 outcome = error
             except Exception as error:  # nobody is waiting to be told

@@ -1,14 +1,15 @@
 """What stands between callers and the pipeline in production: the log, shadow mode, audits and the drift warning."""
 
+import asyncio
 import logging
-import time
 import weakref
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kenroute.calls import Call
-from kenroute.cascades.plan import Plan
+from kenroute.cascades.batching import Batch
+from kenroute.concurrency import blocking, running_loop, shared_loop
 from kenroute.errors import KenrouteError, PolicyError
 from kenroute.queries import Query
 from kenroute.records import Decision, Result
@@ -20,6 +21,7 @@ from kenroute.router.pipeline import Pipeline
 from kenroute.signals.signal import Key
 
 CLOSING_SECONDS = 30.0  # for comparisons that are still under way
+_SETTLING_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -45,33 +47,49 @@ class Operator:
         self.drift: DriftWatch | None = None
         if pipeline.profile:
             self.drift = DriftWatch(pipeline.profile, options.drift, self._observer.predicted)
-            pipeline.plan = Plan(policy, self.drift)
+            self.pipeline = pipeline = pipeline.under(policy, watch=self.drift)
         self._decisions = DecisionLog(options.log, policy) if options.log else None
-        self._shadow = Shadow(pipeline, options.shadow, self.drift) if options.shadow else None
+        self._shadow = Shadow(pipeline, options.shadow) if options.shadow else None
         self._auditor = Auditor(pipeline, options.audit) if options.audit else None
+        self._serving: dict[asyncio.Task[Any], Call] = {}
         self._background: Background[Comparison] = Background()
         if self._shadow or self._auditor:  # a program that never closes its router still gets every log line
             weakref.finalize(self, self._background.finish, 0)
 
-    def run(
-        self, queries: Sequence[Query], calls: Sequence[Call], *, decide_only: bool = False
-    ) -> list[Decision | KenrouteError]:
-        started = time.monotonic()
-        if self._shadow and not decide_only:
-            outcomes = self._shadow.serve(queries, calls)
-        else:
-            outcomes = self.pipeline.run(queries, calls, decide_only=decide_only)
-            self._count(queries)
-        seconds = time.monotonic() - started
-        return [self._finish(*row, seconds, decide_only) for row in zip(queries, calls, outcomes, strict=True)]
+    async def serve(self, query: Query, call: Call, batch: Batch, *, decide_only: bool) -> Decision | KenrouteError:
+        started = call.clock.now()
+        in_shadow = self._shadow is not None and not decide_only
+        outcome: Decision | KenrouteError
+        task = asyncio.current_task()
+        assert task
+        self._serving[task] = call
+        try:
+            if self._shadow and in_shadow:
+                outcome = await self._shadow.serve(query, call, batch)
+            else:
+                outcome = await self.pipeline.run(query, call, batch, decide_only=decide_only)
+        except KenrouteError as error:
+            outcome = error
+        finally:
+            del self._serving[task]
+        if not in_shadow:
+            self._count(query)
+        return self._finish(query, call, outcome, call.clock.now() - started, decide_only)
 
     def close(self, patience: float = CLOSING_SECONDS) -> None:
+        if running_loop() is not shared_loop():
+            blocking(self._let_cancelled_end())
         self._background.finish(patience)
         self.pipeline.close()
 
-    def _count(self, queries: Sequence[Query]) -> None:
-        if self.drift:  # queries that bring documents take other routes, and are not watched
-            self.drift.count(sum(not query.documents for query in queries))
+    async def _let_cancelled_end(self) -> None:
+        """A request that was cancelled still settles its bill and writes its line."""
+        if ending := [task for task, call in self._serving.items() if call.cancel.is_set()]:
+            await asyncio.wait(ending, timeout=_SETTLING_SECONDS)
+
+    def _count(self, query: Query) -> None:
+        if self.drift and not query.documents:  # queries that bring documents take other routes, and are not watched
+            self.drift.count(1)
 
     def _finish(
         self, query: Query, call: Call, outcome: Decision | KenrouteError, seconds: float, decide_only: bool
@@ -94,11 +112,12 @@ class Operator:
             outcome = replace(outcome, warnings=(*outcome.warnings, trouble))
         return outcome
 
-    def _in_shadow(self, query: Query, served: Result, call: Call) -> Comparison | KenrouteError:
+    async def _in_shadow(self, query: Query, served: Result, call: Call) -> Comparison:
         assert self._shadow
-        comparison = self._shadow.compare(query, served, call)
-        self._count([query])
-        return comparison
+        try:
+            return await self._shadow.compare(query, served, call)
+        finally:
+            self._count(query)
 
     def _compared(
         self, mode: str, query: Query, entry: Entry, request_id: str, comparison: Comparison | KenrouteError

@@ -1,0 +1,142 @@
+"""One request to one route's model, from the prompt to the priced draft."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kenroute.cascades.budget import Account
+from kenroute.cascades.costs import price, priced, unpriced
+from kenroute.cascades.needs import Draft, Spent, Work
+from kenroute.errors import KenrouteError
+from kenroute.measures.answers import prompt_for
+from kenroute.measures.case import Answered, Case, Measured, Spend
+from kenroute.measures.local.capture import capture_for
+from kenroute.measures.workbench import Workbench
+from kenroute.models.backend import Prompt
+from kenroute.policies.prompts import answer_messages
+from kenroute.policies.schema import Route
+from kenroute.records import Passage, Usage
+from kenroute.signals.evidence import Retrieved
+from kenroute.signals.registry import raw_signal
+from kenroute.signals.signal import Key
+
+
+class Meter:
+    """Books what one model reports while it answers."""
+
+    def __init__(self, bench: Workbench, model: str, account: Account) -> None:
+        self._bench, self._model, self._account = bench, model, account
+        self.reserved: list[float] = []
+        self.settled: list[Spend] = []  # one for each attempt that was billed
+
+    async def reserve(self, worst: Usage) -> None:
+        amount = self._price(worst)
+        self._account.reserve(amount)
+        self.reserved.append(amount)
+
+    def settle(self, used: Usage) -> None:
+        if used != Usage():
+            self.settled.append(Spend(self._model, used))
+        self._account.settle_all(self.reserved, self._price(used))
+
+    def _price(self, usage: Usage) -> float:
+        return price(self._bench.policy, Spend(self._model, usage), self._bench.count_parameters)
+
+
+class Outlet:
+    """Passes a draft's text to the caller. It does not refer to the case, which would keep the case's cache alive."""
+
+    def __init__(self, case: Case) -> None:
+        self._on_text = case.call.on_text
+        self.released = False
+
+    def write(self, text: str) -> None:
+        assert self._on_text
+        self.released = True
+        self._on_text(text)
+
+
+class Drafting:
+    """`found` holds the route's passages, and `captured` names the signals to capture while the model answers."""
+
+    def __init__(
+        self, bench: Workbench, route: Route, case: Case, found: Measured, account: Account, captured: Sequence[Key]
+    ) -> None:
+        self._bench, self._route, self._case = bench, route, case
+        self._found, self._account, self._captured = found, account, captured
+        self._meter, self._outlet = Meter(bench, route.model, account), Outlet(case)
+        self._unit = f"answer:{route.name}"
+        self._search: Spent = {unit: (spend,) for unit, spend in found.work.items()}
+
+    async def draft(self) -> Draft:
+        self._account.pay(self._priced(self._search))
+        if isinstance(self._found.evidence, KenrouteError):
+            return self.failed(self._found.evidence)
+        assert isinstance(self._found.evidence, Retrieved)
+        passages = self._found.evidence.passages
+        try:
+            prompt = self._prompt(passages)
+            answer = await self._bench.backend(self._route.model).answer(prompt)
+            return self._finished(Answered(prompt, passages, answer))
+        except KenrouteError as error:
+            return self.failed(error)
+        finally:
+            self._account.settle_all(self._meter.reserved, 0.0)
+
+    def failed(self, error: KenrouteError) -> Draft:
+        spent = self._billed()
+        return Draft(work=self._priced(spent), spent=spent, error=error, released=self._outlet.released)
+
+    def _prompt(self, passages: Sequence[Passage]) -> Prompt:
+        may_stream = self._case.call.on_text and not self._route.verify
+        return replace(
+            prompt_for(self._bench, self._route, self._case, passages),
+            capture=capture_for(self._bench.policy, {raw_signal(key.name).needs for key in self._captured}),
+            on_text=self._outlet.write if may_stream else None,
+            reserve=self._meter.reserve,
+            settle=self._meter.settle,
+        )
+
+    def _finished(self, answered: Answered) -> Draft:
+        answer, spent = answered.generation, self._billed()
+        if self._unit not in spent:
+            unsettled = self._unsettled(answered)
+            self._account.pay(self._priced(unsettled), self._meter.reserved)
+            spent = {**spent, **unsettled}
+        self._case.answered[self._route.name] = answered
+        warnings = [*self._found.warnings, *answer.warnings, *unpriced(self._bench.policy, self._route.model)]
+        if answer.finish_reason == "length":
+            warnings.append(f"the answer was cut off after {answer.usage.output_tokens} tokens; raise max_tokens")
+        if not answer.text.strip() and not answer.tool_calls:
+            warnings.append("the answer is empty")
+        return Draft(
+            text=answer.text,
+            finish_reason=answer.finish_reason,
+            tool_calls=answer.tool_calls,
+            sources=answered.passages,
+            model=self._bench.backend(self._route.model).name,
+            usage=answer.usage,
+            tokens=answer.tokens,
+            work=self._priced(spent),
+            spent=spent,
+            warnings=tuple(warnings),
+            released=self._outlet.released,
+        )
+
+    def _billed(self) -> Spent:
+        if not self._meter.settled:
+            return self._search
+        return {**self._search, self._unit: tuple(self._meter.settled)}
+
+    def _unsettled(self, answered: Answered) -> Spent:
+        """The work of a back end that sends no bill. A prompt that the gate has read too is a unit of its own."""
+        policy, model, query = self._bench.policy, self._route.model, self._case.query
+        answer = answered.generation
+        read, written = answer.usage.input_tokens - answer.cached_tokens, answer.usage.output_tokens
+        if policy.gate.layout == "shared" and model == policy.gate_model:
+            asked = replace(query, messages=query.messages[: query.turn + 1])
+            if answered.prompt.messages == answer_messages(policy.generation, asked):
+                return {"prompt": (Spend(model, Usage(read, 0)),), self._unit: (Spend(model, Usage(0, written)),)}
+        return {self._unit: (Spend(model, Usage(read, written)),)}
+
+    def _priced(self, spent: Spent) -> Work:
+        return priced(self._bench.policy, spent, self._bench.count_parameters)
