@@ -12,7 +12,7 @@ import typer
 from kenroute.cli.console import note, progress
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import Query, parse_query
-from kenroute.records import Decision, Result
+from kenroute.records import Decision, Passage, Result
 
 if TYPE_CHECKING:
     from kenroute.router.router import Router
@@ -100,8 +100,17 @@ def _headline(outcome: Decision) -> Sequence[str]:
     if not isinstance(outcome, Result):
         signals = [f"  {name} {value:.4g}" for name, value in outcome.signals.items()]
         return [outcome.action + (f" (route {outcome.route})" if outcome.route else ""), *signals]
-    places = (p.source + f", page {p.page}" * bool(p.page) + f": {p.title}" * bool(p.title) for p in outcome.sources)
+    places = map(_place, outcome.sources)
     return [outcome.answer, *(f"  source: {place}" for place in dict.fromkeys(places))]
+
+
+def _place(passage: Passage) -> str:
+    place = passage.source
+    if passage.page:
+        place += f", page {passage.page}"
+    if passage.title:
+        place += f": {passage.title}"
+    return place
 
 
 def _account(outcome: Decision) -> Sequence[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from kenroute.policies.schema import GenerationSpec
 from kenroute.queries import Message, Query, Settings
 from kenroute.records import Passage
-from kenroute.signals.prompting import Example, ProbePrompt
+from kenroute.signals.templates import Example, ProbePrompt
 
 # Stands for the question where a prompt's fixed opening, or the question's place in it, is to be found.
 BLANK = "\ue000"
@@ -37,7 +37,8 @@ def answer_messages(spec: GenerationSpec, query: Query, passages: Sequence[Passa
 
 def fixed_messages(spec: GenerationSpec, grounded: bool) -> tuple[Message, ...]:
     """The prompt of a blank question. What it shares with a real prompt is the same for every query."""
-    return answer_messages(spec, Query((Message("user", BLANK),)), [Passage(BLANK)] * grounded)
+    passages = [Passage(BLANK)] if grounded else []
+    return answer_messages(spec, Query((Message("user", BLANK),)), passages)
 
 
 def probe_messages(

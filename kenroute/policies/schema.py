@@ -4,7 +4,7 @@ import operator
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from kenroute.capabilities import Capability
 from kenroute.models.registry import SPECS
@@ -14,9 +14,9 @@ from kenroute.policies.certificate import Certificate
 from kenroute.policies.conditions import Condition
 from kenroute.policies.operations import Operations
 from kenroute.records import Action
-from kenroute.signals.prompting import Example, QueryTemplate
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Calibrated, Key
+from kenroute.signals.templates import Example, QueryTemplate, holding
 from kenroute.storage import digest
 
 FORMAT_VERSION = 1
@@ -26,12 +26,6 @@ _FILES = {"gate": "profile", "limits": "ledger", "operations": "log"}
 def _kind(spec: Any) -> str:
     keys = spec if isinstance(spec, dict) else getattr(spec, "__dict__", {})
     return next((f"<{kind.key}>" for kind in SPECS if kind.key in keys), "<>")
-
-
-def _has_passages(template: str) -> str:
-    if template.count("{passages}") != 1:
-        raise ValueError("must contain {passages} exactly once")
-    return template
 
 
 Name = Annotated[str, Field(pattern=r"^[^@\s]([^@\n]{0,78}[^@\s])?$")]
@@ -61,7 +55,7 @@ class AnswerExample(Example):
 class GenerationSpec(Options):
     system: str | None = None
     examples: tuple[AnswerExample, ...] = ()
-    with_passages: Annotated[QueryTemplate, AfterValidator(_has_passages)] = "{passages}\n\nQuestion: {query}"
+    with_passages: Annotated[QueryTemplate, holding("{passages}")] = "{passages}\n\nQuestion: {query}"
     max_tokens: int = Field(default=256, ge=1, le=1_000_000)
     temperature: float = Field(default=0.0, ge=0, le=100)
     stop: Annotated[

@@ -1,17 +1,31 @@
-"""Prompt templates that show a model an answer."""
+"""The options by which a policy words a prompt."""
 
 from typing import Annotated
 
 from pydantic import AfterValidator
 
-from kenroute.signals.prompting import QueryTemplate
+from kenroute.options import Options
 
 
-def _has_answer(template: str) -> str:
-    if template.count("{answer}") != 1:
-        raise ValueError("must contain {answer} exactly once")
-    return template
+def holding(placeholder: str) -> AfterValidator:
+    def check(template: str) -> str:
+        if template.count(placeholder) != 1:
+            raise ValueError(f"must contain {placeholder} exactly once")
+        return template
+
+    return AfterValidator(check)
 
 
-AnswerTemplate = Annotated[str, AfterValidator(_has_answer)]
-QueryAndAnswerTemplate = Annotated[QueryTemplate, AfterValidator(_has_answer)]
+QueryTemplate = Annotated[str, holding("{query}")]
+AnswerTemplate = Annotated[str, holding("{answer}")]
+QueryAndAnswerTemplate = Annotated[QueryTemplate, holding("{answer}")]
+
+
+class Example(Options):
+    query: str
+    answer: str
+
+
+class ProbePrompt(Options):
+    system: str = ""
+    user: QueryTemplate = "{query}"

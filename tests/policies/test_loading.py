@@ -187,8 +187,9 @@ def test_documents_come_before_memory(load):
 
 @pytest.mark.parametrize("name", presets())
 def test_ready_policies_load_and_pin_their_models(name):
-    local = [spec for spec in load_policy(name).models.values() if "SmolLM2" in getattr(spec, "hf", "")]
-    assert all(len(spec.revision or "") == 40 for spec in local)
+    policy = load_policy(name)
+    unpinned = [key for key, spec in policy.models.items() if not spec.billed and len(spec.revision or "") != 40]
+    assert unpinned == (list(policy.models) if name == "papers-gpu" else [])  # the reader chooses that one's models
 
 
 def test_a_version_1_policy_opens_whole():

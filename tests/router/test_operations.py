@@ -175,6 +175,11 @@ def test_shadow_mode_neither_delays_nor_fails_the_caller(policy, small, lines):
         go.set()
     assert lines()["easy"]["shadow"]["reply"] == "draft"
 
+    small.steps = [Fail(500)]
+    with Router(policy({**TEXT, "shadow": "large"})) as router:
+        assert router.ask("hard").answer == "It was Bram Stoker."
+    assert lines()["hard"]["shadow"]["steps"][0]["outcome"] == "failed"
+
 
 def test_an_audit_reports_disagreement_off_the_critical_path(policy, large, lines):
     go = threading.Event()

@@ -8,8 +8,8 @@ from pydantic import Field
 from kenroute.errors import SignalError
 from kenroute.options import Options
 from kenroute.signals.evidence import Assessment
-from kenroute.signals.prompting import Example, ProbePrompt, QueryTemplate
 from kenroute.signals.signal import PROBABILITY, Signal
+from kenroute.signals.templates import Example, ProbePrompt, QueryTemplate
 
 
 class AssessmentPrompt(ProbePrompt):

@@ -5,8 +5,8 @@ import numpy as np
 from kenroute.options import Options
 from kenroute.signals.evidence import QuickAnswer
 from kenroute.signals.methods.overlap import FUNCTION_WORDS, words
-from kenroute.signals.prompting import Example, ProbePrompt
 from kenroute.signals.signal import AT_LEAST_ZERO, Signal
+from kenroute.signals.templates import Example, ProbePrompt
 
 
 class QuickPrompt(ProbePrompt):
