@@ -30,10 +30,10 @@ def fusion_study(table: Table) -> str:
 
 
 def _additions(table: Table) -> Iterator[list[str]]:
-    dear = [key for key in table.signals if measured(key.name).needs.source == "extra"]
-    cheap = replace(table, signals={key: found for key, found in table.signals.items() if key not in dear})
+    expensive = [key for key in table.signals if measured(key.name).needs.source == "extra"]
+    cheap = replace(table, signals={key: found for key, found in table.signals.items() if key not in expensive})
     profile = fit_profile(cheap).profile
-    for key in (key for key in dear if not measured(key.name).vector):
+    for key in (key for key in expensive if not measured(key.name).vector):
         head = Key("answer_confidence", key.scope) if key.scope else Key("confidence")
         if head not in profile.heads:
             continue
@@ -44,7 +44,9 @@ def _additions(table: Table) -> Iterator[list[str]]:
         gains = without.losses - fused.losses
         saved = mean(gains, some.groups, "+.3f")
         work = some.signals[key].work
-        price = PRICE * sum(work[unit].mean() for unit in work if unit not in some.routes[route].work) / table.dearest
+        price = (
+            PRICE * sum(work[unit].mean() for unit in work if unit not in some.routes[route].work) / table.cost_scale
+        )
         change = difference(roc_auc_score, correct, fused.left_out, without.left_out, some.groups)
         earns = "yes" if gains.mean() > price else "no"
         yield [f"`{key.name}`", f"`{head}`", f"{len(some):,}", change, saved, f"{price:.3f}", earns]

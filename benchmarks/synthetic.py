@@ -104,5 +104,5 @@ def write_run(
                 draft = Draft("right" if right[route][n] else "wrong", work=costs(work[route], n))
                 findings.append(Finding(str(n), {}, route, draft, seconds=costs(work[route], n, 10)))
         run.add(findings)
-    run.add_grades({run.basis(row, route): bool(right[route][int(row.query)]) for row in rows for route in right})
+    run.add_grades({run.grade_key(row, route): bool(right[route][int(row.query)]) for row in rows for route in right})
     return folder

@@ -37,7 +37,7 @@ def _table(summary: dict[str, Any], out: Path) -> str:
         area = signal["auroc"]
         shown = f"{area['value']:.3f} ({area['low']:.3f}, {area['high']:.3f})" if area else "undefined"
         rest = " ".join("     -" if signal[m] is None else f"{signal[m]:6.3f}" for m in ("prr", "ece", "brier"))
-        verdict = "  no better than chance" * (bool(area) and not signal["beats_chance"])
+        verdict = "  no better than chance" if area and not signal["beats_chance"] else ""
         lines.append(f"  {name:<{width}} {signal['rows']:>6}  {shown:<21} {rest}{verdict}")
     lines.append("")
     if centre := summary["centre"]:

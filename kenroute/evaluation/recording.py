@@ -11,8 +11,9 @@ from typing import Any
 from kenroute.cascades.costs import unpriced
 from kenroute.errors import InputError, KenrouteError, suggest
 from kenroute.evaluation.questions.rows import Row, read_rows
+from kenroute.evaluation.runs.entries import is_priceable
 from kenroute.evaluation.runs.filling import BATCH, Recorder
-from kenroute.evaluation.runs.grades import Marker
+from kenroute.evaluation.runs.grades import Grader
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
 from kenroute.grading.words import GRADERS, ungradable
 from kenroute.measures.case import Case
@@ -22,9 +23,12 @@ from kenroute.policies.schema import Policy, Route
 from kenroute.queries import parse_query
 from kenroute.records import Usage
 from kenroute.router.pipeline import Pipeline
-from kenroute.signals.registry import REGISTRY, raw_signal
+from kenroute.signals.evidence import AnswerGeometry
+from kenroute.signals.profile import Profile
+from kenroute.signals.registry import REGISTRY, STUDIED, raw_signal
 from kenroute.signals.signal import Key, Signal
 from kenroute.storage import digest, sole_writer
+from kenroute.textfiles import counted
 
 PathLike = str | os.PathLike[str]
 Note = Callable[[str], None]
@@ -80,9 +84,9 @@ def record(
             # A search that had no documents may have some now.
             retried = [key for key in keys if key.name in signals or raw_signal(key.name).needs.source == "retrieval"]
             recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried)
-            marker = Marker(run, pipeline.bench, recorder.supplier.price)
+            grades = Grader(run, pipeline.bench, recorder.supplier.price)
             file, still = str(Path(data).resolve()), {row.key for row in every}
-            rows = [_priced(row, plan, recorder) for row in rows]
+            rows = [_with_costs(row, plan, recorder) for row in rows]
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
             for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.policy, route.model)):
                 on_note(warning)
@@ -94,29 +98,44 @@ def record(
             else:
                 for start in range(0, len(rows), BATCH):
                     recorder.record(rows[start : start + BATCH])
-                    marker.mark(rows[start : start + BATCH])
+                    grades.grade(rows[start : start + BATCH])
                     on_progress(min(start + BATCH, len(rows)), len(rows))
-            marker.mark(run.rows)  # another grader applies to the earlier files' rows too
-    _raise_failures([*recorder.failures, *(("the judge", error) for error in marker.failures.values())])
-    return _summary(run, recorder.spent + marker.spent)
+            grades.grade(run.rows)  # another grader applies to the earlier files' rows too
+    _raise_failures([*recorder.failures, *(("the judge", error) for error in grades.failures.values())])
+    return _summary(run, recorder.spent + grades.spent)
 
 
 def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str]) -> list[Key]:
-    """Every signal that needs no further model call, those that the policy names, and those asked for."""
+    """The everyday signals that come at little cost, those that the policy reads, and those asked for."""
     signals = {name: signal for name, signal in REGISTRY.items() if isinstance(signal, Signal)}
     for name in asked:
         _known(name, "signal to record", [*signals, "all"])
-    keys = []
+    wanted = set(signals) if "all" in asked else set(asked)
+    for name, signal in signals.items():
+        if signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry:
+            wanted.add(name)
+    # GLU holds every layer's state for every token, so it is kept only where the policy verifies by it or may.
+    if any({"glu", "answer_confidence"} & set(route.verify.names()) for route in routes):
+        wanted.add("glu")
+    keys, read = [], _read_by(policy)
     for route in routes:
-        named = route.when.names() + route.verify.names()
         for name, signal in signals.items():
-            wanted = signal.needs.source != "extra" or name in named or name in asked or "all" in asked
-            if wanted and not why_unsuited(policy, route, signal):
+            if not why_unsuited(policy, route, signal) and (name in wanted or policy.key(name, route) in read):
                 keys.append(policy.key(name, route))
     for name in asked:
         if name != "all" and all(key.name != name for key in keys):
             raise InputError(f"{name} suits none of these routes (it may need a local model or passages); leave it out")
     return list(dict.fromkeys(keys))
+
+
+def _read_by(policy: Policy) -> set[Key]:
+    """What the policy's conditions name, and what its profile, if it has one yet, computes them from."""
+    keys = {policy.key(name, route) for route in policy.routes for name in route.when.names() + route.verify.names()}
+    keys |= {Key("kl_map", key.scope) for key in keys if key.name == "kl_signature"}
+    if policy.gate.profile and policy.gate.profile.is_file():
+        heads = Profile.load(policy.gate.profile).heads
+        keys |= {one for key in keys if key in heads for one in heads[key].inputs}
+    return keys
 
 
 def _known(name: str, what: str, valid: Iterable[str]) -> str:
@@ -143,7 +162,9 @@ def _grading(
             raise InputError("name the judge, one of the policy's models, with --judge")
     grader = "judge" if judge else _known(grader or old.grader, "grader", GRADERS)
     model = identify(_known(judge, "model to judge", policy.models)).name if judge else None
-    route = old.reference if reference is None else policy.routes[-1].name if reference is True else reference or None
+    if reference is True:
+        reference = policy.routes[-1].name
+    route = old.reference if reference is None else reference or None
     return Grading(grader, judge, model, route and _known(route, "reference route", [r.name for r in policy.routes]))
 
 
@@ -170,8 +191,10 @@ def _run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note
         raise InputError(f"none of the {len(given):,} rows can be used. {skipped[0]}")
     if skipped:
         note(f"{len(skipped):,} of {len(given):,} rows are left out:")
-        for why in skipped[:10] + ["..."] * (len(skipped) > 10):
+        for why in skipped[:10]:
             note(f"  {why}")
+        if len(skipped) > 10:
+            note("  ...")
     return rows
 
 
@@ -201,7 +224,10 @@ def _adopt(
     for route in policy.routes:
         answered = any(not draft.error for draft in run.drafts[route.name].values())
         now = route_fingerprint(policy, route, identify if answered or route in generated else None)
-        if answered and (changes := differences(run.routes.get(route.name, {}), now)):
+        changes = differences(run.routes.get(route.name, {}), now)
+        if changes.pop("price", None) and any(not (d.error or d.spent) for d in run.drafts[route.name].values()):
+            note(f"route {route.name} has answers that were stored without their tokens; they keep their old cost")
+        if answered and changes:
             raise InputError(
                 f"{run.folder} holds answers of route '{route.name}' made with {' and '.join(changes.values())}. "
                 "Undo the change, give the route a new name, or record into another --out"
@@ -217,19 +243,22 @@ def _adopt(
     run.policy, run.grading = policy, grading
     run.signals |= prints
     run.save_manifest()
+    run.use(policy)
 
 
-def _priced(row: RunRow, policy: Policy, recorder: Recorder) -> RunRow:
-    """With a cost for each logged outcome: its own, its tokens' price, or else the most that it could have been."""
+def _with_costs(row: RunRow, policy: Policy, recorder: Recorder) -> RunRow:
+    """Tokens are priced when they are read. A logged outcome that this cannot be done for gets its cost now."""
     outcomes = {}
     for route, logged in row.outcomes.items():
-        cost, tokens = logged["cost"], (logged["input_tokens"], logged["output_tokens"])
-        if cost is None and None not in tokens:
-            cost = recorder.supplier.price(policy.route(route).model, Usage(*tokens))
-        known = {"correct": logged["correct"], "answer": logged["answer"], "estimated": cost is None}
-        outcomes[route] = known | {
-            "cost": recorder.supplier.estimate(route, Case(row.parsed())) if cost is None else cost
-        }
+        model, cost = policy.route(route).model, logged["cost"]
+        has_tokens = logged["input_tokens"] is not None and logged["output_tokens"] is not None
+        estimated = cost is None and not has_tokens
+        if estimated:
+            cost = recorder.supplier.estimate(route, Case(row.parsed()))
+        elif cost is None and not is_priceable(policy, model):
+            cost = recorder.supplier.price(model, Usage(logged["input_tokens"], logged["output_tokens"]))
+        known = {name: value for name, value in logged.items() if value is not None or name in ("correct", "answer")}
+        outcomes[route] = known | {"cost": cost, "estimated": estimated}
     return replace(row, outcomes=outcomes)
 
 
@@ -253,9 +282,7 @@ def _estimate(recorder: Recorder, rows: Sequence[RunRow]) -> str:
 def _raise_failures(failures: Sequence[tuple[str, KenrouteError]]) -> None:
     if failures:
         counts, first = Counter(what for what, _ in failures), dict(reversed(failures))
-        story = "; ".join(
-            f"{what} failed on {n:,} row{'s' * (n > 1)} ({first[what]})" for what, n in counts.most_common(3)
-        )
+        story = "; ".join(f"{what} failed on {counted(n, 'row')} ({first[what]})" for what, n in counts.most_common(3))
         raise KenrouteError(
             f"{story}. All else is stored, and none of this is graded: record again to retry it",
             retryable=any(error.retryable for _, error in failures),

@@ -168,7 +168,9 @@ def _write_policy(
         seal = certificate.seal_for(policy.hash, profile.fingerprint)
         policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
     asked = ", ".join(f"{name} {value:g}" for name, value in target.given().items())
-    header = f"Written by `kenroute sweep` for: {asked}." + "\nAny edit voids the certificate." * bool(certificate)
+    header = f"Written by `kenroute sweep` for: {asked}."
+    if certificate:
+        header += "\nAny edit voids the certificate."
     save_policy(policy, folder / "policy.yaml", header)
     names = [*table.routes, None]  # -1 is no route
     return {

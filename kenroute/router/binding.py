@@ -69,7 +69,9 @@ class BoundProfile:
         if not (self._reads or self._policy.certificate):
             return self._standing
         new = [trait for trait in query_traits(query) if trait not in self._profile.traits]
-        return self._standing + (f"the profile was fitted without the caller's {', '.join(new)}",) * bool(new)
+        if not new:
+            return self._standing
+        return (*self._standing, f"the profile was fitted without the caller's {', '.join(new)}")
 
     @cached_property
     def _plan(self) -> Plan:

@@ -7,6 +7,7 @@ from kenroute.signals.methods import glu, internal_confidence, likelihood, overl
 from kenroute.signals.signal import Calibrated, Signal
 from kenroute.signals.studied import attention, bte, kl, logtoku, p_true, semantic
 
+_STUDIED = (logtoku, kl, p_true, attention, bte, semantic)
 _METHODS = (
     internal_confidence,
     quick_answer,
@@ -32,6 +33,7 @@ _CALIBRATED = (
 
 REGISTRY: dict[str, Signal | Calibrated] = {s.name: s for method in _METHODS for s in method.SIGNALS}
 REGISTRY |= {s.name: s for s in _CALIBRATED}
+STUDIED = frozenset(s.name for method in _STUDIED for s in method.SIGNALS)  # recorded only on request
 
 
 def raw_signal(name: str) -> Signal:

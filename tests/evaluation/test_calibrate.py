@@ -94,7 +94,7 @@ def test_a_dear_signal_is_recorded_fused_and_paid_for_in_service(tiny, tmp_path,
     run, key, head = Run.open(tmp_path / "r"), Key(name, "direct"), Key("answer_confidence", "direct")
     values = np.array([run.reading(row, key).value for row in run.rows])
     grades = (values < np.median(values)).tolist()  # a random model is never right, so they are made up
-    run.add_grades({run.basis(row, "direct"): grade for row, grade in zip(run.rows, grades, strict=True)})
+    run.add_grades({run.grade_key(row, "direct"): grade for row, grade in zip(run.rows, grades, strict=True)})
     calibrate(run.folder, out=tmp_path / "p")
 
     profile, result = Profile.load(tmp_path / "p"), Router(policy).ask(questions[0])
@@ -172,6 +172,6 @@ def test_a_missing_damaged_or_newer_run_is_refused_by_name(tmp_path):
     (run / "journal.jsonl").write_text("[1\n" + (run / "journal.jsonl").read_text())
     with pytest.raises(InputError, match="line 1 of journal.jsonl"):
         Run.open(run)
-    (run / "run.json").write_text(json.dumps({"format": "kenroute-run", "version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
+    (run / "run.json").write_text(json.dumps({"format": "kenroute-run", "version": 3}))
+    with pytest.raises(InputError, match="format version 3"):
         Run.open(run)

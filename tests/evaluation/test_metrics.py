@@ -4,7 +4,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from kenroute.evaluation.fitting import regression
-from kenroute.evaluation.fitting.regression import Groups, Probe, fit_logistic
+from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logistic
 from kenroute.evaluation.fitting.statistics import Bootstrap, auroc, gap_recovered, interval, prr, quality
 
 
@@ -52,7 +52,7 @@ def test_a_probe_leaves_out_whole_groups(monkeypatch, width):
     rng = np.random.default_rng(2)
     x, y = rng.normal(size=(40, width)), rng.normal(size=40)
     x, y, groups = x - x.mean(0), y - y.mean(), np.r_[np.arange(40), 0, 0, 1]
-    weights, left_out = Probe(x[groups], Groups(groups)).fit(y[groups])
+    weights, left_out = RidgeProbe(x[groups], Groups(groups)).fit(y[groups])
 
     def ridge(rows):
         return Ridge(width, fit_intercept=False).fit(x[rows], y[rows])

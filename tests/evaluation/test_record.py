@@ -5,18 +5,26 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from langchain_core.language_models.fake_chat_models import FakeListChatModel
 
+from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import record
+from kenroute.evaluation.recording import recorded_keys
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
+from kenroute.policies.loading import load_policy
+from kenroute.records import Usage
+from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 from kenroute.storage import sole_writer
 from tests.support.upstream import Fail, Say, Upstream
+
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def rows(count, start=0):
@@ -115,6 +123,58 @@ def test_answers_of_another_model_or_prompt_are_not_mixed(serve, change, named):
     with pytest.raises(InputError, match=f"route 'strong' made with {named}"):
         setup.record(rows(4))
     assert setup.calls == (2, 2)
+
+
+def test_a_new_price_repeats_no_call(serve):
+    setup = serve()
+    counts = {"input_tokens": 1000, "cached_tokens": 900, "output_tokens": 50, "reasoning_tokens": 40}
+    questions = [rows(1)[0] | {"outcomes": {"strong": {"answer": "0", **counts}}}, *rows(1, start=1)]
+    setup.record(questions)
+    assert tabulate(Run.open(setup.out)).routes["strong"].cost == pytest.approx([1050 * 10e-6, 15 * 10e-6])
+    setup.models["large"]["price"] = {"input_per_million": 2, "output_per_million": 2, "cached_per_million": 1}
+    summary = setup.record(rows(1, start=1), "other.jsonl")
+    run = Run.open(setup.out)
+    assert tabulate(run).routes["strong"].cost == pytest.approx([1200e-6, 30e-6])
+    assert summary["routes"]["strong"]["mean_cost"] == pytest.approx(615e-6)
+    assert run.draft(run.rows[0], "strong").usage == Usage(**counts) and setup.calls == (2, 1)
+
+
+def test_a_version_1_run_is_priced_anew_where_it_kept_the_tokens(serve):
+    setup = serve()
+    setup.record(rows(2))
+    entries = [json.loads(line) for line in (setup.out / "journal.jsonl").read_text().splitlines()]
+    drafts = [entry["draft"] for entry in entries if entry.get("route") == "strong"]
+    drafts[1]["work"]["answer:strong"] *= 2  # a second attempt was billed, whose tokens were not kept
+    for draft in (entry["draft"] for entry in entries if "draft" in entry):
+        del draft["spent"], draft["tool_calls"], draft["usage"][2:]
+    (setup.out / "journal.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    manifest = json.loads((setup.out / "run.json").read_text())
+    (setup.out / "run.json").write_text(json.dumps(manifest | {"version": 1}))
+    assert sorted(tabulate(Run.open(setup.out)).routes["strong"].cost) == pytest.approx([150e-6, 300e-6])
+
+    setup.models["large"]["price"] = {"input_per_million": 1, "output_per_million": 1}
+    setup.record(rows(2))
+    assert sorted(tabulate(Run.open(setup.out)).routes["strong"].cost) == pytest.approx([15e-6, 300e-6])
+    assert json.loads((setup.out / "run.json").read_text())["version"] == 2 and setup.calls == (2, 2)
+    assert any("route strong has answers that were stored without their tokens" in note for note in setup.notes)
+
+
+def test_studied_signals_and_every_layers_state_are_recorded_only_on_request(write_policy):
+    def names(policy, *asked):
+        return {key.name for key in recorded_keys(policy, policy.routes, asked)}
+
+    def local(**route):
+        keys = {"models": {"m": {"hf": "made-up/m"}}, "routes": [{"name": "direct", "model": "m", **route}]}
+        return load_policy(write_policy(**keys), needs_profile=False)
+
+    plain = names(local())
+    assert "mean_logprob" in plain and not plain & {"glu", "glu_additive", "logtoku", "kl_map", "answer_state"}
+    assert names(local(), "logtoku") - plain == {"logtoku"}
+    assert names(local(verify={"answer_confidence": {"at_least": 0.5}})) - plain == {"glu"}
+    assert names(local(verify={"kl_signature": {"at_least": 0.5}})) - plain == {"kl_map"}
+    certified = load_policy(FORMATS / "certified-v1/policy.yaml")
+    read = Plan(certified, Profile.load(certified.gate.profile)).keys
+    assert set(read) <= set(recorded_keys(certified, certified.routes, ()))
 
 
 def test_a_failed_call_is_retried_and_never_graded(serve):
@@ -254,7 +314,7 @@ def test_a_local_run_takes_more_signals_without_generating(tiny, tmp_path, write
     data, out = tmp_path / "q.jsonl", tmp_path / "r.run"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows(3)))
     keys = {"models": {"m": {"hf": tiny()}}, "generation": {"max_tokens": 4}, "gate": {"layout": "shared"}}
-    keys["routes"] = [{"name": "direct", "model": "m"}]
+    keys["routes"] = [{"name": "direct", "model": "m", "verify": {"glu": {"at_least": -1}}}]
     record(data, out=out, policy=write_policy(**keys))
     before = tabulate(Run.open(out))
     assert before.signals[Key("p_yes_map")].present.all() and Key("proxy_glu", "direct") not in before.signals

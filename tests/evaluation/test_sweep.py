@@ -13,7 +13,7 @@ from kenroute.evaluation import calibrate, record, sweep
 from kenroute.evaluation.reports import report
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Finding, Grading, Run
-from kenroute.evaluation.search.candidates import arrange, arrangements
+from kenroute.evaluation.search.candidates import arrange, candidates
 from kenroute.evaluation.search.picking import Picker
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
@@ -54,7 +54,7 @@ def test_the_search_agrees_with_the_serving_loop(tmp_path):
     run.add([Finding(str(n), dict([item])) for n, item in enumerate([*broken.items()] * 2)])
     run.add([Finding(str(n), {}, route, Draft(error=TooLong("no"))) for n, route in enumerate(run.routes, 10)])
     run.add([Finding("20", {}, "direct", Draft(" ", work={"answer:direct": 1.0}))])
-    run.add_grades({run.basis(run.rows[20], "direct"): False})
+    run.add_grades({run.grade_key(run.rows[20], "direct"): False})
     table = tabulate(run)
     picker = Picker(table, None, keep_routes=False)
     predictions = picker.predictions(table)
@@ -62,7 +62,7 @@ def test_the_search_agrees_with_the_serving_loop(tmp_path):
     mixed = Route.model_validate(
         {"name": "direct", "model": "small", "when": {"any": either, "query_tokens": {"below": 30}}}
     )
-    found = arrangements(table, picker.profile, predictions, keep_routes=False)
+    found = candidates(table, picker.profile, predictions, keep_routes=False)
     found.append(arrange(table, picker.profile, predictions, [mixed, table.policy.route("strong")]))
     search, rng = Search(table, predictions, found), np.random.default_rng(0)
     ends = np.cumsum([len(one) for one in found])
@@ -77,31 +77,36 @@ def test_the_search_agrees_with_the_serving_loop(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bounds",
+    ("bounds", "least", "most"),
     [
-        {"min_accuracy": 0.5},
-        {"max_cost": 0.04},
-        {"escalate_share": 0.1},
-        {"max_abstain": 0.3},
-        {"min_accuracy": 0.45, "escalate_share": 0.2, "max_abstain": 0, "max_cost": 0.06},
+        ({"min_accuracy": 0.5}, {"accuracy": 0.45}, {"cost": 0.065}),
+        ({"max_cost": 0.04}, {"accuracy": 0.35}, {"cost": 0.044}),
+        ({"escalate_share": 0.1}, {"accuracy": 0.35}, {"escalated": 0.15}),
+        ({"max_abstain": 0.3}, {"precision": 0.63}, {"abstained": 0.375}),
+        (
+            {"min_accuracy": 0.45, "escalate_share": 0.2, "max_abstain": 0, "max_cost": 0.06},
+            {"accuracy": 0.4},
+            {"cost": 0.066, "escalated": 0.25, "abstained": 0},
+        ),
     ],
 )
-def test_targets_are_met_on_new_rows(runs, picker, bounds):
+def test_targets_are_met_on_new_rows(runs, picker, bounds, least, most):
     served, _ = replay(Target(**bounds).meeting(picker.search), picker.profile, tabulate(Run.open(runs[1])))
-    assert served.correct.mean() > bounds.get("min_accuracy", 0.35) - 0.05
-    assert served.cost.mean() < bounds.get("max_cost", 1) * 1.1
-    assert served.escalated.mean() < bounds.get("escalate_share", 1) + 0.05
-    assert (served.route < 0).mean() <= bounds.get("max_abstain", 1) * 1.25
-    if "min_accuracy" in bounds:
-        assert served.cost.mean() < 0.7 * picker.table.routes["strong"].mean_cost
-    if list(bounds) == ["max_abstain"]:
-        assert served.correct[served.route >= 0].mean() > 0.63
+    figures = {
+        "accuracy": served.correct.mean(),
+        "precision": served.correct[served.route >= 0].mean(),
+        "cost": served.cost.mean(),
+        "escalated": served.escalated.mean(),
+        "abstained": (served.route < 0).mean(),
+    }
+    assert all(figures[name] > bound for name, bound in least.items()), figures
+    assert all(figures[name] <= bound for name, bound in most.items()), figures
 
 
 def test_screening_keeps_a_contender_for_every_target(picker, monkeypatch):
     monkeypatch.setattr("kenroute.evaluation.search.search._SCREENING_ROWS", 300)
     table, predictions = picker.table, picker.fit.left_out
-    found = screened(table, predictions, arrangements(table, picker.profile, predictions, keep_routes=False))
+    found = screened(table, predictions, candidates(table, picker.profile, predictions, keep_routes=False))
     few = Search(table, predictions, found)
     assert len(few) < len(picker.search) / 4
     for target in (Target(max_cost=0.03), Target(escalate_share=0), Target(max_cost=0.07, max_abstain=0)):
@@ -136,7 +141,7 @@ def test_the_report_and_the_policy(runs, tmp_path):
     assert page.count('src="data:image/png') == len(list(out.glob("*.png"))) == 5
     assert "&lt;script&gt;" in page and "<script" not in page and "http://" not in page and "https://" not in page
     with (out / "mistakes.csv").open(newline="") as file:
-        assert all(row["question"].startswith("'=SUM(A1)") for row in [next(csv.DictReader(file))])
+        assert [row["question"][:9] for row in csv.DictReader(file)] == ["'=SUM(A1)"] * 20
 
     moved = shutil.move(out, tmp_path / "moved")
     policy = load_policy(moved / "policy.yaml")
@@ -211,7 +216,7 @@ def test_agreement_is_never_called_accuracy_nor_the_reference_certified(tmp_path
     agrees = [run.grade(row, "direct") for row in run.rows]
     run.grading = Grading(reference="strong")
     run.save_manifest()
-    run.add_grades({run.basis(row, "direct"): grade for row, grade in zip(run.rows, agrees, strict=True)})
+    run.add_grades({run.grade_key(row, "direct"): grade for row, grade in zip(run.rows, agrees, strict=True)})
     printed = kenroute("calibrate", run.folder, "--out", tmp_path / "p").out
     assert "strong" not in {key.scope for key in Profile.load(tmp_path / "p").heads}
     done = kenroute("sweep", run.folder, "--out", tmp_path / "out", "--max-error", 0.3)
@@ -240,8 +245,8 @@ def test_the_written_policy_serves_what_the_sweep_predicted(tiny, tmp_path, writ
     data.write_text("\n".join(json.dumps({"question": question, "answer": "unknown"}) for question in questions))
     record(data, out=run, policy=policy)
     made = Run.open(run)  # a random model is never right, so its grades are made up
-    made.add_grades({made.basis(row, "direct"): n % 7 < 3 for n, row in enumerate(made.rows)})
-    made.add_grades({made.basis(row, "strong"): n % 7 < 5 for n, row in enumerate(made.rows)})
+    made.add_grades({made.grade_key(row, "direct"): n % 7 < 3 for n, row in enumerate(made.rows)})
+    made.add_grades({made.grade_key(row, "strong"): n % 7 < 5 for n, row in enumerate(made.rows)})
     rows = sweep(run, out=tmp_path / "out", escalate_share=0.6, max_abstain=0.3, keep_routes=True)["policy"]["rows"]
     results = Router.from_yaml(tmp_path / "out/policy.yaml").ask_many(questions)
     assert {"direct", "strong"} <= {row["route"] for row in rows}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kenroute.evaluation.fitting.boosting import fit_trees
-from kenroute.evaluation.fitting.regression import Groups, Probe, fit_logistic
+from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logistic
 from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.methods.internal_confidence import centre_weights
 from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, sigmoid, squash
@@ -50,7 +50,7 @@ class Fitter:
         self._table, self._rows = table, rows
         self._groups = Groups(table.groups[rows])
         self._scaled: dict[Key, Scaled] = {}
-        self._probes: dict[Key, Probe] = {}
+        self._ridges: dict[Key, RidgeProbe] = {}
         self._columns: dict[tuple[Key, str], Columns] = {}
         self.centres: dict[str, tuple[int, int]] = {}  # by route: the best (position, layer) of the P(Yes) map
 
@@ -81,7 +81,7 @@ class Fitter:
         signal, y = self._table.signals[key], self._table.routes[route].correct[self._rows]
         width, z = signal.values.shape[1] // signal.shape[0], self.scaled(key).z
         starts = range(0, z.shape[1], width)
-        errors = [((y - y.mean() - Probe(z[:, s : s + width], self._groups).fit(y)[1]) ** 2).sum() for s in starts]
+        errors = [((y - y.mean() - RidgeProbe(z[:, s : s + width], self._groups).fit(y)[1]) ** 2).sum() for s in starts]
         start = starts[int(np.argmin(errors))]
         x, folds = signal.values[self._rows, start : start + width], self._table.folds(_TREE_FOLDS)[self._rows]
         scores = np.full(len(y), np.nan)
@@ -111,9 +111,9 @@ class Fitter:
         if z.shape[1] <= WIDE and key != MAP:
             return Columns(z, np.eye(z.shape[1]))
         if (key, route) not in self._columns:
-            if key not in self._probes:
-                self._probes[key] = Probe(z, self._groups)
-            fits = [self._probes[key].fit(target) for target in self._targets(key, route)]
+            if key not in self._ridges:
+                self._ridges[key] = RidgeProbe(z, self._groups)
+            fits = [self._ridges[key].fit(target) for target in self._targets(key, route)]
             fits += [self._centre(route)] if key == MAP else []
             mixing, values = (np.column_stack(side) for side in zip(*fits, strict=True))
             spread = np.where(values.std(0) > 1e-9, values.std(0), np.inf)

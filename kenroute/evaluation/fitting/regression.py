@@ -36,7 +36,7 @@ class Groups:
         return total
 
 
-class Probe:
+class RidgeProbe:
     """Ridge regression on a wide block, such as a hidden state. One decomposition serves every target."""
 
     def __init__(self, z: np.ndarray, groups: Groups) -> None:

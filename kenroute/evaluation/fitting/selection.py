@@ -18,7 +18,7 @@ from kenroute.signals.signal import Key
 MIN_ROWS = 30  # distinct questions
 MIN_EACH = 5  # right answers, and wrong ones
 COVERAGE = 0.9  # a signal recorded on a smaller share of the rows is not fused
-# The log-loss, in nats a query and summed over the heads, that a signal must save per unit of cost, the dearest
+# The log-loss, in nats a query and summed over the heads, that a signal must save per unit of cost, the most expensive
 # route's mean cost being 1.
 PRICE = 0.5
 Trees = Literal["no", "fit", "left out too"]
@@ -136,7 +136,7 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
             gain = loss(rest) - now
             # Whether the gate as a whole pays is for the sweep to say, which tries policies without it.
             whole_gate = before_answer and _has_gate(block) and not _has_gate(rest)
-            verdicts.append((gain - (0 if whole_gate else PRICE * saved / table.dearest), gain, saved, block))
+            verdicts.append((gain - (0 if whole_gate else PRICE * saved / table.cost_scale), gain, saved, block))
         if not verdicts or (worst := min(verdicts, key=lambda verdict: verdict[0]))[0] > 0:
             return chosen
         chosen = [key for key in chosen if key not in worst[3]]
@@ -175,8 +175,10 @@ def _cost_line(table: Table, route: str, paid: Collection[str]) -> tuple[float, 
     columns, tokens = table.routes[route], table.signals.get(Key("query_tokens"))
     rows = columns.graded & tokens.present if tokens else columns.graded
     if not rows.any():
-        return columns.mean_cost / table.dearest, 0.0
-    cost = sum((c for unit, c in columns.work.items() if unit not in paid), np.zeros(len(table)))[rows] / table.dearest
+        return columns.mean_cost / table.cost_scale, 0.0
+    cost = (
+        sum((c for unit, c in columns.work.items() if unit not in paid), np.zeros(len(table)))[rows] / table.cost_scale
+    )
     x = tokens.values[rows, 0] if tokens else np.zeros(len(cost))
     slope = max(float(((x - x.mean()) * cost).mean() / x.var()), 0.0) if x.var() > 0 else 0.0
     return float(cost.mean() - slope * x.mean()), slope

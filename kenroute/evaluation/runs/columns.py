@@ -54,7 +54,7 @@ class Table:
     groups: np.ndarray  # a hash of each row's opening question; rows that share one never straddle a split
     routes: Mapping[str, RouteColumns]
     signals: Mapping[Key, SignalColumns]
-    large: str  # the route that a user with no router would run: the reference, or the dearest that escalates
+    large: str  # the route that a user with no router would run: the reference, or the most expensive that escalates
     small: str
 
     def __len__(self) -> int:
@@ -95,8 +95,8 @@ class Table:
         return next((route.name for route in self.policy.routes if self.policy.action(route) == "answer"), None)
 
     @cached_property
-    def dearest(self) -> float:
-        """The dearest route's mean cost, or 1 where all are free."""
+    def cost_scale(self) -> float:
+        """The most expensive route's mean cost, or 1 where all are free."""
         return max(route.mean_cost for route in self.routes.values()) or 1.0
 
 

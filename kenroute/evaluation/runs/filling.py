@@ -31,7 +31,7 @@ class Recorder:
         self._retried = set(retried)
         self._before = [key for key in keys if raw_signal(key.name).stage == "when"]
         self._after = {r: [k for k in keys if k.scope == r and raw_signal(k.name).stage == "verify"] for r in routes}
-        self._captured = {route: [key for key in self._after[route] if not _dear(key)] for route in routes}
+        self._captured = {route: [key for key in self._after[route] if not _is_expensive(key)] for route in routes}
         self.supplier = LiveSupplier(bench, self._captured)
         self.failures: list[tuple[str, KenrouteError]] = []  # (what, why); none of it is stored
         self.spent = 0.0
@@ -59,7 +59,9 @@ class Recorder:
             queries = list(answered)
             for start in range(0, len(queries), _CHECKPOINT):
                 some = {query: answered[query] for query in queries[start : start + _CHECKPOINT]}
-                for needs in dict.fromkeys(raw_signal(key.name).needs for key in self._after[route] if _dear(key)):
+                for needs in dict.fromkeys(
+                    raw_signal(key.name).needs for key in self._after[route] if _is_expensive(key)
+                ):
                     self._read([key for key in self._after[route] if raw_signal(key.name).needs is needs], some)
 
     def _missing(self, keys: Sequence[Key], query: str) -> tuple[Key, ...]:
@@ -154,5 +156,5 @@ def in_threads(work: Callable[[T], None], items: Sequence[T], policy: Policy, mo
         pool.shutdown(cancel_futures=True)
 
 
-def _dear(key: Key) -> bool:
+def _is_expensive(key: Key) -> bool:
     return raw_signal(key.name).needs.source == "extra"

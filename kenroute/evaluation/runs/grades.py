@@ -16,33 +16,33 @@ _VERDICT = Settings(max_tokens=512, temperature=0.0)  # room for a judge that re
 _LOCAL_VERDICT = Settings(max_tokens=16, temperature=0.0)
 
 
-class Marker:
+class Grader:
     def __init__(self, run: Run, bench: Any, price: Callable[[str, Usage], float]) -> None:
         self._run, self._bench, self._price = run, bench, price
         self.failures: dict[str, KenrouteError] = {}  # by grade; these are asked again by the next recording
         self.spent = 0.0
 
-    def mark(self, rows: Sequence[RunRow]) -> None:
+    def grade(self, rows: Sequence[RunRow]) -> None:
         run, grading = self._run, self._run.grading
         grades: dict[str, bool] = {}
         cases: dict[str, tuple[str, str, list[str]]] = {}
         for row in rows:
             for route in run.policy.routes:
-                basis, draft, golds = run.basis(row, route.name), run.draft(row, route.name), run.golds(row)
-                if not (basis and draft and golds) or basis in self.failures or run.grade(row, route.name) is not None:
+                key, draft, golds = run.grade_key(row, route.name), run.draft(row, route.name), run.golds(row)
+                if not (key and draft and golds) or key in self.failures or run.grade(row, route.name) is not None:
                     continue
                 if row.outcomes.get(route.name, {}).get("answer", "") is None:  # a logged grade, with no text
                     continue
                 if not grading.reference and ungradable(grading.grader, golds):
                     continue
                 if not draft.text.strip():
-                    grades[basis] = False
+                    grades[key] = False
                 elif grading.judge:
-                    cases[basis] = (row.question, draft.text, golds)
+                    cases[key] = (row.question, draft.text, golds)
                 elif grading.reference:
-                    grades[basis] = agrees(draft.text, golds[0], grading.grader)
+                    grades[key] = agrees(draft.text, golds[0], grading.grader)
                 else:
-                    grades[basis] = GRADERS[grading.grader](draft.text, golds)
+                    grades[key] = GRADERS[grading.grader](draft.text, golds)
         run.add_grades(grades)
         if not (judge := grading.judge):
             return
@@ -56,14 +56,14 @@ class Marker:
     def _judge(self, judge: str, cases: dict[str, tuple[str, str, list[str]]], settings: Settings) -> None:
         prompts = [Prompt(tuple(judge_messages(*case)), settings) for case in cases.values()]
         grades, cost = {}, 0.0
-        for basis, reply in zip(cases, self._bench.backend(judge).generate(prompts), strict=True):
+        for key, reply in zip(cases, self._bench.backend(judge).generate(prompts), strict=True):
             if isinstance(reply, KenrouteError):
-                self.failures[basis] = reply
+                self.failures[key] = reply
                 continue
             cost += self._price(judge, reply.usage)
             if (verdict := parse_verdict(reply.text)) is None:
-                self.failures[basis] = TierError(f"it gave no verdict ({reply.text[:60]!r}); try a stronger judge")
+                self.failures[key] = TierError(f"it gave no verdict ({reply.text[:60]!r}); try a stronger judge")
             else:
-                grades[basis] = verdict
+                grades[key] = verdict
         self.spent += cost
         self._run.add_grades(grades, cost)

@@ -16,7 +16,7 @@ from kenroute.errors import InputError, KenrouteError
 from kenroute.storage import replacing, write_text
 
 FORMAT = "kenroute-run"
-VERSION = 1
+VERSION = 2
 Entry = dict[str, Any]
 
 
@@ -41,9 +41,9 @@ class Journal:
             version = manifest["version"] if manifest["format"] == FORMAT else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self.damaged(f"run.json cannot be read: {error}") from None
-        if version != VERSION:
+        if version not in (1, VERSION):
             raise InputError(
-                f"the run {self.folder} has format version {version}, and this kenroute reads {VERSION}; upgrade it"
+                f"the run {self.folder} has format version {version}, newer than this kenroute reads; upgrade it"
             )
         return manifest
 

@@ -3,27 +3,36 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kenroute.cascades.needs import Draft, Reading
-from kenroute.errors import KenrouteError, SignalError, TooLong, Unsupported
+from kenroute.errors import KenrouteError
+from kenroute.evaluation.runs.entries import (
+    draft_entry,
+    error_entry,
+    logged_draft,
+    parse_draft,
+    parse_error,
+    parse_spent,
+    priced_again,
+    with_tokens,
+    work_entry,
+)
 from kenroute.evaluation.runs.journal import Entry, Journal
 from kenroute.policies.fingerprints import Fingerprint
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.queries import Query, parse_query
-from kenroute.records import Passage, Usage
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from kenroute.storage import digest
 
 _INLINE = 32  # a vector up to this size stands in the journal itself
-_ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalError}
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class RunRow:
     documents: list[dict[str, Any]] | None = None
     answers: list[str] = field(default_factory=list)
     set: str = ""
-    outcomes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by route: correct, answer, cost, estimated
+    outcomes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by route: a LoggedOutcome's fields
 
     def parsed(self) -> Query:
         return parse_query(self.messages, self.documents)
@@ -90,6 +99,8 @@ class Run:
         self.seconds: dict[str, dict[str, float]] = defaultdict(dict)  # by query and unit of work
         self.grades: dict[str, bool] = {}  # by a digest of all that the grade rests on
         self._rows: dict[str, RunRow] = {}
+        self._repriced: Collection[str] = ()
+        self._migrated: list[Finding] = []  # of a version 1 run, until it is next written
         self._lock = threading.Lock()
 
     @classmethod
@@ -105,13 +116,27 @@ class Run:
         except (KeyError, TypeError, AttributeError) as error:
             raise run.journal.damaged(f"an entry lacks or misuses {error}") from None
         run.policy = parse_policy(plain, run.folder, str(run.folder / "run.json"), needs_profile=False)
+        if manifest["version"] == 1:
+            run._migrate()
+        run.use(run.policy)
         return run
+
+    def use(self, policy: Policy, repriced: Collection[str] = ()) -> None:
+        """Price all work by this policy. For the models in `repriced`, that overrules the costs that a log gave."""
+        self.policy, self._repriced = policy, repriced
+        tables: list[dict[str, Any]] = [*self.drafts.values(), *self.readings.values()]
+        for table in tables:
+            for query, done in table.items():
+                if done.spent and (work := priced_again(policy, done.work, done.spent)) != done.work:
+                    table[query] = replace(done, work=work)
 
     @property
     def rows(self) -> list[RunRow]:
         return [self._rows[key] for key in dict.fromkeys(key for keys in self.files.values() for key in keys)]
 
     def save_manifest(self) -> None:
+        self.add(self._migrated)  # first, since the old manifest's prices are what explains them
+        self._migrated = []
         signals = {str(key): parts for key, parts in self.signals.items()}
         self.journal.write_manifest(
             {
@@ -126,25 +151,34 @@ class Run:
         """Make these the rows of a data file, after those of its earlier rows whose keys are in `kept`."""
         entries: list[Entry] = [{"kind": "row", **asdict(row)} for row in rows if self._rows.get(row.key) != row]
         keys = list(dict.fromkeys([*kept, *(row.key for row in rows)]))
-        self._write(entries + [{"kind": "file", "file": file, "rows": keys}] * (keys != self.files.get(file)))
+        if keys != self.files.get(file):
+            entries.append({"kind": "file", "file": file, "rows": keys})
+        self._write(entries)
 
     def add(self, findings: Sequence[Finding]) -> None:
-        large = [r.value for f in findings for r in f.readings.values() if np.size(r.value) > _INLINE]  # type: ignore[arg-type]
-        names = iter(self.journal.write_arrays(large) if large else ())  # type: ignore[arg-type]
+        values = (reading.value for finding in findings for reading in finding.readings.values())
+        large = [value for value in values if isinstance(value, np.ndarray) and value.size > _INLINE]
+        names = iter(self.journal.write_arrays(large) if large else ())
         entries = []
         for finding in findings:
             signals = {}
             for key, reading in finding.readings.items():
-                value: Any = reading.value
-                if isinstance(value, KenrouteError):
-                    stored = _stored_error(value)
-                elif np.size(value) > _INLINE:
+                if isinstance(reading.value, KenrouteError):
+                    stored = error_entry(reading.value)
+                elif np.size(reading.value) > _INLINE:
                     stored = {"array": next(names)}
                 else:
-                    stored = {"value": np.asarray(value, float).tolist()}
-                signals[str(key)] = stored | ({"work": dict(reading.work)} if reading.work else {})
-            entry = {"kind": "finding", "query": finding.query, "signals": signals, "seconds": dict(finding.seconds)}
-            entries.append(entry | ({"route": finding.route, "draft": _stored(finding.draft)} if finding.draft else {}))
+                    stored = {"value": np.asarray(reading.value, float).tolist()}
+                signals[str(key)] = stored | work_entry(reading)
+            entry: Entry = {
+                "kind": "finding",
+                "query": finding.query,
+                "signals": signals,
+                "seconds": dict(finding.seconds),
+            }
+            if finding.draft:
+                entry |= {"route": finding.route, "draft": draft_entry(finding.draft)}
+            entries.append(entry)
         self._write(entries)
 
     def add_grades(self, grades: Mapping[str, bool], cost: float = 0.0) -> None:
@@ -156,8 +190,7 @@ class Run:
     def draft(self, row: RunRow, route: str) -> Draft | None:
         """The route's answer, logged or generated. None if it is not recorded yet."""
         if logged := row.outcomes.get(route):
-            text = "(logged)" if logged["answer"] is None else logged["answer"]
-            return Draft(text, work={f"logged:{route}": logged["cost"]})
+            return logged_draft(self.policy, route, logged, repriced=self.policy.route(route).model in self._repriced)
         return self.drafts[route].get(row.query)
 
     def reading(self, row: RunRow, key: Key) -> Reading | None:
@@ -172,7 +205,7 @@ class Run:
         draft = self.draft(row, self.grading.reference)
         return None if draft is None or draft.error else [draft.text]
 
-    def basis(self, row: RunRow, route: str) -> str | None:
+    def grade_key(self, row: RunRow, route: str) -> str | None:
         """The name of this answer's grade, or None if there is nothing to grade yet."""
         draft, golds, grading = self.draft(row, route), self.golds(row), self.grading
         if draft is None or draft.error or golds is None:
@@ -184,7 +217,14 @@ class Run:
             return True if self.golds(row) else None
         if self.grading.reference is None and (logged := row.outcomes.get(route, {}).get("correct")) is not None:
             return logged
-        return self.grades.get(self.basis(row, route) or "")
+        return self.grades.get(self.grade_key(row, route) or "")
+
+    def _migrate(self) -> None:
+        for route, drafts in self.drafts.items():
+            for query, draft in drafts.items():
+                drafts[query] = with_tokens(self.policy, route, draft)
+                if drafts[query] is not draft:
+                    self._migrated.append(Finding(query, route=route, draft=drafts[query]))
 
     def _write(self, entries: Sequence[Entry]) -> None:
         if entries:
@@ -207,46 +247,16 @@ class Run:
         elif kind == "finding":
             query = entry["query"]
             for text, stored in entry["signals"].items():
-                self.readings[Key.parse(text)][query] = Reading(self._value(stored), stored.get("work", {}))
+                self.readings[Key.parse(text)][query] = Reading(
+                    self._value(stored), stored.get("work", {}), spent=parse_spent(stored)
+                )
             if "draft" in entry:
-                self.drafts[entry["route"]][query] = _draft(entry["draft"])
+                self.drafts[entry["route"]][query] = parse_draft(entry["draft"])
             self.seconds[query] = entry["seconds"] | self.seconds[query]
 
     def _value(self, stored: Entry) -> Any:
         if "error" in stored:
-            return _ERRORS[stored["error"]](stored["reason"])
+            return parse_error(stored)
         if "array" in stored:
             return self.journal.array(stored["array"])
         return np.array(stored["value"]) if isinstance(stored["value"], list) else float(stored["value"])
-
-
-def _stored_error(error: KenrouteError) -> Entry:
-    return {"error": next(name for name, kind in _ERRORS.items() if isinstance(error, kind)), "reason": str(error)}
-
-
-def _stored(draft: Draft) -> Entry:
-    if draft.error:
-        return _stored_error(draft.error) | {"work": dict(draft.work)}
-    return {
-        "text": draft.text,
-        "finish_reason": draft.finish_reason,
-        "sources": [asdict(passage) for passage in draft.sources],
-        "model": draft.model,
-        "usage": [draft.usage.input_tokens, draft.usage.output_tokens],
-        "tokens": [int(token) for token in draft.tokens],
-        "work": dict(draft.work),
-    }
-
-
-def _draft(stored: Entry) -> Draft:
-    if "error" in stored:
-        return Draft(work=stored["work"], error=_ERRORS[stored["error"]](stored["reason"]))
-    return Draft(
-        stored["text"],
-        stored["finish_reason"],
-        sources=tuple(Passage(**passage) for passage in stored["sources"]),
-        model=stored["model"],
-        usage=Usage(*stored["usage"]),
-        tokens=tuple(stored["tokens"]),
-        work=stored["work"],
-    )

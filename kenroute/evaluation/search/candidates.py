@@ -13,7 +13,7 @@ from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation.fitting.selection import COVERAGE
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.simulation import COST_WEIGHT, Predictions, Slot, column
+from kenroute.evaluation.search.simulation import COST_WEIGHT, Place, Predictions, column
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
@@ -21,27 +21,27 @@ from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 
 _ALL_SUBSETS = 4  # routes; with more, only the singles, the pairs, and all but one
-_POINTS = (0, 6, 8, 8, 9)  # log2 of a grid's size, by its number of dials
+_POINTS = (0, 6, 8, 8, 9)  # log2 of a grid's size, by its number of thresholds
 _MAX_WEIGHT = 8.0
 _MARGINS = (-0.25, 0.1)  # for `advantage` on a route that verifies, where a failed try costs only the draft
 _NONE = Condition.model_validate({})
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """A policy, and the settings to try in it: for each dial, one value per setting."""
+class Candidates:
+    """A policy, and the settings to try in it: for each threshold, one value per setting."""
 
     plan: Plan
-    settings: Mapping[Slot, np.ndarray]
+    settings: Mapping[Place, np.ndarray]
 
     def __len__(self) -> int:
         return len(next(iter(self.settings.values()), [0]))
 
-    def some(self, start: int, stop: int) -> dict[Slot, np.ndarray]:
-        return {slot: values[start:stop] for slot, values in self.settings.items()}
+    def some(self, start: int, stop: int) -> dict[Place, np.ndarray]:
+        return {place: values[start:stop] for place, values in self.settings.items()}
 
     def policy(self, index: int) -> Policy:
-        policy, values = self.plan.policy, {slot: float(column[index]) for slot, column in self.settings.items()}
+        policy, values = self.plan.policy, {place: float(column[index]) for place, column in self.settings.items()}
         routes = []
         for route in policy.routes:
             keys = route.model_dump(include={"name", "model", "retriever", "generation"}, exclude_unset=True)
@@ -52,7 +52,7 @@ class Arrangement:
         return policy.changed(routes=tuple(routes), gate=gate)
 
 
-def arrangements(table: Table, profile: Profile, predictions: Predictions, *, keep_routes: bool) -> list[Arrangement]:
+def candidates(table: Table, profile: Profile, predictions: Predictions, *, keep_routes: bool) -> list[Candidates]:
     own = table.policy.routes
     shapes = [own] if keep_routes else [shape for some in _subsets(own) for shape in _shapes(table, profile, some)]
     distinct = {
@@ -61,7 +61,7 @@ def arrangements(table: Table, profile: Profile, predictions: Predictions, *, ke
     return [found for routes in distinct.values() if (found := arrange(table, profile, predictions, routes))]
 
 
-def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> Arrangement | None:
+def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> Candidates | None:
     """None where the run or the profile lacks a signal that these routes read."""
     policy = table.policy.changed(routes=tuple(routes))
     try:
@@ -72,11 +72,11 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
         rows = table.routes[read.scope].graded if REGISTRY[read.name].stage == "verify" and read.scope else slice(None)
         if read not in table.signals or table.signals[read].present[rows].mean() < COVERAGE:
             return None
-    dials = dict(_dials(policy))
-    if not dials:
-        return Arrangement(plan, {})
+    thresholds = dict(_thresholds(policy))
+    if not thresholds:
+        return Candidates(plan, {})
     settings = {}
-    for (slot, (key, given)), levels in zip(dials.items(), _levels(len(dials)).T, strict=True):
+    for (place, (key, given)), levels in zip(thresholds.items(), _levels(len(thresholds)).T, strict=True):
         if key is None:
             values = 0.05 * np.expm1(levels**1.3 * np.log1p(_MAX_WEIGHT / 0.05))  # even near 0, then geometric
         elif key.name == "advantage":
@@ -85,12 +85,12 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
             values = np.sort(column(table, predictions, key))  # NaN goes last
             values = values[(levels * np.isfinite(values).sum()).astype(int)]
         # Four digits read well in a policy, and it is the rounded value that is measured.
-        settings[slot] = np.array([given, *(float(f"{value:.4g}") for value in values)])
-    valid = np.ones(len(settings[slot]), bool)
-    for slot in settings:
-        if slot[-1] == "below" and (low := (*slot[:-1], "at_least")) in settings:
-            valid &= settings[low] < settings[slot]
-    return Arrangement(plan, {slot: values[valid] for slot, values in settings.items()})
+        settings[place] = np.array([given, *(float(f"{value:.4g}") for value in values)])
+    valid = np.ones(len(settings[place]), bool)
+    for place in settings:
+        if place[-1] == "below" and (low := (*place[:-1], "at_least")) in settings:
+            valid &= settings[low] < settings[place]
+    return Candidates(plan, {place: values[valid] for place, values in settings.items()})
 
 
 def gated(route: Route, when: str | None = None, verify: str | None = None) -> Route:
@@ -110,7 +110,7 @@ def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator
         return bool(head and head.inputs)
 
     def confidence(route: Route) -> str | None:
-        names = ["confidence"] * (route.name == table.direct) + ["route_confidence"]
+        names = ["confidence", "route_confidence"] if route.name == table.direct else ["route_confidence"]
         return next((name for name in names if informative(name, route)), None)
 
     def check(route: Route) -> str | None:
@@ -146,7 +146,7 @@ def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator
                 yield shape
 
 
-def _dials(policy: Policy) -> Iterator[tuple[Slot, tuple[Key | None, float]]]:
+def _thresholds(policy: Policy) -> Iterator[tuple[Place, tuple[Key | None, float]]]:
     """Each setting to search, with its signal and its value as written."""
     for route in policy.routes:
         for stage, condition in (("when", route.when), ("verify", route.verify)):
@@ -161,16 +161,16 @@ def _dials(policy: Policy) -> Iterator[tuple[Slot, tuple[Key | None, float]]]:
 
 
 @cache
-def _levels(dials: int) -> np.ndarray:
-    """[settings, dials], spread evenly over the unit cube."""
-    return qmc.Sobol(dials, scramble=False).random_base2(_POINTS[min(dials, len(_POINTS) - 1)])
+def _levels(thresholds: int) -> np.ndarray:
+    """[settings, thresholds], spread evenly over the unit cube."""
+    return qmc.Sobol(thresholds, scramble=False).random_base2(_POINTS[min(thresholds, len(_POINTS) - 1)])
 
 
 def _at_least(name: str | None) -> Condition:
     return Condition.model_validate({name: Bound(at_least=0.0)}) if name else _NONE
 
 
-def _filled(condition: Condition, at: Slot, values: Mapping[Slot, float]) -> dict[str, Any]:
+def _filled(condition: Condition, at: Place, values: Mapping[Place, float]) -> dict[str, Any]:
     plain: dict[str, Any] = {
         name: {
             side: values.get((*at, name, side), given) for side, given in bound.model_dump(exclude_none=True).items()

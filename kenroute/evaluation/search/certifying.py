@@ -93,7 +93,9 @@ def certified(
         raise Unmet(why_not(questions, answered, wrong, target.max_error, delta))
     grading = table.run.grading
     claims = {"max_error": target.max_error, "delta": delta, "grader": str(grading), "rows": questions}
-    claims |= {"answered": answered, "wrong": wrong} | ({"excludes": grading.reference} if grading.reference else {})
+    claims |= {"answered": answered, "wrong": wrong}
+    if grading.reference:
+        claims["excludes"] = grading.reference
     return policies[passed - 1].changed(certificate=Certificate.model_validate(claims)), picker, rows
 
 

@@ -11,7 +11,7 @@ from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.quality import Label, fitted_scores, raw_scores
 from kenroute.evaluation.fitting.selection import Fit, Trees, fit_profile, with_quantiles
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.candidates import arrange, arrangements, gated
+from kenroute.evaluation.search.candidates import arrange, candidates, gated
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
 from kenroute.evaluation.search.simulation import Outcomes, Simulation
@@ -40,7 +40,7 @@ class Picker:
         self.table = table
         self.fit = _fit(table, given, refit)
         self.profile = self.fit.profile
-        found = arrangements(table, self.profile, self.fit.left_out, keep_routes=keep_routes)
+        found = candidates(table, self.profile, self.fit.left_out, keep_routes=keep_routes)
         if not found:
             raise InputError(
                 "the policy reads a signal that the run does not hold or that cannot be fitted; record and calibrate "

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.candidates import Arrangement
+from kenroute.evaluation.search.candidates import Candidates
 from kenroute.evaluation.search.simulation import Predictions, Simulation
 from kenroute.policies.schema import Policy
 from kenroute.signals.signal import Key
 
 _CELLS = 1_000_000  # settings x rows at a time, which bounds the memory
 # Among thousands of candidates, the best by grades alone is partly the luckiest. Mixing in each answer's predicted
-# chance of being right steadies the choice, and so does a small handicap for each dial.
+# chance of being right steadies the choice, and so does a small handicap for each threshold.
 GRADE_SHARE = 0.5
 HANDICAP = 0.002
 _SCREENING_ROWS = 1200
@@ -22,8 +22,8 @@ _FINALISTS = 4  # of each kind
 class Search:
     """Each array holds one mean per candidate."""
 
-    def __init__(self, table: Table, predictions: Predictions, arrangements: Sequence[Arrangement]) -> None:
-        self.table, self._arrangements = table, arrangements
+    def __init__(self, table: Table, predictions: Predictions, grids: Sequence[Candidates]) -> None:
+        self.table, self._grids = table, grids
         amounts = {name: _amounts(table, predictions, name) for name in table.routes}
         step = max(1, _CELLS // len(table))
         totals = [
@@ -32,15 +32,15 @@ class Search:
                 amounts,
                 min(step, len(one) - start),
             )
-            for one in arrangements
+            for one in grids
             for start in range(0, len(one), step)
         ]
         means = np.concatenate(totals).T / len(table)
         self.answered, self.accuracy, self.expected = means[:3]
         self.checked, self.checked_right = means[3:5]  # answers that a grader saw, which a reference's are not
         self.escalated, self.cost = means[5:]
-        sizes = [len(one) for one in arrangements]
-        self.dials = np.repeat([len(one.settings) for one in arrangements], sizes)
+        sizes = [len(one) for one in grids]
+        self.thresholds = np.repeat([len(one.settings) for one in grids], sizes)
         self._owner = np.repeat(np.arange(len(sizes)), sizes)
         self._first = np.cumsum([0, *sizes])
 
@@ -50,7 +50,7 @@ class Search:
     @property
     def merit(self) -> np.ndarray:
         """What candidates are ranked by where accuracy is wanted."""
-        return self.expected - HANDICAP * self.dials
+        return self.expected - HANDICAP * self.thresholds
 
     @property
     def error(self) -> np.ndarray:
@@ -61,26 +61,26 @@ class Search:
 
     def policy(self, candidate: int) -> Policy:
         owner = self._owner[candidate]
-        return self._arrangements[owner].policy(int(candidate - self._first[owner]))
+        return self._grids[owner].policy(int(candidate - self._first[owner]))
 
 
-def screened(table: Table, predictions: Predictions, arrangements: Sequence[Arrangement]) -> Sequence[Arrangement]:
+def screened(table: Table, predictions: Predictions, grids: Sequence[Candidates]) -> Sequence[Candidates]:
     """On a large run, only the candidates that are among the best of their kind on a sample of its rows.
 
     Candidates are of a kind if they cost, abstain and escalate about as much, so every target keeps its contenders.
     """
-    if len(table) < 2 * _SCREENING_ROWS or sum(map(len, arrangements)) < 2000:
-        return arrangements
+    if len(table) < 2 * _SCREENING_ROWS or sum(map(len, grids)) < 2000:
+        return grids
     sample = np.zeros(len(table), bool)
     sample[np.argsort(table.groups, kind="stable")[:_SCREENING_ROWS]] = True
-    search = Search(table.take(sample), {key: values[sample] for key, values in predictions.items()}, arrangements)
-    traits = np.ceil([search.cost / table.dearest * 30, (1 - search.answered) * 12, search.escalated * 12]).T
+    search = Search(table.take(sample), {key: values[sample] for key, values in predictions.items()}, grids)
+    traits = np.ceil([search.cost / table.cost_scale * 30, (1 - search.answered) * 12, search.escalated * 12]).T
     kind = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
     order = np.lexsort((-search.merit, kind))
-    kept = search.dials == 0
+    kept = search.thresholds == 0
     kept[order[np.arange(len(order)) - np.searchsorted(kind[order], kind[order]) < _FINALISTS]] = True
-    parts = zip(arrangements, np.split(kept, np.cumsum([len(one) for one in arrangements])[:-1]), strict=True)
-    return [Arrangement(one.plan, {s: v[keep] for s, v in one.settings.items()}) for one, keep in parts if keep.any()]
+    parts = zip(grids, np.split(kept, np.cumsum([len(one) for one in grids])[:-1]), strict=True)
+    return [Candidates(one.plan, {s: v[keep] for s, v in one.settings.items()}) for one, keep in parts if keep.any()]
 
 
 def _amounts(table: Table, predictions: Predictions, route: str) -> np.ndarray:

@@ -17,8 +17,8 @@ from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 
 # A threshold's place in a policy, such as ("direct", "verify", "glu", "at_least").
-Slot = tuple[str | int, ...]
-COST_WEIGHT: Slot = ("cost_weight",)
+Place = tuple[str | int, ...]
+COST_WEIGHT: Place = ("cost_weight",)
 Predictions = Mapping[Key, np.ndarray]  # the calibrated signals, by row
 
 
@@ -35,7 +35,9 @@ class Outcomes:
 class Simulation:
     """Masks are [settings, rows], or [1, rows] while the settings make no difference."""
 
-    def __init__(self, plan: Plan, table: Table, predictions: Predictions, settings: Mapping[Slot, np.ndarray]) -> None:
+    def __init__(
+        self, plan: Plan, table: Table, predictions: Predictions, settings: Mapping[Place, np.ndarray]
+    ) -> None:
         self._plan, self._table, self._predictions, self._settings = plan, table, predictions, settings
         self._asked: dict[Key | str, list[np.ndarray]] = {}  # by signal or route: the masks under which it was paid
         self.taken: dict[str, np.ndarray] = {}
@@ -64,12 +66,12 @@ class Simulation:
                 units.setdefault(unit, []).append((cost, masks))
         found = []
         for users in units.values():
-            dearest = np.max([cost for cost, _ in users], axis=0)
+            unit_cost = np.max([cost for cost, _ in users], axis=0)
             paid: dict[int, np.ndarray] = {}
             for cost, masks in users:
-                everywhere = ((cost > 0) == (dearest > 0)).all()
+                everywhere = ((cost > 0) == (unit_cost > 0)).all()
                 paid |= {id(m): m for m in (masks if everywhere else [mask & (cost > 0) for mask in masks])}
-            found.append((reduce(np.logical_or, paid.values()), dearest))
+            found.append((reduce(np.logical_or, paid.values()), unit_cost))
         return found
 
     def outcomes(self) -> Outcomes:
@@ -92,16 +94,18 @@ class Simulation:
         if not any(mask is rows for mask in masks):
             masks.append(rows)
 
-    def _setting(self, slot: Slot, given: float) -> np.ndarray:
-        return self._settings[slot][:, None] if slot in self._settings else np.array([[given]])
+    def _setting(self, place: Place, given: float) -> np.ndarray:
+        return self._settings[place][:, None] if place in self._settings else np.array([[given]])
 
-    def _test(self, condition: Condition, route: Route, at: Slot, rows: np.ndarray) -> np.ndarray:
+    def _test(self, condition: Condition, route: Route, at: Place, rows: np.ndarray) -> np.ndarray:
         keys = {name: self._plan.policy.key(name, route) for name in condition.bounds}
-        dear = [name for name in keys if self._plan.is_expensive(keys[name])]
-        for name in [name for name in keys if name not in dear] + ["any"] * bool(condition.any) + dear:
+        expensive = [name for name in keys if self._plan.is_expensive(keys[name])]
+        for name in [name for name in keys if name not in expensive] + ["any"] + expensive:
             if name == "any":
+                if not condition.any:
+                    continue
                 undecided = rows
-                for number, alternative in enumerate(condition.any or ()):
+                for number, alternative in enumerate(condition.any):
                     undecided = undecided & ~self._test(alternative, route, (*at, "any", number), undecided)
                 rows = rows & ~undecided
                 continue

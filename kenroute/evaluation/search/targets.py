@@ -42,7 +42,7 @@ class Target:
         if self.min_accuracy is not None:
             gaps.append(self.min_accuracy - search.accuracy)
         if self.max_cost is not None:
-            gaps.append((search.cost - self.max_cost * (1 + _SLACK)) / search.table.dearest)
+            gaps.append((search.cost - self.max_cost * (1 + _SLACK)) / search.table.cost_scale)
         if self.escalate_share is not None:
             gaps.append(search.escalated - self.escalate_share)
         if self.max_abstain is not None:
@@ -51,11 +51,11 @@ class Target:
 
     def preference(self, search: Search) -> np.ndarray:
         """Higher is better. With a floor on quality, the cheapest; with a ceiling on spending, the most accurate."""
-        cost = search.cost / search.table.dearest
+        cost = search.cost / search.table.cost_scale
         if self.min_accuracy is not None or (self.max_error is not None and self.max_abstain is not None):
-            return -cost - 4 * HANDICAP * search.dials
+            return -cost - 4 * HANDICAP * search.thresholds
         if list(self.given()) == ["max_abstain"]:
-            return search.expected / np.maximum(search.answered, 1e-9) - HANDICAP * (search.dials + cost)
+            return search.expected / np.maximum(search.answered, 1e-9) - HANDICAP * (search.thresholds + cost)
         return search.merit - 2 * HANDICAP * cost
 
     def pick(self, search: Search) -> tuple[int, bool]:
