@@ -1,91 +1,79 @@
-"""A Hugging Face model as a tier. Its tokenizer and its weights are each loaded on first use, once."""
+"""A Hugging Face model on torch as a back end."""
 
-import threading
-from collections.abc import Sequence
+import logging
 from pathlib import Path
+from typing import Any
 
-from kenroute.errors import KenrouteError, Unsupported
-from kenroute.models.backend import Generation, Prompt
-from kenroute.models.engine.chat_format import ChatFormat, Ids
+import torch
+
+from kenroute.models.backend import Identity
+from kenroute.models.chat.chat_format import Ids
+from kenroute.models.engine.backend import EngineBackend
 from kenroute.models.engine.engine import Engine
-from kenroute.models.engine.scheduler import Job
-from kenroute.models.identity import Identity
-from kenroute.models.runtime.cache import shared
+from kenroute.models.engine.reading import Text, read
 from kenroute.models.runtime.hub import commit_of, fetch
-from kenroute.models.runtime.weights import dtype_of
+from kenroute.models.runtime.kernels import replace_linears
+from kenroute.models.runtime.lens import TorchLens, is_close
+from kenroute.models.runtime.packed import PackedRunner, obstacle
+from kenroute.models.runtime.plain import PlainRunner
+from kenroute.models.runtime.tokenizer import HfChatFormat
+from kenroute.models.runtime.weights import device_of, dtype_of, free_memory, load_weights
 from kenroute.models.specs import LocalSpec
+from kenroute.queries import Message
+
+log = logging.getLogger("kenroute")
 
 
-class LocalBackend:
+class LocalBackend(EngineBackend):
     def __init__(self, spec: LocalSpec, *, pack_weights: bool = True) -> None:
-        self.spec, self.name = spec, spec.hf
-        self._pack_weights = pack_weights
-        self._chat: ChatFormat | None = None
-        self._engine: Engine | None = None
-        self._lock = threading.Lock()
-
-    @property
-    def chat(self) -> ChatFormat:
-        with self._lock:
-            if self._chat is None:
-                self._chat = ChatFormat(self.name, self._folder(weights=False), self.spec.template_options)
-            return self._chat
-
-    @property
-    def engine(self) -> Engine:
-        if self._engine is None:
-            key = self.spec.model_dump_json(exclude={"price", "parameters"})
-            self._engine = shared(self._new_engine, key=key, keep=False)
-        return self._engine
-
-    def _new_engine(self) -> Engine:
-        return Engine(self.spec, self._folder(weights=True), self.chat, pack_weights=self._pack_weights)
-
-    def _folder(self, *, weights: bool) -> Path:
-        return fetch(self.name, self.spec.revision, weights=weights)
+        super().__init__(spec.hf, spec.model_dump_json(exclude={"price", "parameters"}))
+        self.spec, self._pack_weights = spec, pack_weights
 
     def identity(self) -> Identity:
         revision = commit_of(self._folder(weights=False)) or ""
         return Identity(self.name, revision, self.spec.quantize or dtype_of(self.spec), self.chat.template_hash)
 
-    def ids(self, prompt: Prompt) -> Ids:
-        """The prompt's tokens. Raises Unsupported for a prompt that this tier cannot take whole."""
-        settings = prompt.settings
-        if kinds := {str(part["type"]) for message in prompt.messages for part in message.media}:
-            raise Unsupported(f"{self.name} reads text only, not {', '.join(sorted(kinds))}; add a tier that can")
-        if settings.tools and settings.tool_choice != "none":
-            raise Unsupported(f"{self.name} is local and cannot call tools; add a remote or LangChain tier that can")
-        if settings.response_format:
-            raise Unsupported(f"{self.name} is local and cannot follow response_format; add a remote tier that can")
-        # A generous max_tokens should not shut a model out; an answer that meets the limit is reported as cut off.
-        return self.chat.fit(prompt.messages, min(settings.max_tokens or 1, self.chat.context // 8))
+    def _folder(self, *, weights: bool) -> Path:
+        return fetch(self.name, self.spec.revision, weights=weights)
 
-    def refusal(self, prompt: Prompt) -> Unsupported | None:
+    def _new_chat(self) -> HfChatFormat:
+        return HfChatFormat(self.name, self._folder(weights=False), self.spec.template_options)
+
+    def _new_engine(self) -> Engine:
+        spec, chat = self.spec, self.chat
+        model = load_weights(spec, self._folder(weights=True))
+        parameters = model.num_parameters()
+        check_ids = chat.encode((Message("user", "Is this the way?"),))[-8:]
+        runner = _choose_runner(spec, model, check_ids)
+        int8 = spec.quantize == "int8" and runner.lane == "cpu"
+        if int8 or (self._pack_weights and runner.can_branch):
+            replace_linears(model, model.get_output_embeddings(), int8=int8)
+        runner.memory = free_memory(runner.lane) // 4
+        configured = model.generation_config.eos_token_id
+        ends = {chat.eos, *(configured if isinstance(configured, list) else [configured])}
+        return Engine(self.name, chat, runner, frozenset(ends - {None}), parameters)
+
+
+@torch.inference_mode()
+def _choose_runner(spec: LocalSpec, model: Any, check_ids: Ids) -> PlainRunner:
+    """The packed runner, if a trunk and a branch in one call give what separate plain passes give."""
+    lens = TorchLens(spec.hf, model, check_ids)
+    plain = PlainRunner(model, lens, device_of(spec))
+    if spec.engine == "plain":
+        return plain
+    reason = obstacle(model)
+    if reason is None:
+        packed = PackedRunner(model, lens, device_of(spec))
+        texts = [Text(check_ids), Text(check_ids[:2] + check_ids[::-1], branch=True, wants_logits=True)]
+        expected = model(torch.tensor([texts[1].ids], device=model.device), use_cache=False).logits[0, -1]
         try:
-            self.ids(prompt)
-        except Unsupported as error:
-            return error
-        except KenrouteError:
-            return None  # a model that cannot be fetched is a failure, which `generate` reports
-        return None
-
-    def generate(self, prompts: Sequence[Prompt]) -> list[Generation | KenrouteError]:
-        try:
-            engine = self.engine
-        except KenrouteError as error:
-            return [error] * len(prompts)
-        jobs: list[Job[Generation] | KenrouteError] = []
-        for prompt in prompts:
-            try:
-                ids, steps = self.ids(prompt), min(prompt.settings.max_tokens or 1, self.chat.context)
-                decoding = engine.decode(ids, engine.prefix(prompt.fixed), prompt)
-                jobs.append(engine.job(decoding, prompt.call, len(ids) + steps, steps * prompt.capture.states))
-            except KenrouteError as error:
-                jobs.append(error)
-        return engine.run(jobs)
-
-    def load(self) -> None:
-        _ = self.engine
-
-    def close(self) -> None:
-        self._engine = None
+            for chunks in read(packed, texts):
+                packed.run(chunks)
+                found = torch.from_numpy(chunks[-1].logits)
+            if is_close(found, expected.to("cpu", model.dtype)):
+                return packed
+            reason = "its branches differ from separate passes"
+        except Exception as error:  # whatever an unforeseen architecture makes of a packed row
+            reason = str(error)
+    log.warning("%s runs on the plain engine, one row at a time, because %s", spec.hf, reason)
+    return plain

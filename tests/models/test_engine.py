@@ -1,5 +1,6 @@
 """The tuned engine against transformers' own forward pass and `generate`."""
 
+import asyncio
 import gc
 import json
 import shutil
@@ -13,16 +14,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from kenroute.errors import Cancelled, ModelError, TooLong
+from kenroute.calls import Call
+from kenroute.concurrency import blocking
+from kenroute.errors import BudgetError, Cancelled, ModelError, TooLong
 from kenroute.models import local
 from kenroute.models.backend import Capture, Prompt
-from kenroute.models.engine.decoding import TextSoFar
-from kenroute.models.engine.reading import Tap, Text
+from kenroute.models.chat.stops import StopText
+from kenroute.models.engine import scheduler
+from kenroute.models.engine.reading import Hook, Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.local import LocalBackend
 from kenroute.models.runtime import kernels, weights
 from kenroute.models.specs import LocalSpec
-from kenroute.queries import Call, Message, Settings
+from kenroute.queries import Message, Settings
+from kenroute.records import Usage
 
 BRANCHING = ["llama", "qwen", "gemma", "gpt2", "mistral", "phi", "granite"]
 SYSTEM = Message("system", "Answer the question.")
@@ -75,9 +80,9 @@ def test_branches_share_one_call_and_are_blind_to_each_other(tiny, family, monke
     texts = [Text(trunk, wants_logits=True)]
     texts += [Text(trunk[:25] + tail, branch=True, wants_logits=True) for tail in [(90, 91, 92), (93,) * 12]]
     calls, run = [], engine.runner.run
-    monkeypatch.setattr(engine.runner, "run", lambda pieces: (calls.append(pieces), run(pieces)))
+    monkeypatch.setattr(engine.runner, "run", lambda chunks: (calls.append(chunks), run(chunks)))
     (readouts,) = engine.run([engine.job(engine.read(texts), Call(), 0)])
-    assert [[len(piece.tokens) for piece in pieces] for pieces in calls] == [[30, 3, 12]]
+    assert [[len(chunk.tokens) for chunk in chunks] for chunks in calls] == [[30, 3, 12]]
     for text, readout in zip(texts, readouts, strict=True):
         with torch.no_grad():
             np.testing.assert_allclose(readout.logits, model(torch.tensor([text.ids])).logits[0, -1], atol=5e-4)
@@ -85,11 +90,11 @@ def test_branches_share_one_call_and_are_blind_to_each_other(tiny, family, monke
 
 def test_attention_weights_equal_eager_ones(tiny):
     engine, ids = backend(tiny("gemma")).engine, tuple(range(5, 25))
-    tap = Tap(Span(12, 20, attention=lambda weights, start: weights))
-    (readouts,) = engine.run([engine.job(engine.read([Text(ids, taps=[tap])]), Call(), 0)])
+    hook = Hook(Span(12, 20, attention=lambda weights, start: weights))
+    (readouts,) = engine.run([engine.job(engine.read([Text(ids, hooks=[hook])]), Call(), 0)])
     with torch.no_grad():
         expected = torch.cat(stock(tiny("gemma"))(torch.tensor([ids]), output_attentions=True).attentions)
-    np.testing.assert_allclose(readouts[0].tapped[0][0], expected[:, :, 12:], atol=1e-4)
+    np.testing.assert_allclose(readouts[0].hooked[0][0], expected[:, :, 12:], atol=1e-4)
 
 
 def test_rereading_an_answer_gives_what_decoding_captured(tiny):
@@ -103,51 +108,122 @@ def test_rereading_an_answer_gives_what_decoding_captured(tiny):
     np.testing.assert_allclose(again.evidence[dict].states, first.evidence[dict].states, atol=1e-3, rtol=1e-3)
 
 
-def test_concurrent_callers_share_forward_calls_and_finished_rows_leave(tiny, monkeypatch):
-    tier = backend(tiny())
-    alone = [tier.generate([prompt(f"Question {n}?", 20 + 5 * n)])[0] for n in range(8)]
-    sizes, run, scheduler = [], tier.engine.runner.run, tier.engine._scheduler
+def forward_calls(tier, monkeypatch):
+    """Fills with each forward call's chunks, as (first position, tokens)."""
+    calls, run = [], tier.engine.runner.run
 
-    def once_all_have_arrived(pieces):
-        while not sizes and len(scheduler._active) + len(scheduler._waiting) < 8:
-            threading.Event().wait(0.01)
-        sizes.append(len(pieces))
-        run(pieces)
+    def noted(chunks):
+        calls.append([(chunk.start, tuple(chunk.tokens)) for chunk in chunks])
+        run(chunks)
 
-    monkeypatch.setattr(tier.engine.runner, "run", once_all_have_arrived)
-    with ThreadPoolExecutor(8) as pool:
-        together = list(pool.map(lambda n: tier.generate([prompt(f"Question {n}?", 20 + 5 * n)])[0], range(8)))
-    assert [a.tokens for a in together] == [a.tokens for a in alone]
-    assert max(sizes) >= 7 and sizes[-1] == 1
-    assert sum(sizes) == sum(len(answer.tokens) for answer in alone)
+    monkeypatch.setattr(tier.engine.runner, "run", noted)
+    return calls
 
 
-def test_cancelling_stops_that_row_alone_and_frees_its_cache(tiny):
+def tensor_bytes():
+    gc.collect()
+    return sum(thing.nbytes for thing in gc.get_objects() if type(thing) is torch.Tensor)
+
+
+def test_rows_share_forward_calls_on_no_thread_of_their_own_and_finished_rows_leave(tiny, monkeypatch):
+    tier, threads = backend(tiny()), []
+    prompts = [
+        prompt(f"Question {n}?", 20 + 5 * n, on_text=lambda _: threads.append(threading.active_count()))
+        for n in range(8)
+    ]
+    alone = [tier.generate([one])[0] for one in prompts]
+    most_threads, calls = max(threads), forward_calls(tier, monkeypatch)
+    assert [a.tokens for a in tier.generate(prompts)] == [a.tokens for a in alone]
+    assert len(calls[0]) == 8 and len(calls[-1]) == 1
+    assert sum(map(len, calls)) == sum(len(answer.tokens) for answer in alone)
+    assert max(threads) == most_threads
+
+
+def test_rows_start_in_the_order_of_arrival(tiny, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_JOBS", 1)
+    started = {}
+    backend(tiny()).generate([prompt("#" * (9 - n), on_text=lambda _, n=n: started.setdefault(n)) for n in range(6)])
+    assert list(started) == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+@pytest.mark.parametrize("go_on", [True, False])
+def test_a_watcher_sees_the_start_and_may_use_the_engine(tiny, monkeypatch, family, go_on):
+    monkeypatch.setattr(scheduler, "MAX_JOBS", 1)
+    tier, seen = backend(tiny(family)), []
+    capture = Capture(logprobs=True, states=True, readers={dict: lambda trace: trace.states})
+    (whole,) = tier.generate([prompt("Who?", capture=capture)])
+
+    async def watch(partial):
+        seen.append(partial)
+        await tier.answer(prompt("Is it right?"))
+        return go_on
+
+    (answer,) = tier.generate([prompt("Who?", capture=capture, watch=watch, watch_after=5)])
+    assert [partial.tokens for partial in seen] == [whole.tokens[:5]]
+    np.testing.assert_allclose(seen[0].logprobs, whole.logprobs[:5], atol=1e-5)
+    np.testing.assert_allclose(seen[0].evidence[dict], whole.evidence[dict][:5], atol=1e-4)
+    assert (answer.tokens, answer.finish_reason) == ((whole.tokens, "length") if go_on else (seen[0].tokens, "stopped"))
+    tier.generate([prompt("Who?", 5, watch=watch, watch_after=5)])
+    assert len(seen) == 1  # an answer that has ended is not watched
+
+
+def test_a_refused_reservation_decodes_nothing(tiny, monkeypatch):
+    tier, asked = backend(tiny()), []
+
+    async def refuse(worst):
+        asked.append(worst)
+        raise BudgetError("over the cap")
+
+    calls = forward_calls(tier, monkeypatch)
+    assert isinstance(tier.generate([prompt("Who?", reserve=refuse)])[0], BudgetError)
+    assert asked == [Usage(len(tier.ids(prompt("Who?"))), 12)] and calls == []
+
+
+def test_cancelling_stops_that_row_alone(tiny, monkeypatch):
     tier, call, seen = backend(tiny()), Call(), []
 
     def leave(text):
         seen.append(text)
         call.cancel.set()
 
-    tier.generate([prompt("warm")])
-    pool = tier.engine.runner._pool
-    pool.shrink()
-    before = pool._used.sum()
     gone, stayed = tier.generate([prompt("Who?", 500, call=call, on_text=leave), prompt("Who?")])
     assert isinstance(gone, Cancelled) and len(seen) == 1 and len(stayed.tokens) == 12
-    gc.collect()
-    pool.shrink()
-    assert pool._used.sum() == before
 
+    async def abandon():
+        task = asyncio.create_task(tier.answer(prompt("Who?", 1500)))
+        await tier.answer(prompt("Who?"))
+        task.cancel()
+        await asyncio.wait([task])
 
-def test_the_cache_pool_grows_for_a_long_prompt_and_shrinks_after(tiny):
-    tier = backend(tiny(context=20_000))
-    (short,) = tier.generate([prompt("Who?")])
-    (long,) = tier.generate([prompt("#" * 15_000, 2)])
-    assert long.usage.input_tokens > 15_000
+    blocking(abandon())
+    calls = forward_calls(tier, monkeypatch)
     tier.generate([prompt("Who?")])
-    assert tier.generate([prompt("Who?")])[0].tokens == short.tokens
-    assert len(tier.engine.runner._pool._used) < 10_000
+    assert len(calls[-1]) == 1
+
+
+def test_a_long_prompt_gives_its_memory_back_even_if_cancelled(tiny):
+    tier, call = backend(tiny(context=20_000)), Call()
+    (short,) = tier.generate([prompt("Who?")])
+    before, during = tensor_bytes(), []
+
+    def leave(_):
+        during.append(tensor_bytes())
+        call.cancel.set()
+
+    assert isinstance(tier.generate([prompt("#" * 10_000, call=call, on_text=leave)])[0], Cancelled)
+    gc.collect()
+    for _ in range(2):
+        assert tier.generate([prompt("Who?")])[0].tokens == short.tokens
+    assert tensor_bytes() <= before < during[0]
+
+
+def test_streamed_text_is_the_whole_decoding(tiny):
+    tier = backend(tiny())
+    for seed in range(8):
+        streamed = []
+        (answer,) = tier.generate([prompt("Who?", 40, {"temperature": 2.0}, seed=seed, on_text=streamed.append)])
+        assert "".join(streamed) == answer.text == tier.chat.decode(answer.tokens).removeprefix(" ")
 
 
 def test_sampling_is_seeded_per_row(tiny):
@@ -160,18 +236,19 @@ def test_sampling_is_seeded_per_row(tiny):
 
 
 def test_a_stop_string_is_never_streamed_even_in_part():
-    pieces = []
-    text = TextSoFar(["END"], pieces.append)
-    for so_far in ["ab", "abE", "abEx\ufffd", "abExé E", "abExé EN", "abExé ENDzz"]:
-        text.update(so_far, last=False)
-    assert pieces == ["ab", "Ex", "é "] and text.stopped and text.text == "abExé "
+    streamed = []
+    text = StopText(["END"], streamed.append)
+    for more in ["ab", "E", "x", "é E", "N", "Dzz"]:
+        text.add(more)
+    assert streamed == ["ab", "Ex", "é "] and text.stopped and text.text == "abExé "
 
 
-def test_a_prompt_past_the_context_is_refused_uncut(tiny):
+def test_a_prompt_past_the_context_is_refused_uncut(tiny, monkeypatch):
     tier = backend(tiny(context=128))
-    assert isinstance(tier.refusal(prompt("#" * 200)), TooLong)
-    assert "reads 128 tokens" in str(tier.refusal(prompt("#" * 1_000_000)))
-    assert tier._engine is None
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "load_weights", None)
+        assert isinstance(tier.refusal(prompt("#" * 200)), TooLong)
+        assert "reads 128 tokens" in str(tier.refusal(prompt("#" * 1_000_000)))
     (answer,) = tier.generate([prompt("#" * 60, 10_000)])
     assert answer.finish_reason == "length" and answer.usage.input_tokens + answer.usage.output_tokens == 128
 
@@ -182,7 +259,7 @@ def test_a_model_without_a_lens_is_refused_by_name(tiny):
 
 
 def test_a_model_whose_logits_the_lens_misses_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("kenroute.models.engine.lens._finishes", lambda config: [lambda z: z])
+    monkeypatch.setattr("kenroute.models.runtime.lens._finishes", lambda config: [lambda z: z])
     with pytest.raises(ModelError, match="does not reproduce its logits"):
         backend(tiny("gemma"), revision="unshared").load()
 

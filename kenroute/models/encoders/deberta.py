@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kenroute.models.engine.lens import agrees
+from kenroute.models.runtime.lens import is_close
 
 
 def _narrow(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -26,7 +26,7 @@ def narrow_positions(model: Any, probe: Tensor) -> bool:
     expected = model(probe).logits
     hooks = [module.register_forward_pre_hook(_narrow, with_kwargs=True) for module in spans]
     try:
-        if agrees(model(probe).logits, expected):
+        if is_close(model(probe).logits, expected):
             return True
     except (LookupError, TypeError, RuntimeError):  # a release of transformers that calls its layers another way
         pass

@@ -1,1 +1,1 @@
-"""The torch decode loop."""
+"""The decode loop, for any runner. Needs no torch."""

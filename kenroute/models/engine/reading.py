@@ -4,25 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from kenroute.models.engine.chat_format import Ids, common_length
-from kenroute.models.engine.runner import Piece, PlainRunner, Span, Trail
+from kenroute.models.chat.chat_format import Ids, common_length
+from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span
 from kenroute.models.engine.scheduler import STEP_TOKENS, Steps
 
 
 @dataclass(frozen=True)
-class Tap:
+class Hook:
     """A span, and what to make of it. A long span comes in parts, so that memory stays bounded."""
 
     span: Span
-    reduce: Callable[[Tensor, int], Any] = lambda kept, start: kept  # (a part, its first position)
+    reduce: Callable[[np.ndarray, int], Any] = lambda kept, start: kept  # (a part, its first position)
 
 
 @dataclass(frozen=True)
 class Prefix:
     ids: Ids
-    trail: Trail
+    cache: KVCache
 
 
 @dataclass(frozen=True)
@@ -32,51 +32,51 @@ class Text:
     ids: Ids
     prefix: Prefix | None = None
     branch: bool = False
-    taps: Sequence[Tap] = ()
+    hooks: Sequence[Hook] = ()
     wants_logits: bool = False
 
 
 @dataclass
 class Readout:
     ids: Ids
-    trail: Trail
+    cache: KVCache
     reused: int  # tokens that did not have to be computed
-    tapped: list[list[Any]]  # by tap, then by part
-    logits: Tensor = field(init=False)  # after the last token, if wanted
+    hooked: list[list[Any]]  # by hook, then by part
+    logits: np.ndarray = field(init=False)  # after the last token, if wanted
 
 
-def read(runner: PlainRunner, texts: Sequence[Text]) -> Steps[list[Readout]]:
+def read(runner: Runner, texts: Sequence[Text]) -> Steps[list[Readout]]:
     readouts: list[Readout] = []
-    pending: list[tuple[Piece, Text, Readout, list[int]]] = []
+    pending: list[tuple[Chunk, Text, Readout, list[int]]] = []
 
     def flush() -> Steps[None]:
-        yield [piece for piece, *_ in pending]
-        for piece, text, readout, taps in pending:
-            for tap, span, kept in zip(taps, piece.spans, piece.kept, strict=True):
-                readout.tapped[tap].append(text.taps[tap].reduce(kept, span.start))
-            if piece.wants_logits:
-                readout.logits = piece.logits.clone()
+        yield [chunk for chunk, *_ in pending]
+        for chunk, text, readout, hooks in pending:
+            for hook, span, kept in zip(hooks, chunk.spans, chunk.kept, strict=True):
+                readout.hooked[hook].append(text.hooks[hook].reduce(kept, span.start))
+            if chunk.wants_logits:
+                readout.logits = chunk.logits.copy()  # a view would pin the whole batch
         pending.clear()
 
     for text in texts:
-        base = Prefix(readouts[0].ids, readouts[0].trail) if text.branch else text.prefix
-        trail = runner.new_trail()
+        base = Prefix(readouts[0].ids, readouts[0].cache) if text.branch else text.prefix
         if base and runner.can_branch:
-            first_wanted = min([len(text.ids) - 1, *(tap.span.start for tap in text.taps)])
-            trail = base.trail.fork(min(common_length(base.ids, text.ids), first_wanted))
-        readouts.append(readout := Readout(text.ids, trail, trail.length, [[] for _ in text.taps]))
-        for start in range(trail.length, len(text.ids), STEP_TOKENS):
-            if sum(len(piece.tokens) for piece, *_ in pending) >= STEP_TOKENS:
+            first_wanted = min([len(text.ids) - 1, *(hook.span.start for hook in text.hooks)])
+            cache = base.cache.fork(min(common_length(base.ids, text.ids), first_wanted))
+        else:
+            cache = runner.new_cache()
+        readout = Readout(text.ids, cache, cache.length, [[] for _ in text.hooks])
+        readouts.append(readout)
+        for start in range(cache.length, len(text.ids), STEP_TOKENS):
+            if sum(len(chunk.tokens) for chunk, *_ in pending) >= STEP_TOKENS:
                 yield from flush()
             stop = min(start + STEP_TOKENS, len(text.ids))
             spans = {
-                number: replace(tap.span, start=max(tap.span.start, start), stop=min(tap.span.stop, stop))
-                for number, tap in enumerate(text.taps)
-                if max(tap.span.start, start) < min(tap.span.stop, stop)
+                number: replace(hook.span, start=max(hook.span.start, start), stop=min(hook.span.stop, stop))
+                for number, hook in enumerate(text.hooks)
+                if max(hook.span.start, start) < min(hook.span.stop, stop)
             }
-            wants_logits = text.wants_logits and stop == len(text.ids)
-            pending.append(
-                (Piece(trail, text.ids[start:stop], [*spans.values()], wants_logits), text, readout, [*spans])
-            )
+            chunk = Chunk(cache, text.ids[start:stop], [*spans.values()], text.wants_logits and stop == len(text.ids))
+            pending.append((chunk, text, readout, [*spans]))
     yield from flush()
     return readouts

@@ -1,1 +1,1 @@
-"""Getting weights onto a device."""
+"""A Hugging Face model under torch: its files, its weights and its forward calls."""

@@ -12,7 +12,7 @@ _RESTING_SLOTS = 4096
 class CachePool:
     def __init__(self) -> None:
         self._used = np.zeros(_RESTING_SLOTS, dtype=bool)
-        self._released: deque[list[int]] = deque()  # any thread may drop a trail
+        self._released: deque[list[int]] = deque()  # any thread may drop a cache
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [slots, heads, width]
 
     def claim(self, count: int) -> list[int]:
@@ -54,10 +54,10 @@ class CachePool:
             self._used[self._released.popleft()] = False
 
 
-class PooledTrail:
+class PooledCache:
     """A sequence's slots. Its own go back to the pool when nothing refers to it, forks included."""
 
-    def __init__(self, pool: CachePool, parent: "PooledTrail | None" = None, length: int = 0) -> None:
+    def __init__(self, pool: CachePool, parent: "PooledCache | None" = None, length: int = 0) -> None:
         self._pool, self._parent, self._borrowed = pool, parent, length
         self.slots: list[int] = parent.slots[:length] if parent else []
         self.length = length
@@ -66,8 +66,8 @@ class PooledTrail:
         self.slots += self._pool.claim(count)
         self.length += count
 
-    def fork(self, length: int) -> "PooledTrail":
-        return PooledTrail(self._pool, self, length)
+    def fork(self, length: int) -> "PooledCache":
+        return PooledCache(self._pool, self, length)
 
     def __del__(self) -> None:
         self._pool.release(self.slots[self._borrowed :])

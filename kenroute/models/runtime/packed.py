@@ -1,7 +1,7 @@
-"""The tuned runner: the pieces of many sequences go through the model as one unpadded row.
+"""The tuned runner: the chunks of many sequences go through the model as one unpadded row.
 
 The model's own layers do everything but attention. Ours writes each token's key and value to the pool, and lets each
-piece see only its own sequence's slots. That one mechanism gives cached prefixes, branches that are blind to each
+chunk see only its own sequence's slots. That one mechanism gives cached prefixes, branches that are blind to each
 other, and batches that rows join and leave at any step.
 """
 
@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from kenroute.models.engine.cache_pool import CachePool, PooledTrail
-from kenroute.models.engine.lens import Lens
-from kenroute.models.engine.runner import Piece, PlainRunner, Trail
+from kenroute.models.engine.runner import Chunk, KVCache
+from kenroute.models.runtime.cache_pool import CachePool, PooledCache
+from kenroute.models.runtime.lens import TorchLens, to_numpy
+from kenroute.models.runtime.plain import PlainRunner
 
 ATTENTION = "kenroute_packed"
 _GATHERED_KEYS = 4096  # per group, so that they stay near the processor
@@ -37,22 +38,22 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def _slots(piece: Piece) -> list[int]:
-    return cast(PooledTrail, piece.trail).slots[: piece.start + len(piece.tokens)]
+def _slots(chunk: Chunk) -> list[int]:
+    return cast(PooledCache, chunk.cache).slots[: chunk.start + len(chunk.tokens)]
 
 
 class _Group:
-    """Pieces of like shape, which attend in one padded call."""
+    """Chunks of like shape, which attend in one padded call."""
 
-    def __init__(self, members: Sequence[tuple[Piece, int]], device: torch.device) -> None:
+    def __init__(self, members: Sequence[tuple[Chunk, int]], device: torch.device) -> None:
         self.size = len(members)
-        counts = np.array([len(piece.tokens) for piece, _ in members])[:, None]
-        starts = np.array([piece.start for piece, _ in members])[:, None]
+        counts = np.array([len(chunk.tokens) for chunk, _ in members])[:, None]
+        starts = np.array([chunk.start for chunk, _ in members])[:, None]
         # Padding repeats a real query or key, so it is never NaN; it is masked, or dropped afterwards.
         within = np.minimum(np.arange(counts.max()), counts - 1)
         slots = np.empty((self.size, (starts + counts).max()), dtype=np.int64)
-        for row, (piece, _) in zip(slots, members, strict=True):
-            own = _slots(piece)
+        for row, (chunk, _) in zip(slots, members, strict=True):
+            own = _slots(chunk)
             row[: len(own)], row[len(own) :] = own, own[0]
         rows = (np.array([offset for _, offset in members])[:, None] + within).ravel()
         real = np.flatnonzero(np.arange(counts.max()) < counts)
@@ -62,7 +63,7 @@ class _Group:
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, [pieces, 1, queries, keys]."""
+        """Additive, [chunks, 1, queries, keys]."""
         if window not in self._masks:
             keys = torch.arange(len(self.slots) // self.size, device=self.slots.device)
             positions = self.positions[:, None, :, None]
@@ -71,8 +72,8 @@ class _Group:
         return self._masks[window]
 
 
-def _grouped(members: list[tuple[Piece, int]]) -> list[list[tuple[Piece, int]]]:
-    groups: list[list[tuple[Piece, int]]] = []
+def _grouped(members: list[tuple[Chunk, int]]) -> list[list[tuple[Chunk, int]]]:
+    groups: list[list[tuple[Chunk, int]]] = []
     queries = keys = work = 0
     for member in sorted(members, key=lambda m: (len(m[0].tokens) > 1, m[0].start + len(m[0].tokens))):
         q, k = len(member[0].tokens), member[0].start + len(member[0].tokens)
@@ -88,29 +89,29 @@ def _grouped(members: list[tuple[Piece, int]]) -> list[list[tuple[Piece, int]]]:
 class _Step:
     """What every layer of one forward call shares."""
 
-    def __init__(self, pieces: Sequence[Piece], pool: CachePool, windows: Sequence[int | None]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], pool: CachePool, windows: Sequence[int | None]) -> None:
         self.pool, self.windows = pool, windows
-        offsets = np.cumsum([0, *(len(piece.tokens) for piece in pieces)])[:-1].tolist()
-        self.members = list(zip(pieces, offsets, strict=True))
+        offsets = np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)])[:-1].tolist()
+        self.members = list(zip(chunks, offsets, strict=True))
         # The spans that ask for attention weights, each with its results by layer.
-        self.watched: list[tuple[Piece, int, int, list[Tensor]]] = [
-            (piece, offset, number, [])
-            for piece, offset in self.members
-            for number, span in enumerate(piece.spans)
+        self.watched: list[tuple[Chunk, int, int, list[np.ndarray]]] = [
+            (chunk, offset, number, [])
+            for chunk, offset in self.members
+            for number, span in enumerate(chunk.spans)
             if span.attention
         ]
         self._placed: dict[torch.device, tuple[Tensor, list[_Group]]] = {}
 
     def on(self, device: torch.device) -> tuple[Tensor, list[_Group]]:
         if device not in self._placed:
-            new = [slot for piece, _ in self.members for slot in _slots(piece)[piece.start :]]
+            new = [slot for chunk, _ in self.members for slot in _slots(chunk)[chunk.start :]]
             groups = [_Group(members, device) for members in _grouped(self.members)]
             self._placed[device] = (torch.tensor(new, device=device), groups)
         return self._placed[device]
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor, scale: float, softcap: float | None) -> Tensor:
-    """[pieces, heads, queries, keys]"""
+    """[chunks, heads, queries, keys]"""
     scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).transpose(2, 3) * scale
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
@@ -147,12 +148,13 @@ def _attention(
             mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         output.index_copy_(0, group.real_rows, mixed.transpose(1, 2).flatten(0, 1).index_select(0, group.real))
 
-    for piece, offset, number, found in step.watched:
-        span, alone = piece.spans[number], _Group([(piece, offset)], query.device)
-        rows = slice(span.start - piece.start, span.stop - piece.start)
+    for chunk, offset, number, found in step.watched:
+        span, alone = chunk.spans[number], _Group([(chunk, offset)], query.device)
+        rows = slice(span.start - chunk.start, span.stop - chunk.start)
         q, mask = gather(queries, alone.rows[rows], 1), alone.mask(window, query.dtype)[:, :, rows]
         assert span.attention
-        found.append(span.attention(_weights(q, gather(keys, alone.slots, 1), mask, scale, softcap)[0], span.start))
+        weights = _weights(q, gather(keys, alone.slots, 1), mask, scale, softcap)[0]
+        found.append(span.attention(to_numpy(weights), span.start))
     return output[None], None
 
 
@@ -160,31 +162,31 @@ AttentionInterface.register(ATTENTION, _attention)
 
 
 class PackedRunner(PlainRunner):
-    can_branch = True
+    can_branch = gives_attention = True
 
-    def __init__(self, model: Any, lens: Lens) -> None:
-        super().__init__(model, lens)
-        self._config = model.config.get_text_config(decoder=True)
-        window = getattr(self._config, "sliding_window", None)
-        kinds = getattr(self._config, "layer_types", None) or ["sliding_attention"] * lens.depth
+    def __init__(self, model: Any, lens: TorchLens, lane: str) -> None:
+        super().__init__(model, lens, lane)
+        window = getattr(self.config, "sliding_window", None)
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * lens.depth
         self._windows = [window if kind == "sliding_attention" else None for kind in kinds]
         self._pool = CachePool()
 
-    def new_trail(self) -> Trail:
-        return PooledTrail(self._pool)
+    def new_cache(self) -> KVCache:
+        return PooledCache(self._pool)
 
+    @torch.inference_mode()
     def rest(self) -> None:
         self._pool.shrink()
 
-    def run(self, pieces: Sequence[Piece]) -> None:
-        step = _Step(pieces, self._pool, self._windows)
-        positions = [piece.start + i for piece in pieces for i in range(len(piece.tokens))]
-        native, self._config._attn_implementation = self._config._attn_implementation, ATTENTION
+    def _run(self, chunks: Sequence[Chunk]) -> None:
+        step = _Step(chunks, self._pool, self._windows)
+        positions = [chunk.start + i for chunk in chunks for i in range(len(chunk.tokens))]
+        native, self.config._attn_implementation = self.config._attn_implementation, ATTENTION
         token = _step.set(step)
         try:
-            self._forward(pieces, position_ids=torch.tensor([positions], device=self.device), use_cache=False)
+            self._forward(chunks, position_ids=torch.tensor([positions], device=self.device), use_cache=False)
         finally:
             _step.reset(token)
-            self._config._attn_implementation = native
-        for piece, _, number, found in step.watched:
-            piece.kept[number] = torch.stack([layer.to(self.device) for layer in found])
+            self.config._attn_implementation = native
+        for chunk, _, number, found in step.watched:
+            chunk.kept[number] = np.stack(found)

@@ -1,0 +1,1 @@
+"""Conversations to tokens, and tokens to replies. Needs no torch."""

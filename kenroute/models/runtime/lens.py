@@ -1,0 +1,87 @@
+"""The lens of a transformers model, found and checked when it loads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kenroute.errors import ModelError
+from kenroute.models.engine.lens import Lens
+
+_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "embedding_norm", "norm_f")
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.float().cpu().numpy()
+
+
+def is_close(ours: Tensor, theirs: Tensor) -> bool:
+    """Equal, but for the rounding of the model's precision."""
+    tolerance = 1e-3 if theirs.dtype == torch.float32 else 6e-2
+    return ours.shape == theirs.shape and bool((ours.float() - theirs).norm() <= tolerance * theirs.float().norm())
+
+
+class TorchLens(Lens):
+    def __init__(self, name: str, model: Any, check_ids: Sequence[int]) -> None:
+        """Refuses the model unless this lens reproduces its logits on `check_ids`."""
+        self._model = model
+        config = model.config.get_text_config(decoder=True)
+        self.depth = config.num_hidden_layers
+        refusal = (
+            f"model '{name}' ({config.model_type}) is not supported: reading its hidden states through its final norm "
+            "and head does not reproduce its logits. Use another model, or serve it behind a `url`"
+        )
+        norms = [getattr(model.get_decoder(), attribute, None) for attribute in _NORMS]
+        if not any(norms) or model.get_output_embeddings() is None:
+            raise ModelError(refusal)
+        self.final_norm: nn.Module = next(filter(None, norms))
+        # Kept apart, since a packed head no longer has rows to pick.
+        self._plain_head = model.get_output_embeddings()
+        self.vocabulary, self.hidden = self._plain_head.weight.shape
+        raw: list[Tensor] = []
+        with self.final_norm.register_forward_pre_hook(lambda _, inputs: raw.append(inputs[0])):
+            output = model(torch.tensor([check_ids], device=model.device), output_hidden_states=True, use_cache=False)
+        states: Sequence[Tensor] = output.hidden_states or ()
+        shape = (1, len(check_ids), self.hidden)
+        if not raw or len(states) != self.depth + 1 or any(state.shape != shape for state in states):
+            raise ModelError(refusal)
+        bare = self._plain_head(self.final_norm(raw[-1])).float()
+        self._finish = min(_finishes(config), key=lambda finish: float((finish(bare) - output.logits).norm()))
+        expected = output.logits.to(states[-1].dtype)
+        if not is_close(self._finish(bare), expected) or not is_close(self.head(states[-1]), expected):
+            raise ModelError(refusal)
+
+    def head(self, states: Tensor) -> Tensor:
+        return self._finish(self._model.get_output_embeddings()(states).float())
+
+    def norm(self, states: np.ndarray) -> np.ndarray:
+        return to_numpy(self.final_norm(self._tensor(states)))
+
+    def logits(self, states: np.ndarray) -> np.ndarray:
+        return to_numpy(self.head(self._tensor(states)))
+
+    def logits_of(self, states: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
+        """From those rows of the head alone."""
+        head, rows = self._plain_head, list(tokens)
+        if head.weight.is_meta:  # offloaded by accelerate
+            return super().logits_of(states, tokens)
+        bias = None if head.bias is None else head.bias[rows].float()
+        inputs = torch.from_numpy(states).to(head.weight.device)
+        return to_numpy(self._finish(nn.functional.linear(inputs, head.weight[rows].float(), bias)))
+
+    def _tensor(self, states: np.ndarray) -> Tensor:
+        return torch.from_numpy(states).to(self._model.device, self._model.dtype)
+
+
+def _finishes(config: Any) -> list[Callable[[Tensor], Tensor]]:
+    """What may follow the head, by the config. The load check finds which of them the model really does."""
+    found: list[Callable[[Tensor], Tensor]] = []
+    if cap := getattr(config, "final_logit_softcapping", None):
+        found.append(lambda z: torch.tanh(z / cap) * cap)
+    if divisor := getattr(config, "logits_scaling", None):
+        found.append(lambda z: z / divisor)
+    if factor := getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None):
+        found.append(lambda z: z * factor)
+    return [*found, lambda z: z]

@@ -1,0 +1,51 @@
+"""A Hugging Face tokenizer as a chat format."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+from transformers import AutoConfig, AutoTokenizer
+
+from kenroute.errors import ModelError
+from kenroute.models.chat.chat_format import ChatFormat, Ids, Turns
+
+
+class HfChatFormat(ChatFormat):
+    def __init__(self, name: str, folder: Path, template_options: Mapping[str, Any]) -> None:
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config(decoder=True)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # a damaged file can raise anything
+            raise ModelError(f"cannot read the tokenizer or config of '{name}' in {folder}: {error}") from error
+        context = getattr(config, "max_position_embeddings", None) or 8192
+        super().__init__(name, self.tokenizer.chat_template, template_options, context)
+        self.bos, self.eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        self._lock = threading.Lock()  # the tokenizer's settings change on every call
+
+    def encode_text(self, text: str) -> Ids:
+        with self._lock:
+            ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return tuple(ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        with self._lock:
+            return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def detokenizer(self) -> Callable[[int], str]:
+        stream = DecodeStream(skip_special_tokens=True)
+
+        def step(token: int) -> str:
+            with self._lock:
+                return stream.step(self.tokenizer.backend_tokenizer, token) or ""
+
+        return step
+
+    def _apply(self, turns: Turns, **arguments: Any) -> Ids:
+        arguments |= {"return_dict": False, "sanitize_control_tokens": True, "tokenizer_kwargs": {"verbose": False}}
+        with self._lock:
+            return tuple(self.tokenizer.apply_chat_template(turns, **arguments, **self.options))
+
+    def _render(self, turns: Turns, **arguments: Any) -> str:
+        return self.tokenizer.apply_chat_template(turns, tokenize=False, **arguments, **self.options)
