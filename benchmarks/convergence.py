@@ -9,7 +9,7 @@ from reporting import markdown, mean
 
 from kenroute.signals.evidence import Samples
 from kenroute.signals.studied.semantic import SamplingOptions, estimate
-from kenroute.signals.studied.steering import Draw, Meanings, Path, sample
+from kenroute.signals.studied.steering import Draw, Meanings, Trajectory, sample
 
 SEEDS = range(20)
 SAMPLERS = {
@@ -21,7 +21,7 @@ SAMPLERS = {
 def held_tilt(draw: Draw, count: int, seed: int) -> Samples:
     """Steered hard, and always away from the commonest meaning. The real sampler's tilt fades as it meets them all."""
     options, meanings, random = SamplingOptions(), Meanings("?"), np.random.default_rng(seed)
-    paths = [Path(options, meanings, ["a", "aaa"], 3.0, 0.0, random) for _ in range(count)]
+    paths = [Trajectory(options, meanings, ["a", "aaa"], 3.0, 0.0, random) for _ in range(count)]
     clusters = [toy.run(meanings.cluster(text)) for text in toy.run(*(draw(path, None) for path in paths))]
     return Samples(np.array([path.log_weight for path in paths]), np.zeros(count), np.array(clusters), ())
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from kenroute.measures.nli.lockstep import together
+from kenroute.measures.nli.lockstep import in_lockstep
 from kenroute.signals.methods.support import MASK, Judge
 from kenroute.signals.studied.steering import draw_autoregressive, draw_masked
 
@@ -26,7 +26,7 @@ def run(*tasks, nli=toy_nli, asked=None):
         (asked if asked is not None else []).extend(pair for request in requests for pair in request.pairs)
         return [np.array([nli(*pair) for pair in request.pairs]) for request in requests]
 
-    return together(tasks, {Judge: serve})
+    return in_lockstep(tasks, {Judge: serve})
 
 
 def at_once(value):

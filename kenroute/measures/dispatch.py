@@ -64,7 +64,7 @@ MEASURES: Mapping[type[Evidence], Measure] = {
     Retrieved: retrieved,
     AnswerText: _answer_text,
     ProxyReading: _later("local.rereading", "proxy_reading"),
-    TrueFalseLogits: _later("local.p_true", "verdict"),
+    TrueFalseLogits: _later("local.p_true", "true_false_logits"),
     AnswerAttention: _later("local.attention", "answer_attention"),
     QueryAttention: _later("local.attention", "query_attention"),
     AnswerBeliefs: _later("local.beliefs", "answer_beliefs"),

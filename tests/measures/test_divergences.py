@@ -1,14 +1,13 @@
 import math
 
 import numpy as np
-import torch
 from pytest import approx
 
 from kenroute.measures.local.divergences import js_steps, kl_maps
 
 
 def steps(*distributions):
-    return js_steps(torch.tensor(distributions, dtype=torch.float64).log()).numpy()
+    return js_steps(np.log(np.maximum(distributions, 1e-300)))
 
 
 def test_jensen_shannon():
@@ -30,21 +29,21 @@ def test_a_small_change_of_logits():
 
 
 def test_kl_map():
-    maps = kl_maps(torch.tensor([[[0, 0], [math.log(3), 0], [0, math.log(9)]]]), (1, 2))
+    maps = kl_maps(np.array([[[0, 0], [math.log(3), 0], [0, math.log(9)]]]), (1, 2))
     expected = [[0, 0.143841, 0.510826], [0.130812, 0, 1.190944], [0.368064, 0.951350, 0]]
     assert maps[0] == approx(np.array(expected), abs=1e-6)
     assert maps[1, 0, 1] == approx(0.037252, abs=1e-6)
 
 
 def test_kl_map_invariances():
-    states = torch.randn(20, 4, 8, generator=torch.Generator().manual_seed(0))
+    states = np.random.default_rng(0).normal(size=(20, 4, 8))
     maps = kl_maps(states, (1,))
     assert (maps >= 0).all() and not maps[0].diagonal().any()
-    assert kl_maps(states + torch.arange(4.0)[:, None], (1,)) == approx(maps, abs=1e-5)
-    assert kl_maps(states.flip(2), (1,)) == approx(maps, abs=1e-5)
+    assert kl_maps(states + np.arange(4.0)[:, None], (1,)) == approx(maps, abs=1e-5)
+    assert kl_maps(np.flip(states, 2), (1,)) == approx(maps, abs=1e-5)
     assert kl_maps(states * 4, (4,)) == approx(maps, abs=1e-5)
     assert np.mean([kl_maps(token[None], (1,)) for token in states], axis=0) == approx(maps, abs=1e-5)
 
 
 def test_outliers_are_not_clamped():
-    assert kl_maps(torch.tensor([[[3e4, 0], [0, 3e4]]]).half(), (1,))[0, 0, 1] == approx(3e4)
+    assert kl_maps(np.array([[[3e4, 0], [0, 3e4]]], np.float16), (1,))[0, 0, 1] == approx(3e4)

@@ -63,8 +63,8 @@ class Answered:
         return self.cases[row].measured[raw_signal(name).needs, self.key(name).scope].evidence
 
     def ids(self):
-        attempt = self.cases[0].answered["r"]
-        return self.bench.local().ids(attempt.prompt), attempt.generation.tokens
+        answered = self.cases[0].answered["r"]
+        return self.bench.local().ids(answered.prompt), answered.generation.tokens
 
 
 @pytest.fixture
@@ -172,7 +172,7 @@ def test_later_passes_reuse_the_prompt(answered, monkeypatch):
     run.read("rauq")
     runner, computed = run.bench.local().engine.runner, []
     forward = runner.run
-    monkeypatch.setattr(runner, "run", lambda pieces: (computed.extend(p.tokens for p in pieces), forward(pieces)))
+    monkeypatch.setattr(runner, "run", lambda chunks: (computed.extend(c.tokens for c in chunks), forward(chunks)))
     run.read("bte")
     prompt, tokens = run.ids()
     assert computed == [prompt[-1:] + tokens]

@@ -18,7 +18,7 @@ from kenroute.signals.studied.semantic import (
     estimate,
     settled,
 )
-from kenroute.signals.studied.steering import Meanings, Path, rates, sample, tilted
+from kenroute.signals.studied.steering import Meanings, Trajectory, rates, sample, tilted
 
 P = np.array([0.5, 0.3, 0.2])
 
@@ -86,7 +86,7 @@ def test_default_rates():
 def test_the_weighted_estimate_converges_to_the_exact_entropy(draw, exact):
     # The earlier samples are held fixed: a set that came to hold every answer would steer nowhere.
     options, meanings, random = SamplingOptions(steering={"candidates": 2}), Meanings("?"), np.random.default_rng(0)
-    paths = [Path(options, meanings, ["a", "aaa"], 3.0, 0.5, random) for _ in range(3000)]
+    paths = [Trajectory(options, meanings, ["a", "aaa"], 3.0, 0.5, random) for _ in range(3000)]
     texts = run(*(draw(path, None) for path in paths))
     clusters = [run(meanings.cluster(text))[0] for text in texts]
     w, controls = np.exp([path.log_weight for path in paths]), np.array([path.control for path in paths])
@@ -130,7 +130,7 @@ def test_plain_sampling_asks_only_for_clustering_and_weighs_all_alike():
 def test_only_unfinished_texts_are_marked():
     asked = []
     run(
-        autoregressive(Path(SamplingOptions(), Meanings("?"), ["z"], 1, 0, np.random.default_rng(0)), None), asked=asked
+        autoregressive(Trajectory(SamplingOptions(), Meanings("?"), ["z"], 1, 0, np.random.default_rng(0)), None), asked=asked
     )
     texts = {text for pair in asked for text in pair}
     assert {"a" + TRUNC, "b" + TRUNC, "a"} <= texts
@@ -138,7 +138,7 @@ def test_only_unfinished_texts_are_marked():
 
 @pytest.mark.parametrize(("similarity", "expected"), [(0.9, 1.3), (0.1, 0.9)])
 def test_strength_follows_similarity(similarity, expected):
-    path = Path(SamplingOptions(), Meanings("?"), ["a"], 1.0, 0.5, np.random.default_rng(0))
+    path = Trajectory(SamplingOptions(), Meanings("?"), ["a"], 1.0, 0.5, np.random.default_rng(0))
     run(path.adapt("b"), nli=lambda a, b: [similarity, 1 - similarity])
     assert path.strength == approx(expected)
     run(*(path.adapt("b") for _ in range(30)), nli=lambda a, b: [similarity, 1 - similarity])

@@ -2,42 +2,48 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from kenroute.measures.case import Case, Measured, Spend
-from kenroute.measures.local.second_pass import SecondPass, answering_engine, question_ids, run_each
+from kenroute.measures.local.second_pass import (
+    SecondPass,
+    answering_engine,
+    joined,
+    logprob_hook,
+    question_ids,
+    run_each,
+)
 from kenroute.measures.workbench import Workbench
-from kenroute.models.engine.chat_format import Ids
-from kenroute.models.engine.lens import Lens
-from kenroute.models.engine.reading import Tap, Text
+from kenroute.models.engine.reading import Hook, Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.engine.scheduler import Job, Steps
 from kenroute.records import Usage
 from kenroute.signals.evidence import AnswerAttention, QueryAttention
 
 
-def _logprobs(lens: Lens, ids: Ids, start: int) -> Tap:
-    """Of the ids from `start` on."""
+def _to_previous(weights: np.ndarray, first: int) -> np.ndarray:
+    """[heads, positions, keys] -> [heads, positions]: each token's attention to the one before it."""
+    return weights.diagonal(first - 1, 1, 2).copy()
 
-    def score(states: Tensor, first: int) -> Tensor:
-        return lens.score(states[:, 0], ids[first + 1 : first + 1 + len(states)])[0].cpu()
 
-    return Tap(Span(start - 1, len(ids) - 1, (lens.depth,)), score)
+def _received(weights: np.ndarray, _: int) -> np.ndarray:
+    """[heads, positions, keys] -> [keys]"""
+    return weights.mean(0).sum(0)
 
 
 def answer_attention(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     engine = answering_engine(bench, route)
 
-    def finish(tapped: list[list[Tensor]]) -> AnswerAttention:
+    def finish(hooked: list[list[np.ndarray]]) -> AnswerAttention:
         # The first token's predecessor is the prompt.
-        return AnswerAttention(torch.cat(tapped[0]).numpy(), torch.cat(tapped[1], dim=2)[..., 1:].cpu().numpy())
+        return AnswerAttention(np.concatenate(hooked[0]), np.concatenate(hooked[1], axis=2)[..., 1:])
 
     def job(case: Case) -> Job[Measured]:
         again = SecondPass(bench, route, case)
         start, ids = len(again.ids), again.ids + again.tokens
-        previous = Span(start, len(ids), attention=lambda w, first: w.diagonal(first - 1, 1, 2).clone())
-        return again.job("rauq", again.tokens, [_logprobs(engine.lens, ids, start), Tap(previous)], finish)
+        logprobs = logprob_hook(engine.lens, ids, start, len(ids))
+        previous = Hook(Span(start, len(ids), attention=_to_previous))
+        return again.job("rauq", again.tokens, [logprobs, previous], finish)
 
     return run_each(engine, cases, job)
 
@@ -47,17 +53,18 @@ def query_attention(bench: Workbench, _: None, cases: Sequence[Case]) -> list[Me
 
     def job(case: Case) -> Job[Measured]:
         ids = question_ids(engine, case)
-        case.reserve(spend := Spend(bench.policy.gate_model, Usage(len(ids), 0)))
-        received = Tap(Span(1, len(ids), attention=lambda w, _: w.mean(0).sum(0)), lambda kept, _: kept.mean(0).cpu())
+        spend = Spend(bench.policy.gate_model, Usage(len(ids), 0))
+        case.reserve(spend)
+        logprobs = logprob_hook(engine.lens, ids, 2, len(ids))
+        received = Hook(Span(1, len(ids), attention=_received), lambda by_layer, _: by_layer.mean(0))
 
         def steps() -> Steps[Measured]:
-            (readout,) = yield from engine.read([Text(ids, taps=[_logprobs(engine.lens, ids, 2), received])])
-            total = torch.zeros(len(ids))
-            for part in readout.tapped[1]:
+            (readout,) = yield from engine.read([Text(ids, hooks=[logprobs, received])])
+            total = np.zeros(len(ids), np.float32)
+            for part in readout.hooked[1]:
                 total[: len(part)] += part
-            mean = total / torch.arange(len(ids), 0, -1)
-            logprobs = torch.cat([torch.empty(0), *readout.tapped[0]])
-            return Measured(QueryAttention(logprobs.numpy(), mean[2:].numpy()), {"query_attention": spend})
+            mean = total / np.arange(len(ids), 0, -1, dtype=np.float32)
+            return Measured(QueryAttention(joined(readout.hooked[0]), mean[2:]), {"query_attention": spend})
 
         return engine.job(steps(), case.call, len(ids))
 

@@ -4,19 +4,24 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from kenroute.calls import Call
 from kenroute.errors import KenrouteError, TooLong
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.local.divergences import js_steps
-from kenroute.measures.local.second_pass import SecondPass, answering_engine, question_ids, run_each, start_token
+from kenroute.measures.local.second_pass import (
+    SecondPass,
+    answering_engine,
+    joined,
+    question_ids,
+    run_each,
+    start_token,
+)
 from kenroute.measures.workbench import Workbench
 from kenroute.models.engine.engine import Engine
-from kenroute.models.engine.reading import Tap, Text
+from kenroute.models.engine.reading import Hook, Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.engine.scheduler import Job, Steps
-from kenroute.queries import Call
 from kenroute.records import Usage
 from kenroute.signals.evidence import AnswerBeliefProfile, AnswerBeliefs, Beliefs, QueryBeliefProfile, QueryBeliefs
 from kenroute.signals.studied.bte import BteProfileOptions, window
@@ -28,22 +33,22 @@ class Energies:
     """Reads up to `max_tokens` evenly spaced positions from `start` to `stop`."""
 
     def __init__(self, engine: Engine, start: int, stop: int, transitions: range, max_tokens: int) -> None:
-        self._lens, config = engine.lens, engine.chat.config
+        self._lens = lens = engine.lens
         self._positions = np.linspace(start, stop - 1, min(max_tokens, stop - start)).round().astype(int)
         layers = (*transitions, transitions.stop)
-        self._last_is_normed = transitions.stop == engine.lens.depth
-        self._at_once = max(1, _LOGITS_AT_ONCE // (len(layers) * config.vocab_size))
-        self.tap = Tap(Span(start, stop, layers), self._reduce)
-        self.tflop = 2 * config.hidden_size * config.vocab_size * len(layers) * len(self._positions) / 1e12
+        self._last_is_normed = transitions.stop == lens.depth
+        self._at_once = max(1, _LOGITS_AT_ONCE // (len(layers) * lens.vocabulary))
+        self.hook = Hook(Span(start, stop, layers), self._reduce)
+        self.tflop = 2 * lens.hidden * lens.vocabulary * len(layers) * len(self._positions) / 1e12
 
-    def _reduce(self, states: Tensor, first: int) -> Tensor:
+    def _reduce(self, states: np.ndarray, first: int) -> np.ndarray:
         rows = self._positions[(self._positions >= first) & (self._positions < first + len(states))] - first
-        found = [torch.empty(0, states.shape[1] - 1)]
+        found = [np.empty((0, states.shape[1] - 1), np.float32)]
         for at in range(0, len(rows), self._at_once):
-            part = states[rows[at : at + self._at_once].tolist()]
+            part = states[rows[at : at + self._at_once]]
             normed = self._lens.normed(part) if self._last_is_normed else self._lens.norm(part)
-            found.append(js_steps(self._lens.logits(normed)).cpu())
-        return torch.cat(found)
+            found.append(js_steps(self._lens.logits(normed)))
+        return np.concatenate(found)
 
 
 def _transitions(engine: Engine, options: BteProfileOptions) -> range:
@@ -59,7 +64,7 @@ def _of_answer(name: str, kind: type[Beliefs], bench: Workbench, route: str, cas
         stop = len(again.ids) + len(tokens)
         # An empty answer has only the position that ended it.
         energies = Energies(engine, stop - (len(tokens) or 1), stop, _transitions(engine, options), options.max_tokens)
-        return again.job(name, tokens, [energies.tap], lambda found: kind(torch.cat(found[0]).numpy()), energies.tflop)
+        return again.job(name, tokens, [energies.hook], lambda found: kind(joined(found[0])), energies.tflop)
 
     return run_each(engine, cases, job)
 
@@ -70,7 +75,8 @@ def _of_query(name: str, kind: type[Beliefs], bench: Workbench, _: None, cases: 
     def job(case: Case) -> Job[Measured]:
         ids = question_ids(engine, case)
         energies = Energies(engine, 1, len(ids), _transitions(engine, options), options.max_tokens)
-        case.reserve(spend := Spend(bench.policy.gate_model, Usage(len(ids), 0), energies.tflop))
+        spend = Spend(bench.policy.gate_model, Usage(len(ids), 0), energies.tflop)
+        case.reserve(spend)
 
         def steps() -> Steps[Measured]:
             return Measured(kind((yield from _read(engine, ids, energies))), {name: spend})
@@ -81,8 +87,8 @@ def _of_query(name: str, kind: type[Beliefs], bench: Workbench, _: None, cases: 
 
 
 def _read(engine: Engine, ids: tuple[int, ...], energies: Energies) -> Steps[np.ndarray]:
-    (readout,) = yield from engine.read([Text(ids, taps=[energies.tap])])
-    return torch.cat(readout.tapped[0]).numpy()
+    (readout,) = yield from engine.read([Text(ids, hooks=[energies.hook])])
+    return joined(readout.hooked[0])
 
 
 def text_energies(

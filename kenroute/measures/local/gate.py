@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured, Spend
+from kenroute.measures.local.capture import feature_layer
+from kenroute.measures.local.second_pass import joined, logprob_hook
 from kenroute.measures.workbench import Workbench
-from kenroute.models.engine.chat_format import Ids, common_length
+from kenroute.models.chat.chat_format import Ids, common_length
 from kenroute.models.engine.engine import Engine
-from kenroute.models.engine.reading import Readout, Tap, Text
+from kenroute.models.engine.lens import log_softmax
+from kenroute.models.engine.reading import Hook, Readout, Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.engine.scheduler import Job, Steps
 from kenroute.policies import prompts
@@ -38,7 +40,7 @@ class Layout:
         quick = policy.options("first_token_entropy").prompt
         already_quick = self.shared and policy.generation.system == quick.system and quick.user == "{query}"
         self.quick = PROMPT if already_quick else QUICK
-        self.probe_layer = round(engine.lens.depth * 2 / 3)
+        self.feature_layer = feature_layer(engine.lens.depth)
 
     def messages(self, text: str, question: str) -> tuple[Message, ...]:
         if not self.shared:
@@ -66,76 +68,71 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """How one kind of evidence is read: where, and what to make of the tap's parts."""
+class Reader:
+    """How one kind of evidence is read: where, and what to make of the hook's parts."""
 
     text: str
-    tap: Tap
+    hook: Hook
     finish: Callable[[list[Any], Readout], Evidence]
     wants_logits: bool = False
 
 
-def _assessment(layout: Layout) -> Probe:
+def _assessment(layout: Layout) -> Reader:
     options, lens = layout.policy.options("internal_confidence"), layout.engine.lens
     words = [layout.engine.chat.first_token(word) for word in options.words]
     if words[0] == words[1]:
         raise SignalError(f"{options.words} start with the same token; choose other internal_confidence.words")
     end = len(layout.ids(ASSESSMENT))
 
-    def margins(states: Tensor, _: int) -> Tensor:
+    def margins(states: np.ndarray, _: int) -> np.ndarray:
         logits = lens.logits_of(lens.normed(states) if options.lens == "normed" else states, words)
         return logits[..., 0] - logits[..., 1]
 
     span = Span(max(end - options.positions, 0), end, tuple(range(lens.depth + 1)))
-    return Probe(ASSESSMENT, Tap(span, margins), lambda parts, _: Assessment(torch.cat(parts).cpu().numpy()))
+    return Reader(ASSESSMENT, Hook(span, margins), lambda parts, _: Assessment(joined(parts)))
 
 
-def _quick_answer(layout: Layout) -> Probe:
-    def finish(parts: list[Tensor], readout: Readout) -> QuickAnswer:
-        logprobs = readout.logits.log_softmax(0)
-        top = readout.logits.topk(_TOP_TOKENS)
+def _quick_answer(layout: Layout) -> Reader:
+    def finish(parts: list[np.ndarray], readout: Readout) -> QuickAnswer:
+        logprobs = log_softmax(readout.logits)
+        top = np.argpartition(-logprobs, _TOP_TOKENS)[:_TOP_TOKENS]
+        top = top[np.argsort(-logprobs[top])]
         return QuickAnswer(
-            entropy=float(torch.special.entr(logprobs.exp()).sum()),
-            top_logits=top.values.numpy(),
-            top_logprobs=logprobs[top.indices].numpy(),
-            top_tokens=tuple(layout.engine.chat.decode([token]) for token in top.indices.tolist()),
-            state=parts[0][0, 0].float().cpu().numpy(),
+            entropy=float(-(np.exp(logprobs) * logprobs).sum()),
+            top_logits=readout.logits[top],
+            top_logprobs=logprobs[top],
+            top_tokens=tuple(layout.engine.chat.decode([token]) for token in top.tolist()),
+            state=parts[0][0, 0],
             question=layout.query.question,
         )
 
     end = len(layout.ids(layout.quick))
-    return Probe(layout.quick, Tap(Span(end - 1, end, (layout.probe_layer,))), finish, wants_logits=True)
+    return Reader(layout.quick, Hook(Span(end - 1, end, (layout.feature_layer,))), finish, wants_logits=True)
 
 
-def _query_tokens(layout: Layout) -> Probe:
-    (start, stop), ids, lens = layout.question, layout.ids(layout.home), layout.engine.lens
-
-    def score(states: Tensor, first: int) -> Tensor:
-        return lens.score(states[:, 0], ids[first + 1 : first + 1 + len(states)])[0].cpu()
-
-    tap = Tap(Span(start, stop - 1, (lens.depth,)), score)
-    return Probe(layout.home, tap, lambda parts, _: QueryTokens(torch.cat([torch.empty(0), *parts]).numpy()))
-
-
-def _query_state(layout: Layout) -> Probe:
+def _query_tokens(layout: Layout) -> Reader:
     start, stop = layout.question
-    tap = Tap(Span(start, stop, (layout.probe_layer,)), lambda states, _: states[:, 0].float().sum(0))
-    return Probe(
-        layout.home, tap, lambda parts, _: QueryState((torch.stack(parts).sum(0) / (stop - start)).cpu().numpy())
-    )
+    hook = logprob_hook(layout.engine.lens, layout.ids(layout.home), start + 1, stop)
+    return Reader(layout.home, hook, lambda parts, _: QueryTokens(joined(parts)))
 
 
-PROBES: Mapping[type[Evidence], Callable[[Layout], Probe]] = {
+def _query_state(layout: Layout) -> Reader:
+    start, stop = layout.question
+    hook = Hook(Span(start, stop, (layout.feature_layer,)), lambda states, _: states[:, 0].sum(0))
+    return Reader(layout.home, hook, lambda parts, _: QueryState(np.sum(parts, axis=0) / (stop - start)))
+
+
+READERS: Mapping[type[Evidence], Callable[[Layout], Reader]] = {
     Assessment: _assessment,
     QuickAnswer: _quick_answer,
     QueryTokens: _query_tokens,
     QueryState: _query_state,
 }
-Found = dict[type[Evidence], Measured]
+ByKind = dict[type[Evidence], Measured]
 
 
-def read_gate(bench: Workbench, kinds: Sequence[type[Evidence]], cases: Sequence[Case]) -> list[Found]:
-    jobs: list[Job[Found] | KenrouteError] = []
+def read_gate(bench: Workbench, kinds: Sequence[type[Evidence]], cases: Sequence[Case]) -> list[ByKind]:
+    jobs: list[Job[ByKind] | KenrouteError] = []
     try:
         engine = bench.local().engine
     except KenrouteError as error:
@@ -148,30 +145,34 @@ def read_gate(bench: Workbench, kinds: Sequence[type[Evidence]], cases: Sequence
     return [dict.fromkeys(kinds, Measured(f)) if isinstance(f, KenrouteError) else f for f in engine.run(jobs)]
 
 
-def _job(layout: Layout, kinds: Sequence[type[Evidence]], case: Case) -> Job[Found]:
+def _job(layout: Layout, kinds: Sequence[type[Evidence]], case: Case) -> Job[ByKind]:
     engine, model = layout.engine, layout.policy.gate_model
-    probes = {kind: PROBES[kind](layout) for kind in kinds}
-    trunk = [PROMPT] * layout.shared
+    readers = {kind: READERS[kind](layout) for kind in kinds}
+    trunk = [PROMPT] if layout.shared else []
     keep = layout.shared and case.will_answer
     texts = {}
-    for name in dict.fromkeys([*trunk, *(probe.text for probe in probes.values())]):
-        text, own = layout.text(name), [probe for probe in probes.values() if probe.text == name]
-        for_answer = keep and name == PROMPT
-        taps = [probe.tap for probe in own] + [Tap(Span(len(text.ids) - 1, len(text.ids)))] * for_answer
-        texts[name] = replace(text, taps=taps, wants_logits=for_answer or any(p.wants_logits for p in own))
+    for name in dict.fromkeys([*trunk, *(reader.text for reader in readers.values())]):
+        text = layout.text(name)
+        own = [reader for reader in readers.values() if reader.text == name]
+        hooks = [reader.hook for reader in own]
+        wants_logits = any(reader.wants_logits for reader in own)
+        if keep and name == PROMPT:  # the answer starts from this position
+            hooks.append(Hook(Span(len(text.ids) - 1, len(text.ids))))
+            wants_logits = True
+        texts[name] = replace(text, hooks=hooks, wants_logits=wants_logits)
     tokens = sum(len(text.ids) for text in texts.values())
     case.reserve(Spend(model, Usage(tokens, 0)))
 
-    def steps() -> Steps[Found]:
+    def steps() -> Steps[ByKind]:
         readouts = dict(zip(texts, (yield from engine.read(list(texts.values()))), strict=True))
         if keep:
-            case.resume = engine.hold(readouts[PROMPT], readouts[PROMPT].tapped[-1][0])
+            case.resume = engine.hold(readouts[PROMPT], readouts[PROMPT].hooked[-1][0])
         spent = {name: Spend(model, Usage(len(r.ids) - r.reused, 0)) for name, r in readouts.items()}
         found = {}
-        for kind, probe in probes.items():
-            readout = readouts[probe.text]
-            parts = readout.tapped[texts[probe.text].taps.index(probe.tap)]
-            found[kind] = Measured(probe.finish(parts, readout), {name: spent[name] for name in (*trunk, probe.text)})
+        for kind, reader in readers.items():
+            readout = readouts[reader.text]
+            parts = readout.hooked[texts[reader.text].hooks.index(reader.hook)]
+            found[kind] = Measured(reader.finish(parts, readout), {name: spent[name] for name in (*trunk, reader.text)})
         return found
 
     return engine.job(steps(), case.call, tokens)

@@ -6,14 +6,14 @@ from kenroute.errors import SignalError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.local.second_pass import answering_engine, run_each
 from kenroute.measures.workbench import Workbench
-from kenroute.models.engine.chat_format import ChatFormat
-from kenroute.models.engine.reading import Tap, Text
+from kenroute.models.chat.chat_format import ChatFormat
+from kenroute.models.engine.reading import Hook, Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.engine.scheduler import Job, Steps
 from kenroute.policies.prompts import BLANK, fill
 from kenroute.queries import Message
 from kenroute.records import Usage
-from kenroute.signals.evidence import Verdict
+from kenroute.signals.evidence import TrueFalseLogits
 
 
 def spellings(chat: ChatFormat, word: str) -> list[int]:
@@ -22,7 +22,7 @@ def spellings(chat: ChatFormat, word: str) -> list[int]:
     return list(dict.fromkeys([chat.first_token(word), *(ids[0] for ids in variants if len(ids) == 1)]))
 
 
-def verdict(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
+def true_false_logits(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     engine, options = answering_engine(bench, route), bench.policy.options("p_true")
     true, false = (spellings(engine.chat, word) for word in options.words)
     if set(true) & set(false):
@@ -35,16 +35,16 @@ def verdict(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measure
     prefix = engine.prefix(messages((), BLANK, BLANK))
 
     def job(case: Case) -> Job[Measured]:
-        ids = engine.chat.fit(messages(case.query.history, case.query.question, case.attempts[route].generation.text))
+        ids = engine.chat.fit(messages(case.query.history, case.query.question, case.answered[route].generation.text))
         model = bench.policy.route(route).model
         case.reserve(Spend(model, Usage(len(ids), 0)))
         last = Span(len(ids) - 1, len(ids), (engine.lens.depth,))
-        tap = Tap(last, lambda states, _: engine.lens.logits_of(states[0, 0], true + false).cpu().numpy())
+        hook = Hook(last, lambda states, _: engine.lens.logits_of(states[0, 0], true + false))
 
         def steps() -> Steps[Measured]:
-            (readout,) = yield from engine.read([Text(ids, prefix, taps=[tap])])
-            logits, spend = readout.tapped[0][0], Spend(model, Usage(len(ids) - readout.reused, 0))
-            return Measured(Verdict(logits[: len(true)], logits[len(true) :]), {f"p_true:{route}": spend})
+            (readout,) = yield from engine.read([Text(ids, prefix, hooks=[hook])])
+            logits, spend = readout.hooked[0][0], Spend(model, Usage(len(ids) - readout.reused, 0))
+            return Measured(TrueFalseLogits(logits[: len(true)], logits[len(true) :]), {f"p_true:{route}": spend})
 
         return engine.job(steps(), case.call, len(ids))
 

@@ -1,4 +1,4 @@
-"""Reading a finished answer through a local model in one pass: another tier's, or a recorded one."""
+"""Reading a finished answer through a local model in one pass: another model's, or a recorded one."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -22,16 +22,17 @@ def reread(
     jobs: list[Job[Generation] | KenrouteError] = []
     for case in cases:
         try:
-            prompt, answer = case.attempts[route].prompt, case.attempts[route].generation
+            prompt, answer = case.answered[route].prompt, case.answered[route].generation
             if any(message.media for message in prompt.messages):
                 raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
             tokens = answer.tokens if own else local.chat.encode_text(answer.text)
             if not own and (answer.finish_reason != "length" or not tokens):
-                tokens += (local.chat.tokenizer.eos_token_id,)
+                tokens += (local.chat.eos,)
             ids = local.chat.fit(prompt.messages, len(tokens))
             case.reserve(Spend(model, Usage(len(ids) + len(tokens), 0)))
             steps = engine.force(ids, engine.prefix(prompt.fixed), tokens, capture)
-            jobs.append(engine.job(steps, case.call, len(ids) + len(tokens), len(tokens) * capture.states))
+            captured = len(tokens) if capture.states else 0
+            jobs.append(engine.job(steps, case.call, len(ids) + len(tokens), captured))
         except KenrouteError as error:
             jobs.append(error)
     return engine.run(jobs)
@@ -43,10 +44,10 @@ def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], c
         if isinstance(again, KenrouteError):
             case.measured |= {(kind, route): Measured(again) for kind in kinds}
             continue
-        attempt = case.attempts[route]
-        evidence = {**attempt.generation.evidence, **again.evidence}
-        generation = replace(attempt.generation, evidence=evidence, logprobs=again.logprobs)
-        case.attempts[route] = replace(attempt, generation=generation)
+        answered = case.answered[route]
+        evidence = {**answered.generation.evidence, **again.evidence}
+        generation = replace(answered.generation, evidence=evidence, logprobs=again.logprobs)
+        case.answered[route] = replace(answered, generation=generation)
 
 
 def proxy_reading(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:

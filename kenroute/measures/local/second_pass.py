@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
-from kenroute.models.engine.chat_format import Ids, common_length
-from kenroute.models.engine.engine import Engine, Resume
-from kenroute.models.engine.reading import Prefix, Readout, Tap, Text
+from kenroute.models.chat.chat_format import Ids, common_length
+from kenroute.models.engine.decoding import Resume
+from kenroute.models.engine.engine import Engine
+from kenroute.models.engine.lens import Lens
+from kenroute.models.engine.reading import Hook, Prefix, Readout, Text
+from kenroute.models.engine.runner import Span
 from kenroute.models.engine.scheduler import Job, Steps
 from kenroute.records import Usage
 from kenroute.signals.evidence import Evidence
@@ -26,9 +29,9 @@ class SecondPass:
 
     def __init__(self, bench: Workbench, route: str, case: Case) -> None:
         self.model, self.route, self.case = bench.policy.route(route).model, route, case
-        local, attempt = bench.local(self.model), case.attempts[route]
-        self.engine, self.ids, self.tokens = local.engine, local.ids(attempt.prompt), attempt.generation.tokens
-        self._fixed = self.engine.prefix(attempt.prompt.fixed)
+        local, answered = bench.local(self.model), case.answered[route]
+        self.engine, self.ids, self.tokens = local.engine, local.ids(answered.prompt), answered.generation.tokens
+        self._fixed = self.engine.prefix(answered.prompt.fixed)
         # All but the prompt's last token, whose output each pass needs.
         self._shared = len(self.ids) - 1 if self.engine.runner.can_branch else 0
         fixed = min(common_length(self._fixed.ids, self.ids), self._shared) if self._fixed else 0
@@ -38,17 +41,19 @@ class SecondPass:
         """How many of these ids the shared reading of the prompt leaves to compute."""
         return len(ids) - min(common_length(ids, self.ids), self._shared)
 
-    def read(self, ids: Ids, taps: Sequence[Tap] = (), *, wants_logits: bool = False) -> Steps[Readout]:
+    def read(self, ids: Ids, hooks: Sequence[Hook] = (), *, wants_logits: bool = False) -> Steps[Readout]:
+        resume, prefix = None, self._fixed
         held = self.case.measured.get((_Held, self.route))
-        resume = held.evidence.resume if held and isinstance(held.evidence, _Held) else None
-        prefix = Prefix(self.ids[: self._shared], resume.readout.trail) if resume else self._fixed
-        (readout,) = yield from self.engine.read([Text(ids, prefix, taps=taps, wants_logits=wants_logits)])
+        if held and isinstance(held.evidence, _Held) and held.evidence.resume:
+            resume = held.evidence.resume
+            prefix = Prefix(self.ids[: self._shared], resume.readout.cache)
+        (readout,) = yield from self.engine.read([Text(ids, prefix, hooks=hooks, wants_logits=wants_logits)])
         if resume is None and self._shared and ids[: len(self.ids)] == self.ids:
-            kept = Readout(ids, readout.trail, readout.reused, [])
-            self.case.measured[_Held, self.route] = Measured(_Held(self.engine.hold(kept, torch.empty(0))))
+            kept = Readout(ids, readout.cache, readout.reused, [])
+            self.case.measured[_Held, self.route] = Measured(_Held(self.engine.hold(kept, np.empty(0))))
         return readout
 
-    def job(self, name: str, tokens: Ids, taps: Sequence[Tap], finish: "Finish", tflop: float = 0.0) -> Job[Measured]:
+    def job(self, name: str, tokens: Ids, hooks: Sequence[Hook], finish: "Finish", tflop: float = 0.0) -> Job[Measured]:
         """Read the prompt and these tokens. `tflop` is arithmetic besides the model's own pass."""
         ids = self.ids + tokens
         work = self.prompt_work | {f"{name}:{self.route}": Spend(self.model, Usage(self.new_tokens(ids), 0), tflop)}
@@ -56,12 +61,26 @@ class SecondPass:
             self.case.reserve(spend)
 
         def steps() -> Steps[Measured]:
-            return Measured(finish((yield from self.read(ids, taps)).tapped), work)
+            return Measured(finish((yield from self.read(ids, hooks)).hooked), work)
 
         return self.engine.job(steps(), self.case.call, len(ids))
 
 
-Finish = Callable[[list[list[torch.Tensor]]], Evidence]  # from the taps' parts
+Finish = Callable[[list[list[np.ndarray]]], Evidence]  # from the hooks' parts
+
+
+def logprob_hook(lens: Lens, ids: Ids, start: int, stop: int) -> Hook:
+    """The log-probabilities of ids[start:stop]."""
+
+    def score(states: np.ndarray, first: int) -> np.ndarray:
+        return lens.score(states[:, 0], ids[first + 1 : first + 1 + len(states)])[0]
+
+    return Hook(Span(start - 1, stop - 1, (lens.depth,)), score)
+
+
+def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """A hook's parts, of which an empty span has none."""
+    return np.concatenate(parts) if parts else np.empty(0, np.float32)
 
 
 def question_ids(engine: Engine, case: Case) -> Ids:
@@ -74,8 +93,7 @@ def question_ids(engine: Engine, case: Case) -> Ids:
 
 
 def start_token(engine: Engine) -> int:
-    tokenizer = engine.chat.tokenizer
-    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return engine.chat.eos if engine.chat.bos is None else engine.chat.bos
 
 
 def run_each(engine: Engine, cases: Sequence[Case], job: Callable[[Case], Job[Measured]]) -> list[Measured]:

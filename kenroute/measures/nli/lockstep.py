@@ -10,7 +10,7 @@ T = TypeVar("T")
 Serve = Callable[[list[Any]], Sequence[Any]]  # one reply or error for each request
 
 
-def together(tasks: Sequence[Asking[T]], servers: Mapping[type, Serve]) -> list[T | KenrouteError]:
+def in_lockstep(tasks: Sequence[Asking[T]], servers: Mapping[type, Serve]) -> list[T | KenrouteError]:
     """Earlier `servers` go first, so that rows gather at the last. A row that fails spares the others."""
     outcomes: dict[int, T | KenrouteError] = {}
     waiting: dict[int, Any] = {}

@@ -1,4 +1,4 @@
-"""The three ways to draw one more answer: from a local model, from a masked model, and from a remote tier."""
+"""The three ways to draw one more answer: from a local model, from a masked model, and from a remote model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from kenroute.measures.case import Case, Spend
 from kenroute.measures.local.second_pass import SecondPass
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Capture
+from kenroute.models.chat.stops import StopText
 from kenroute.models.encoders.masked import Fill, MaskedModel
-from kenroute.models.engine.decoding import TextSoFar
 from kenroute.models.engine.reading import Readout
-from kenroute.models.engine.runner import Piece, Trail
+from kenroute.models.engine.runner import Chunk, KVCache
 from kenroute.models.engine.scheduler import Steps
 from kenroute.models.runtime.cache import shared
 from kenroute.policies.prompts import fill
@@ -21,21 +21,21 @@ from kenroute.queries import Message, Query
 from kenroute.records import Usage
 from kenroute.signals.methods.support import EncoderSpec, unmarked
 from kenroute.signals.studied.semantic import InformationOptions, MaskedSpec, SamplingOptions
-from kenroute.signals.studied.steering import Asking, Filling, Path, Tokens, draw_autoregressive, draw_masked
+from kenroute.signals.studied.steering import Asking, Filling, Tokens, Trajectory, draw_autoregressive, draw_masked
 
 
-class Drawer(ABC):
+class Sampler(ABC):
     """One row's source of answers. It yields requests, and counts what they use."""
 
     def __init__(self, bench: Workbench, route: str, case: Case, options: SamplingOptions) -> None:
         self.bench, self.route, self.case, self.options = bench, route, case, options
-        self.model, self.prompt = bench.policy.route(route).model, case.attempts[route].prompt
+        self.model, self.prompt = bench.policy.route(route).model, case.answered[route].prompt
         self.limit = min(options.max_tokens, self.prompt.settings.max_tokens or options.max_tokens)
         self.usage, self.tflop = Usage(), 0.0
         self.shared_work: dict[str, Spend] = {}
 
     @abstractmethod
-    def draw(self, path: Path, first: str | None) -> Asking[str]: ...
+    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]: ...
 
     def follow_up(self, first: str | None) -> str:
         if first is None:
@@ -49,14 +49,14 @@ class Drawer(ABC):
         return tuple(turns)
 
 
-class LocalDrawer(Drawer):
+class LocalSampler(Sampler):
     """Each step is a job of its own, so that the rows can wait for the NLI model together, off the compute thread."""
 
     def __init__(self, bench: Workbench, route: str, case: Case, options: SamplingOptions) -> None:
         super().__init__(bench, route, case, options)
         self._starts: dict[str | None, Readout] = {}
 
-    def draw(self, path: Path, first: str | None) -> Asking[str]:
+    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
         again = SecondPass(self.bench, self.route, self.case)
         engine, call = again.engine, self.case.call
         ids = engine.chat.fit(self.messages(first), 1)
@@ -71,31 +71,31 @@ class LocalDrawer(Drawer):
         start = self._starts.get(first) or (yield engine.job(again.read(ids, wants_logits=True), call, len(ids)))
         if can_branch:
             self._starts[first] = start
-        trail = start.trail.fork(len(ids)) if can_branch else start.trail
+        cache = start.cache.fork(len(ids)) if can_branch else start.cache
 
         def logits_after(tokens: Tokens) -> Asking[np.ndarray]:
             self.usage += Usage(0, 1)
-            return (yield engine.job(_step(trail, tokens[-1]), call, 1)) if tokens else start.logits.numpy()
+            return (yield engine.job(_step(cache, tokens[-1]), call, 1)) if tokens else start.logits
 
         def read(tokens: Tokens) -> tuple[str, bool]:
-            ended, text = tokens[-1] in engine.ends, TextSoFar(self.prompt.settings.stop, None)
-            text.update(engine.chat.decode(tokens[:-1] if ended else tokens), last=True)
+            ended, text = tokens[-1] in engine.ends, StopText(self.prompt.settings.stop)
+            text.add(engine.chat.decode(tokens[:-1] if ended else tokens), last=True)
             return text.text, ended or text.stopped or len(tokens) >= limit
 
-        return (yield from draw_autoregressive(path, logits_after, read))
+        return (yield from draw_autoregressive(trajectory, logits_after, read))
 
 
-def _step(trail: Trail, token: int) -> Steps[np.ndarray]:
-    yield [piece := Piece(trail, [token], wants_logits=True)]
-    return piece.logits.numpy()
+def _step(cache: KVCache, token: int) -> Steps[np.ndarray]:
+    yield [chunk := Chunk(cache, [token], wants_logits=True)]
+    return chunk.logits
 
 
 def masked_model(spec: MaskedSpec) -> MaskedModel:
     return shared(MaskedModel, EncoderSpec(hf=spec.hf, revision=spec.revision, device=spec.device))
 
 
-class MaskedDrawer(Drawer):
-    def draw(self, path: Path, first: str | None) -> Asking[str]:
+class MaskedSampler(Sampler):
+    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
         spec = self.options.masked
         assert spec
         model, question = masked_model(spec), self.case.query.question + self.follow_up(first)
@@ -108,11 +108,11 @@ class MaskedDrawer(Drawer):
             self.tflop += model.tflop(len(ids))
             return (yield Fill(ids, tuple(len(left) + position for position in positions)))
 
-        return (yield from draw_masked(path, logits_of, model.text, spec.length, spec.per_step))
+        return (yield from draw_masked(trajectory, logits_of, model.text, spec.length, spec.per_step))
 
 
-class RemoteDrawer(Drawer):
-    def draw(self, path: Path, first: str | None) -> Asking[str]:
+class RemoteSampler(Sampler):
+    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
         def settle(used: Usage) -> None:
             self.usage += used
 
@@ -120,7 +120,7 @@ class RemoteDrawer(Drawer):
             self.prompt.settings,
             max_tokens=self.limit,
             temperature=self.options.temperature,
-            seed=int(path.random.integers(2**31)),
+            seed=int(trajectory.random.integers(2**31)),
             top_p=None,
             frequency_penalty=None,
             presence_penalty=None,

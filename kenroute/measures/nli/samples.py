@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
+from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured, Spend
-from kenroute.measures.nli.lockstep import Serve, together
-from kenroute.measures.nli.samplers import Drawer, LocalDrawer, MaskedDrawer, RemoteDrawer, masked_model
+from kenroute.measures.nli.lockstep import Serve, in_lockstep
+from kenroute.measures.nli.samplers import LocalSampler, MaskedSampler, RemoteSampler, Sampler, masked_model
 from kenroute.measures.nli.support import Metered, Rows, serve
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
@@ -24,27 +25,27 @@ _LEAST_EFFECTIVE = 0.4
 
 def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     options, model = bench.policy.options(name), bench.policy.route(route).model
-    can_steer = bench.policy.is_local(model) or options.masked is not None
+    can_steer = bench.policy.gives(model, Capability.LOGITS) or options.masked is not None
     if not can_steer and (any(rates(options.steering, False)) or options.steering.answer_rate):
-        raise SignalError(f"steering needs the logits of '{model}', which is not local; set steering.strength to 0")
+        raise SignalError(f"steering needs the logits of '{model}', which it cannot give; set steering.strength to 0")
     nli = shared(serving_nli, options.nli)
     servers: dict[type, Serve] = {Rows: partial(serve, nli)}
-    drawer: type[Drawer]
+    sampler: type[Sampler]
     if options.masked:
-        drawer, servers[Fill] = MaskedDrawer, masked_model(options.masked).fill
+        sampler, servers[Fill] = MaskedSampler, masked_model(options.masked).fill
     elif can_steer:
-        drawer, servers[Job] = LocalDrawer, bench.local(model).engine.run
+        sampler, servers[Job] = LocalSampler, bench.local(model).engine.run
     else:
-        drawer, servers[Prompt] = RemoteDrawer, bench.backend(model).generate
+        sampler, servers[Prompt] = RemoteSampler, bench.backend(model).generate
 
     measured = []
     for start in range(0, len(cases), _ROWS_AT_ONCE):
-        rows = [(drawer(bench, route, c, options), Metered(nli, c)) for c in cases[start : start + _ROWS_AT_ONCE]]
+        rows = [(sampler(bench, route, c, options), Metered(nli, c)) for c in cases[start : start + _ROWS_AT_ONCE]]
         tasks = [
             meter.run(sample(one.draw, meter.question, options, one.prompt.seed, turns=turns, can_steer=can_steer))
             for one, meter in rows
         ]
-        for (one, meter), found in zip(rows, together(tasks, servers), strict=True):
+        for (one, meter), found in zip(rows, in_lockstep(tasks, servers), strict=True):
             work = one.shared_work | {f"{name}:{route}": Spend(model, one.usage, one.tflop + meter.tflop)}
             evidence = SampledPairs(**vars(found)) if turns == 2 and isinstance(found, Samples) else found
             measured.append(Measured(evidence, work, _warnings(name, found)))
@@ -52,7 +53,10 @@ def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequenc
 
 
 def _warnings(name: str, found: Samples | KenrouteError) -> tuple[str, ...]:
-    if isinstance(found, KenrouteError) or (size := effective_size(found)) >= _LEAST_EFFECTIVE * len(found.texts):
+    if isinstance(found, KenrouteError):
+        return ()
+    size = effective_size(found)
+    if size >= _LEAST_EFFECTIVE * len(found.texts):
         return ()
     return (f"{name} rests on {size:.1f} effective samples of {len(found.texts)}; lower steering.max_strength",)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case, Measured, Spend
-from kenroute.measures.nli.lockstep import together
+from kenroute.measures.nli.lockstep import in_lockstep
 from kenroute.measures.workbench import Workbench
 from kenroute.models.encoders.nli import Nli, Row, serving_nli
 from kenroute.models.runtime.cache import shared
@@ -74,7 +74,7 @@ def support(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measure
     nli = shared(serving_nli, options.nli)
     meters = [Metered(nli, case) for case in cases]
     tasks = [_support(nli, options, case, route, meter) for case, meter in zip(cases, meters, strict=True)]
-    found: list[Support | KenrouteError] = together(tasks, {Rows: lambda requests: serve(nli, requests)})
+    found: list[Support | KenrouteError] = in_lockstep(tasks, {Rows: lambda requests: serve(nli, requests)})
     return [Measured(f, {f"support:{route}": Spend(tflop=m.tflop)}) for f, m in zip(found, meters, strict=True)]
 
 

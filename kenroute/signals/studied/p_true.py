@@ -8,19 +8,19 @@ from kenroute.signals.signal import PROBABILITY, Signal
 from kenroute.signals.templates import QueryAndAnswerTemplate
 
 
-class VerdictPrompt(Options):
+class TrueFalsePrompt(Options):
     system: str = "Judge whether the proposed answer is correct. Reply with one word: True or False."
     user: QueryAndAnswerTemplate = "Question: {query}\nProposed answer: {answer}\nTrue or False?"
 
 
 class PTrueOptions(Options):
-    prompt: VerdictPrompt = VerdictPrompt()
+    prompt: TrueFalsePrompt = TrueFalsePrompt()
     words: tuple[str, str] = ("True", "False")
 
 
-def p_true(verdict: TrueFalseLogits, _: Options) -> float:
+def p_true(logits: TrueFalseLogits, _: Options) -> float:
     """Renormalised over the two words, since a small model often starts its reply with neither."""
-    margin = np.logaddexp.reduce(verdict.true) - np.logaddexp.reduce(verdict.false)
+    margin = np.logaddexp.reduce(logits.true) - np.logaddexp.reduce(logits.false)
     return float(0.5 * (1 + np.tanh(margin / 2)))
 
 

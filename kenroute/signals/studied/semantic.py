@@ -15,7 +15,7 @@ from kenroute.signals.templates import AnswerTemplate, QueryAndAnswerTemplate
 class Steering(Options):
     """With `strength: 0` and the rates left alone, sampling is plain."""
 
-    strength: float | None = Field(default=None, ge=0)  # lambda at an answer's start. None: 1, or 0 on a remote tier
+    strength: float | None = Field(default=None, ge=0)  # lambda at an answer's start. None: 1, or 0 on a remote model
     max_strength: float = Field(default=5.0, ge=0, le=100)
     token_rate: float | None = Field(default=None, ge=0)  # None: 0.5, or 0 where `strength` is 0
     target_similarity: float = Field(default=0.3, ge=0, le=1)
@@ -64,7 +64,8 @@ def _log_share(w: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def control_slope(w: np.ndarray, x: np.ndarray, y: np.ndarray) -> float:
     x, y = x - w @ x, y - w @ y
-    return float(w @ (x * y) / variance) if (variance := w @ x**2) > 1e-12 else 0.0
+    variance = w @ x**2
+    return float(w @ (x * y) / variance) if variance > 1e-12 else 0.0
 
 
 def estimate(samples: Samples, control_variate: bool = False) -> float:

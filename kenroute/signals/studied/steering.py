@@ -47,18 +47,22 @@ class Meanings:
             likely = [number for number, one in enumerate(forward) if one.argmax() == 0]
             backward = yield from self._judge([(text, self._heads[number]) for number in likely])
             matches = [number for number, one in zip(likely, backward, strict=True) if one.argmax() == 0]
-            self._clusters[answer] = matches[0] if matches else len(self._heads)
-            self._heads += [text] * (not matches)
+            if matches:
+                self._clusters[answer] = matches[0]
+            else:
+                self._clusters[answer] = len(self._heads)
+                self._heads.append(text)
         return self._clusters[answer]
 
     def _judge(self, pairs: Sequence[Pair]) -> Asking[list[np.ndarray]]:
-        if new := tuple(dict.fromkeys(pair for pair in pairs if pair not in self._known)):
+        new = tuple(dict.fromkeys(pair for pair in pairs if pair not in self._known))
+        if new:
             self._known.update(zip(new, (yield Judge(new)), strict=True))
         return [self._known[pair] for pair in pairs]
 
 
 @dataclass
-class Path:
+class Trajectory:
     """One sample's choices: it steers each away from the earlier samples, and keeps the weight that undoes that."""
 
     options: SamplingOptions
@@ -77,13 +81,15 @@ class Path:
         q = p = np.exp(z)
         total = p.sum()
         p /= total
-        if self.earlier and self.strength and len(candidates := _candidates(p, steering)) > 1:
-            penalties = yield from self._penalties([text_with(token) for token in candidates.tolist()])
-            q = tilted(p, candidates, penalties, self.strength)
+        if self.earlier and self.strength:
+            candidates = _candidates(p, steering)
+            if len(candidates) > 1:
+                penalties = yield from self._penalties([text_with(token) for token in candidates.tolist()])
+                q = tilted(p, candidates, penalties, self.strength)
         ladder = q.cumsum()
         token = int(np.searchsorted(ladder, self.random.random() * ladder[-1], side="right"))
         self.log_weight += float(np.log(p[token] / q[token]))
-        self.control += float((p * np.where(p > 0, z, 0)).sum() - z[token])  # surprisal less entropy
+        self.control += float((p * np.where(p > 0, z, 0)).sum() - z[token])  # surprisal minus entropy
         return token
 
     def adapt(self, text: str) -> Asking[None]:
@@ -109,25 +115,29 @@ def _moved(strength: float, step: float, steering: Steering) -> float:
 
 
 def draw_autoregressive(
-    path: Path, logits_after: Callable[[Tokens], Asking[np.ndarray]], read: Callable[[Tokens], tuple[str, bool]]
+    trajectory: Trajectory,
+    logits_after: Callable[[Tokens], Asking[np.ndarray]],
+    read: Callable[[Tokens], tuple[str, bool]],
 ) -> Asking[str]:
     """`read` gives the tokens' text, and whether the answer ends there."""
     tokens: Tokens = ()
 
     def text_with(token: int) -> str:
         text, ended = read((*tokens, token))
-        return unmarked(text).strip() + TRUNC * (not ended)
+        text = unmarked(text).strip()
+        return text if ended else text + TRUNC
 
     while True:
-        token = yield from path.choose((yield from logits_after(tokens)), text_with)
-        if not (text := text_with(token)).endswith(TRUNC):
+        token = yield from trajectory.choose((yield from logits_after(tokens)), text_with)
+        text = text_with(token)
+        if not text.endswith(TRUNC):
             return text
         tokens += (token,)
-        yield from path.adapt(text)
+        yield from trajectory.adapt(text)
 
 
 def draw_masked(
-    path: Path,
+    trajectory: Trajectory,
     logits_of: Callable[[Filling, Sequence[int]], Asking[np.ndarray]],
     read: Callable[[Filling], str],
     length: int,
@@ -135,7 +145,7 @@ def draw_masked(
 ) -> Asking[str]:
     """`logits_of` gives [positions, vocabulary]. The order is drawn beforehand, so that it cancels in the weight."""
     state: Filling = (None,) * length
-    order = path.random.permutation(length).tolist()
+    order = trajectory.random.permutation(length).tolist()
 
     def text_with(position: int) -> Callable[[int], str]:
         return lambda token: read((*state[:position], token, *state[position + 1 :]))
@@ -143,20 +153,23 @@ def draw_masked(
     for start in range(0, length, per_step):
         positions, chosen = order[start : start + per_step], {}
         for position, logits in zip(positions, (yield from logits_of(state, positions)), strict=True):
-            chosen[position] = yield from path.choose(logits, text_with(position))
+            chosen[position] = yield from trajectory.choose(logits, text_with(position))
         state = tuple(chosen.get(position, token) for position, token in enumerate(state))
         if None in state:
-            yield from path.adapt(read(state))
+            yield from trajectory.adapt(read(state))
     return read(state)
 
 
-Draw = Callable[[Path, str | None], Asking[str]]  # (the path, the first answer of a pair) -> an answer
+Draw = Callable[[Trajectory, str | None], Asking[str]]  # (the trajectory, the first answer of a pair) -> an answer
 
 
 def rates(steering: Steering, can_steer: bool = True) -> tuple[float, float]:
     """The starting strength and the rate per token, with the defaults filled in."""
-    strength = float(can_steer) if steering.strength is None else steering.strength
-    rate = 0.5 * bool(strength) if steering.token_rate is None else steering.token_rate
+    strength, rate = steering.strength, steering.token_rate
+    if strength is None:
+        strength = 1.0 if can_steer else 0.0
+    if rate is None:
+        rate = 0.5 if strength else 0.0
     return min(strength, steering.max_strength), rate
 
 
@@ -169,17 +182,17 @@ def sample(
     texts: list[tuple[str, ...]] = []
     log_weights, controls, clusters, estimates = [], [], [], []
     while True:
-        path = Path(options, meanings, list(dict.fromkeys(map(_JOIN.join, texts))), strength, rate, random)
-        answers = [(yield from draw(path, None))]
+        trajectory = Trajectory(options, meanings, list(dict.fromkeys(map(_JOIN.join, texts))), strength, rate, random)
+        answers = [(yield from draw(trajectory, None))]
         if turns == 2:
-            path.opening = answers[0] + _JOIN
-            answers.append((yield from draw(path, answers[0])))
+            trajectory.opening = answers[0] + _JOIN
+            answers.append((yield from draw(trajectory, answers[0])))
         labels = []
         for answer in answers:
             labels.append((yield from meanings.cluster(answer)))
         texts.append(tuple(answers))
-        log_weights.append(path.log_weight)
-        controls.append(path.control)
+        log_weights.append(trajectory.log_weight)
+        controls.append(trajectory.control)
         clusters.append(labels)
         samples = Samples(np.array(log_weights), np.array(controls), np.array(clusters), tuple(texts))
         estimates.append(estimate(samples))
