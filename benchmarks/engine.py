@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kenroute import Router
 from kenroute.evaluation.questions.rows import read_rows
 from kenroute.measures.local.capture import capture_for
-from kenroute.models.engine.engine import Trace
+from kenroute.models.engine.decoding import Trace
+from kenroute.models.engine.lens import largest
 from kenroute.signals.evidence import AnswerGeometry
 from kenroute.signals.methods.glu import GluOptions
 from kenroute.signals.methods.glu import glu as glu_of
@@ -148,12 +149,14 @@ def glu_seconds(router: Router, steps: int) -> float:
     """Whole calls vary by more than GLU costs, so its own work is also timed apart, at real sizes."""
     pipeline, clock = router._operator.pipeline, Clock()
     engine, capture = pipeline.bench.local().engine, capture_for(pipeline.policy, [AnswerGeometry])
-    config = engine.chat.config
-    logits, layers = torch.randn(config.vocab_size), torch.randn(engine.lens.depth + 2, 1, 1, config.hidden_size)
+    logits, layers = (
+        torch.randn(engine.lens.vocabulary).numpy(),
+        torch.randn(engine.lens.depth + 2, 1, 1, engine.lens.hidden),
+    )
 
     def work() -> float:
-        tops = np.array([logits.topk(capture.top_k).values.numpy() for _ in range(steps)])
-        states = torch.cat([torch.stack(list(layers), dim=2)[0] for _ in range(steps)])
+        tops = np.array([largest(logits, capture.top_k) for _ in range(steps)])
+        states = np.concatenate([torch.stack(list(layers), dim=2)[0].numpy() for _ in range(steps)])
         return glu_of(capture.readers[AnswerGeometry](Trace(engine.lens, (), np.empty(0), tops, states)), GluOptions())
 
     for _ in range(9):
