@@ -11,7 +11,7 @@ from kenroute.policies.schema import Policy
 from kenroute.retrievers.retriever import Retriever
 
 if TYPE_CHECKING:
-    from kenroute.models.local import LocalBackend
+    from kenroute.models.engine.backend import EngineBackend
 
 
 class Workbench:
@@ -58,12 +58,12 @@ class Workbench:
                 self._backends[model] = self._new_backend(model)
             return self._backends[model]
 
-    def local(self, model: str | None = None) -> "LocalBackend":
+    def local(self, model: str | None = None) -> "EngineBackend":
         """A local model; by default, the gate's."""
-        from kenroute.models.local import LocalBackend
+        from kenroute.models.engine.backend import EngineBackend
 
         name = model or self.policy.gate_model
-        if not isinstance(backend := self.backend(name), LocalBackend):
+        if not isinstance(backend := self.backend(name), EngineBackend):
             raise PolicyError(f"this signal needs a local model, and '{name}' is not one; give it `hf`")
         return backend
 
@@ -80,11 +80,10 @@ class Workbench:
 
     def identity(self, model: str) -> Identity:
         """Loads no weights."""
-        backend = self.backend(model)
-        return backend.identity() if hasattr(backend, "identity") else Identity(backend.name)
+        return self.backend(model).identity()
 
     def count_parameters(self, model: str) -> float:
-        return 0.0 if self.policy.models[model].billed else self.local(model).engine.parameters
+        return self.backend(model).count_parameters()
 
     def close(self) -> None:
         for backend in self._backends.values():

@@ -113,6 +113,9 @@ class MaskedSampler(Sampler):
 
 class RemoteSampler(Sampler):
     def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
+        async def reserve(worst: Usage) -> None:
+            self.case.reserve(Spend(self.model, worst))
+
         def settle(used: Usage) -> None:
             self.usage += used
 
@@ -132,7 +135,7 @@ class RemoteSampler(Sampler):
             settings=settings,
             capture=Capture(),
             on_text=None,
-            reserve=lambda worst: self.case.reserve(Spend(self.model, worst)),
+            reserve=reserve,
             settle=settle,
         )
         return unmarked(answer.text).strip()
