@@ -130,7 +130,8 @@ def test_plain_sampling_asks_only_for_clustering_and_weighs_all_alike():
 def test_only_unfinished_texts_are_marked():
     asked = []
     run(
-        autoregressive(Trajectory(SamplingOptions(), Meanings("?"), ["z"], 1, 0, np.random.default_rng(0)), None), asked=asked
+        autoregressive(Trajectory(SamplingOptions(), Meanings("?"), ["z"], 1, 0, np.random.default_rng(0)), None),
+        asked=asked,
     )
     texts = {text for pair in asked for text in pair}
     assert {"a" + TRUNC, "b" + TRUNC, "a"} <= texts
