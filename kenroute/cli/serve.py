@@ -2,13 +2,12 @@
 
 import logging
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kenroute.cli import answering
-from kenroute.cli.console import note, progress
+from kenroute.cli.console import note
 from kenroute.errors import InputError, KenrouteError
 from kenroute.router.operations.cluster import joins_a_cluster, require_ray
 from kenroute.serving.settings import ServerSettings, key_digest
@@ -39,7 +38,7 @@ def serve(
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         if find_spec(module) is None:
             raise KenrouteError(f"{module} is not installed; install kenroute's extra: pip install 'kenroute[serve]'")
-    from kenroute.router.pipeline import Pipeline
+    from kenroute.serving.metrics import Metrics
     from kenroute.serving.server import Server, listen
     from kenroute.serving.service import Service
 
@@ -47,8 +46,9 @@ def serve(
     settings = ServerSettings(digest, max_body_bytes, max_queue, drain_seconds)
     if not on_ray:
         with listen(host, port) as listener:  # first, so that a port in use is reported before anything slow
-            pipeline = Pipeline.open(policy, docs=_indexed(policy, docs))
-            Server(Service(pipeline, settings), listener, note).run_until_stopped()
+            metrics = Metrics()
+            router = answering.open_router(policy, docs, _observer=metrics)
+            Server(Service(router, metrics, settings), listener, note).run_until_stopped()
         return
     from kenroute.serving.replicas import run_replicas
 
@@ -57,19 +57,5 @@ def serve(
             port = listener.getsockname()[1]
     elif port == 0:
         raise InputError("--port 0 cannot find a port that is free on every node; name one")
-    loaded = Pipeline.open(policy, docs=_indexed(policy, docs)).policy
+    loaded = answering.open_router(policy, docs).policy
     run_replicas(loaded, settings, host, port, replicas or 1, max_replicas or replicas or 1, note)
-
-
-def _indexed(policy: str | None, docs: list[Path] | None) -> Path | None:
-    if not docs:
-        return None
-    from kenroute.policies.loading import load_policy
-    from kenroute.retrievers.store.building import cached_index
-
-    load_policy(policy)  # a mistake in it should not wait for the indexing
-    with progress("indexing") as advance:
-        index, report = cached_index(docs, advance)
-    for line in report.notes():
-        note(line)
-    return index

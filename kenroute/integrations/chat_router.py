@@ -17,24 +17,15 @@ from pydantic import ConfigDict, Field, PrivateAttr
 from kenroute.errors import InputError, suggest
 from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, to_message, to_query
 from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_choice, parse_structured
-from kenroute.measures.workbench import Workbench
-from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
 from kenroute.queries import parse_settings
 from kenroute.records import Decision
-from kenroute.router.operations.operator import Operator
-from kenroute.router.pipeline import Pipeline
 from kenroute.router.router import Router
 from kenroute.storage import digest
 
 _SETTINGS = ("temperature", "max_tokens", "top_p", "seed", "stop")
 _METHODS = ("function_calling", "json_schema", "json_mode")
-
-
-class _OpenedRouter(Router):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._operator = Operator(pipeline)
 
 
 class ChatRouter(BaseChatModel):
@@ -55,7 +46,7 @@ class ChatRouter(BaseChatModel):
     seed: int | None = None
     stop: list[str] | str | None = None
     timeout: float | None = Field(None, gt=0)  # replaces limits.deadline_seconds
-    max_retries: int | None = Field(None, ge=0, le=10)  # replaces each URL tier's retries
+    max_retries: int | None = Field(None, ge=0, le=10)  # replaces each URL model's retries
     streaming: bool = False
 
     _router: Router = PrivateAttr()
@@ -65,28 +56,22 @@ class ChatRouter(BaseChatModel):
     def __init__(self, **arguments: Any) -> None:
         # One of LangChain's standard arguments, but a single key must not go to several providers.
         if arguments.pop("api_key", None) is not None:
-            warnings.warn("ChatRouter does not use api_key; give each tier an api_key_env in the policy", stacklevel=2)
+            warnings.warn("ChatRouter does not use api_key; give each model an api_key_env in the policy", stacklevel=2)
         known = type(self).model_fields
         for name in arguments:
             if name not in known:
                 raise InputError(f"ChatRouter has no argument '{name}'; {suggest(name, known)}")
         super().__init__(**arguments)
         parse_settings({name: getattr(self, name) for name in _SETTINGS})
-        pipeline = Pipeline.open(self.policy, models=self.models, retrievers=self.retrievers, docs=self.docs)
-        if self.timeout is not None or self.max_retries is not None:
-            bench = Workbench(self._with_limits(pipeline.policy), self.models, self.retrievers)
-            pipeline = Pipeline(bench, notices=pipeline._notices)
-        self._router, self._policy_hash = _OpenedRouter(pipeline), pipeline.policy.hash
-        self._parts_hash = self._parts(pipeline.policy)
-
-    def _with_limits(self, policy: Policy) -> Policy:
-        if self.timeout is not None:
-            policy = policy.changed(limits=policy.limits.model_copy(update={"deadline_seconds": self.timeout}))
-        if self.max_retries is not None:
-            remote = {name: spec for name, spec in policy.models.items() if isinstance(spec, RemoteSpec)}
-            changed = {name: spec.model_copy(update={"retries": self.max_retries}) for name, spec in remote.items()}
-            policy = policy.changed(models=policy.models | changed)
-        return policy
+        self._router = Router(
+            self.policy,
+            models=self.models,
+            retrievers=self.retrievers,
+            docs=self.docs,
+            timeout=self.timeout,
+            max_retries=self.max_retries,
+        )
+        self._policy_hash, self._parts_hash = self._router.policy.hash, self._parts(self._router.policy)
 
     def _parts(self, policy: Policy) -> str:
         """What shapes an answer beside the policy. Parts that cannot be described never share a cache entry."""
@@ -156,12 +141,12 @@ class ChatRouter(BaseChatModel):
         return model | RunnableLambda(parse)
 
     def get_num_tokens(self, text: str) -> int:
-        """An estimate, since tiers have different tokenizers. The base class would download GPT-2's."""
+        """An estimate, since the models have different tokenizers. The base class would download GPT-2's."""
         return len(self.custom_get_token_ids(text)) if self.custom_get_token_ids else estimate_tokens(text)
 
     def get_token_ids(self, text: str) -> list[int]:
         if self.custom_get_token_ids is None:
-            raise InputError("a router's tiers have different tokenizers; pass custom_get_token_ids to choose one")
+            raise InputError("a router's models have different tokenizers; pass custom_get_token_ids to choose one")
         return self.custom_get_token_ids(text)
 
     def _generate(

@@ -51,6 +51,6 @@ def parse_structured(message: AIMessage, schema: Any, method: str) -> Any:
         parser = JsonOutputKeyToolsParser(key_name=name, first_tool_only=True)
     parsed = parser.parse_result([ChatGeneration(message=message)])
     if parsed is None:
-        advice = "the model made no valid call to the schema's tool; try method='json_schema' or another tier"
+        advice = "the model made no valid call to the schema's tool; try method='json_schema' or another model"
         raise OutputParserException(advice, llm_output=message.text)
     return parsed

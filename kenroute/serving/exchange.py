@@ -1,156 +1,141 @@
-"""One query over HTTP, from reading its body to the last byte of the reply."""
+"""One query over HTTP, from reading its body to the last byte of the reply, in any wire format."""
 
 import asyncio
-import contextlib
-from collections import deque
-from concurrent.futures import Future
+import time
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from kenroute.calls import Call
 from kenroute.errors import Cancelled
-from kenroute.records import Decision, Result
-from kenroute.serving.apis import chat
-from kenroute.serving.failures import Refusal
+from kenroute.router.events import Events
+from kenroute.serving.apis.wire import Wire, encoded
+from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
 _CLIENT_LEFT = 499  # never sent; the metrics count it under nginx's number
 
 
-class QueryEndpoint:
+class Endpoint:
     """Plain ASGI, because a framework's handler learns that its client has left only when it next writes."""
 
-    def __init__(self, service: Service, *, decide_only: bool) -> None:
-        self._service, self._decide_only = service, decide_only
+    def __init__(self, service: Service, api: type[Wire]) -> None:
+        self._service, self._api = service, api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = _CLIENT_LEFT
         try:
-            status = await _Exchange(self._service, Request(scope, receive), send).run(self._decide_only)
+            status = await _Exchange(self._service, Request(scope, receive), send).run(self._api)
         finally:
-            self._service.metrics.responded("decide" if self._decide_only else "chat", status)
+            self._service.metrics.responded(self._api.name, status)
 
 
 class _Exchange:
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self._service, self._request, self._send = service, request, send
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
-        self._pieces: deque[str] = deque()
-        self._call = Call()
-        self._streaming = self._left = False
+        self._id = uuid.uuid4().hex  # until the router gives one
+        self._events: Events | None = None
+        self._writing = asyncio.Lock()
+        self._has_begun = self._client_left = self._is_stopped = False
+        self._written_at = time.monotonic()
 
-    async def run(self, decide_only: bool) -> int:
+    async def run(self, api: type[Wire]) -> int:
         """Gives the status, which for a stream that failed is the one that it would have had."""
         try:
             self._service.authorize(self._request.headers)
-            with self._service.taking(self._call, self._news.set):
-                await self._answer(chat.parse_request(await self._body()), decide_only)
+            with self._service.admitted(self._stop):
+                wire = api(await self._body())
+                await self._answer(wire)
             return 200
-        except ClientDisconnect:
-            return _CLIENT_LEFT
-        except Exception as error:
-            refusal = Refusal.of(error, self._call.id)
-            if self._streaming:
-                await self._write(chat.event(refusal.body()), last=True)
+        except Exception as cause:
+            if self._client_left or isinstance(cause, ClientDisconnect):
+                return _CLIENT_LEFT
+            error = HttpError.of(cause, self._id)
+            if self._has_begun:
+                await self._write(wire, partial(wire.failed, error), last=True)
             else:
-                await self._respond(refusal.response(self._call.id))
-            return refusal.status
+                await self._respond(api.error_body(error), error.status, error.headers())
+            return error.status
 
-    async def _body(self) -> bytearray:
+    async def _body(self) -> bytes:
         settings, body = self._service.settings, bytearray()
         message = f"the body is over {settings.max_body_bytes:,} bytes; shorten it, or raise --max-body-bytes"
         declared = self._request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > settings.max_body_bytes:
-            raise Refusal(413, "request_too_large", message)
+            raise HttpError(413, "request_too_large", message)
         try:
             async with asyncio.timeout(settings.upload_seconds):
                 async for piece in self._request.stream():
                     body += piece
                     if len(body) > settings.max_body_bytes:
-                        raise Refusal(413, "request_too_large", message)
+                        raise HttpError(413, "request_too_large", message)
         except TimeoutError:
-            raise Refusal(408, "timeout", f"the body took over {settings.upload_seconds:g} s to arrive", True) from None
-        return body
+            message = f"the body took over {settings.upload_seconds:g} s to arrive"
+            raise HttpError(408, "timeout", message, retryable=True) from None
+        return bytes(body)
 
-    async def _answer(self, asked: chat.ChatRequest, decide_only: bool) -> None:
-        stream = asked.stream and not decide_only
-        call = Call(self._call.id, cancel=self._call.cancel, on_text=self._arrived if stream else None)
-        work = self._service.start(asked.query, call, decide_only=decide_only)
-        work.add_done_callback(lambda _: self._notify())
-        watcher = asyncio.create_task(self._watch_client())
-        try:
-            if stream:
-                await self._stream(work, chat.Chunks(call.id, asked.include_usage))
-                return
-            while not work.done():
-                await self._wait(work, None)
-            outcome = work.result()
-            body = chat.completion(outcome) if isinstance(outcome, Result) else outcome.to_dict()
-            await self._respond(Response(chat.encoded(body), 200, {"x-request-id": call.id}, "application/json"))
-        finally:
-            watcher.cancel()
-
-    async def _stream(self, work: "Future[Decision]", chunks: chat.Chunks) -> None:
-        """The headers wait for the first text or keep-alive, so that an early failure still gets its own status."""
-        while True:
-            quiet = not await self._wait(work, self._service.settings.keep_alive_seconds)
-            done = work.done()  # before taking the pieces, so that none is left behind
-            out = b"".join(chunks.text(self._pieces.popleft()) for _ in range(len(self._pieces)))
-            if done and work.exception() is None:
-                result = work.result()
-                assert isinstance(result, Result)
-                out += chunks.closing(result)
-            if out or quiet:
-                if not self._streaming:
-                    await self._begin()
-                    await self._write(chunks.opening())
-                await self._write(out or chat.KEEP_ALIVE, last=done and work.exception() is None)
-            if done:
-                work.result()
-                return
-
-    async def _wait(self, work: "Future[Decision]", seconds: float | None) -> bool:
-        """Whether anything happened in time. Raises if the answer is no longer wanted."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._news.wait()
-        happened = self._news.is_set()
-        self._news.clear()
-        if self._left:
-            raise ClientDisconnect
-        if self._call.cancel.is_set() and not work.done():
+    async def _answer(self, wire: Wire) -> None:
+        if self._is_stopped:
             raise Cancelled("the server is stopping")
-        return happened
+        events = self._events = self._service.router.events(
+            wire.query, stream=wire.stream, decide_only=wire.decide_only
+        )
+        self._id = wire.request_id = events.request_id
+        helpers = [asyncio.create_task(self._watch_client())]
+        if wire.stream:
+            helpers.append(asyncio.create_task(self._keep_alive(wire)))
+        try:
+            async for event in events:
+                if wire.stream and isinstance(event, str):
+                    await self._write(wire, partial(wire.text, event))
+        finally:
+            for helper in helpers:
+                helper.cancel()
+        result: Any = events.result  # a Decision for the wire that asked for one
+        if wire.stream:
+            await self._write(wire, partial(wire.closing, result), last=True)
+        else:
+            await self._respond(wire.whole(result), 200, {})
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+        if self._events:
+            self._events.close()
 
     async def _watch_client(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
-        self._left = True
-        self._call.cancel.set()
-        self._news.set()
+        self._client_left = True
+        self._stop()
 
-    def _arrived(self, text: str) -> None:
-        self._pieces.append(text)
-        self._notify()
+    async def _keep_alive(self, wire: Wire) -> None:
+        while True:
+            left = self._written_at + self._service.settings.keep_alive_seconds - time.monotonic()
+            if left > 0:
+                await asyncio.sleep(left)
+            else:
+                await self._write(wire, wire.keep_alive)
 
-    def _notify(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the event loop has closed
-            self._loop.call_soon_threadsafe(self._news.set)
-
-    async def _respond(self, response: Response) -> None:
+    async def _respond(self, body: object, status: int, headers: dict[str, str]) -> None:
+        response = Response(encoded(body), status, headers | {"x-request-id": self._id}, "application/json")
         await response(self._request.scope, self._request.receive, self._send)
 
-    async def _begin(self) -> None:
-        self._streaming = True
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-            (b"x-request-id", self._call.id.encode()),
-        ]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-
-    async def _write(self, data: bytes, *, last: bool = False) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+    async def _write(self, wire: Wire, events: Callable[[], bytes], *, last: bool = False) -> None:
+        """The headers wait for the first text or keep-alive, so that an early failure still gets its own status."""
+        self._written_at = time.monotonic()
+        async with self._writing:
+            data = events() if self._has_begun else wire.opening() + events()
+            if not self._has_begun:
+                self._has_begun = True
+                headers = [
+                    (b"content-type", b"text/event-stream; charset=utf-8"),
+                    (b"cache-control", b"no-cache"),
+                    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+                    (b"x-request-id", self._id.encode()),
+                ]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})

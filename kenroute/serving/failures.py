@@ -5,8 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from fastapi import Response
-
 from kenroute.errors import (
     BudgetError,
     Cancelled,
@@ -19,10 +17,9 @@ from kenroute.errors import (
     Unsupported,
 )
 from kenroute.models.remote.failures import RateLimited, RequestRefused, TimedOut
-from kenroute.serving.apis.chat import encoded
 
 _LONGEST_RETRY = 120  # seconds; a client told to retry after longer would come back too early
-# The first match counts. A tier's 401 is a 502 here, since the caller's own key is not at fault.
+# The first match counts. A provider's 401 is a 502 here, since the caller's own key is not at fault.
 _KINDS: tuple[tuple[Any, int, str], ...] = (
     (TooLong, 400, "context_length_exceeded"),
     (Unsupported, 400, "unsupported_request"),
@@ -40,8 +37,14 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _log = logging.getLogger(__name__)
 
 
+class FieldError(InputError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 @dataclass
-class Refusal(Exception):
+class HttpError(Exception):
     status: int
     code: str
     message: str
@@ -50,15 +53,15 @@ class Refusal(Exception):
     field: str | None = None
 
     @classmethod
-    def of(cls, error: Exception, request_id: str) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception, request_id: str) -> "HttpError":
+        if isinstance(error, HttpError):
             return error
         if not isinstance(error, KenrouteError):
             _log.error("request %s failed", request_id, exc_info=error)
             return cls(500, "internal_error", f"the server failed on request {request_id}; its log has the cause")
         status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
         if isinstance(error, Cancelled):
-            return cls(status, code, "the server stopped before the answer was whole; try again", True)
+            return cls(status, code, "the server stopped before the answer was whole; try again", retryable=True)
         if error.retryable and status in (500, 502):
             status = 503
         return cls(status, code, str(error), error.retryable, error.retry_after, getattr(error, "field", None))
@@ -78,12 +81,10 @@ class Refusal(Exception):
         }
         return {"error": error}
 
-    def response(self, request_id: str | None = None) -> Response:
+    def headers(self) -> dict[str, str]:
         headers = {"x-should-retry": str(self.should_retry).lower()}
-        if request_id:
-            headers["x-request-id"] = request_id
         if self.retryable and self.retry_after:
             headers["retry-after"] = str(math.ceil(self.retry_after))
         if self.status == 401:
             headers["www-authenticate"] = "Bearer"
-        return Response(encoded(self.body()), self.status, headers, "application/json")
+        return headers

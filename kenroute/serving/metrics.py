@@ -6,12 +6,11 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from kenroute.errors import Cancelled, KenrouteError
-from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
 from kenroute.router.operations.background import Dropped
 from kenroute.router.operations.comparisons import Comparison
-from kenroute.router.operations.drift import DriftWatch
 from kenroute.router.operations.operator import Observer
+from kenroute.router.router import Router
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import PROBABILITY, Calibrated, Key
 
@@ -24,8 +23,8 @@ _SIGNED = (*(-size for size in reversed(_MAGNITUDES)), 0, *_MAGNITUDES)
 class Metrics(Observer):
     """With `replica`, every series carries that label, so that replicas behind one address stay apart."""
 
-    def __init__(self, policy: Policy, replica: str | None = None) -> None:
-        self._registry, self._replica, self._unit = CollectorRegistry(), replica, policy.cost_unit
+    def __init__(self, replica: str | None = None) -> None:
+        self._registry, self._replica = CollectorRegistry(), replica
         ProcessCollector(registry=self._registry)
         new = self._new
         self._responses = new(Counter, "http_responses", "Responses to queries.", "endpoint status")
@@ -41,7 +40,7 @@ class Metrics(Observer):
         self._distance = new(Gauge, "drift_distance", "Kolmogorov-Smirnov distance from the profile.", "signal route")
         self._drifted = new(Gauge, "drifted", "1 while the drift warning is on.", "signal route")
         self._queue = new(Gauge, "queue_length", "Requests under way or waiting.")
-        new(Gauge, "policy_info", "The policy's hash.", "hash").labels(policy.hash).set(1)
+        self._policy = new(Gauge, "policy_info", "The policy's hash.", "hash")
 
     def _new(self, kind: Any, name: str, about: str, labels: str = "", **options: Any) -> Any:
         return kind(f"kenroute_{name}", about, labels.split(), registry=self._registry, **options)
@@ -70,21 +69,23 @@ class Metrics(Observer):
         if mode == "shadow":
             self._routed(mode, comparison.outcome, comparison.spent)
         else:
-            self._cost.labels(mode, self._unit).inc(comparison.spent)
+            self._cost.labels(mode, comparison.outcome.cost.unit).inc(comparison.spent)
 
     def predicted(self, key: Key, value: float) -> None:
         self._confidence.labels(key.name, key.scope or "").observe(value)
 
     def _routed(self, kind: str, decision: Decision, spent: float) -> None:
         self._actions.labels(kind, decision.action, decision.route or "").inc()
-        self._cost.labels(kind, self._unit).inc(spent)
+        self._cost.labels(kind, decision.cost.unit).inc(spent)
         values: dict[tuple[str, str], float] = {}
         for step in decision.steps:
             self._steps.labels(kind, step.route, step.outcome).inc()
             for name, value in step.signals.items():
                 signal = REGISTRY[name]
-                if name == "advantage" or not isinstance(signal, Calibrated):  # `predicted` has the others
-                    values[name, step.route if name == "advantage" or signal.stage == "verify" else ""] = value
+                if name == "advantage":
+                    values[name, step.route] = value
+                elif not isinstance(signal, Calibrated):  # `predicted` has those
+                    values[name, step.route if signal.stage == "verify" else ""] = value
         for (name, route), value in values.items():
             histogram = self._confidence if REGISTRY[name].bounds == PROBABILITY else self._signal
             histogram.labels(name, route).observe(value)
@@ -96,9 +97,10 @@ class Metrics(Observer):
             family.samples = [sample._replace(labels=sample.labels | label) for sample in kept]
             yield family
 
-    def text(self, queue: int, drift: DriftWatch | None) -> bytes:
-        self._queue.set(queue)
-        if drift:
+    def text(self, router: Router, queue_length: int) -> bytes:
+        self._queue.set(queue_length)
+        self._policy.labels(router.policy.hash).set(1)
+        if drift := router._drift:
             self._distance.clear()
             self._drifted.clear()
             for key, distance in drift.distances.items():

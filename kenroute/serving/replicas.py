@@ -11,12 +11,12 @@ from typing import Any
 from fastapi import FastAPI
 
 from kenroute.errors import KenrouteError
-from kenroute.measures.workbench import Workbench
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.router.operations.cluster import joins_a_cluster, last_line, ray_for
-from kenroute.router.pipeline import Pipeline
+from kenroute.router.router import Router
 from kenroute.serving.app import create_app
+from kenroute.serving.metrics import Metrics
 from kenroute.serving.service import Service
 from kenroute.serving.settings import ServerSettings, url_of
 
@@ -31,8 +31,8 @@ class Replica:
     def __init__(self, policy: dict[str, Any], settings: ServerSettings) -> None:
         from ray import serve
 
-        name = f"{serve.get_replica_context().replica_id.unique_id}-{os.getpid()}"
-        self._service = Service(Pipeline(Workbench(parse_policy(policy, Path.cwd()))), settings, name)
+        metrics = Metrics(replica=f"{serve.get_replica_context().replica_id.unique_id}-{os.getpid()}")
+        self._service = Service(Router(parse_policy(policy, Path.cwd()), _observer=metrics), metrics, settings)
         self._service.load()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -40,7 +40,7 @@ class Replica:
 
     async def __del__(self) -> None:  # Ray awaits this once the replica has drained
         if hasattr(self, "_service"):
-            await asyncio.to_thread(self._service.close, _CLOSING_SECONDS)
+            await asyncio.to_thread(self._service.router.close, _CLOSING_SECONDS)
 
 
 def run_replicas(

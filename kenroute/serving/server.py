@@ -4,12 +4,13 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from types import FrameType
 
 import uvicorn
 
+from kenroute.concurrency import in_thread, submit
 from kenroute.errors import InputError
-from kenroute.router.streaming import in_background
 from kenroute.serving.app import create_app
 from kenroute.serving.service import Service
 from kenroute.serving.settings import url_of
@@ -50,17 +51,21 @@ class Server(uvicorn.Server):
     def run_until_stopped(self) -> None:
         """Raises the error of a model that cannot be loaded."""
         self._note(f"listening at {self.url}; loading the models")
-        loading = in_background(self._load)
         try:
-            self.run([self._listener])
+            with self.capture_signals():
+                loading = submit(in_thread(self._load))
+                serving = submit(self.serve([self._listener]))  # on the router's loop, so no request changes threads
+                while not serving.done():
+                    wait([serving], 0.2)  # a signal that lands on another thread does not end a wait
+                serving.result()
         finally:
-            self._service.close(max((self._drain_until or 0) - time.monotonic(), 0))
+            self._service.router.close(max((self._drain_until or 0) - time.monotonic(), 0))
         if loading.done() or self._drain_until is None:
             loading.result()
 
     def stop(self) -> None:
-        first = self._drain_until is None
-        self._drain_until = time.monotonic() + self._service.settings.drain_seconds * first
+        patience = self._service.settings.drain_seconds if self._drain_until is None else 0
+        self._drain_until = time.monotonic() + patience
         self._service.state, self.should_exit = "draining", True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -74,6 +79,7 @@ class Server(uvicorn.Server):
             await asyncio.wait([closing], timeout=0.1)
         self._service.abort()
         await asyncio.wait([closing], timeout=_LAST_WRITES)
+        closing.cancel()
 
     def _load(self) -> None:
         try:

@@ -172,6 +172,11 @@ def test_timeout_and_max_retries_replace_the_policys(policy, large):
         ChatRouter(policy=policy, timeout=0.5).invoke("Who?")
 
 
+def test_timeout_and_max_retries_leave_the_policys_hash_and_so_its_certificate(policy, llm):
+    limited = ChatRouter(policy=policy, timeout=30, max_retries=0)
+    assert len({one.invoke("Who?").response_metadata["kenroute"]["policy_hash"] for one in (llm, limited)}) == 1
+
+
 def test_an_agent_calls_a_tool_and_reads_its_result(llm, small, large):
     large.steps = [Say(None, tool_calls=[("add", {"a": 2, "b": 3})]), lambda r: r.body["messages"][-1]["content"] + "!"]
     state = create_agent(llm, [add]).invoke({"messages": [("user", "What is 2 + 3?")]})
@@ -240,7 +245,8 @@ def test_the_cache_tells_policies_and_settings_apart(tmp_path, small, large):
     assert large.count == 2
 
 
-def test_counting_tokens_downloads_nothing(llm):
+def test_counting_tokens_needs_no_tokenizer(llm, monkeypatch):
+    monkeypatch.setattr("langchain_core.language_models.base.get_tokenizer", lambda: pytest.fail("GPT-2 was loaded"))
     history = [HumanMessage("word " * 100), AIMessage("Yes."), HumanMessage("Who?")]
     assert trim_messages(history, max_tokens=20, token_counter=llm) == history[1:]
 

@@ -12,7 +12,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from kenroute.router.pipeline import Pipeline
+from kenroute import Router
+from kenroute.serving.metrics import Metrics
 from kenroute.serving.server import Server, listen
 from kenroute.serving.service import Service
 from kenroute.serving.settings import ServerSettings
@@ -54,8 +55,9 @@ class Client:
 
 
 @contextmanager
-def serving(policy, *, key=None, ready=True, **settings):
-    service = Service(policy if isinstance(policy, Pipeline) else Pipeline.open(policy), ServerSettings(**settings))
+def serving(policy, *, key=None, ready=True, docs=None, **settings):
+    metrics = Metrics()
+    service = Service(Router(policy, docs=docs, _observer=metrics), metrics, ServerSettings(**settings))
     server = Server(service, listen("127.0.0.1", 0), lambda text: None)
     thread = threading.Thread(target=server.run_until_stopped, daemon=True)
     thread.start()

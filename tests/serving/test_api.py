@@ -8,7 +8,8 @@ import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
-from tests.serving.harness import ASK, serving
+from kenroute import Router
+from tests.serving.harness import ASK, serving, until
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
@@ -239,7 +240,7 @@ def test_the_deadline_and_a_dead_tier(tmp_path):
 
 def test_a_bug_is_a_well_formed_500(scripted, monkeypatch, caplog):
     client = scripted()
-    monkeypatch.setattr(client.server._service.operator, "run", lambda *a, **k: {}["internal detail"])
+    monkeypatch.setattr(Router, "events", lambda *a, **k: {}["internal detail"])
     response = client.post()
     assert response.status_code == 500 and response.headers["x-request-id"] in response.json()["error"]["message"]
     assert "internal detail" not in response.text and "internal detail" in caplog.text
@@ -252,7 +253,7 @@ def test_metrics(tmp_path):
         with serving(policy) as client:
             for fields in ({}, {}, {}, {"n": 2}):
                 client.post(**fields)
-            client.server._service.operator._background.finish(30)
+            until(lambda: client.metric("kenroute_comparisons_total") == 2)
             assert client.metric("kenroute_actions_total", action="answer", route="small") == 2
             assert client.metric("kenroute_actions_total", action="escalate") == 1
             assert client.metric("kenroute_steps_total", outcome="rejected") == 1

@@ -13,7 +13,6 @@ import pytest
 from kenroute.calls import Call
 from kenroute.queries import Query
 from kenroute.records import Result
-from kenroute.router.pipeline import Pipeline
 from kenroute.serving.settings import digest_of, key_digest
 from tests.serving.harness import ASK, command, serving, until
 from tests.support.commands import kenroute
@@ -90,10 +89,10 @@ def test_reasons_not_to_start(tmp_path, idle, monkeypatch):
         assert done.code == 1 and f"kenroute[{extra}]" in done.err
 
 
-def test_health_waits_for_the_models(idle):
-    pipeline, loaded = Pipeline.open(idle), threading.Event()
-    pipeline.load = loaded.wait
-    with serving(pipeline, ready=False) as client:
+def test_health_waits_for_the_models(idle, monkeypatch):
+    loaded = threading.Event()
+    monkeypatch.setattr("kenroute.Router.load", lambda router: loaded.wait())
+    with serving(idle, ready=False) as client:
         health, reply = client.http.get("/health"), client.post()
         assert (health.status_code, health.json()) == (503, {"status": "loading"})
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")

@@ -4,8 +4,6 @@ import json
 
 from langchain_openai import ChatOpenAI
 
-from kenroute.cli.serve import _indexed
-from kenroute.router.pipeline import Pipeline
 from tests.serving.harness import serving, until
 from tests.support import tiers
 from tests.support.upstream import Upstream
@@ -44,10 +42,9 @@ def test_documents_reach_both_sides_of_shadow_mode(tmp_path):
     with Upstream("Paris") as small, Upstream("It is Paris.") as large:
         operations = {"log": "log.jsonl", "shadow": "large"}
         policy = tiers.write_policy(tmp_path, {"small": small.url, "large": large.url}, operations=operations)
-        indexed = Pipeline.open(policy, docs=_indexed(policy, [tmp_path / "notes.txt"]))
         given = {"documents": [{"text": "The capital of France is Paris.", "source": "atlas"}]}
-        for served, extra, source in ((indexed, {}, "notes.txt"), (policy, given, "atlas")):
-            with serving(served) as client:
+        for docs, extra, source in ((tmp_path / "notes.txt", {}, "notes.txt"), (None, given, "atlas")):
+            with serving(policy, docs=docs) as client:
                 result = client.chat(messages=FRANCE, extra_body=extra).kenroute
                 until(lambda client=client: client.metric("kenroute_comparisons_total", result="agree"))
             assert result["route"] == "large+docs" and result["sources"][0]["source"].endswith(source)
