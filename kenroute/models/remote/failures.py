@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import threading
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
@@ -114,7 +113,6 @@ class CoolDown:
 
     def __init__(self, name: str, seconds: float) -> None:
         self._name, self._seconds = name, seconds
-        self._lock = threading.Lock()
         self._strikes, self._until, self._cause = 0, 0.0, ""
 
     def check(self) -> None:
@@ -123,12 +121,10 @@ class CoolDown:
             raise TierError(message, retryable=True, retry_after=left)
 
     def succeeded(self) -> None:
-        with self._lock:
-            self._strikes, self._until = 0, 0.0
+        self._strikes, self._until = 0, 0.0
 
     def failed(self, cause: str, asked_to_wait: float = 0) -> None:
-        with self._lock:
-            self._strikes += 1
-            self._cause = cause
-            pause = self._seconds if self._strikes >= STRIKES else min(asked_to_wait, self._seconds)
-            self._until = max(self._until, time.monotonic() + pause)
+        self._strikes += 1
+        self._cause = cause
+        pause = self._seconds if self._strikes >= STRIKES else min(asked_to_wait, self._seconds)
+        self._until = max(self._until, time.monotonic() + pause)

@@ -1,12 +1,11 @@
 """A tier made of the caller's own LangChain chat model."""
 
+import asyncio
 import contextvars
 import inspect
-import math
-import queue
 import threading
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing
 from dataclasses import replace
 from typing import Any
 
@@ -18,15 +17,14 @@ from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, p
 from langchain_core.runnables import Runnable
 
 from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
-from kenroute.models.backend import Generation, Prompt
+from kenroute.models.backend import Backend, Generation, Prompt
+from kenroute.models.remote import completions
 from kenroute.models.remote.failures import StatusError, TimedOut, Unreachable, is_transient, kind_of, scrub
 from kenroute.models.remote.reply import Reply
-from kenroute.models.remote.tokens import worst_case
-from kenroute.models.remote.waiting import END, each_row, receive
 from kenroute.queries import Message
-from kenroute.records import Usage
 
-_WORKERS = 16
+# What the providers' HTTP libraries raise when no connection was made, so that nothing can have been billed.
+_NEVER_SENT = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror", "ClientConnectorError"}
 # Each setting's names among the integrations' fields.
 _FIELDS = {
     "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict", "max_new_tokens"),
@@ -41,7 +39,7 @@ _STATUSES: dict[type, int] = {
 }
 
 
-class LangChainBackend:
+class LangChainBackend(Backend):
     """Retries and timeouts are the model's own. Settings go on a shallow copy, so the caller's object never changes."""
 
     def __init__(self, chat_model: Runnable[Any, Any]) -> None:
@@ -71,29 +69,21 @@ class LangChainBackend:
             return Unsupported(f"{self.name} takes no response_format; ask for structured output through a tool")
         return None
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[Generation | KenrouteError]:
-        return each_row(self._answer, prompts, _WORKERS)
-
-    def load(self) -> None:
-        """The caller has already built the model."""
-
-    def close(self) -> None:
-        """The model belongs to the caller."""
-
     def _takes_response_format(self) -> bool:
         """Integrations that speak OpenAI's form offer a JSON mode. Others might drop the argument silently."""
         method = getattr(type(self._core), "with_structured_output", None)
         option = inspect.signature(method).parameters.get("method") if method else None
         return "response_format" in self._fields or (option is not None and "json_mode" in str(option.annotation))
 
-    def _prepared(self, prompt: Prompt) -> tuple[Runnable[Any, Any], dict[str, Any]]:
+    def _prepared(self, reply: Reply) -> tuple[Runnable[Any, Any], dict[str, Any]]:
+        prompt = reply.prompt
         settings, wanted = prompt.settings, _sampling(prompt)
         changes = {self._field_of[setting]: value for setting, value in wanted.items() if setting in self._field_of}
         if (getattr(self._core, "profile", None) or {}).get("temperature") is False:
             changes.pop("temperature", None)  # reasoning models refuse even the policy's default
         if prompt.capture.logprobs and "logprobs" in self._fields:
             changes["logprobs"] = True
-        if prompt.on_text and getattr(self._core, "stream_usage", True) is None:
+        if reply.streamed and getattr(self._core, "stream_usage", True) is None:
             changes["stream_usage"] = True
         arguments: dict[str, Any] = {"stop": list(settings.stop)} if settings.stop else {}
         if self._by_argument:
@@ -115,52 +105,82 @@ class LangChainBackend:
                 model = _with_fields(bound, changes)
         return model, arguments
 
-    def _answer(self, prompt: Prompt) -> Generation:
+    async def answer(self, prompt: Prompt) -> Generation:
         if refusal := self.refusal(prompt):
             raise refusal
-        prompt.call.check()
-        reply, inbox, unwanted = Reply(prompt, self.name), queue.SimpleQueue[Any](), threading.Event()
-        used = worst_case(prompt)
-        prompt.reserve(used)
-        try:
-            # An empty context keeps the caller's callbacks out: they would count usage twice and see rejected drafts.
-            work = (self._call, prompt, inbox, unwanted)
-            threading.Thread(target=contextvars.Context().run, args=work, name="kenroute-model", daemon=True).start()
-            messages = []
-            for message in receive(inbox, prompt.call, math.inf):
+        reply, messages = Reply(prompt, self.name), []
+        async with reply.billed(), aclosing(self._outputs(reply)) as outputs:
+            async for message in outputs:
                 messages.append(message)
                 reply.write(str(message.text))
-            _complete(reply, messages)
-            used = reply.usage or used
+                reply.logprobs += _logprobs(message)
+                if reply.streamed and await reply.stopped():
+                    break
+            else:
+                _complete(reply, messages)
             generation = reply.generation()
-            used = generation.usage
-            lost = [] if self._by_argument else [name for name in _sampling(prompt) if name not in self._field_of]
-            notes = (f"{self.name} has no field for {name}, so it was not applied" for name in lost)
-            return replace(generation, warnings=(*generation.warnings, *notes))
-        except (StatusError, TooLong):
-            used = used if reply.released else Usage()
-            raise
+        lost = [] if self._by_argument else [name for name in _sampling(prompt) if name not in self._field_of]
+        notes = (f"{self.name} has no field for {name}, so it was not applied" for name in lost)
+        return replace(generation, warnings=(*generation.warnings, *notes))
+
+    async def _outputs(self, reply: Reply) -> AsyncGenerator[AIMessage, None]:
+        """The model runs as its owner would run it: on an async caller's loop, to which its clients are tied, and
+        for a blocking caller on a thread."""
+        loop, inbox, unwanted = asyncio.get_running_loop(), asyncio.Queue[Any](), threading.Event()
+
+        def send(item: object) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+        # An empty context keeps the caller's callbacks out: they would count usage twice and see rejected drafts.
+        apart, task = contextvars.Context().run, None
+        caller_loop = reply.prompt.call.caller_loop
+        if caller_loop and caller_loop.is_running():
+            task = apart(asyncio.run_coroutine_threadsafe, self._acall(reply, send), caller_loop)
+        else:
+            work = (self._call, reply, send, unwanted)
+            threading.Thread(target=apart, args=work, name="kenroute-model", daemon=True).start()
+        try:
+            while isinstance(item := await inbox.get(), AIMessage):
+                yield item
         finally:
             unwanted.set()
-            prompt.settle(used)
+            if task:
+                task.cancel()
+        if item is not None:
+            error = self._translated(item)
+            reply.free = not reply.released and (isinstance(error, StatusError | TooLong) or _never_sent(item))
+            raise error
 
-    def _call(self, prompt: Prompt, inbox: "queue.SimpleQueue[Any]", unwanted: threading.Event) -> None:
-        """Runs on a thread of its own, which a request past its deadline leaves behind."""
+    async def _acall(self, reply: Reply, send: Callable[[object], None]) -> None:
+        """Sends each message or chunk, and then None or the error."""
         try:
-            model, arguments = self._prepared(prompt)
-            messages = [_to_langchain(message) for message in prompt.messages]
-            if not prompt.on_text:
-                inbox.put(_from_model(model.invoke(messages, **arguments)))
+            model, arguments = self._prepared(reply)
+            messages = [_to_langchain(message) for message in reply.prompt.messages]
+            if reply.streamed:
+                async for chunk in model.astream(messages, **arguments):
+                    send(_from_model(chunk))
             else:
-                chunks = (chunk for chunk in model.stream(messages, **arguments))
-                with closing(chunks):
+                send(_from_model(await model.ainvoke(messages, **arguments)))
+            send(None)
+        except (Exception, asyncio.CancelledError) as error:
+            send(error)
+
+    def _call(self, reply: Reply, send: Callable[[object], None], unwanted: threading.Event) -> None:
+        """The same on a thread, which a request past its deadline leaves behind."""
+        try:
+            model, arguments = self._prepared(reply)
+            messages = [_to_langchain(message) for message in reply.prompt.messages]
+            if reply.streamed:
+                with closing(chunk for chunk in model.stream(messages, **arguments)) as chunks:
                     for chunk in chunks:
                         if unwanted.is_set():
                             break
-                        inbox.put(_from_model(chunk))
-            inbox.put(END)
+                        send(_from_model(chunk))
+            else:
+                send(_from_model(model.invoke(messages, **arguments)))
+            send(None)
         except BaseException as error:
-            inbox.put(self._translated(error))
+            send(error)
 
     def _translated(self, error: BaseException) -> KenrouteError:
         said, code = str(error), getattr(error, "code", None)
@@ -179,6 +199,13 @@ class LangChainBackend:
             if any(word in parent.__name__ for parent in type(error).__mro__):
                 return kind(message, retryable=True)
         return TierError(message, retryable=bool(getattr(error, "is_retryable", False)))
+
+
+def _never_sent(error: BaseException) -> bool:
+    if any(kind.__name__ in _NEVER_SENT for kind in type(error).__mro__):
+        return True
+    cause = error.__cause__ or error.__context__
+    return cause is not None and _never_sent(cause)
 
 
 def _sampling(prompt: Prompt) -> dict[str, Any]:
@@ -230,7 +257,7 @@ def _from_model(output: Any) -> AIMessage:
 
 
 def _complete(reply: Reply, messages: list[Any]) -> None:
-    """Add everything but the text, which has already been written."""
+    """Add everything but the text and its log-probabilities, which have already been taken."""
     if not messages:
         raise TierError(f"{reply.name} ended its stream with no answer; try again", retryable=True)
     whole = add_ai_message_chunks(*messages) if len(messages) > 1 else messages[0]
@@ -247,11 +274,16 @@ def _complete(reply: Reply, messages: list[Any]) -> None:
     finish = next((metadata[name] for name in names if metadata.get(name)), None)
     # OpenAI's protocol always ends on a finish reason, but its client accepts a stream that just stops.
     openai = metadata.get("model_provider") == "openai" and "status" not in metadata
-    if reply.prompt.on_text and openai and not finish:
+    if reply.streamed and openai and not finish:
         raise TierError(f"{reply.name} ended its stream before the answer was whole; try again", retryable=True)
-    finish = finish or metadata.get("status")
-    logprobs = metadata.get("logprobs")
-    logprobs = {"content": logprobs} if isinstance(logprobs, list) else logprobs
-    if not isinstance(logprobs, dict) or not all(isinstance(entry, dict) for entry in logprobs.get("content") or ()):
-        logprobs = None
-    reply.add({"choices": [{"message": message, "finish_reason": finish, "logprobs": logprobs}]})
+    choice = {"message": message, "finish_reason": finish or metadata.get("status")}
+    completions.read(reply, {"choices": [choice]}, whole=True)
+
+
+def _logprobs(message: AIMessage) -> list[Any]:
+    entries = message.response_metadata.get("logprobs")
+    if isinstance(entries, dict):
+        entries = entries.get("content")
+    if not isinstance(entries, list):
+        return []
+    return [entry.get("logprob") if isinstance(entry, dict) else None for entry in entries]

@@ -22,7 +22,9 @@ def estimate_input(prompt: Prompt) -> int:
 
 def worst_case(prompt: Prompt) -> Usage:
     """The most that one attempt can use: no token is shorter than a byte."""
-    tokens = _size(_text(prompt)) + _TEMPLATE_TOKENS + _TOOL_PREAMBLE_TOKENS * bool(prompt.settings.tools)
+    tokens = _size(_text(prompt)) + _TEMPLATE_TOKENS
+    if prompt.settings.tools:
+        tokens += _TOOL_PREAMBLE_TOKENS
     tokens += sum(_TURN_TOKENS + _MEDIA_TOKENS * len(message.media) for message in prompt.messages)
     return Usage(tokens, prompt.settings.max_tokens or 0)
 

@@ -1,0 +1,160 @@
+"""HTTP to one server: the key, the proxy, timeouts and server-sent events. It knows no wire format."""
+
+import asyncio
+import atexit
+import io
+import os
+import ssl
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from functools import cache, cached_property
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import certifi
+
+from kenroute.errors import TierError
+from kenroute.models.remote.failures import TimedOut, Unreachable, kind_of, scrub, status_error
+from kenroute.models.remote.reply import Reply
+from kenroute.models.remote.spec import RemoteSpec
+
+MAX_REPLY_BYTES = 64 * 2**20
+_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)
+
+
+class Transport:
+    def __init__(self, spec: RemoteSpec) -> None:
+        self.spec, self._url = spec, urlsplit(spec.url)
+        self.label = f"{spec.name} at {self._url.netloc}"
+
+    def key(self) -> str | None:
+        variable = self.spec.api_key_env
+        if variable is None:
+            return None
+        key = os.environ.get(variable, "").strip()
+        if not key:
+            raise TierError(f"{self.label} needs a key; set the environment variable {variable}")
+        if not (key.isascii() and key.isprintable()):
+            raise TierError(f"{variable} holds a line break or a character that is not ASCII; set it to the key alone")
+        return key
+
+    @cached_property
+    def options(self) -> dict:
+        """What the environment says about proxies and certificates."""
+        options: dict = {"allow_redirects": False}
+        host = self._url.hostname or ""
+        # On loopback, a proxy would hand the key to another machine.
+        if host not in ("localhost", "127.0.0.1", "::1") and not proxy_bypass(host):
+            proxies = getproxies()
+            if proxy := proxies.get(self._url.scheme) or proxies.get("all"):
+                options["proxy"] = proxy if "://" in proxy else f"http://{proxy}"
+                if not options["proxy"].startswith("http"):
+                    raise TierError(f"the proxy for {self.label} is not an HTTP proxy; check the *_PROXY variables")
+        if self._url.scheme == "https":
+            file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+            try:
+                options["ssl"] = ssl.create_default_context(cafile=file or certifi.where(), capath=folder)
+            except OSError as error:
+                raise TierError(f"cannot read the certificates ({error}); check the SSL_CERT_* variables") from None
+        return options
+
+    async def post(self, path: str, body: bytes, reply: Reply) -> AsyncGenerator[tuple[bytes, bool], None]:
+        """Yields (data, whole): one whole body, or each event of a stream. Closing it drops the connection."""
+        key = self.key()
+        headers = {"content-type": "application/json"}
+        if key:
+            headers["authorization"] = f"Bearer {key}"
+        base = self._url.path.rstrip("/").removesuffix("/chat/completions")
+        url = self._url._replace(path=base + path, fragment="").geturl()
+        loop = asyncio.get_running_loop()
+        limit = loop.time() + self.spec.timeout_seconds
+        content = io.BytesIO(body) if len(body) > 2**20 else body  # aiohttp sends a large body in pieces
+        try:
+            async with asyncio.timeout_at(limit):
+                response = await _session(loop).post(url, data=content, headers=headers, **self.options)
+            async with response:
+                reply.heard = True
+                kind = response.headers.get("content-type", "")
+                streamed = response.status < 300 and ("event-stream" in kind or (reply.streamed and "json" not in kind))
+                events, pieces, size = EventSplitter(), [], 0
+                while not response.content.at_eof():
+                    async with asyncio.timeout_at(limit):
+                        piece = await response.content.readany()
+                    size += len(piece)
+                    if size > MAX_REPLY_BYTES:
+                        raise TierError(f"{self.label} sent over {MAX_REPLY_BYTES:,} bytes; check the url")
+                    if not streamed:
+                        pieces.append(piece)
+                        continue
+                    for event in events.feed(piece):
+                        if event == b"[DONE]":  # wait for the body's end, so that the connection can be used again
+                            limit = loop.time() + 0.05
+                        else:
+                            yield event, False
+                if response.status >= 300:
+                    reply.free = kind_of(response.status) is not TimedOut
+                    raise status_error(self.label, response.status, response.headers, b"".join(pieces), key)
+                for data in events.feed(b"\n\n") if streamed else [b"".join(pieces)]:
+                    if data != b"[DONE]":
+                        yield data, not streamed
+                return
+        except TimeoutError:
+            failure: type[TierError] = TimedOut
+            problem = f"gave no whole answer in {self.spec.timeout_seconds:g} s; try later or raise timeout_seconds"
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            failure, cause = Unreachable, scrub(getattr(error, "message", "") or str(error), key)
+            if isinstance(error, _NEVER_SENT):
+                reply.free = True
+                problem = f"cannot be reached ({cause}); check the url and that the server is running"
+            else:
+                problem = f"dropped the connection before its answer was whole ({cause}); try again"
+        if not reply.finish:  # past the finish reason, only the usage can be missing
+            # Raised out here so that it keeps no link to aiohttp's error, which holds the request and its key.
+            raise failure(f"{self.label} {problem}", retryable=True)
+
+
+class EventSplitter:
+    """Server-sent events, split as bytes: text-level line splitters also break at U+2028, which JSON may hold raw."""
+
+    def __init__(self) -> None:
+        self._line, self._after_cr = bytearray(), False
+        self._data: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that this chunk completes."""
+        fresh = chunk.removeprefix(b"\n") if self._after_cr else chunk  # a CRLF split between two chunks
+        self._after_cr = chunk.endswith(b"\r")
+        events = []
+        for piece in fresh.splitlines(keepends=True):
+            self._line += piece
+            if not piece.endswith((b"\r", b"\n")):
+                break
+            line, self._line = bytes(self._line).rstrip(b"\r\n"), bytearray()
+            name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+            if name == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif name == b"error":  # older llama.cpp servers report a failure in a field of its own
+                self._data.append(b'{"error":' + value + b"}")
+            elif not line:
+                events.append(b"\n".join(self._data).strip())
+                self._data = []
+        return [event for event in events if event]
+
+
+@cache
+def _session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
+    """One pool for every model, so a router needs no closing. Idle connections end by themselves after 15 s."""
+    connector = aiohttp.TCPConnector(limit=0)
+    session = aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
+    )
+    owner = os.getpid()
+
+    @atexit.register
+    def close() -> None:
+        if os.getpid() == owner and loop.is_running():
+            with suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(session.close(), loop).result(1)
+
+    return session
