@@ -1,5 +1,6 @@
 """LangChainBackend with langchain-openai's real client against a server on loopback, and with bare models."""
 
+import asyncio
 import json
 import threading
 import time
@@ -9,6 +10,7 @@ from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_cal
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
+from openai import DefaultAsyncHttpxClient
 
 from kenroute.calls import Call
 from kenroute.errors import Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
@@ -16,7 +18,8 @@ from kenroute.models.backend import Capture, Prompt
 from kenroute.models.remote.langchain import LangChainBackend
 from kenroute.queries import parse_query
 from kenroute.records import Usage
-from tests.support.upstream import Fail, Raw, Say, Upstream, dead_url, event
+from tests.support.tiers import noting
+from tests.support.upstream import Fail, Raw, Say, Stall, Upstream, dead_url, event
 
 KEY = "sk-made-up-4f9Qz7Lw2Xv8"
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "", "parameters": {"type": "object"}}}]
@@ -128,13 +131,47 @@ def test_errors_say_whether_to_retry_and_hold_no_key(server, status, retryable):
 def test_an_overflow_and_a_dead_server(server):
     server.steps = [Fail(400, {"error": {"code": "context_length_exceeded", "message": "too many tokens"}})]
     assert isinstance(ask(chat(server.url)), TooLong)
-    assert ask(chat(dead_url())).retryable
+    settled = []
+    assert ask(chat(dead_url()), settle=settled.append).retryable and settled == [Usage()]
+
+
+@pytest.mark.parametrize("on_text", [None, [].append])
+async def test_an_async_callers_model_runs_on_that_callers_loop(on_text):
+    class Tied(FakeListChatModel):
+        async def _agenerate(self, *arguments, **keywords):
+            loops.append(asyncio.get_running_loop())
+            return self._generate(*arguments)
+
+        async def _astream(self, *arguments, **keywords):
+            loops.append(asyncio.get_running_loop())
+            for chunk in self._stream(*arguments):
+                yield chunk
+
+    loops, call = [], Call(caller_loop=asyncio.get_running_loop())
+    answer = await asyncio.to_thread(ask, Tied(responses=["Stoker"]), call=call, on_text=on_text)
+    assert answer.text == "Stoker" and loops == [call.caller_loop]
+
+
+async def test_an_async_call_is_dropped_at_the_deadline(server):
+    server.steps = [Stall()]
+    async with DefaultAsyncHttpxClient() as client:
+        model = chat(server.url, http_async_client=client)
+        call = Call(deadline=time.monotonic() + 1.5, caller_loop=asyncio.get_running_loop())
+        assert isinstance(await asyncio.to_thread(ask, model, call=call), DeadlineError)
+        assert await asyncio.to_thread(server.dropped.wait, 5)
+
+
+def test_a_watcher_can_stop_the_answer(server):
+    server.steps, seen = [Say("word " * 2000, gap=0.01)], []
+    answer = ask(chat(server.url), watch=noting(seen, False), watch_after=3, capture=Capture(logprobs=True))
+    assert (answer.text, answer.finish_reason, len(seen)) == ("word word word", "stopped", 1)
+    assert server.dropped.wait(5)
 
 
 def test_the_deadline_holds_and_the_abandoned_call_counts(server):
     release, reserved, settled = threading.Event(), [], []
     server.steps, model = [Say(hold=release)], chat(server.url)
-    error = ask(model, call=Call(deadline=time.monotonic() + 0.3), reserve=reserved.append, settle=settled.append)
+    error = ask(model, call=Call(deadline=time.monotonic() + 0.3), reserve=noting(reserved), settle=settled.append)
     release.set()
     assert isinstance(error, DeadlineError) and settled == reserved != []
 

@@ -1,5 +1,6 @@
 """RemoteBackend against servers on loopback that really misbehave."""
 
+import asyncio
 import gc
 import itertools
 import json
@@ -16,14 +17,16 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from kenroute.calls import Call
+from kenroute.concurrency import on_loop
 from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Capture, Generation, Prompt
-from kenroute.models.remote import completions
+from kenroute.models.remote import transport
+from kenroute.models.remote.backend import RemoteBackend
 from kenroute.models.remote.failures import STRIKES
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.remote.sse import events
 from kenroute.queries import parse_query
 from kenroute.records import Usage
+from tests.support.tiers import noting
 from tests.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event
 
 KEY = "sk-made-up-4f9Qz7Lw/2Xv8Rb1Nc6"
@@ -51,7 +54,7 @@ def tier():
 
     def start(*steps, **keys):
         server = Upstream(*steps)
-        backend = completions.RemoteBackend(RemoteSpec(**{"url": server.url, "name": "large", **keys}))
+        backend = RemoteBackend(RemoteSpec(**{"url": server.url, "name": "large", **keys}))
         opened.extend([backend, server])
         return backend, server
 
@@ -149,10 +152,10 @@ def test_a_key_follows_no_redirect_and_no_proxy_on_loopback(tier, monkeypatch):
 def test_retry_after_is_waited_out(tier):
     times = []
 
-    def noting(step):
+    def timed(step):
         return lambda request: times.append(time.monotonic()) or step
 
-    backend, _ = tier(noting(Fail(429, headers={"retry-after-ms": "400"})), noting(Fail(503, headers=NOW)), "ok")
+    backend, _ = tier(timed(Fail(429, headers={"retry-after-ms": "400"})), timed(Fail(503, headers=NOW)), "ok")
     assert ask(backend).text == "ok"
     assert times[1] - times[0] >= 0.4
 
@@ -241,7 +244,7 @@ def test_cancelling_drops_the_connection(tier, step):
 def test_each_attempt_is_reserved_and_settled(tier):
     backend, _ = tier(Fail(503, headers=NOW), Stall(), Fail(504, headers=NOW), "ok", timeout_seconds=0.5, retries=3)
     reserved, settled = [], []
-    assert ask(backend, "字" * 100, reserve=reserved.append, settle=settled.append).text == "ok"
+    assert ask(backend, "字" * 100, reserve=noting(reserved), settle=settled.append).text == "ok"
     worst = reserved[0]
     assert worst.input_tokens >= 300 and worst.output_tokens == 20
     assert reserved == [worst] * 4 and settled == [Usage(), worst, worst, Usage(10, 5)]
@@ -254,7 +257,7 @@ def test_a_refused_connection_is_retried_and_free(tier):
 
 
 def test_nothing_is_sent_without_a_reservation(tier):
-    def refuse(worst):
+    async def refuse(worst):
         raise BudgetError("no money", retryable=True)
 
     (backend, server), settled = tier(), []
@@ -275,7 +278,9 @@ def test_a_stream_equals_the_whole_reply(tier):
 def test_events_do_not_depend_on_how_the_bytes_are_cut(texts, end, size):
     body = "".join(f": note{end}data: {text}{end}data: x{end}{end}" for text in texts).encode()
     chunks = [body[start : start + size] for start in range(0, len(body), size)]
-    assert [data.decode() for data in events(chunks)] == [text + "\nx" for text in texts]
+    splitter = transport.EventSplitter()
+    found = [data.decode() for chunk in chunks for data in splitter.feed(chunk)]
+    assert found == [text.lstrip(" ") + "\nx" if text.strip(" ") else "x" for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -361,7 +366,7 @@ def test_odd_replies_are_named_and_spare_the_batch(tier):
 
 
 def test_an_endless_reply_is_cut_off(tier, monkeypatch):
-    monkeypatch.setattr(completions, "MAX_REPLY_BYTES", 100_000)
+    monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 100_000)
     backend, server = tier(Raw(itertools.repeat(b"x" * 10_000)))
     assert "sent over 100,000 bytes" in str(ask(backend)) and server.dropped.wait(5)
 
@@ -394,10 +399,42 @@ def test_batches_run_side_by_side_within_one_limit(tier):
     assert server.peak == 3 == server.connections
 
 
+async def test_slots_go_in_order_of_arrival_and_waiting_holds_no_thread(tier):
+    release = threading.Event()
+    backend, server = tier(Say(hold=release), concurrency=1)
+    tasks = [asyncio.ensure_future(on_loop(backend.answer(prompt(str(n))))) for n in range(60)]
+    await asyncio.to_thread(server.arrived.wait, 5)
+    assert sum(thread.name.startswith("kenroute") for thread in threading.enumerate()) < 10
+    release.set()
+    await asyncio.gather(*tasks)
+    assert [request.question for request in server.requests] == [str(n) for n in range(60)]
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_watcher_sees_the_opening_once_and_can_stop_the_answer(tier, wanted):
+    (backend, server), seen = tier(Say("word " * 30, gap=0.005)), []
+    answer = ask(backend, watch=noting(seen, wanted), watch_after=3, capture=Capture(logprobs=True))
+    assert [(partial.text, len(partial.logprobs)) for partial in seen] == [("word word word", 3)]
+    if wanted:
+        assert (answer.text, answer.finish_reason) == ("word " * 30, "stop")
+    else:
+        assert (answer.text, answer.finish_reason) == ("word word word", "stopped")
+        assert answer.usage.output_tokens < 6 and server.dropped.wait(5)
+
+
+def test_a_proxy_is_used_for_other_hosts(tier, monkeypatch):
+    _, proxy = tier("through the proxy")
+    monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    url = proxy.url.replace("127.0.0.1", "127.0.0.2")
+    assert ask(tier(url=url)[0]).text == "through the proxy"
+    assert proxy.requests[0].path == url + "/chat/completions"
+
+
 def test_nothing_is_kept_from_past_requests():
     steps = itertools.cycle(["a b c", "a b c", Fail(503, headers=NOW), Say("a b", cut_after=2)])
     with Upstream(lambda request: next(steps), keep=False) as server:
-        backend = completions.RemoteBackend(RemoteSpec(url=server.url, name="large", cooldown_seconds=0))
+        backend = RemoteBackend(RemoteSpec(url=server.url, name="large", cooldown_seconds=0))
 
         def objects_after(count):
             for _ in range(count):

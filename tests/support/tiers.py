@@ -17,3 +17,13 @@ def write_policy(folder, tiers, verified=(), **keys):
     path = folder / "policy.yaml"
     path.write_text(json.dumps(policy | keys))
     return path
+
+
+def noting(seen, result=None):
+    """An async callback that appends its argument to a list."""
+
+    async def note(item):
+        seen.append(item)
+        return result
+
+    return note
