@@ -52,7 +52,7 @@ class RemoteSpec(ModelSpec):
         return self.name
 
     def open(self, *, pack_weights: bool = True) -> "Backend":
-        from kenroute.models.remote.completions import RemoteBackend
+        from kenroute.models.remote.backend import RemoteBackend
 
         return RemoteBackend(self)
 

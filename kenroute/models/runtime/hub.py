@@ -7,7 +7,8 @@ from typing import Any
 
 from kenroute.errors import ModelError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*config*.json", "*token*.json", "chat_template.*", "modules.json", "model.safetensors.index.json"]
+_VOCABULARIES = ["vocab.*", "merges.txt", "*.model", "*.tiktoken"]  # tokenizer.json holds the same
 _WEIGHTS = ["model*.safetensors"]
 _loading = threading.Lock()  # transformers changes torch's global defaults while it loads
 
@@ -18,14 +19,13 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
         return Path(name)
     if Path(name).is_absolute():
         raise ModelError(f"the model folder {name} does not exist; correct the path")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     try:
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str) and _whole(Path(cached).parent, weights):
             return Path(cached).parent
-        patterns = _SMALL_FILES + _WEIGHTS * weights
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+        folder = _download(name, revision, _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES)
     except Exception as error:  # the hub raises its own, httpx2's and the system's errors
         status = getattr(getattr(error, "response", None), "status_code", None)
         raise ModelError(
@@ -39,6 +39,20 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
             "If its download was cut, go online and run again"
         )
     return folder
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """File by file, as transformers does: `snapshot_download` needs a listing that some mirrors do not serve."""
+    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub.utils import filter_repo_objects
+
+    listed = [file.rfilename for file in model_info(name, revision=revision).siblings or ()]
+    if "tokenizer.json" not in listed:
+        patterns = patterns + _VOCABULARIES
+    for file in filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=["onnx/*", "config.json"]):
+        hf_hub_download(name, file, revision=revision)
+    # Last, since `fetch` looks for this file to tell that the others are there.
+    return Path(hf_hub_download(name, "config.json", revision=revision)).parent
 
 
 def commit_of(folder: Path) -> str | None:
