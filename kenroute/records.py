@@ -92,3 +92,4 @@ class Result(Decision):
     model: str | None = None
     usage: Usage = Usage()  # of every draft, the rejected ones too
     certificate: Mapping[str, Any] | None = None  # the policy's error guarantee, where it covers this query
+    checked_tokens: int | None = None  # of the answer, that `verify` saw: all, or the first under `verify_after`

@@ -1,9 +1,12 @@
 """One request to one route's model, from the prompt to the priced draft."""
 
+import asyncio
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kenroute.cascades.budget import Account
+from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint
 from kenroute.cascades.costs import price, priced, unpriced
 from kenroute.cascades.needs import Draft, Spent, Work
 from kenroute.errors import KenrouteError
@@ -47,27 +50,104 @@ class Outlet:
 
     def __init__(self, case: Case) -> None:
         self._on_text = case.call.on_text
+        self._held: list[str] | None = []  # None once the text may go out
+        self._lock = threading.Lock()  # a local model writes from its own thread
         self.released = False
 
     def write(self, text: str) -> None:
         assert self._on_text
-        self.released = True
-        self._on_text(text)
+        with self._lock:
+            if self._held is None:
+                self.released = True
+                self._on_text(text)
+            else:
+                self._held.append(text)
+
+    def open(self) -> None:
+        with self._lock:
+            held, self._held = "".join(self._held or ()), None
+            if held and self._on_text:
+                self.released = True
+                self._on_text(held)
 
 
 class Drafting:
-    """`found` holds the route's passages, and `captured` names the signals to capture while the model answers."""
+    """`found` holds the route's passages, and `captured` names the signals to capture while the model answers.
+
+    `share` is this row's share of the model's time, where the rows of a batch decode together.
+    """
 
     def __init__(
-        self, bench: Workbench, route: Route, case: Case, found: Measured, account: Account, captured: Sequence[Key]
+        self,
+        bench: Workbench,
+        route: Route,
+        case: Case,
+        found: Measured,
+        account: Account,
+        captured: Sequence[Key],
+        share: float,
     ) -> None:
         self._bench, self._route, self._case = bench, route, case
         self._found, self._account, self._captured = found, account, captured
+        self._share = share
         self._meter, self._outlet = Meter(bench, route.model, account), Outlet(case)
         self._unit = f"answer:{route.name}"
         self._search: Spent = {unit: (spend,) for unit, spend in found.work.items()}
+        # A tool call or a JSON reply can only be judged whole.
+        settings = case.query.settings
+        pauses = route.verify_after and not (settings.tools or settings.response_format)
+        self._checkpoint = Checkpoint() if pauses else None
+        self._rest: asyncio.Task[Draft] | None = None
+        if not route.verify:
+            self._outlet.open()
 
     async def draft(self) -> Draft:
+        """The whole draft, or under `verify_after` its start, which then waits for `finish`."""
+        if self._checkpoint is None:
+            return await self._whole()
+        self._rest = asyncio.create_task(self._whole())
+        await asyncio.wait([self._rest, self._checkpoint.reached], return_when=asyncio.FIRST_COMPLETED)
+        if self._rest.done():
+            return self._rest.result()
+        start = self._show_start()
+        return Draft(start.text, checked=self._checked())
+
+    async def finish(self, keep: bool) -> Draft:
+        assert self._checkpoint and self._rest
+        if keep:
+            self._outlet.open()
+        self._checkpoint.keep.set_result(keep)
+        return await self._rest
+
+    async def abandon(self) -> None:
+        """Stop a draft that is still being written, and let it settle its bill."""
+        if self._rest and self._rest.cancel():
+            await asyncio.wait([self._rest])
+
+    async def recorded(self) -> Draft:
+        """The whole draft, whatever `verify` would say. Under `verify_after`, signals are then read from its start."""
+        if self._checkpoint:
+            self._checkpoint.keep.set_result(True)
+        draft = await self._whole()
+        if not draft.checked:
+            return draft
+        self._show_start()
+        spent = split_at_checkpoint(draft.spent, self._route.name, draft.checked[1])
+        return replace(draft, spent=spent, work=self._priced(spent))
+
+    def _show_start(self) -> Generation:
+        assert self._checkpoint
+        start = self._checkpoint.reached.result()
+        self._case.answered[self._route.name] = Answered(*self._asked, start)
+        return start
+
+    def _checked(self) -> tuple[int, int] | None:
+        if self._checkpoint is None or not self._checkpoint.reached.done():
+            return None
+        start = self._checkpoint.reached.result()
+        return len(start.text), start.usage.output_tokens - start.usage.reasoning_tokens
+
+    async def _whole(self) -> Draft:
         self._account.pay(self._priced(self._search))
         if isinstance(self._found.evidence, KenrouteError):
             return self.failed(self._found.evidence)
@@ -75,7 +155,9 @@ class Drafting:
         passages = self._found.evidence.passages
         try:
             prompt = self._prompt(passages)
-            answer = await self._bench.backend(self._route.model).answer(prompt)
+            self._asked = prompt, passages
+            with self._case.call.clock.slowed(self._share):
+                answer = await self._bench.backend(self._route.model).answer(prompt)
             return self._finished(Answered(prompt, passages, answer))
         except KenrouteError as error:
             return self.failed(error)
@@ -87,13 +169,15 @@ class Drafting:
         return Draft(work=self._priced(spent), spent=spent, error=error, released=self._outlet.released)
 
     def _prompt(self, passages: Sequence[Passage]) -> Prompt:
-        may_stream = self._case.call.on_text and not self._route.verify
+        may_stream = self._case.call.on_text and (self._checkpoint or not self._route.verify)
         return replace(
             prompt_for(self._bench, self._route, self._case, passages),
             capture=capture_for(self._bench.policy, {raw_signal(key.name).needs for key in self._captured}),
             on_text=self._outlet.write if may_stream else None,
             reserve=self._meter.reserve,
             settle=self._meter.settle,
+            watch=self._checkpoint.watch if self._checkpoint else None,
+            watch_after=self._route.verify_after or 0,
         )
 
     def _finished(self, answered: Answered) -> Draft:
@@ -120,6 +204,7 @@ class Drafting:
             spent=spent,
             warnings=tuple(warnings),
             released=self._outlet.released,
+            checked=self._checked(),
         )
 
     def _billed(self) -> Spent:

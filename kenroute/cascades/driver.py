@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from kenroute.cascades.checkpoint import stopped
 from kenroute.cascades.loop import Walk
-from kenroute.cascades.needs import Admit, Answer, Need, Supplier
+from kenroute.cascades.needs import Admit, Answer, Finish, Need, Supplier
 from kenroute.cascades.plan import Plan
 
 Row = TypeVar("Row")
@@ -34,6 +35,8 @@ def drive(plan: Plan, supplier: Supplier[Row], rows: Sequence[Row], *, decide_on
             replies = supplier.admit(need.route, group)
         elif isinstance(need, Answer):
             replies = supplier.answer(need.route, group)
+        elif isinstance(need, Finish):
+            replies = [d if need.keep else stopped(d, need.route) for d in supplier.answer(need.route, group)]
         else:
             replies = supplier.read(need.keys, group)
         for index, reply in zip(indices, replies, strict=True):

@@ -15,7 +15,7 @@ from kenroute.cascades.budget import Account, Budget
 from kenroute.cascades.costs import price, priced
 from kenroute.cascades.drafting import Drafting
 from kenroute.cascades.loop import Walk
-from kenroute.cascades.needs import Answer, Draft, Need, Read, Reading
+from kenroute.cascades.needs import Answer, Draft, Finish, Need, Read, Reading
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal
@@ -37,21 +37,28 @@ class LiveSupplier:
     def __init__(self, bench: Workbench, captured: Mapping[str, Sequence[Key]], budget: Budget | None = None) -> None:
         self.bench, self._captured, self._budget = bench, captured, budget or Budget()
         self._accounts: WeakKeyDictionary[Case, Account] = WeakKeyDictionary()
+        self._latest: dict[Case, Drafting] = {}  # of the cases that are being driven
 
     async def drive(self, walk: Walk, case: Case, batch: Batch, *, decide_only: bool = False) -> None:
         """Take one case down the routes. Raises only when the call is cancelled or its deadline passes."""
         steps, reply = walk.go(decide_only=decide_only), None
-        async with interruptible(case.call):
-            while True:
-                try:
-                    need = steps.send(reply)
-                except StopIteration:
-                    return
-                reply = await self._meet(need, case, batch)
+        try:
+            async with interruptible(case.call):
+                while True:
+                    try:
+                        need = steps.send(reply)
+                    except StopIteration:
+                        return
+                    reply = await self._meet(need, case, batch)
+        finally:
+            if drafting := self._latest.pop(case, None):
+                await drafting.abandon()
 
     async def _meet(self, need: Need, case: Case, batch: Batch) -> Any:
         if isinstance(need, Read):
             return await batch.together(need, partial(self.read, need.keys), case)
+        if isinstance(need, Finish):
+            return await self._latest[case].finish(need.keep)
         route = self.bench.policy.route(need.route)
         if isinstance(need, Answer):
             return await self.draft(route, case, batch)
@@ -64,8 +71,8 @@ class LiveSupplier:
             found, share = await batch.together(Answer(route.name), partial(self._prepare, route), case)
         else:
             found, share = passages_for(self.bench, route, [case])[0], 1.0
-        with case.call.clock.slowed(share):
-            return await self._drafting(route, case, found).draft()
+        drafting = self._latest[case] = self._drafting(route, case, found, share)
+        return await drafting.draft()
 
     def _prepare(self, route: Route, cases: Sequence[Case]) -> list[tuple[Measured, float]]:
         """Each case's passages, and its share of the time that the model will take."""
@@ -79,8 +86,9 @@ class LiveSupplier:
             found = [replace(one, evidence=error) for one in found]
         return [(one, 1 / len(cases)) for one in found]
 
-    def _drafting(self, route: Route, case: Case, found: Measured) -> Drafting:
-        return Drafting(self.bench, route, case, found, self._account(case), self._captured.get(route.name, ()))
+    def _drafting(self, route: Route, case: Case, found: Measured, share: float = 1.0) -> Drafting:
+        captured = self._captured.get(route.name, ())
+        return Drafting(self.bench, route, case, found, self._account(case), captured, share)
 
     def admit(self, route: str, rows: Sequence[Case]) -> list[Unsupported | None]:
         return [refusal(self.bench, self.bench.policy.route(route), case) for case in rows]
@@ -105,7 +113,7 @@ class LiveSupplier:
             drafting = self._drafting(spec, case, found)
             try:
                 async with interruptible(case.call):
-                    return await drafting.draft()
+                    return await drafting.recorded()
             except KenrouteError as error:
                 return drafting.failed(error)
 
@@ -118,6 +126,10 @@ class LiveSupplier:
         """Put a recorded answer back, so that more signals can be read from it."""
         prompt = prompt_for(self.bench, self.bench.policy.route(route), case, draft.sources)
         generation = Generation(draft.text, draft.finish_reason, draft.usage, draft.tool_calls, tokens=draft.tokens)
+        if draft.checked:
+            characters, tokens = draft.checked
+            usage = Usage(draft.usage.input_tokens, tokens)
+            generation = Generation(draft.text[:characters], "stopped", usage, tokens=draft.tokens[:tokens])
         case.answered[route] = Answered(prompt, draft.sources, generation)
 
     def estimate(self, route: str, case: Case) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kenroute.cascades.needs import Admit, Answer, Draft, Need, Read, Reading
+from kenroute.cascades.needs import Admit, Answer, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.plan import ASSESSMENT, QUERY_TOKENS, Plan
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
@@ -33,6 +33,7 @@ class Walk:
         self.route: Route | None = None  # the route that was taken; None on abstention or error
         self.draft: Draft | None = None
         self.verified: bool | None = None
+        self.checked_tokens: int | None = None
         self.error: KenrouteError | None = None
         self.steps: list[Step] = []
         self.work: dict[str, float] = {}
@@ -79,8 +80,13 @@ class Walk:
             return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
         draft: Draft = yield Answer(route.name)
+        if draft.checked:
+            miss = yield from self._verify(route, draft)
+            draft = yield Finish(route.name, keep=miss is None)
         self.work |= draft.work
         self.usage += draft.usage
+        if miss:
+            return self._pass_over(route, "rejected", miss)
         if draft.error:
             if draft.released:
                 self.error = draft.error
@@ -90,18 +96,24 @@ class Walk:
             reason = "it calls a tool"
         elif not route.verify:
             reason = "it has no `verify`"
+        elif draft.checked:
+            self.verified, self.checked_tokens = True, draft.checked[1]
+            reason = f"`verify` holds on the first {self.checked_tokens} tokens"
+        elif miss := (yield from self._verify(route, draft)):
+            return self._pass_over(route, "rejected", miss)
         else:
+            self.verified, self.checked_tokens = True, draft.usage.output_tokens - draft.usage.reasoning_tokens
             reason = "`verify` holds"
-            if not draft.text.strip():
-                return self._pass_over(route, "rejected", Miss("the answer is empty"))
-            yield from self._fetch(self.plan.captured(route.name))
-            self._report(self.plan.captured(route.name))
-            if miss := (yield from self._test(route.verify, route)):
-                return self._pass_over(route, "rejected", miss)
-            self.verified = True
         self.draft = draft
         self.warnings += draft.warnings
         return self._accept(route, reason)
+
+    def _verify(self, route: Route, draft: Draft) -> Asking[Miss | None]:
+        if not draft.text.strip():
+            return Miss("the answer is empty")
+        yield from self._fetch(self.plan.captured(route.name))
+        self._report(self.plan.captured(route.name))
+        return (yield from self._test(route.verify, route))
 
     def _accept(self, route: Route, reason: str) -> bool:
         self.steps.append(Step(route.name, "accepted", reason, self._seen))

@@ -35,7 +35,15 @@ class Answer:
     route: str
 
 
-Need = Admit | Read | Answer
+@dataclass(frozen=True)
+class Finish:
+    """Let a draft that waits under `verify_after` go on to its end, or stop it. The reply holds all of its cost."""
+
+    route: str
+    keep: bool
+
+
+Need = Admit | Read | Answer | Finish
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,7 @@ class Draft:
     error: KenrouteError | None = None
     released: bool = False  # some of its text has reached the caller, so no other route may follow
     spent: Spent = field(default_factory=dict)
+    checked: tuple[int, int] | None = None  # under `verify_after`: the characters and tokens that `verify` sees
 
 
 class Supplier(Protocol[Row]):

@@ -10,6 +10,7 @@ from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Calibrated, Signal
 
 Problem = tuple[Place, str]
+_WHOLE_ANSWER = ("agreement", "cut_off", "passage_support")
 
 
 def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
@@ -70,6 +71,8 @@ def why_unsuited(policy: Policy, route: Route, signal: Signal | Calibrated) -> s
         )
     if isinstance(signal, Calibrated):
         return None
+    if route.verify_after and name in _WHOLE_ANSWER:
+        return f"{name} needs the whole answer, and verify_after tests only its start; remove one of them"
     needed = signal.needs.needs_gate
     if needed and not policy.gives(policy.gate_model, needed):
         return (

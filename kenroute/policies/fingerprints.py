@@ -34,6 +34,8 @@ def route_fingerprint(policy: Policy, route: Route, identify: Identify) -> Finge
     if route.retriever is None:
         del generation["with_passages"]
         generation["examples"] = [[example["query"], example["answer"]] for example in generation["examples"]]
+    if route.verify_after:
+        generation["verify_after"] = route.verify_after  # the route's signals are read from that many tokens
     spec = policy.models[route.model]
     price = spec.price and f"{spec.price.input_per_million:g}/{spec.price.output_per_million:g}"
     return {

@@ -69,6 +69,7 @@ class Route(Options):
     retriever: str | None = None
     when: Condition = Condition()
     verify: Condition = Condition()
+    verify_after: int | None = Field(default=None, ge=1, le=1_000_000)  # tokens
     generation: GenerationSpec | None = None  # the keys given here replace the policy's
 
 

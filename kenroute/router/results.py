@@ -27,6 +27,7 @@ def result_of(walk: Walk, decision: Decision) -> Result:
         result,
         answer=draft.text,
         verified=walk.verified,
+        checked_tokens=walk.checked_tokens,
         sources=draft.sources,
         finish_reason=draft.finish_reason,
         tool_calls=draft.tool_calls,

@@ -1,0 +1,42 @@
+"""`verify_after`: an answer waits at its first tokens while they are tested."""
+
+import asyncio
+from dataclasses import replace
+
+from kenroute.cascades.needs import Draft, Spent
+from kenroute.measures.case import Spend
+from kenroute.models.backend import Generation
+from kenroute.records import Usage
+
+
+class Checkpoint:
+    """Between a back end, which calls `watch`, and the route loop, which sets `keep`."""
+
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.reached: asyncio.Future[Generation] = loop.create_future()
+        self.keep: asyncio.Future[bool] = loop.create_future()
+
+    async def watch(self, start: Generation) -> bool:
+        self.reached.set_result(start)
+        return await self.keep
+
+
+def rest_unit(route: str) -> str:
+    """In a recording, the work after the checkpoint. A sweep pays for it only where the draft is accepted."""
+    return f"rest:{route}"
+
+
+def split_at_checkpoint(spent: Spent, route: str, checked_tokens: int) -> Spent:
+    """Move the tokens that were written after the checkpoint into a unit of their own."""
+    unit = f"answer:{route}"
+    *earlier, last = spent[unit]
+    usage = last.usage
+    rest = max(usage.output_tokens - usage.reasoning_tokens - checked_tokens, 0)
+    start = replace(last, usage=replace(usage, output_tokens=usage.output_tokens - rest))
+    return {**spent, unit: (*earlier, start), rest_unit(route): (Spend(last.model, Usage(0, rest)),)}
+
+
+def stopped(draft: Draft, route: str) -> Draft:
+    """A recorded draft, as it would have been if stopped at its checkpoint."""
+    return replace(draft, work={unit: cost for unit, cost in draft.work.items() if unit != rest_unit(route)})
