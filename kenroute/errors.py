@@ -33,6 +33,10 @@ class ModelError(KenrouteError):
     """A local model cannot be fetched, loaded or run."""
 
 
+class NoMemory(ModelError):
+    """A model does not fit this machine's memory. The loop skips its routes, with a warning."""
+
+
 class TierError(KenrouteError):
     """A remote tier failed."""
 

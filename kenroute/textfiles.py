@@ -20,17 +20,20 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int, *, html: bool = False) -> str:
+    return decode(read_bytes(path, limit), str(path), html=html)
+
+
+def decode(data: bytes, name: str, *, html: bool = False) -> str:
     """Text with \\n line ends, from UTF-8, UTF-16 or UTF-32 with a BOM, Windows-1252, or a page's declared charset."""
     from bs4.dammit import UnicodeDammit
 
-    data = read_bytes(path, limit)
     if not data.strip(b"\xef\xbb\xbf\xff\xfe"):  # UnicodeDammit takes an empty file, or a bare BOM, for a damaged one
         return ""
     encodings = ["utf-8"] if html else ["utf-8", "windows-1252"]  # these are tried before a declared charset
     decoded = UnicodeDammit(data, user_encodings=encodings, is_html=html)
     text = decoded.unicode_markup or ""
     if "\0" in text or decoded.contains_replacement_characters:
-        raise InputError(f"{path} is binary, or text in an unknown encoding; save it as UTF-8 text")
+        raise InputError(f"{name} is binary, or text in an unknown encoding; save it as UTF-8 text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

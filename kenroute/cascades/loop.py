@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from kenroute.cascades.needs import Admit, Answer, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.plan import ASSESSMENT, QUERY_TOKENS, Plan
-from kenroute.errors import Cancelled, DeadlineError, KenrouteError, TooLong, Unsupported
+from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
 from kenroute.records import Outcome, Step, Usage
@@ -92,7 +92,7 @@ class Walk:
                 self.error = draft.error
             return self._pass_over(route, "skipped", Miss(str(draft.error), draft.error))
 
-        if draft.tool_calls:
+        if draft.tool_calls and not self.plan.verifies_calls(route):
             reason = "it calls a tool"
         elif not route.verify:
             reason = "it has no `verify`"
@@ -109,7 +109,7 @@ class Walk:
         return self._accept(route, reason)
 
     def _verify(self, route: Route, draft: Draft) -> Asking[Miss | None]:
-        if not draft.text.strip():
+        if not draft.text.strip() and not draft.tool_calls:
             return Miss("the answer is empty")
         yield from self._fetch(self.plan.captured(route.name))
         self._report(self.plan.captured(route.name))
@@ -120,7 +120,9 @@ class Walk:
         return True
 
     def _pass_over(self, route: Route, outcome: Outcome, miss: Miss) -> bool:
-        if miss.error and not isinstance(miss.error, Unsupported):
+        if isinstance(miss.error, NoMemory):
+            self.warnings.append(str(miss.error))
+        elif miss.error and not isinstance(miss.error, Unsupported):
             outcome = "failed"
         if isinstance(miss.error, Cancelled | DeadlineError):
             self.error = miss.error
@@ -132,6 +134,8 @@ class Walk:
         """Abstaining is for a query that was judged. An outage, or a query that no route can take, is an error."""
         story = "; ".join(f"{step.route} {step.outcome}: {step.reason}" for step in self.steps)
         failures = [error for error in self._errors if error and not isinstance(error, Unsupported)]
+        if not all(self._errors):  # a model that cannot fit is no outage: the other routes are the service
+            failures = [error for error in failures if not isinstance(error, NoMemory)]
         if failures:
             last = next((error for error in reversed(failures) if error.retryable), failures[-1])
             advice = "Retrying may help." if last.retryable else "Retrying will not help."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from kenroute.capabilities import Capability
 from kenroute.cascades.needs import Fitted
 from kenroute.errors import PolicyError
 from kenroute.policies.schema import Policy, Route
@@ -59,6 +60,10 @@ class Plan:
 
     def captured_by_route(self) -> dict[str, tuple[Key, ...]]:
         return {route.name: self.captured(route.name) for route in self.policy.routes}
+
+    def verifies_calls(self, route: Route) -> bool:
+        """A server gives no log-probabilities for a tool call, so only a model's own logits can judge one."""
+        return bool(route.verify) and self.policy.gives(route.model, Capability.LOGITS)
 
     def is_expensive(self, key: Key) -> bool:
         return any(raw_signal(raw.name).needs.source == "extra" for raw in self.expand(key))

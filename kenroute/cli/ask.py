@@ -9,9 +9,9 @@ def ask(
     policy: answering.PolicyOption = None,
     docs: answering.DocsOption = None,
     as_json: answering.JsonOption = False,
+    steps: answering.StepsOption = False,
 ) -> None:
     """Answer a question, or a file of them."""
     rows = answering.read_queries(query, file)
-    answering.run_rows(
-        answering.open_router(policy, docs, _pack_weights=len(rows) > 1), rows, as_json=as_json, decide_only=False
-    )
+    router = answering.open_router(policy, docs, _pack_weights=len(rows) > 1)
+    answering.run_rows(router, rows, as_json=as_json, decide_only=False, every_step=steps)

@@ -43,7 +43,9 @@ def check(
 
 
 def _doubts(policy: "Policy") -> list[str]:
-    doubts = []
+    from kenroute.policies.thresholds import borrowed_thresholds
+
+    doubts = borrowed_thresholds(policy)
     for name, spec in policy.models.items():
         if (variable := getattr(spec, "api_key_env", None)) and not os.environ.get(variable):
             doubts.append(f"model '{name}' reads its key from {variable}, which is not set")

@@ -1,12 +1,66 @@
 """What every command prints with: results go to standard output, all else to standard error."""
 
+import logging
+import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 def note(text: str) -> None:
+    clear_status()
     print(text, file=sys.stderr, flush=True)
+
+
+def aside(text: str) -> None:
+    """A note that a terminal shows dimly."""
+    note(f"\x1b[2m{text}\x1b[0m" if _is_terminal() and not os.environ.get("NO_COLOR") else text)
+
+
+def _is_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+class _Status(logging.Handler):
+    """On a terminal, a line that the next output replaces."""
+
+    is_shown = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno > logging.INFO:
+            note(f"warning: {record.getMessage()}")
+        elif not _is_terminal():
+            note(record.getMessage())
+        else:
+            clear_status()
+            width = shutil.get_terminal_size().columns - 1
+            print(record.getMessage()[:width], end="\r", file=sys.stderr, flush=True)
+            self.is_shown = True
+
+
+_status = _Status()
+
+
+def clear_status() -> None:
+    if _status.is_shown:
+        _status.is_shown = False
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def model_status() -> Iterator[None]:
+    """Show which model is being downloaded or loaded."""
+    log = logging.getLogger("kenroute.models")
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(_status)
+    try:
+        yield
+    finally:
+        log.removeHandler(_status)
+        log.setLevel(level)
+        clear_status()
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def decide(
     if plot:
         assert isinstance(rows[0][1], Query)
         _draw(router._operator.pipeline.bench, rows[0][1], plot)
-    answering.run_rows(router, rows, as_json=as_json, decide_only=True)
+    answering.run_rows(router, rows, as_json=as_json, decide_only=True, every_step=True)
 
 
 def _draw(bench: "Workbench", query: Query, path: Path) -> None:

@@ -21,6 +21,7 @@ from kenroute.measures.workbench import Workbench
 from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
+from kenroute.policies.thresholds import borrowed_thresholds
 from kenroute.queries import Query
 from kenroute.records import Decision
 from kenroute.router.binding import BoundProfile, bind_profile
@@ -64,6 +65,7 @@ class Pipeline:
             loaded, notices = _default_with(models)
         else:
             loaded = load_policy(policy, supplied=models or (), needs_profile=needs_profile)
+        notices += borrowed_thresholds(loaded)
         if docs is not None:
             loaded, skipped = _with_docs(loaded, [docs] if isinstance(docs, str | os.PathLike) else docs)
             notices += skipped

@@ -1,6 +1,7 @@
 """Finding a model's files: a folder, the local cache, or else a download."""
 
 import json
+import logging
 import threading
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ _SMALL_FILES = ["*config*.json", "*token*.json", "chat_template.*", "modules.jso
 _VOCABULARIES = ["vocab.*", "merges.txt", "*.model", "*.tiktoken"]  # tokenizer.json holds the same
 _WEIGHTS = ["model*.safetensors"]
 _loading = threading.Lock()  # transformers changes torch's global defaults while it loads
+_log = logging.getLogger(__name__)
 
 
 def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -25,6 +27,7 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str) and _whole(Path(cached).parent, weights):
             return Path(cached).parent
+        _log.info("downloading %s, which is needed only once", name)
         folder = _download(name, revision, _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES)
     except Exception as error:  # the hub raises its own, httpx2's and the system's errors
         status = getattr(getattr(error, "response", None), "status_code", None)
@@ -81,6 +84,7 @@ def load_pretrained(kind: Any, name: str, folder: Path, *, unused: str | None = 
         return bar(*args, **{**kwargs, "disable": None, "leave": False, "delay": 1})
 
     with _loading:
+        _log.info("loading %s", name)
         hook = set_tqdm_hook(on_terminal_only)
         try:
             model, report = kind.from_pretrained(
