@@ -16,7 +16,7 @@ from kenroute.evaluation.fitting.heads import Fitter
 from kenroute.evaluation.fitting.selection import PRICE, fit_profile
 from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.run import Run
-from kenroute.signals.registry import measured
+from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
 
@@ -30,10 +30,10 @@ def fusion_study(table: Table) -> str:
 
 
 def _additions(table: Table) -> Iterator[list[str]]:
-    expensive = [key for key in table.signals if measured(key.name).needs.source == "extra"]
+    expensive = [key for key in table.signals if raw_signal(key.name).needs.source == "extra"]
     cheap = replace(table, signals={key: found for key, found in table.signals.items() if key not in expensive})
     profile = fit_profile(cheap).profile
-    for key in (key for key in expensive if not measured(key.name).vector):
+    for key in (key for key in expensive if not raw_signal(key.name).vector):
         head = Key("answer_confidence", key.scope) if key.scope else Key("confidence")
         if head not in profile.heads:
             continue

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kenroute.calls import Call as Call
 from kenroute.errors import InputError, suggest
 from kenroute.records import Passage, ToolCall
 from kenroute.textfiles import whole

@@ -145,6 +145,8 @@ class Drafting:
         if self._checkpoint is None or not self._checkpoint.reached.done():
             return None
         start = self._checkpoint.reached.result()
+        if start.logprobs is not None:  # a count, where a server's usage so far is only an estimate
+            return len(start.text), len(start.logprobs)
         return len(start.text), start.usage.output_tokens - start.usage.reasoning_tokens
 
     async def _whole(self) -> Draft:

@@ -46,7 +46,3 @@ class Case:
     resume: object = None  # the gate's cache of the answer's prompt
     # Call with the most that some work can cost before doing it. Raises BudgetError.
     reserve: Callable[[Spend], None] = lambda spend: None
-
-    @property
-    def attempts(self) -> dict[str, Answered]:
-        return self.answered

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kenroute.calls import Call
-from kenroute.concurrency import blocking, in_thread, interruptible
+from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.queries import Message, Settings
 from kenroute.records import ToolCall, Usage
@@ -82,10 +82,7 @@ class Backend:
 
     async def answer(self, prompt: Prompt) -> Generation:
         """Runs on the shared loop, and stops when its task is cancelled. Raises KenrouteError."""
-        (outcome,) = await in_thread(self.generate, [prompt])
-        if isinstance(outcome, KenrouteError):
-            raise outcome
-        return outcome
+        raise NotImplementedError
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generation | KenrouteError]:
         """The blocking form, for many prompts at once. A row that fails gives its error and spares the others."""

@@ -116,9 +116,6 @@ class Policy(Options):
     def gives(self, model: str, capability: Capability) -> bool:
         return capability in self.models[model].gives
 
-    def is_local(self, model: str) -> bool:
-        return not self.models[model].billed
-
     def action(self, route: Route) -> Action:
         if route.model != self.gate_model:
             return "escalate"

@@ -201,6 +201,3 @@ class SampledPairs(Samples):
 class Support(Evidence):
     stage, source, needs_passages = "verify", "extra", True
     entailment: np.ndarray  # [the answer's sentences, stretches of the passages]
-
-
-Verdict = TrueFalseLogits

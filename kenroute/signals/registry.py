@@ -42,6 +42,3 @@ def raw_signal(name: str) -> Signal:
     if not isinstance(signal, Signal):
         raise KeyError(f"{name} is calibrated, not measured")
     return signal
-
-
-measured = raw_signal

@@ -79,6 +79,7 @@ finally:
     for worker in workers:
         worker.stdin.write(b"\n")
         worker.stdin.close()
+        worker.stdout.close()
     assert sum(worker.wait(60) for worker in workers) == 60
     assert not granted(Budget(per_period=60, ledger=ledger), 1)
 

@@ -120,10 +120,11 @@ def test_a_query_that_no_route_can_take_is_bad_input():
     assert isinstance(error, TooLong) and isinstance(error, InputError)
 
 
-def test_empty_text_never_verifies_but_a_tool_call_needs_no_verifying():
+def test_empty_text_never_verifies_and_a_local_tool_call_is_verified():
     assert outcomes(walk({"strong": Draft(" \n")}))[-1] == "rejected"
-    done = walk({"strong": Draft(tool_calls=(ToolCall("1", "f", "{}"),)), "glu@strong": -9.0})
-    assert done.route.name == "strong" and done.verified is None
+    call = Draft(tool_calls=(ToolCall("1", "f", "{}"),))
+    assert outcomes(walk({"strong": call, "glu@strong": -9.0}))[-1] == "rejected"
+    assert walk({"strong": call}).verified is True
 
 
 def test_no_route_follows_text_that_has_reached_the_caller():

@@ -79,7 +79,7 @@ def support(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measure
 
 
 def _support(nli: Nli, options: SupportOptions, case: Case, route: str, meter: Metered) -> Asking[Support]:
-    attempt = case.attempts[route]
+    attempt = case.answered[route]
     claims = [
         piece for one in sentences(unmarked(attempt.generation.text)) for piece in nli.split(one.strip(), nli.room // 4)
     ]

@@ -1,1 +1,0 @@
-from kenroute.models.backend import Identity as Identity
