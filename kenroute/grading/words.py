@@ -33,22 +33,22 @@ _SPELT = re.compile(
     rf"\b(?:({_TENS.replace(' ', '|')})[- ]({_UNITS.replace(' ', '|')})|(?<!\bno )(?!one of\b)({'|'.join(_COUNTS)}))\b"
 )
 _MEASURES = set("$€£¥₹%")
-_NEGATIONS = {"no", "not", "never", "cannot", "isnt", "arent", "wasnt", "werent", "dont", "doesnt", "didnt", "cant"}
+NEGATIONS = {"no", "not", "never", "cannot", "isnt", "arent", "wasnt", "werent", "dont", "doesnt", "didnt", "cant"}
 
 
 def contains(answer: str, golds: Sequence[str]) -> bool:
     """Whether a gold answer appears in the answer as whole words."""
-    said = f" {' '.join(_words(answer))} "
+    said = f" {' '.join(words_of(answer))} "
     return any(f" {' '.join(gold)} " in said or _is_letter(gold, answer) for gold in _usable(golds, answer))
 
 
 def exact(answer: str, golds: Sequence[str]) -> bool:
-    return _words(answer) in _usable(golds, answer)
+    return words_of(answer) in _usable(golds, answer)
 
 
 def f1(answer: str, golds: Sequence[str]) -> bool:
     """Whether the token F1 with some gold answer reaches F1_CUTOFF."""
-    said = _words(answer)
+    said = words_of(answer)
     return any(_overlap(said, gold) >= F1_CUTOFF for gold in _usable(golds, answer))
 
 
@@ -90,12 +90,12 @@ def agrees(answer: str, reference: str, grader: str = "contains") -> bool:
     _check(grader)
     if grader == "number":
         return number(answer, [reference])
-    ours, theirs = _words(answer), _words(reference)
+    ours, theirs = words_of(answer), words_of(reference)
     if not ours or not theirs:
         return bool(answer.strip()) and answer.strip() == reference.strip()
     if ours == theirs or grader == "exact":
         return ours == theirs
-    if bool(_NEGATIONS & set(ours)) != bool(_NEGATIONS & set(theirs)):  # "safe" appears in "not safe"
+    if bool(NEGATIONS & set(ours)) != bool(NEGATIONS & set(theirs)):  # "safe" appears in "not safe"
         return False
     if grader == "f1":
         return _overlap(ours, theirs) >= F1_CUTOFF
@@ -120,7 +120,7 @@ def _fold(text: str) -> str:
     return re.sub(r"-[$€£](?=\d)", "-", text)
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     """Words and numbers, without punctuation and articles. Signs, decimal points and the ends of C++ and C# stay."""
     text = re.sub(r"(?<=\d)'s\b", "s", _fold(text))  # the 1990's
     text = re.sub(r"(?<=\w)'s\b", " s", text)
@@ -149,7 +149,7 @@ def _usable(golds: Sequence[str], answer: str = "") -> list[list[str]]:
     """The gold answers that have words. An answer may leave out a sign such as $ or %, but not give another."""
     signs = _MEASURES & set(answer)
     fitting = (gold for gold in golds if not signs or _MEASURES & set(gold) <= signs)
-    return [words for gold in fitting if (words := _words(gold))]
+    return [words for gold in fitting if (words := words_of(gold))]
 
 
 def _is_letter(gold: list[str], answer: str) -> bool:

@@ -1,0 +1,190 @@
+"""Finds the final answer in a reply, so that two models' replies are compared by that and not by their prose."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, Literal
+
+from kenroute.grading.words import NEGATIONS, words_of
+from kenroute.records import ToolCall
+
+Kind = Literal["call", "value", "number", "words", "prose"]
+MAX_WORDS = 40  # past this, a sentence is an explanation
+_BRIEF_WORDS = 120
+_ENDS = 2000  # characters at each end of a reply in which a final answer is looked for
+_FIELD = re.compile(r"""["'](?:final[_ ]?)?(?:answer|result)["']\s*:\s*""", re.I)
+_EXPLANATIONS = {"reasoning", "reason", "rationale", "explanation", "thought", "thoughts", "steps", "confidence"}
+_TAGGED = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
+_STATED = re.compile(r"(?:\banswer(?:\s+is\b[\s*]*:?|[\s*]*:)|^####(?=\s*[-$]?[\d.,/]+\s*$))[\s*]*(.+)", re.I | re.M)
+_OPTION = re.compile(r"(?:[Oo]ption )?(?:\(([A-Ja-j])\)|([A-J])(?:\)|[.:](?![ ]?[A-Z]\.)|$))(?:[\s*].*)?", re.S)
+_YES_OR_NO = re.compile(r"(yes|no|true|false)[*]*(?:[.,!:;]|\s*$|\s*\n)", re.I)
+_NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d{1,40}|(?=\.\d))(?:\.\d{1,40})?(?:/\d{1,40})?"
+_QUANTITY = re.compile(rf"(?:[a-z] ?= ?)?[$€£]?({_NUMBER})(?: ?[%°]|(?: [a-z]{{2,}}){{1,3}})?", re.I)
+_SCALES = re.compile(r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|pi|bce?|[ap]m)\b", re.I)
+_MARKUP = re.compile(r"\\(?:left|right|[,;! ()\[\]])|\^\{?\\circ\}?|\*\*|`|\\?\$(?!\d)")
+_BOLD = re.compile(r"(?<!\S)\*\*([^*\n]*[^*\n:])\*\*(?!:)")
+_CODE = re.compile(r"[\[\]{}\\^=<>_|~@#]|\w\(|^[(,.;:/-]|[,;/-]$")  # or a formula: every character counts
+_FILLER = set(words_of("is are was were be been it its that this of in on at to by for as and s so with"))
+
+
+@dataclass(frozen=True)
+class Final:
+    """`text` is in one spelling. For `words`, it holds those of a sentence that the question did not."""
+
+    kind: Kind
+    text: str
+
+
+def final_answer(text: str, tool_calls: Sequence[ToolCall] = (), question: str = "") -> Final:
+    """The first of: tool calls, a JSON field, a tagged, boxed or stated result, an option, a sentence, a number."""
+    if tool_calls:
+        return Final("call", json.dumps(sorted([call.name, _canonical(call.arguments)] for call in tool_calls)))
+    text = text.strip()
+    for find in (_json_field, _tagged, _boxed):
+        if (found := find(text)) is not None:
+            return _value(found or "''")
+    if stated := _stated(text):
+        return _value(stated, question)
+    lead = text.lstrip("*")
+    if option := _OPTION.fullmatch(lead):
+        return Final("value", (option[1] or option[2]).lower())
+    if verdict := _YES_OR_NO.match(lead):
+        return Final("value", verdict[1].lower())
+    if "```" in text:
+        return Final("prose", " ".join(text.split()))
+    if bold := _bold(text, question):
+        return _value(bold, question)
+    if number := _worked_number(text, question):
+        return _value(number)
+    if len(text.split()) <= MAX_WORDS and "\n" not in text:
+        return _value(text, question)
+    return Final("prose", " ".join(text.split()))
+
+
+def same_answer(ours: Final, theirs: Final) -> bool:
+    """An empty answer agrees with nothing, and prose only with the same prose."""
+    if not ours.text or not theirs.text:
+        return False
+    if ours.text == theirs.text:
+        return True
+    kinds = {ours.kind, theirs.kind}
+    if "words" not in kinds or kinds & {"call", "prose"}:
+        return False
+    # A sentence may say more than the other answer, but not a second number, an alternative or the opposite.
+    fewer, more = sorted((set(ours.text.split()), set(theirs.text.split())), key=len)
+    extra = more - fewer
+    rival_number = any(map(_is_number, extra)) and all(map(_is_number, fewer))
+    return fewer <= more and not rival_number and not extra & (NEGATIONS | {"or"})
+
+
+def _json_field(text: str) -> str | None:
+    """Models often write JSON that does not parse, such as LaTeX with bare backslashes, so a field is found by name."""
+    end = text[-200:] if _FIELD.search(text[-200:]) else text  # it mostly closes a long reply
+    if fields := list(_FIELD.finditer(end)):
+        rest = end[fields[-1].end() :][:_ENDS]
+        if quoted := re.match(r'"((?:[^"\\]|\\.)*)"', rest, re.S):
+            return re.sub(r'\\(["\\/])', r"\1", quoted[1])
+        try:
+            return json.dumps(json.JSONDecoder().raw_decode(rest)[0], sort_keys=True, ensure_ascii=False)
+        except (ValueError, RecursionError):
+            return rest.partition("\n")[0].rstrip(" ,}")
+    whole = _parsed(text.removeprefix("```json").strip("`"))
+    if not isinstance(whole, dict):
+        return None
+    kept = {name: value for name, value in whole.items() if name.lower() not in _EXPLANATIONS}
+    return json.dumps(kept, sort_keys=True, ensure_ascii=False) if kept else None
+
+
+def _tagged(text: str) -> str | None:
+    found = _TAGGED.findall(text[-_ENDS:])
+    return found[-1] if found else None
+
+
+def _boxed(text: str) -> str | None:
+    _, mark, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for at, character in enumerate(rest[:_ENDS] if mark else ""):
+        depth += {"{": 1, "}": -1}.get(character, 0)
+        if not depth:
+            return rest[:at]
+    return None
+
+
+def _stated(text: str) -> str | None:
+    if "answer" not in text.lower() and "####" not in text:
+        return None
+    found = _STATED.findall(text[-_ENDS:]) or _STATED.findall(text[:_ENDS])
+    if not found:
+        return None
+    if _OPTION.fullmatch(found[-1].strip()):
+        return found[-1]
+    return _first_sentence(found[-1])
+
+
+def _bold(text: str, question: str) -> str:
+    """What a brief reply's first sentence puts in bold, or a longer reply's only bold words. Headings do not count."""
+    if len(text.split()) <= _BRIEF_WORDS:
+        spans = _BOLD.findall(_first_sentence(text.partition("\n")[0])) or _BOLD.findall(text)[-1:]
+    elif len(spans := _BOLD.findall(text)) > 1:
+        return ""
+    return " ".join(span for span in spans if set(words_of(span)) - _asked(question))
+
+
+def _worked_number(text: str, question: str) -> str | None:
+    """The one new number in the last sentence of a calculation."""
+    last = re.split(r"(?<=[^\d][.!?])\s+|(?<=\d[.!?])\s+(?=[A-Z])|\n", text[-400:])[-1]
+    if "=" not in text and not re.match(r"(?:So|Thus|Therefore|Hence)\b", last):
+        return None
+    numbers = [one for one in re.findall(rf"(?<![\w.]){_NUMBER}", last.rpartition("=")[2]) if one]
+    numbers = [one for one in numbers if one not in _asked(question)] or numbers
+    return numbers[0] if len(numbers) == 1 else None
+
+
+@lru_cache(maxsize=8)
+def _asked(question: str) -> frozenset[str]:
+    return frozenset(words_of(question[-_ENDS:])) - NEGATIONS
+
+
+def _value(text: str, question: str = "") -> Final:
+    text = re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}", r"\1", _boxed(text) or text)
+    text = _MARKUP.sub("", text).replace("\\%", "%").replace("\\$", "$").replace("{,}", ",").replace("\u2212", "-")
+    text = re.sub(r"\\[dt]?frac\{(-?\w+)\}\{(\w+)\}", r"\1/\2", text).strip()
+    if option := _OPTION.fullmatch(text):
+        return Final("value", (option[1] or option[2]).lower())
+    bare = text.removesuffix(".") or text
+    if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "'\"":
+        bare = bare[1:-1] or "''"
+    quantity = _QUANTITY.fullmatch(bare)
+    if quantity and quantity[1] and not _SCALES.search(bare) and not re.match(r"0\d", quantity[1]):
+        above, _, below = quantity[1].replace(",", "").partition("/")
+        if int(below or 1):
+            number = Fraction(above) / int(below or 1)
+            return Final("number", str(number) if number.denominator == 1 else f"{float(number):.10g}")
+    if _CODE.search(bare) or not (words := words_of(bare)):
+        return Final("value", re.sub(r"\s+", "", bare).replace('"', "'"))
+    # An answer that only repeats the question's words, such as a choice between two, keeps them in their order.
+    new = [word for word in words if word not in _asked(question) and word not in _FILLER]
+    return Final("words", " ".join(new)) if new else Final("value", " ".join(words))
+
+
+def _first_sentence(text: str) -> str:
+    return re.split(r"(?<=[^A-Z][.!?])\s+(?=[A-Z])", text, maxsplit=1)[0]
+
+
+def _is_number(word: str) -> bool:
+    return word.lstrip("-")[:1].isdigit()
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _canonical(arguments: str) -> str:
+    parsed = _parsed(arguments)
+    return arguments.strip() if parsed is None else json.dumps(parsed, sort_keys=True)
