@@ -118,7 +118,7 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
         if not isinstance(raw, Mapping) or not isinstance(raw.get("text"), str):
             raise InputError(f"document {number} has no text; give a string, a mapping with 'text' or a Document")
         if raw["text"].strip():
-            page = raw.get("page")
+            page, slide = raw.get("page"), raw.get("slide")
             passages.append(
                 Passage(
                     text=whole(raw["text"]),
@@ -126,6 +126,8 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
                     id=whole(str(raw.get("id") or "")),
                     title=whole(str(raw.get("title") or "")),
                     page=page if isinstance(page, int) else None,
+                    slide=slide if isinstance(slide, int) else None,
+                    sheet=whole(str(raw.get("sheet") or "")),
                 )
             )
     return tuple(passages)

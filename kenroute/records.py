@@ -1,6 +1,7 @@
 """The frozen records that pass between layers and reach the caller."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -16,9 +17,26 @@ class Passage:
     text: str
     source: str = ""  # the file, or the caller's name for the document
     id: str = ""
-    title: str = ""
+    title: str = ""  # the headings above it, joined by " > "
     page: int | None = None  # from 1, in a PDF
     score: float = 0.0
+    slide: int | None = None  # from 1
+    sheet: str = ""
+
+    @property
+    def place(self) -> str:
+        """Where a reader finds it, such as "manuals/pump.pdf, page 3"."""
+        parts = {"page": self.page, "slide": self.slide, "sheet": self.sheet}
+        return ", ".join(filter(None, [self.source, *(f"{name} {value}" for name, value in parts.items() if value)]))
+
+    @property
+    def shown(self) -> str:
+        """What a model reads: the file's name and the headings, which often alone name the subject, then the text."""
+        outer, _, last = self.title.rpartition(" > ")
+        title = outer if self.text.startswith(f"{last}: ") else self.title  # a definition opens with its term
+        text = f"{title}: {self.text}" if title else self.text
+        unnamed = re.fullmatch(r"(document \d+)?", self.place)
+        return text if unnamed else f"[{self.place}] {text}"
 
 
 @dataclass(frozen=True)

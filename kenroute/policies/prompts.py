@@ -22,7 +22,7 @@ def answer_messages(spec: GenerationSpec, query: Query, passages: Sequence[Passa
     """The policy's system prompt and the caller's, the examples, then the conversation."""
     turns = list(query.messages)
     if passages:
-        texts = "\n\n".join(f"{p.title}: {p.text}" if p.title else p.text for p in passages)
+        texts = "\n\n".join(passage.shown for passage in passages)
         turns[query.turn] = replace(
             turns[query.turn], text=fill(spec.with_passages, passages=texts, query=query.question)
         )

@@ -45,7 +45,7 @@ def test_markdown_keeps_its_headings(read):
     sections, _ = read("a.md", text.replace("\n", "\r\n").encode("utf-16"))
     assert [(s.title, s.text) for s in sections] == [
         ("Guide", "Intro."),
-        ("Guide > A > B", "One.\n```\n# code\n```"),
+        ("Guide > A > B", "One.\n\n# code"),
         ("Guide > A > Bare", "Bare"),
         ("Guide > C", "Two."),
     ]

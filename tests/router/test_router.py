@@ -345,7 +345,7 @@ def test_the_callers_passages_come_first_stay_text_and_are_cited(make):
         result = router.ask("When did Bram Stoker die?", documents=[{"text": hostile, "source": "bio.md"}])
         assert router.ask("How do I bake bread?", documents=PASSAGES).route == "r"
     assert (result.route, result.action, [p.source for p in result.sources]) == ("r+docs", "retrieve", ["bio.md"])
-    assert large.requests[0].question == f"{hostile}\n\nQuestion: When did Bram Stoker die?"
+    assert large.requests[0].question == f"[bio.md] {hostile}\n\nQuestion: When did Bram Stoker die?"
 
 
 def test_retrieval_sees_the_conversation_and_thai_gives_no_false_hit(tiny, write_policy, tmp_path):

@@ -1,30 +1,35 @@
-"""Finding documents and reading each as sections: the text under one heading, one PDF page or one JSONL row."""
+"""Finding documents, and reading each as sections: the text under one heading on one page, or one row."""
 
-import io
-import json
-import logging
+import importlib
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kenroute.errors import InputError
 from kenroute.records import Passage
+from kenroute.retrievers.documents.sections import MAX_TITLE, Skip
 from kenroute.retrievers.manifest import is_index
-from kenroute.textfiles import read_bytes, read_text, whole
+from kenroute.textfiles import whole
 
-MAX_FILE_BYTES = 100_000_000
-MAX_JSONL_BYTES = 1_000_000_000
-MAX_TITLE = 300  # characters; every passage repeats its title
-Skip = Callable[[str, str], None]  # told (what, why) of each thing left out
-Block = tuple[int, str]  # a heading's level and text, or 0 and body text
-_TEXT_KEYS = ("text", "content", "contents", "page_content", "body")
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(?=[\w-]+:)(.{0,5000}?)\n(?:---|\.\.\.)[ \t]*\n", re.DOTALL)
-_UNSEEN = {"script", "style", "template", "noscript", "svg", "nav", "title"}
-_HEADINGS = {f"h{level}": level for level in range(1, 7)}
-_BLOCKS = re.compile(
-    r"p|div|[uod]l|li|d[td]|table|tr|pre|hr|blockquote|section|article|aside|header|footer|main|.*caption"
-)
+KINDS = "Markdown, text, HTML, PDF, Word, PowerPoint, Excel, CSV or JSON"
+# A module of this package and its function. Each is imported when a file needs it, since the libraries load slowly.
+_READERS = {
+    **dict.fromkeys((".md", ".markdown", ".mdx"), ("web", "read_markdown")),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), ("web", "read_html")),
+    **dict.fromkeys((".txt", ".text", ".rst", ""), ("plain", "read_plain")),
+    **dict.fromkeys((".xlsx", ".xlsm"), ("data", "read_workbook")),
+    **dict.fromkeys((".csv", ".tsv"), ("data", "read_csv")),
+    **dict.fromkeys((".jsonl", ".ndjson"), ("data", "read_jsonl")),
+    ".json": ("data", "read_json"),
+    ".pdf": ("pdf", "read_pdf"),
+    ".docx": ("office", "read_word"),
+    ".pptx": ("office", "read_slides"),
+}
+_SAVE_AS = {".doc": ".docx", ".odt": ".docx", ".rtf": ".docx", ".ppt": ".pptx", ".odp": ".pptx"} | {
+    ".xls": ".xlsx",
+    ".ods": ".xlsx",
+}
 
 
 def find_files(paths: Sequence[Path], out: Path, skip: Skip) -> list[tuple[str, Path]]:
@@ -52,8 +57,12 @@ def find_files(paths: Sequence[Path], out: Path, skip: Skip) -> list[tuple[str, 
                 waiting += sorted(path.iterdir(), reverse=True)
             elif not path.is_file():
                 skip(source, "it is a broken link or not a regular file")
+            elif path.name.startswith("~$"):
+                skip(source, "it is Office's lock file for an open document")
+            elif path.suffix.lower() in _SAVE_AS:
+                skip(source, f"{path.suffix} files are not read; save it as {_SAVE_AS[path.suffix.lower()]}")
             elif path.suffix.lower() not in _READERS:
-                skip(source, "it is not Markdown, text, HTML, PDF or JSONL by its extension")
+                skip(source, f"it is not {KINDS} by its extension")
             else:
                 seen.add(real)
                 found.append((source, path))
@@ -64,148 +73,18 @@ def find_files(paths: Sequence[Path], out: Path, skip: Skip) -> list[tuple[str, 
 
 def read_sections(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     """The file's sections. Whatever cannot be read goes to `skip`."""
+    module, function = _READERS[path.suffix.lower()]
+    reader = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     empty = True
     try:
-        for section in _READERS[path.suffix.lower()](path, source, skip):
+        for section in reader(path, source, skip):
             if text := whole(section.text).strip():
                 empty = False
                 title = " ".join(whole(section.title).split())
                 title = title if len(title) <= MAX_TITLE else "…" + title[1 - MAX_TITLE :]
-                yield Passage(text, source, whole(section.id), title, section.page)
+                yield replace(section, text=text, source=source, id=whole(section.id), title=title)
     except InputError as error:
         skip(source, str(error).replace(str(path), "it"))
     else:
         if empty:
             skip(source, "it has no text")
-
-
-def _under_headings(blocks: Iterable[Block], title: str = "") -> Iterator[Passage]:
-    trail: list[Block] = [(0, title)]
-    body: list[str] = []
-    for level, text in (*blocks, (-1, "")):
-        if level > 0 and len(text) > MAX_TITLE:  # a paragraph dressed as a heading
-            level, text = 0, f"\n\n{text}\n\n"
-        if level == 0:
-            body.append(text)
-            continue
-        names = " > ".join(dict.fromkeys(name for _, name in trail if name))
-        if "".join(body).strip():
-            yield Passage("".join(body), title=names)
-        elif level <= trail[-1][0] and len(trail) > 1:  # nothing stands under this heading, so it is the text
-            yield Passage(trail[-1][1], title=names)
-        trail = [entry for entry in trail if entry[0] < level] + [(level, text)]
-        body = []
-
-
-def _text(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    yield Passage(read_text(path, MAX_FILE_BYTES))
-
-
-def _markdown(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    from markdown_it import MarkdownIt
-
-    text, title = read_text(path, MAX_FILE_BYTES), ""
-    if front := _FRONT_MATTER.match(text):
-        named = re.search(r"^title:(.*)", front[1], re.MULTILINE)
-        text, title = text[front.end() :], named[1].strip(" \t\"'") if named else ""
-    lines, tokens = text.split("\n"), MarkdownIt().disable("inline").parse(text)
-    blocks, at = [], 0
-    for token, following in zip(tokens, tokens[1:], strict=False):
-        if token.type == "heading_open" and token.map:
-            blocks += [(0, "\n".join(lines[at : token.map[0]])), (_HEADINGS[token.tag], following.content)]
-            at = token.map[1]
-    return _under_headings([*blocks, (0, "\n".join(lines[at:]))], title)
-
-
-def _html(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    from bs4 import BeautifulSoup, NavigableString, ParserRejectedMarkup, Tag
-
-    try:
-        # The leading tag stops Beautiful Soup from warning that the page looks like XML or a file name.
-        page = BeautifulSoup("<p></p>" + read_text(path, MAX_FILE_BYTES, html=True), "html.parser")
-    except ParserRejectedMarkup:
-        raise InputError("it is not valid HTML") from None
-    blocks: list[Block] = []
-    waiting: list[object] = [page]  # a stack, since unclosed tags nest too deeply for recursion
-    while waiting:
-        node = waiting.pop()
-        if type(node) is str:
-            blocks.append((0, node))
-        elif type(node) is NavigableString:  # its subclasses are comments and declarations
-            blocks.append((0, re.sub(r"\s+", " ", node)))
-        elif not isinstance(node, Tag) or node.name in _UNSEEN or node.has_attr("hidden"):
-            continue
-        elif node.name in _HEADINGS:
-            blocks.append((_HEADINGS[node.name], " ".join(node.get_text().split())))
-        elif node.name == "pre":
-            blocks.append((0, f"\n\n{node.get_text()}\n\n"))
-        elif node.name == "br":
-            blocks.append((0, "\n"))
-        else:
-            edge = "\n\n" if _BLOCKS.fullmatch(node.name) else ""
-            cell = node.name in ("td", "th") and node.find_previous_sibling(("td", "th"))
-            waiting += [edge, *reversed(node.contents), " | " if cell else edge]
-    for section in _under_headings(blocks, page.title.get_text().strip() if page.title else ""):
-        paragraphs = (paragraph.strip() for paragraph in section.text.split("\n\n"))
-        yield Passage("\n\n".join(filter(None, paragraphs)), title=section.title)
-
-
-def _pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    from pypdf import PdfReader
-    from pypdf.errors import FileNotDecryptedError
-
-    if not (log := logging.getLogger("pypdf")).handlers:  # its complaints would reach the terminal with no file name
-        log.addHandler(logging.NullHandler())
-    data = read_bytes(path, MAX_FILE_BYTES)
-    try:
-        reader = PdfReader(io.BytesIO(data))
-        title = str(reader.metadata.title or "") if reader.metadata else ""
-        pages = [page.extract_text().replace("\0", "") for page in reader.pages]
-    except FileNotDecryptedError:
-        raise InputError("it needs a password; save a copy without one") from None
-    except Exception as error:  # a malformed PDF can raise nearly anything
-        raise InputError(f"it cannot be read as a PDF: {error}") from None
-    blank = [number for number, text in enumerate(pages, 1) if not text.strip()]
-    if len(blank) == len(pages):
-        raise InputError("it has no text; run OCR on a scanned PDF first")
-    if blank:
-        skip(_places(source, "page", blank), "no text; run OCR on scanned pages")
-    for number, text in enumerate(pages, 1):
-        yield Passage(text, title="" if title.lower() == "untitled" else title, page=number)
-
-
-def _jsonl(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    bad: dict[str, list[int]] = {}
-    for number, line in enumerate(read_text(path, MAX_JSONL_BYTES).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            raw = json.loads(line.lstrip("\ufeff"), parse_int=str, parse_float=str, strict=False)
-        except (ValueError, RecursionError):
-            bad.setdefault("not valid JSON; put one object on each line", []).append(number)
-            continue
-        row = {key.strip().lower(): value for key, value in raw.items()} if isinstance(raw, dict) else {}
-        text = next((row[key] for key in _TEXT_KEYS if isinstance(row.get(key), str) and row[key].strip()), None)
-        if text is None:
-            bad.setdefault("no string under 'text'", []).append(number)
-        else:
-            name = row.get("id") or row.get("_id") or f"line {number}"
-            yield Passage(text, id=str(name), title=str(row.get("title") or ""))
-    for why, numbers in bad.items():
-        skip(_places(source, "line", numbers), why)
-
-
-def _places(source: str, unit: str, numbers: Sequence[int]) -> str:
-    if len(numbers) == 1:
-        return f"{source}, {unit} {numbers[0]}"
-    more = f" and {len(numbers) - 10:,} more" if len(numbers) > 10 else ""
-    return f"{source}, {unit}s {', '.join(map(str, numbers[:10]))}{more}"
-
-
-_READERS: dict[str, Callable[[Path, str, Skip], Iterator[Passage]]] = {
-    **dict.fromkeys((".md", ".markdown", ".mdx"), _markdown),
-    **dict.fromkeys((".txt", ".text", ".rst", ""), _text),
-    **dict.fromkeys((".html", ".htm", ".xhtml"), _html),
-    **dict.fromkeys((".jsonl", ".ndjson"), _jsonl),
-    ".pdf": _pdf,
-}

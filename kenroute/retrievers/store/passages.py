@@ -3,7 +3,7 @@
 import json
 import mmap
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,9 @@ class StoredPassages:
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
+
+    def __iter__(self) -> Iterator[Passage]:
+        return (self[row] for row in range(len(self)))
 
     def __getitem__(self, row: int) -> Passage:
         return Passage(**json.loads(self._lines[self._offsets[row] : self._offsets[row + 1]]))

@@ -1,0 +1,201 @@
+"""Files of rows and records: Excel, CSV, JSON and JSONL."""
+
+import csv
+import datetime
+import io
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kenroute.errors import InputError
+from kenroute.records import Passage
+from kenroute.retrievers.documents.office import opened
+from kenroute.retrievers.documents.sections import CELL, MAX_FILE_BYTES, Skip, places, record, table
+from kenroute.textfiles import counted, read_text
+
+MAX_JSONL_BYTES = 1_000_000_000
+MAX_CELLS = 10_000_000  # in one sheet, from A1 to the last cell that holds anything
+_TEXT_KEYS = ("text", "content", "contents", "page_content", "body")
+_NAME_KEYS = ("id", "_id", "title")
+
+
+def read_workbook(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    import openpyxl
+
+    found: list[Passage] = []
+    with opened(path, "an Excel workbook") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # of features that would be lost on saving
+        values = openpyxl.load_workbook(file, data_only=True, keep_links=False)
+        formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
+        for sheet in values.worksheets:
+            place = f"{source}, sheet {sheet.title}"
+            if sheet.sheet_state != "visible":
+                skip(place, "hidden")
+                continue
+            cells = [cell for cell in sheet._cells.values() if cell.value is not None]
+            found += _rows(_grid(sheet, cells), sheet.title)
+            written = (cell for row in formulas[sheet.title].iter_rows() for cell in row if cell.data_type == "f")
+            results = (sheet[cell.coordinate] for cell in written)
+            if unsaved := sum(cell.value is None and cell.data_type == "n" for cell in results):
+                skip(place, f"{counted(unsaved, 'formula')} with no stored result; open the file and save it again")
+    return iter(found)
+
+
+def _grid(sheet: Any, cells: Sequence[Any]) -> list[list[str]]:
+    """What the sheet shows. Hidden rows and columns are empty, and a merged cell's text fills its range."""
+    height, width = (max((getattr(cell, axis) for cell in cells), default=0) for axis in ("row", "column"))
+    if height * width > MAX_CELLS:
+        raise InputError(f"its sheet {sheet.title} spans more than the limit of {MAX_CELLS:,} cells; split it")
+    grid = [[""] * width for _ in range(height)]
+    for cell in cells:
+        grid[cell.row - 1][cell.column - 1] = _shown(cell.value, cell.number_format or "")
+    for span in sheet.merged_cells.ranges:
+        if span.min_row <= height and span.min_col <= width:
+            text, end = grid[span.min_row - 1][span.min_col - 1], min(span.max_col, width)
+            for row in grid[span.min_row - 1 : span.max_row]:
+                row[span.min_col - 1 : end] = [text] * (end - span.min_col + 1)
+    hidden = {
+        at for group in sheet.column_dimensions.values() if group.hidden for at in range(group.min - 1, group.max)
+    }
+    hidden_rows = {number - 1 for number, row in sheet.row_dimensions.items() if row.hidden}
+    return [
+        [] if number in hidden_rows else [text for at, text in enumerate(row) if at not in hidden]
+        for number, row in enumerate(grid)
+    ]
+
+
+def _shown(value: object, form: str) -> str:
+    """A cell's value, with the decimals, leading zeros, per cent or currency of its format. Dates are ISO 8601."""
+    if isinstance(value, datetime.datetime):
+        return str(value.date() if value.time() == datetime.time() else value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    form = re.sub(r"\[\$([^-\]]*)[^\]]*\]", r'"\1"', form.partition(";")[0])  # [$€-407] is a euro sign
+    form = re.sub(r"\[[^\]]*\]|[_*].", "", form)  # colours and padding
+    digits = re.fullmatch(r'((?:"[^"]*"|\\.|[^"\\#0?])*)([#,]*(0*))(?:\.(0*)(#*))?((?:"[^"]*"|\\.|[^"\\#0?,])*)', form)
+    if not digits or not digits[2]:
+        return f"{value:.15g}"
+    before, after = (re.sub(r'["\\]', "", text) for text in (digits[1], digits[6]))
+    if "%" in re.sub(r'"[^"]*"|\\.', "", form):
+        value *= 100
+    decimals = len(digits[4] or "") + len(digits[5] or "")
+    number = f"{abs(value):.{decimals}f}".zfill(len(digits[3]))
+    return f"{'-' if value < 0 else ''}{before}{number}{after}"
+
+
+def read_csv(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    text = read_text(path, MAX_FILE_BYTES)
+    delimiters = "\t" if path.suffix.lower() == ".tsv" else "\t;,|"
+    if stated := re.match(r'"?sep=(.)"?\n', text):  # Excel's own line
+        text, delimiters = text[stated.end() - 1 :], stated[1]
+    try:
+        delimiter = max(delimiters, key=lambda delimiter: _regularity(text, delimiter))
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = list(reader)
+    except csv.Error as error:
+        raise InputError(f"it cannot be read as CSV: {error}. Look for a quote that is not closed") from None
+    if text.count('"') % 2 and rows and any(cell.count("\n") > 1 for cell in rows[-1]):
+        skip(f"{source}, row {len(rows)}", "a quote is not closed, so the rows after it were read as one cell")
+    return iter(_rows(rows))
+
+
+def _regularity(text: str, delimiter: str) -> tuple[int, int]:
+    """How many of the first rows this delimiter cuts into the same number of cells, and that number."""
+    rows = islice(csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True), 50)
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+
+def _rows(grid: Sequence[Sequence[str]], sheet: str = "") -> list[Passage]:
+    """A line above the column names, such as "Orders of 2027", is every row's title."""
+    rows = list(table(grid))
+    title = rows.pop(0)[1] if len(rows) > 1 and _is_title(rows[0][1], [text for _, text in rows[1:5]]) else ""
+    return [Passage(text, id=f"row {number + 1}", title=title, sheet=sheet) for number, text in rows]
+
+
+def _is_title(line: str, following: Sequence[str]) -> bool:
+    return len(line) < 100 and CELL not in line and ": " not in line and any(CELL in text for text in following)
+
+
+def read_jsonl(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    bad: dict[str, list[int]] = {}
+    for number, line in enumerate(read_text(path, MAX_JSONL_BYTES).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            passage = _record(_parse(line.lstrip("\ufeff")), f"line {number}")
+        except (ValueError, RecursionError):
+            bad.setdefault("not valid JSON; put one object on each line", []).append(number)
+            continue
+        if passage.text.strip():
+            yield passage
+        else:
+            bad.setdefault("no text", []).append(number)
+    for why, numbers in bad.items():
+        skip(places(source, "line", numbers), why)
+
+
+def read_json(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        return iter(list(_records(_parse(text), ())) if text.strip() else ())
+    except RecursionError:
+        raise InputError("it is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        advice = "if it has one object a line, name it .jsonl" if error.msg == "Extra data" else "correct it"
+        raise InputError(f"it is not valid JSON ({error.msg} on line {error.lineno}); {advice}") from None
+
+
+def _parse(text: str) -> Any:
+    return json.loads(text, parse_int=str, parse_float=str, strict=False)  # numbers keep their spelling
+
+
+def _records(value: Any, keys: tuple[str, ...], own: str = "") -> Iterator[Passage]:
+    """One passage for each item of a list, and for each object of an object. `keys` lead to it and are its title."""
+    title = " > ".join(keys)
+    if isinstance(value, list):
+        for number, item in enumerate(value, 1):
+            yield from _records(item, keys, f"{own}.{number}" if own else f"item {number}")
+    elif isinstance(value, dict):
+        inner = {key: item for key, item in value.items() if _has_records(item, in_item=bool(own))}
+        passage = _record({key: item for key, item in value.items() if key not in inner}, own, whole=True)
+        yield Passage(passage.text, id=passage.id, title=" > ".join(filter(None, (title, passage.title))))
+        name = next((value[key] for key in ("name", "title", "id") if isinstance(value.get(key), str)), "")
+        for key, item in inner.items():
+            yield from _records(item, (*keys, *filter(None, [name]), key), own)
+    else:
+        yield Passage(_flat(value), id=own, title=title)
+
+
+def _has_records(value: Any, in_item: bool) -> bool:
+    """A small object inside a list's item, such as an address, is part of that item's record."""
+    if in_item and len(json.dumps(value)) < 300:
+        return False
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+
+
+def _record(raw: Any, place: str, *, whole: bool = False) -> Passage:
+    """The `text` of an object that has one, and else all of its fields. With `whole`, no field is left out."""
+    if not isinstance(raw, dict):
+        return Passage(_flat(raw), id=place)
+    row = {key.strip().lower(): value for key, value in raw.items()}
+    text = next((row[key] for key in _TEXT_KEYS if isinstance(row.get(key), str) and row[key].strip()), "")
+    fields = sum(bool(_flat(value).strip()) for key, value in row.items() if key not in _NAME_KEYS)
+    if (fields and not text) or (whole and (fields > 1 or not text)):
+        text = record(list(raw), [_flat(value) for value in raw.values()])
+    return Passage(text, id=str(row.get("id") or row.get("_id") or place), title=_flat(row.get("title")))
+
+
+def _flat(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list):
+        return "; ".join(map(_flat, value))
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return "" if value is None else str(value)
