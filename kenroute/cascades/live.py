@@ -138,7 +138,8 @@ class LiveSupplier:
         prompt = prompt_for(self.bench, spec, case)
         tokens = sum(len(message.text) // 3 + 5 for message in prompt.messages)
         if spec.retriever:
-            tokens += self.bench.policy.retrievers[spec.retriever].top_k * _PASSAGE_TOKENS
+            retriever = self.bench.policy.retrievers[spec.retriever]
+            tokens += max(retriever.top_k * _PASSAGE_TOKENS, retriever.read_tokens or 0)
         return self.price(spec.model, Usage(tokens, prompt.settings.max_tokens or 0))
 
     def price(self, model: str, usage: Usage) -> float:

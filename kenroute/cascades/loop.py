@@ -57,7 +57,7 @@ class Walk:
             for key, value in self._values.items()
             if isinstance(value, float)
             and (key in self.plan.named or key in ASSESSMENT)
-            and (key.scope is None or key.name == "retrieval_score")
+            and (key.scope is None or key.name in ("retrieval_score", "coverage"))
         }
         return of_query | (dict(self.steps[-1].signals) if self.route else {})
 

@@ -56,7 +56,7 @@ def open_router(policy: str | None, docs: list[Path] | None, **options: Any) -> 
         load_policy(policy)  # a mistake in it should not wait for the indexing
         with progress("indexing") as advance:
             index, report = cached_index(docs, advance)
-        for line in report.notes():
+        for line in report.news():
             note(line)
         docs = [index]
     return Router(policy, docs=docs or None, **options)

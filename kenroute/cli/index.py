@@ -12,7 +12,11 @@ from kenroute.textfiles import counted
 def index(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="Markdown, text, HTML, PDF or JSONL files, or folders.", readable=False),
+        typer.Argument(
+            metavar="PATH...",
+            help="Folders, or Markdown, text, HTML, PDF, Word, PowerPoint, Excel, CSV or JSON files.",
+            readable=False,
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The index to build or update.")],
     embedder: Annotated[
@@ -22,13 +26,24 @@ def index(
     overlap_tokens: Annotated[
         int | None, typer.Option(help="Repeat whole sentences, up to this many tokens, in the next passage.")
     ] = None,
+    query_prefix: Annotated[
+        str | None, typer.Option(help="Text that the embedder needs before a query, if its files do not state it.")
+    ] = None,
+    passage_prefix: Annotated[str | None, typer.Option(help="The same, before a passage.")] = None,
 ) -> None:
-    """Build or update a FAISS index of documents. An option that is left out keeps the index's setting."""
+    """Build or update an index of documents. An option that is left out keeps the index's setting."""
     from kenroute.retrievers.store.building import build_index
 
     with progress("embedding") as advance:
         report = build_index(
-            paths, out, embedder=embedder, chunk_tokens=chunk_tokens, overlap_tokens=overlap_tokens, on_progress=advance
+            paths,
+            out,
+            embedder=embedder,
+            chunk_tokens=chunk_tokens,
+            overlap_tokens=overlap_tokens,
+            query_prefix=query_prefix,
+            passage_prefix=passage_prefix,
+            on_progress=advance,
         )
     for line in report.notes():
         note(line)

@@ -16,12 +16,16 @@ from kenroute.retrievers.manifest import describe_index
 
 
 class FaissRetriever(BaseRetriever):
-    """Searches an index from `kenroute index`. Each document's metadata has `source`, `title`, `page` and `score`."""
+    """Searches an index from `kenroute index`. With `read_tokens`, the hits grow into the text around them.
+
+    Each document's metadata has `source`, `id`, `title`, `page` and `score`, and `slide` or `sheet` where there is one.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
     index: Path = Field(frozen=True)
     top_k: int = Field(default=3, ge=1)
+    read_tokens: int | None = Field(default=None, ge=1)
     _retriever: IndexRetriever = PrivateAttr()
 
     def model_post_init(self, context: Any, /) -> None:
@@ -33,13 +37,15 @@ class FaissRetriever(BaseRetriever):
     def _get_relevant_documents(
         self, query: str, *, run_manager: CallbackManagerForRetrieverRun, top_k: int | None = None
     ) -> list[Document]:
-        [hits] = self._retriever.search([parse_query(query).question], self.top_k if top_k is None else top_k)
+        top_k = self.top_k if top_k is None else top_k
+        [hits] = self._retriever.search([parse_query(query).question], top_k, read_tokens=self.read_tokens)
         for warning in hits.warnings:
             warnings.warn(warning, stacklevel=2)
         return [
             Document(
                 passage.text,
-                metadata={name: getattr(passage, name) for name in ("source", "id", "title", "page", "score")},
+                metadata={name: getattr(passage, name) for name in ("source", "id", "title", "page", "score")}
+                | {name: getattr(passage, name) for name in ("slide", "sheet") if getattr(passage, name)},
             )
             for passage in hits.passages
         ]

@@ -52,7 +52,9 @@ def _fitted(bench: Workbench, route: Route, case: Case, found: Measured) -> Meas
     backend = bench.backend(route.model)
     while isinstance(error := backend.refusal(prompt_for(bench, route, case, kept)), TooLong):
         if len(kept) > 1:
-            for passage in sorted(kept, key=lambda p: p.score)[: 1 + len(kept) // 8]:
+            # A retriever's order is its rank. Documents that came with the query are in no order.
+            worst = kept[::-1] if case.query.documents is None else sorted(kept, key=lambda p: p.score)
+            for passage in worst[: 1 + len(kept) // 8]:
                 kept.remove(passage)
         elif len(kept[0].text) > _SHORTEST_PASSAGE:
             kept = [replace(kept[0], text=kept[0].text[: len(kept[0].text) * 3 // 4])]

@@ -6,11 +6,9 @@ from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
 from kenroute.queries import Query
-from kenroute.records import Passage
 from kenroute.retrievers.retriever import Hits
+from kenroute.retrievers.search.conversation import context_of
 from kenroute.signals.evidence import Retrieved
-
-_CONTEXT_CHARACTERS = 300  # of each earlier turn: enough to name its subject
 
 
 def retrieved(bench: Workbench, retriever: str | None, cases: Sequence[Case]) -> list[Measured]:
@@ -21,7 +19,7 @@ def retrieved(bench: Workbench, retriever: str | None, cases: Sequence[Case]) ->
             Measured(hits)
             if isinstance(hits, KenrouteError)
             else Measured(
-                Retrieved(case.query.question, hits.passages),
+                Retrieved(case.query.question, hits.passages, hits.coverage),
                 {f"retrieval:{retriever}": Spend(tflop=hits.tflop)},
                 hits.warnings,
             )
@@ -33,44 +31,27 @@ def nothing_to_search(retriever: str) -> Unsupported:
     return Unsupported(f"no documents were given (--docs), and retriever '{retriever}' has no index")
 
 
-def phrasings(query: Query) -> list[str]:
-    """The question alone, which suits a new subject, and after the last exchange, which suits a follow-up."""
-    context = [message.text[:_CONTEXT_CHARACTERS] for message in query.history[-2:]]
-    return [query.question, " ".join([*context, query.question])] if context else [query.question]
-
-
 def _search(bench: Workbench, name: str, cases: Sequence[Case]) -> list[Hits | KenrouteError]:
-    if not cases:
-        return []
-    top_k = bench.policy.retrievers[name].top_k
     try:
-        texts = [text for case in cases if case.query.documents is None for text in phrasings(case.query)]
-        if texts and not bench.has_retriever(name):
-            raise nothing_to_search(name)
-        hits = iter(bench.retriever(name).search(texts, top_k) if texts else ())
-        return [
-            _best([next(hits) for _ in phrasings(case.query)], top_k)
-            if case.query.documents is None
-            else _scored(case.query)
-            for case in cases
-        ]
+        hits = iter(_from_retriever(bench, name, [case.query for case in cases if case.query.documents is None]))
+        return [next(hits) if case.query.documents is None else _scored(case.query) for case in cases]
     except KenrouteError as error:
         if len(cases) == 1:
             return [error]
         return [_search(bench, name, [case])[0] for case in cases]  # so that one row's failure spares the others
 
 
+def _from_retriever(bench: Workbench, name: str, queries: Sequence[Query]) -> list[Hits]:
+    if not queries:
+        return []
+    if not bench.has_retriever(name):
+        raise nothing_to_search(name)
+    spec = bench.policy.retrievers[name]
+    questions, contexts = [query.question for query in queries], [context_of(query.history) for query in queries]
+    return bench.retriever(name).search(questions, spec.top_k, read_tokens=spec.read_tokens, contexts=contexts)
+
+
 def _scored(query: Query) -> Hits:
     from kenroute.retrievers.foreign import score_passages
 
-    return score_passages(phrasings(query), query.documents) if query.documents else Hits(())
-
-
-def _best(searches: Sequence[Hits], top_k: int) -> Hits:
-    if len(searches) == 1:
-        return searches[0]
-    best: dict[str, Passage] = {}
-    for passage in sorted((p for hits in searches for p in hits.passages), key=lambda p: -p.score):
-        best.setdefault(passage.text, passage)
-    warnings = tuple(dict.fromkeys(warning for hits in searches for warning in hits.warnings))
-    return Hits(tuple(best.values())[:top_k], sum(hits.tflop for hits in searches), warnings)
+    return score_passages(query.question, query.documents or (), context_of(query.history))

@@ -5,20 +5,20 @@ from kenroute.policies.schema import Policy, RetrieverSpec, Route
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Calibrated
 
-RELEVANT = 0.45  # the cosine from which a passage counts as relevant; docs/results.md says how it was measured
+_RELEVANCE = {"coverage", "retrieval_score"}
 
 
 def documents_first(policy: Policy) -> Policy:
     """Put the routes that read a relevant passage before those that answer from memory.
 
-    Routes that retrieve and test `retrieval_score` move to the front. A policy with none gets, in front, a copy of
-    each model's first route that reads the documents when they are relevant.
+    Routes that retrieve and test `coverage` or `retrieval_score` move to the front. A policy with none gets, in front,
+    a copy of each model's first route that reads the documents when they cover the question.
     """
-    first = [r for r in policy.routes if r.retriever and "retrieval_score" in r.when.names()]
+    first = [r for r in policy.routes if r.retriever and _RELEVANCE.intersection(r.when.names())]
     rest = [r for r in policy.routes if r not in first]
     if first and policy.routes == (*first, *rest):
         return policy
-    retrievers = policy.retrievers or {"docs": RetrieverSpec()}
+    retrievers = policy.retrievers or {"docs": RetrieverSpec(read_tokens=512)}
     if not first:
         by_model = {route.model: route for route in reversed(rest)}
         first = [_reading(r, next(iter(retrievers))) for r in rest if by_model[r.model] is r]
@@ -33,7 +33,7 @@ def _reading(route: Route, retriever: str) -> Route:
         update={
             "name": f"{route.name}+docs",
             "retriever": route.retriever or retriever,
-            "when": Condition.model_validate({"retrieval_score": Bound(at_least=RELEVANT)}),
+            "when": Condition.model_validate({"coverage": Bound(at_least=0)}),
             "verify": Condition() if calibrated else route.verify,
         }
     )

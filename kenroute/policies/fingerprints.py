@@ -136,4 +136,6 @@ def _retriever(policy: Policy, name: str) -> Fingerprint:
         index = describe_index(spec.index).fingerprint if spec.index else "given at run time"
     except InputError:
         index = "missing"
-    return {"index": index, "top_k": str(spec.top_k)}
+    # One part holds both, so that adding `read_tokens` differs from what was stored without it.
+    read = f" with read_tokens {spec.read_tokens}" if spec.read_tokens else ""
+    return {"index": index, "top_k": f"{spec.top_k}{read}"}

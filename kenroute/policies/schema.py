@@ -39,6 +39,7 @@ else:
 class RetrieverSpec(Options):
     index: PolicyPath | None = None  # None: the documents come at run time
     top_k: int = Field(default=3, ge=1, le=1000)
+    read_tokens: int | None = Field(default=None, ge=1, le=1_000_000)  # the hits grow into their surroundings
 
 
 class Gate(Options):

@@ -10,18 +10,21 @@ from kenroute.errors import InputError, KenrouteError
 from kenroute.models.encoders.embedder import MAX_UNKNOWN, load_embedder
 from kenroute.queries import parse_documents
 from kenroute.records import Passage
+from kenroute.retrievers import coverage
 from kenroute.retrievers.retriever import Hits
-from kenroute.retrievers.views import views_of
+from kenroute.retrievers.search.conversation import is_follow_up, leans_back
+from kenroute.retrievers.search.views import views_of
+from kenroute.retrievers.terms import codes, mentions
 
 
-def score_passages(texts: Sequence[str], passages: Sequence[Passage]) -> Hits:
-    """Every passage, in order, with its best cosine with any of `texts`, which are phrasings of one query."""
+def score_passages(question: str, passages: Sequence[Passage], context: str = "") -> Hits:
+    """Every passage, in order, with its best cosine with the question, and for a follow-up with its earlier turns."""
     if not passages:
         return Hits(())
     embedder = load_embedder()
-    phrasings = [views_of(text, embedder) for text in texts]
-    queries = list(dict.fromkeys(text for views in phrasings for text in views.texts))
-    warnings = [warning for views in phrasings for warning in views.warnings]
+    views = views_of(question, embedder)
+    both = views_of(f"{context} {question}", embedder).texts[:1] if context and leans_back(question) else ()
+    queries, warnings = [*views.texts, *both], list(views.warnings)
     windows: list[list[str]] = []
     for passage in passages:
         pieces = embedder.split(passage.text, embedder.room) if queries else []
@@ -31,12 +34,16 @@ def score_passages(texts: Sequence[str], passages: Sequence[Passage]) -> Hits:
             warnings.append(embedder.unreadable("a passage"))
     read = [piece for pieces in windows for piece in pieces]
     cosines = np.clip(embedder.embed(read) @ embedder.embed(queries, "query").T, -1, 1)  # [windows, queries]
+    alone = cosines[:, : len(views.texts)]
+    if not (both and is_follow_up(question, passages, related=alone.max(initial=-1) >= coverage.GIVEN_DOCUMENTS)):
+        cosines = alone
     each = np.split(cosines, np.cumsum([len(pieces) for pieces in windows])[:-1])
-    return Hits(
-        tuple(replace(p, score=float(c.max()) if c.size else 0.0) for p, c in zip(passages, each, strict=True)),
-        embedder.tflop(queries, "query") + embedder.tflop(read, "passage"),
-        tuple(dict.fromkeys(warnings)),
-    )
+    scored = tuple(replace(p, score=float(c.max()) if c.size else 0.0) for p, c in zip(passages, each, strict=True))
+    held = {code: any(mentions(f"{p.id} {p.shown}", code) for p in passages) for code in codes(question)}
+    above = max(passage.score for passage in scored) - coverage.GIVEN_DOCUMENTS
+    margin, absent = coverage.with_codes(above, question, held, exact=any(held.values()))
+    tflop = embedder.tflop(queries, "query") + embedder.tflop(read, "passage")
+    return Hits(scored, tflop, tuple(dict.fromkeys([*warnings, *absent])), margin)
 
 
 class ForeignRetriever:
@@ -53,8 +60,15 @@ class ForeignRetriever:
     def load(self) -> None:
         load_embedder().load()
 
-    def search(self, texts: Sequence[str], top_k: int) -> list[Hits]:
-        return [score_passages([text], self._retrieve(text)[:top_k]) for text in texts]
+    def search(
+        self, texts: Sequence[str], top_k: int, *, read_tokens: int | None = None, contexts: Sequence[str] = ()
+    ) -> list[Hits]:
+        """One call for each text. `read_tokens` does not apply, since the text around a document is not at hand."""
+        found = []
+        for text, context in zip(texts, contexts or [""] * len(texts), strict=True):
+            asked = f"{context} {text}" if context and leans_back(text) else text
+            found.append(score_passages(text, self._retrieve(asked)[:top_k], context))
+        return found
 
     def _retrieve(self, text: str) -> tuple[Passage, ...]:
         try:

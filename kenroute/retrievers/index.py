@@ -2,20 +2,20 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kenroute.errors import InputError
-from kenroute.models.encoders.embedder import Embedder, load_embedder
-from kenroute.records import Passage
+from kenroute.models.encoders.embedder import load_embedder
+from kenroute.retrievers import coverage
 from kenroute.retrievers.manifest import IndexInfo, damaged, describe_index
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.store.passages import StoredPassages
-from kenroute.retrievers.views import Views, views_of
+
+if TYPE_CHECKING:
+    from kenroute.retrievers.search.searcher import Searcher
 
 __all__ = ["IndexInfo", "IndexRetriever", "describe_index"]
-_SPARE = 10  # candidates beyond top_k, to stand in for repeated passages
 
 
 class IndexRetriever:
@@ -23,69 +23,55 @@ class IndexRetriever:
 
     def __init__(self, path: Path) -> None:
         self.path = Path(path)
-        self._embedder: Embedder | None = None
+        self._searcher: Searcher | None = None
         self._lock = threading.Lock()
 
     def load(self) -> None:
         self._ready()
 
-    def search(self, texts: Sequence[str], top_k: int) -> list[Hits]:
+    def search(
+        self, texts: Sequence[str], top_k: int, *, read_tokens: int | None = None, contexts: Sequence[str] = ()
+    ) -> list[Hits]:
+        """The best passages for each text, by its meaning and its words. `contexts` holds each one's earlier turns."""
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; give 1 or more")
-        embedder = self._ready()
-        queries = [views_of(text, embedder) for text in texts]
-        vectors = embedder.embed([text for views in queries for text in views.texts], "query")
-        found = iter(self._vectors.search(vectors, top_k + _SPARE))
-        return [
-            Hits(
-                self._best(text, views, list(islice(found, len(views.texts))), top_k),
-                embedder.tflop(views.texts, "query"),
-                views.warnings,
-            )
-            for text, views in zip(texts, queries, strict=True)
-        ]
-
-    def _best(self, query: str, views: Views, found: list[dict[int, float]], top_k: int) -> tuple[Passage, ...]:
-        scores: dict[int, float] = {}
-        for hits in found:
-            scores |= {row: score for row, score in hits.items() if score > scores.get(row, -2)}
-        rows = sorted(scores, key=lambda row: (-scores[row], row))[: top_k + _SPARE]
-        if views.question is not None:  # the question's own best passage is not crowded out by its context's
-            rows = [*islice(found[views.question], 1), *rows]
+        searcher = self._ready()
         try:
-            passages = [replace(self._passages[row], score=scores[row]) for row in rows]
-        except (ValueError, TypeError) as error:
+            return searcher.search(texts, contexts or [""] * len(texts), int(top_k), read_tokens)
+        except (ValueError, TypeError, IndexError) as error:
             raise damaged(self.path, str(error)) from None
-        # A stored vector includes the headings. The passage's own text has a cosine of 1 with itself.
-        words = query.split()
-        same = [replace(passage, score=1.0) for passage in passages if passage.text.split() == words]
-        distinct: dict[tuple[str, str], Passage] = {}
-        for passage in same + passages:
-            distinct.setdefault((passage.title, passage.text), passage)
-        return tuple(sorted(islice(distinct.values(), top_k), key=lambda passage: -passage.score))
 
-    def _ready(self) -> Embedder:
+    def _ready(self) -> "Searcher":
         with self._lock:
-            if self._embedder is None:
-                info = self._open()
-                embedder = load_embedder(info.embedder, info.revision)
-                if embedder.dimension != info.dimension:
-                    raise InputError(f"{info.embedder} has changed since {self.path} was built; index again")
-                embedder.load()
-                self._embedder = embedder
-            return self._embedder
+            if self._searcher is None:
+                self._searcher = self._open()
+            return self._searcher
 
-    def _open(self) -> IndexInfo:
+    def _open(self) -> "Searcher":
+        from kenroute.retrievers.search.ranking import Ranker
+        from kenroute.retrievers.search.searcher import Searcher
+        from kenroute.retrievers.store.keywords import KeywordSearch
         from kenroute.retrievers.store.vectors import VectorSearch
 
         while True:
             info = describe_index(self.path)
+            folder = self.path / info.data
             try:
-                self._passages = StoredPassages(self.path / info.data)
-                self._vectors = VectorSearch(self.path / info.data, info.probes)
-                if self._vectors.shape != (info.passages, info.dimension) or len(self._passages) != info.passages:
+                passages, vectors = StoredPassages(folder), VectorSearch(folder, info.probes)
+                # Version 1 stored no keywords. They are made in memory, since the index may be read-only.
+                keywords = KeywordSearch.build(passages) if info.version == 1 else KeywordSearch.open(folder)
+                counts = {info.passages, len(passages), keywords.count}
+                if len(counts) > 1 or vectors.shape != (info.passages, info.dimension):
                     raise ValueError("its arrays differ in size")
-                return info
-            except (OSError, ValueError, EOFError, IndexError) as error:
+                break
+            except (OSError, ValueError, TypeError, EOFError, LookupError) as error:
                 if describe_index(self.path).data == info.data:  # else a writer replaced it while it was being opened
                     raise damaged(self.path, str(error)) from None
+        embedder = load_embedder(info.embedder, info.revision, info.query_prefix, info.passage_prefix)
+        if embedder.dimension != info.dimension:
+            raise InputError(f"{info.embedder} has changed since {self.path} was built; index again")
+        embedder.load()
+        unrelated = info.unrelated_cosine
+        if unrelated is None:
+            unrelated = coverage.unrelated_cosine(embedder, vectors.search)
+        return Searcher(Ranker(passages, vectors, keywords, unrelated), embedder, info.overlap_tokens > 0)

@@ -13,7 +13,7 @@ from kenroute.errors import InputError
 from kenroute.storage import write_text
 
 FORMAT = "kenroute-index"
-VERSION = 1
+VERSION = 2
 MANIFEST = "index.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 
@@ -35,6 +35,10 @@ class IndexInfo:
     files: int = 0
     skipped: tuple[tuple[str, str], ...] = ()  # (file, reason)
     warnings: tuple[str, ...] = ()
+    version: int = VERSION
+    query_prefix: str | None = None  # None: whatever the embedder's own files state
+    passage_prefix: str | None = None
+    unrelated_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None  # see coverage.py; version 1 has none
 
 
 def is_index(path: Path) -> bool:
@@ -53,15 +57,15 @@ def describe_index(path: Path) -> IndexInfo:
         raise InputError(f"there is no index at {path}; build one with: kenroute index DOCUMENTS --out {path}")
     try:
         raw = json.loads((path / MANIFEST).read_bytes())
-        if (version := raw["version"]) == VERSION:
+        if (version := raw["version"]) in (1, VERSION):
             return TypeAdapter(IndexInfo).validate_python(raw)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(path, f"{MANIFEST} cannot be read: {error}") from None
-    raise InputError(f"the index {path} has format version {version}, and this kenroute reads {VERSION}; upgrade it")
+    raise InputError(f"the index {path} has format version {version}, and this kenroute reads 1 and 2; upgrade it")
 
 
 def write_manifest(path: Path, info: IndexInfo) -> None:
-    write_text(path / MANIFEST, json.dumps({"format": FORMAT, "version": VERSION, **asdict(info)}, indent=1) + "\n")
+    write_text(path / MANIFEST, json.dumps({"format": FORMAT, **asdict(info)}, indent=1) + "\n")
 
 
 def damaged(path: Path, why: str) -> InputError:

@@ -1,5 +1,6 @@
 """A policy wired to its models, retrievers, profile and budget: checked queries in, results out."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -67,8 +68,7 @@ class Pipeline:
             loaded = load_policy(policy, supplied=models or (), needs_profile=needs_profile)
         notices += borrowed_thresholds(loaded)
         if docs is not None:
-            loaded, skipped = _with_docs(loaded, [docs] if isinstance(docs, str | os.PathLike) else docs)
-            notices += skipped
+            loaded = _with_docs(loaded, [docs] if isinstance(docs, str | os.PathLike) else docs)
         bench = Workbench(loaded, models, retrievers, pack_weights=pack_weights, max_retries=max_retries)
         pipeline = cls(bench, notices, timeout)
         if needs_profile:
@@ -167,10 +167,12 @@ def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
     return parse_policy(plain, locate(None).parent, "the default policy", supplied=models), notices
 
 
-def _with_docs(policy: Policy, paths: Sequence[PathLike]) -> tuple[Policy, list[str]]:
+def _with_docs(policy: Policy, paths: Sequence[PathLike]) -> Policy:
     from kenroute.retrievers.store.building import cached_index
 
     index, report = cached_index([Path(path) for path in paths])
+    for line in report.news():
+        logging.getLogger("kenroute").warning(line)
     policy = documents_first(policy)
     retrievers = {name: spec.model_copy(update={"index": index}) for name, spec in policy.retrievers.items()}
-    return policy.changed(retrievers=retrievers), report.notes()
+    return policy.changed(retrievers=retrievers)

@@ -72,7 +72,8 @@ class QueryState(Evidence):
 class Retrieved(Evidence):
     source = "retrieval"
     question: str
-    passages: tuple[Passage, ...]
+    passages: tuple[Passage, ...]  # best first
+    coverage: float = -1.0  # 0 or more where the documents cover the question
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from kenroute.cli.index import index
 from kenroute.errors import InputError, KenrouteError
+from kenroute.models.runtime import compute
 from kenroute.retrievers.index import IndexRetriever, describe_index
 from kenroute.retrievers.store import building
 from kenroute.retrievers.store.building import build_index, cached_index
@@ -77,6 +78,7 @@ def test_a_full_disk_leaves_the_earlier_index(docs, out, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_writer_leaves_the_earlier_index_and_no_lock(docs, out):
     def die():
+        compute.run = lambda work: work()  # a forked process has no compute thread
         building.write_manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         build_index([docs], out)
 
@@ -141,7 +143,7 @@ def test_a_missing_newer_or_altered_manifest_is_refused(docs, out):
     with pytest.raises(InputError, match="kenroute index"):
         describe_index(docs)
     manifest = json.loads((out / "index.json").read_text())
-    for change, why in [({"version": 2}, "format version 2"), ({"data": "../docs"}, "damaged")]:
+    for change, why in [({"version": 3}, "format version 3"), ({"data": "../docs"}, "damaged")]:
         (out / "index.json").write_text(json.dumps(manifest | change))
         with pytest.raises(InputError, match=why):
             build_index([docs], out)

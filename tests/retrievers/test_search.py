@@ -52,11 +52,11 @@ def test_a_query_too_long_to_read_whole_says_so(retriever):
 
 def test_a_callers_passages_keep_their_order_and_score_by_their_best_window(counter):
     passages = [Passage("bees hum", "a"), Passage("sky " * 124 + "owls " * 62), Passage("ไทย"), Passage("cats")]
-    hits = score_passages(["owls", "cats purr"], passages)
+    hits = score_passages("owls cats", passages)
     assert [(p.text, p.source) for p in hits.passages] == [(p.text, p.source) for p in passages]
-    assert [p.score for p in hits.passages] == pytest.approx([0, 1, 0, 0.5**0.5])
+    assert [p.score for p in hits.passages] == pytest.approx([0, 0.5**0.5, 0, 0.5**0.5])
     assert "multilingual" in hits.warnings[0]
-    assert [p.score for p in score_passages(["ไทย"], passages).passages] == [0] * 4
+    assert [p.score for p in score_passages("ไทย", passages).passages] == [0] * 4
 
 
 def test_a_langchain_retriever_is_rescored_and_its_errors_are_ours(counter):

@@ -5,6 +5,7 @@ The sentence-transformers library would add a quarter to a cold start, and reads
 
 import json
 import math
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -36,26 +37,38 @@ _POOLING = {
 Kind = Literal["query", "passage"]
 
 
-def load_embedder(name: str = DEFAULT_EMBEDDER, revision: str | None = None) -> "Embedder":
-    """The process's one copy of an embedder. Its weights load on first use."""
+def load_embedder(
+    name: str = DEFAULT_EMBEDDER,
+    revision: str | None = None,
+    query_prefix: str | None = None,
+    passage_prefix: str | None = None,
+) -> "Embedder":
+    """The process's one copy of an embedder. Its weights load on first use. None is the model's own prefix."""
     if name == DEFAULT_EMBEDDER:
         revision = revision or DEFAULT_REVISION
     elif Path(name).is_dir():
         name = str(Path(name).resolve())
-    return shared(Embedder, name, revision)
+    return shared(Embedder, name, revision, query_prefix, passage_prefix)
+
+
+def usual_prefixes(name: str) -> tuple[str | None, str | None]:
+    """The query and passage prefixes of the families that need them and do not state them in their files."""
+    if re.search(r"(?:^|[-_])e5-(?:small|base|large)(?!.*instruct)", Path(name).name.lower()):
+        return "query: ", "passage: "
+    return None, None
 
 
 class Embedder:
     """Safe to share between threads: the tokenizer's settings never change, and one thread runs the model."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, query_prefix: str | None, passage_prefix: str | None) -> None:
         self.name = name
         self._folder = hub.fetch(name, revision)
         self.revision = hub.commit_of(self._folder)
         self._model: Any = None
         self._parameters = 0
         try:
-            self._configure()
+            self._configure({"query": query_prefix, "passage": passage_prefix})
         except ModelError:
             raise
         except Exception as error:  # tokenizers raises a bare Exception
@@ -148,7 +161,7 @@ class Embedder:
         path = self._folder / name
         return json.loads(path.read_bytes()) if path.exists() else {}
 
-    def _configure(self) -> None:
+    def _configure(self, prefixes: dict[str, str | None]) -> None:
         from tokenizers import Tokenizer
 
         config, words = self._json("config.json"), self._json("tokenizer_config.json")
@@ -171,6 +184,7 @@ class Embedder:
         prompts = self._json("config_sentence_transformers.json").get("prompts") or {}
         passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or ""
         self._prompts = {"query": prompts.get("query") or "", "passage": passage}
+        self._prompts |= {kind: prefix for kind, prefix in prefixes.items() if prefix is not None}
         # The tokens left for text. A prompt can change how the first word is split, hence the two to spare.
         spare = 2 if any(self._prompts.values()) else 0
         self.room = self.window - max(self._prompt_tokens("query"), self._prompt_tokens("passage")) - spare

@@ -12,13 +12,24 @@ from pathlib import Path
 import numpy as np
 
 from kenroute.errors import InputError, KenrouteError
-from kenroute.models.encoders.embedder import DEFAULT_EMBEDDER, MAX_UNKNOWN, Embedder, load_embedder
+from kenroute.models.encoders.embedder import DEFAULT_EMBEDDER, MAX_UNKNOWN, Embedder, load_embedder, usual_prefixes
 from kenroute.records import Passage
+from kenroute.retrievers import coverage
 from kenroute.retrievers.documents.chunking import chunk, embedded_text
-from kenroute.retrievers.documents.readers import Skip, find_files, read_sections
-from kenroute.retrievers.manifest import DATA_FOLDER, MANIFEST, IndexInfo, describe_index, is_index, write_manifest
+from kenroute.retrievers.documents.readers import KINDS, find_files, read_sections
+from kenroute.retrievers.documents.sections import Skip
+from kenroute.retrievers.manifest import (
+    DATA_FOLDER,
+    MANIFEST,
+    VERSION,
+    IndexInfo,
+    describe_index,
+    is_index,
+    write_manifest,
+)
+from kenroute.retrievers.store.keywords import KeywordSearch
 from kenroute.retrievers.store.passages import StoredPassages, write_passages
-from kenroute.retrievers.store.vectors import write_vectors
+from kenroute.retrievers.store.vectors import VectorSearch, write_vectors
 from kenroute.storage import digest, sole_writer
 from kenroute.textfiles import counted
 
@@ -36,6 +47,11 @@ class IndexReport:
     removed: int
     skipped: tuple[tuple[str, str], ...]  # (a file or a part of one, the reason)
     warnings: tuple[str, ...]
+    changed: bool = True  # False if the index was up to date, so that no file was read
+
+    def news(self) -> list[str]:
+        """The notes, unless they were already told when the index was built."""
+        return self.notes() if self.changed else []
 
     def notes(self) -> list[str]:
         """A line for each thing that the user should hear of."""
@@ -49,6 +65,8 @@ def build_index(
     embedder: str | None = None,
     chunk_tokens: int | None = None,
     overlap_tokens: int | None = None,
+    query_prefix: str | None = None,
+    passage_prefix: str | None = None,
     on_progress: Progress | None = None,
 ) -> IndexReport:
     """Make `out` hold the documents under `paths` and no others. None keeps the index's setting, else the default."""
@@ -57,13 +75,13 @@ def build_index(
     _check_folder(out)
     with sole_writer(out):
         old = describe_index(out) if is_index(out) else None
-        name = embedder or (old.embedder if old else DEFAULT_EMBEDDER)
-        model = load_embedder(name, old.revision if old and old.embedder == name else None)
+        model, prefixes = _embedder(embedder, query_prefix, passage_prefix, old)
         size, overlap = _sizes(chunk_tokens, overlap_tokens, old, model)
-        stamp = digest([model.name, model.revision, size, overlap, skipped, [(s, _stat(path)) for s, path in files]])
+        settings = [VERSION, model.name, model.revision, prefixes, size, overlap]
+        stamp = digest([settings, skipped, [(source, _stat(path)) for source, path in files]])
         _clear(out, old)
         earlier = _earlier(out, old)
-        if old and earlier and old.stamp == stamp:
+        if old and earlier and old.stamp == stamp and _has_keywords(out / old.data):
             return _unchanged(old)
         folder = out / f"data-{uuid.uuid4().hex[:12]}"
         try:
@@ -77,11 +95,14 @@ def build_index(
             if not len(keys):
                 raise _nothing(paths, old, IndexReport(0, 0, 0, 0, tuple(skipped), warnings))
             same = old and (old.embedder, old.revision, old.dimension) == (model.name, model.revision, model.dimension)
+            same = same and old and old.passage_prefix == prefixes[1]
             old_keys, old_vectors = earlier if earlier and same else (keys[:0], np.empty((0, model.dimension)))
             rows = _rows_in(old_keys, keys)
             blocks = _vectors(StoredPassages(folder), rows, old_vectors, model, on_progress)
             probes = write_vectors(folder, blocks, len(keys), model.dimension)
-            for path in folder.iterdir():
+            KeywordSearch.build(StoredPassages(folder)).save(folder)
+            unrelated = coverage.unrelated_cosine(model, VectorSearch(folder, probes).search)
+            for path in filter(Path.is_file, folder.rglob("*")):
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
             content = hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
@@ -92,13 +113,16 @@ def build_index(
                 passages=len(keys),
                 chunk_tokens=size,
                 overlap_tokens=overlap,
-                fingerprint=digest([model.revision or Path(model.name).name, content]),
+                fingerprint=digest([model.revision or Path(model.name).name, content, *filter(None, prefixes)]),
                 data=folder.name,
                 probes=probes,
                 stamp=stamp,
                 files=len(sources),
                 skipped=tuple(skipped),
                 warnings=warnings,
+                query_prefix=prefixes[0],
+                passage_prefix=prefixes[1],
+                unrelated_cosine=unrelated,
             )
             write_manifest(out, info)
         except OSError as error:
@@ -131,7 +155,24 @@ def cached_index(paths: Sequence[Path], on_progress: Progress | None = None) -> 
 
 
 def _unchanged(info: IndexInfo) -> IndexReport:
-    return IndexReport(info.files, info.passages, 0, 0, info.skipped, info.warnings)
+    return IndexReport(info.files, info.passages, 0, 0, info.skipped, info.warnings, changed=False)
+
+
+def _embedder(
+    name: str | None, query_prefix: str | None, passage_prefix: str | None, old: IndexInfo | None
+) -> tuple[Embedder, tuple[str | None, str | None]]:
+    name = name or (old.embedder if old else DEFAULT_EMBEDDER)
+    revision, (query, passage) = None, usual_prefixes(name)
+    if old and old.embedder in (name, os.path.realpath(name)):
+        revision, query, passage = old.revision, old.query_prefix, old.passage_prefix
+    prefixes = (query if query_prefix is None else query_prefix, passage if passage_prefix is None else passage_prefix)
+    return load_embedder(name, revision, *prefixes), prefixes
+
+
+def _has_keywords(folder: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError, EOFError, LookupError):
+        return KeywordSearch.open(folder).count > 0
+    return False
 
 
 def _check_folder(out: Path) -> None:
@@ -207,7 +248,7 @@ def _read(
 def _nothing(paths: Sequence[Path], old: IndexInfo | None, report: IndexReport) -> InputError:
     notes = report.notes()
     lines = [
-        f"there is no text to index in {', '.join(map(str, paths))}; give Markdown, text, HTML, PDF or JSONL files"
+        f"there is no text to index in {', '.join(map(str, paths))}; give {KINDS} files"
         + (". The earlier index is unchanged" if old else ""),
         *notes[:20],
     ]

@@ -4,15 +4,18 @@ Only plain arrays are stored. The FAISS index is put together on opening, so no 
 """
 
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import faiss
 import numpy as np
 
 from kenroute.models.runtime import compute
 
+# On macOS the wheels of FAISS and torch each bring their own OpenMP, and a process that loads both can abort.
+USE_FAISS = sys.platform != "darwin"
 APPROXIMATE_FROM = 100_000  # passages
 _BLOCK = 16_384  # rows
 _TRIALS = 400  # passages tried as queries when choosing how many cells to visit
@@ -28,7 +31,7 @@ def write_vectors(folder: Path, blocks: Iterable[np.ndarray], count: int, dimens
         )
         for block in blocks:
             file.write(block.astype("<f4", copy=False).tobytes())
-    return _write_cells(folder) if count >= APPROXIMATE_FROM else 0
+    return _write_cells(folder) if USE_FAISS and count >= APPROXIMATE_FROM else 0
 
 
 class VectorSearch:
@@ -37,11 +40,17 @@ class VectorSearch:
     def __init__(self, folder: Path, probes: int) -> None:
         self._vectors = np.load(folder / "vectors.npy", mmap_mode="r")
         self.shape = self._vectors.shape
-        self._approximate = probes > 0
-        self._index = _inverted_file(folder, probes) if probes else faiss.IndexFlatIP(self.shape[1])
-        if not probes:
-            for block in _blocks(folder):
-                self._index.add(block)
+        self._approximate = USE_FAISS and probes > 0
+        self._index: Any
+        if not USE_FAISS:
+            self._index = _NumpyIndex(self._vectors)
+        else:
+            self._index = _inverted_file(folder, probes) if probes else _flat(folder, self.shape[1])
+
+    def cosines(self, rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        """Each row's best cosine with any of the queries."""
+        vectors = self._vectors[rows]
+        return np.clip(np.max([(vectors * query).sum(1) for query in queries], axis=0), -1, 1)
 
     def search(self, queries: np.ndarray, k: int) -> list[dict[int, float]]:
         """For each query, up to `k` row numbers with their cosines, best first."""
@@ -54,9 +63,28 @@ class VectorSearch:
             _, found = compute.run(partial(self._index.search, batch, wanted))
             for query, rows in zip(batch, found, strict=True):
                 rows = np.sort(rows[rows >= 0])  # FAISS pads with -1; sorting makes ties fall the same way each time
-                cosines = np.clip((self._vectors[rows] * query).sum(1), -1, 1)  # exact, unlike 8-bit scores
+                cosines = self.cosines(rows, query[None])  # exact, unlike 8-bit scores
                 results.append({int(rows[i]): float(cosines[i]) for i in np.argsort(-cosines, kind="stable")[:k]})
         return results
+
+
+class _NumpyIndex:
+    """Exact search, with the interface of a FAISS index."""
+
+    def __init__(self, vectors: np.ndarray) -> None:
+        self._vectors = vectors
+
+    def search(self, queries: np.ndarray, k: int) -> tuple[None, np.ndarray]:
+        return None, np.stack([np.argpartition(-(self._vectors @ query), k - 1)[:k] for query in queries])
+
+
+def _flat(folder: Path, dimension: int) -> Any:
+    import faiss
+
+    index = faiss.IndexFlatIP(dimension)
+    for block in _blocks(folder):
+        index.add(block)
+    return index
 
 
 def _blocks(folder: Path) -> Iterator[np.ndarray]:
@@ -72,6 +100,8 @@ def _sample(folder: Path, rows: np.ndarray) -> np.ndarray:
 
 
 def _write_cells(folder: Path) -> int:
+    import faiss
+
     count, dimension = np.load(folder / "vectors.npy", mmap_mode="r").shape
     cell_count, random = math.isqrt(count), np.random.default_rng(0)
     chosen = random.choice(count, min(count, 48 * cell_count + _TRIALS), replace=False)
@@ -97,8 +127,10 @@ def _write_cells(folder: Path) -> int:
     return min(cell_count, max(16, int(np.quantile(needed, _TARGET_RECALL)) + 1))
 
 
-def _inverted_file(folder: Path, probes: int) -> "faiss.Index":
+def _inverted_file(folder: Path, probes: int) -> Any:
     """One byte a dimension in memory; the stored float32 vectors then rank the few candidates."""
+    import faiss
+
     centroids, cells = np.load(folder / "centroids.npy"), np.load(folder / "cells.npy").astype(np.int64)
     count, dimension = np.load(folder / "vectors.npy", mmap_mode="r").shape
     ranges = np.load(folder / "ranges.npy")

@@ -48,6 +48,7 @@ def question_overlap(answer: AnswerText, _: object) -> float:
 
 SIGNALS = (
     Signal("retrieval_score", Retrieved, retrieval_score, 1, (-1.0, 1.0)),
+    Signal("coverage", Retrieved, lambda retrieved, _: retrieved.coverage, 1, (-2.0, 2.0)),
     Signal("retrieval_shape", Retrieved, retrieval_shape, 0, vector=True),
     Signal("passage_overlap", AnswerText, passage_overlap, 1, PROBABILITY),
     Signal("question_overlap", AnswerText, question_overlap, -1, PROBABILITY),
