@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kenroute.errors import InputError, suggest
@@ -12,7 +12,17 @@ from kenroute.textfiles import whole
 MAX_CHARACTERS = 2_000_000
 MAX_MESSAGES = 10_000
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"developer": "system", "human": "user", "ai": "assistant"}
+_ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "function": "tool"}
+_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")
+# The SDKs add these to the messages and calls that they return, and a caller sends them back unawares.
+_SDK_KEYS = ("parsed", "index", "annotations")
+# Reading a reply and keeping the spend caps depend on these.
+RESERVED_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "max_output_tokens")
+# Request fields that cannot change what the answer says.
+BOOKKEEPING_FIELDS = (
+    *("user", "metadata", "safety_identifier", "service_tier", "store", "prediction", "client_metadata"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,22 +33,31 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    parts: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)  # all of them in order, if it came as a list
+    # Its other fields as they came: a provider's state, a refusal, or a role that has no name of its own here.
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def to_openai(self) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": self.role, "content": self.text}
-        if self.media:
-            text = [{"type": "text", "text": self.text}] if self.text else []
-            message["content"] = [*text, *self.media]
+        message: dict[str, Any] = {"role": self.role, "content": self._content(), **self.extra}
         if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in self.tool_calls
-            ]
+            message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         if self.tool_call_id:
             message["tool_call_id"] = self.tool_call_id
         if self.name:
             message["name"] = self.name
         return message
+
+    def _content(self) -> str | list[Mapping[str, Any]] | None:
+        if not (self.parts or self.media):
+            says_more = self.tool_calls or self.extra.keys() & {"refusal", "function_call", "audio"}
+            return None if says_more and not self.text else self.text
+        # A policy may have put passages or its system prompt around the caller's text.
+        said = _text_of(self.parts)
+        before, found, after = self.text.rpartition(said) if said else (self.text, "", "")
+        if said and not found:
+            return [{"type": "text", "text": self.text}, *self.media]
+        around = [[{"type": "text", "text": text}] if text else [] for text in (before, after)]
+        return [*around[0], *(self.parts or self.media), *around[1]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,9 @@ class Settings:
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     response_format: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
+    extra_body: Mapping[str, Any] | None = None  # any other request fields, which a remote model gets as they are
+    responses_body: Mapping[str, Any] | None = None  # the same, for a model that is called through the Responses API
 
 
 @dataclass(frozen=True)
@@ -66,8 +88,10 @@ class Query:
 
     @property
     def turn(self) -> int:
-        """The index of the last human request, which is what gets routed."""
-        return max(i for i, message in enumerate(self.messages) if message.role == "user")
+        """The index of the last human request, which is what gets routed. With none, the last system message's."""
+        roles = [message.role for message in self.messages]
+        role = next((role for role in ("user", "system") if role in roles), roles[-1])
+        return len(roles) - 1 - roles[::-1].index(role)
 
     @property
     def question(self) -> str:
@@ -95,10 +119,9 @@ def parse_query(query: object, documents: object = None, **settings: Any) -> Que
     size = sum(len(m.text) for m in messages) + sum(len(p.text) for p in passages or ())
     if size > MAX_CHARACTERS:
         raise InputError(f"the query has {size:,} characters; the limit is {MAX_CHARACTERS:,}. Index long documents")
-    asked = [message for message in messages if message.role == "user"]
-    if not asked:
+    if not messages:
         raise InputError("the query has no user message; add one")
-    if not asked[-1].text.strip(" \t\r\n\u200b\ufeff").strip() and not asked[-1].media:
+    if not any(m.text.strip(" \t\r\n\u200b\ufeff").strip() or m.media for m in messages[Query(messages).turn :]):
         raise InputError("the query is empty; give a question")
     return Query(messages, parse_settings(settings), passages)
 
@@ -165,6 +188,16 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise InputError("response_format must be a mapping such as {'type': 'json_object'}")
     if values.get("response_format", {}).get("type") == "text":
         del values["response_format"]
+    if not isinstance(values.get("reasoning_effort", ""), str):
+        raise InputError("reasoning_effort must be a word such as 'low' or 'high'")
+    for body in ("extra_body", "responses_body"):
+        extra = values.get(body, {})
+        if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
+            raise InputError(f"{body} must be a mapping from the names of request fields to their values")
+        if taken := [name for name in extra if name in RESERVED_FIELDS or name in known]:
+            fix = "give it as a setting of its own" if taken[0] in known else "kenroute sets it"
+            raise InputError(f"{body} cannot hold '{taken[0]}'; {fix}")
+        values[body] = dict(extra) or None
     return Settings(**{**values, "stop": tuple(stop), "tools": tuple(tools)})
 
 
@@ -182,34 +215,50 @@ def _message(raw: Any) -> Message:
     role = str(raw.get("role"))
     if role not in _ROLES:
         raise InputError(f"unknown message role '{role[:40]}'; {suggest(role[:40], _ROLES)}")
-    text, media = _content(raw.get("content"))
+    text, media, parts = _content(raw.get("content"))
     try:
         calls = tuple(_tool_call(call) for call in raw.get("tool_calls") or ())
     except (KeyError, TypeError, AttributeError):
         raise InputError("a tool call needs 'id' and 'function': {'name', 'arguments'}") from None
-    return Message(_ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"))
+    extra = _others(raw, _MESSAGE_KEYS)
+    if role in ("developer", "function"):
+        extra["role"] = role
+    return Message(_ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"), parts, extra)
 
 
-def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...]]:
+def _others(raw: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in raw.items() if key not in (*known, *_SDK_KEYS) and value is not None}
+
+
+def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...], tuple[Mapping[str, Any], ...]]:
+    """The text, the parts that are not text, and all the parts."""
     if content is None or isinstance(content, str):
-        return content or "", ()
+        return content or "", (), ()
     if not isinstance(content, Sequence):
         raise InputError(f"a message's content is a string or a list of parts, not {type(content).__name__}")
-    texts, media = [], []
+    media, parts = [], []
     for part in content:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         if not isinstance(part, Mapping) or "type" not in part:
             raise InputError("a content part is a string or a mapping with 'type'")
-        if part["type"] not in ("text", "input_text"):
+        if part["type"] in ("text", "input_text", "output_text"):
+            if not isinstance(part.get("text"), str):
+                raise InputError("a text part needs a string under 'text'")
+            part = {**part, "type": "text", "text": whole(part["text"])}
+        elif part["type"] not in ("refusal", "thinking", "redacted_thinking"):  # any model can go on without these
             media.append(part)
-        elif isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        else:
-            raise InputError("a text part needs a string under 'text'")
-    return "\n".join(texts), tuple(media)
+        parts.append(part)
+    return _text_of(parts), tuple(media), tuple(parts)
+
+
+def _text_of(parts: Sequence[Mapping[str, Any]]) -> str:
+    return "\n".join(part["text"] for part in parts if part["type"] == "text")
 
 
 def _tool_call(call: Mapping[str, Any]) -> ToolCall:
+    extra = _others(call, ("id", "type", "function", "custom"))
+    if call.get("type") == "custom":
+        return ToolCall(str(call["id"]), str(call["custom"]["name"]), str(call["custom"]["input"]), "custom", extra)
     arguments = call["function"].get("arguments") or "{}"
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return ToolCall(str(call["id"]), str(call["function"]["name"]), text)
+    return ToolCall(str(call["id"]), str(call["function"]["name"]), text, extra=extra)

@@ -43,7 +43,13 @@ class Passage:
 class ToolCall:
     id: str
     name: str
-    arguments: str  # JSON text, as the model wrote it
+    arguments: str  # JSON text, as the model wrote it; for a custom tool, free text
+    type: str = "function"  # or custom
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the provider's own fields, to be sent back
+
+    def to_openai(self) -> dict[str, Any]:
+        body = {"name": self.name, "input" if self.type == "custom" else "arguments": self.arguments}
+        return {**self.extra, "id": self.id, "type": self.type, self.type: body}
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,12 @@ class Usage:
     cached_tokens: int = 0  # of the input: read from a provider's cache
     cache_write_tokens: int = 0  # of the input: written to it
     reasoning_tokens: int = 0  # of the output
+    reported_cost: float | None = None  # in dollars, where the provider itself said what all these tokens cost
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: count + getattr(other, name) for name, count in vars(self).items()})
+        counts = {name: n + getattr(other, name) for name, n in vars(self).items() if name.endswith("_tokens")}
+        costs: list[Any] = [one.reported_cost for one in (self, other) if one != Usage()]
+        return Usage(**counts, reported_cost=sum(costs) if costs and None not in costs else None)
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,11 @@ class Result(Decision):
     finish_reason: str = "stop"  # or length, tool_calls, content_filter
     tool_calls: tuple[ToolCall, ...] = ()
     model: str | None = None
+    thinking: str = ""  # what the model showed of its reasoning; never part of `answer`
+    refusal: str | None = None  # the answer again, where the model marked it as a refusal
+    logprobs: Mapping[str, Any] | None = None  # a remote model's, in OpenAI's form, if extra_body asked for them
+    # The provider's own fields on its message, such as reasoning_content. Send them back with that turn.
+    state: Mapping[str, Any] = field(default_factory=dict)
     usage: Usage = Usage()  # of every draft, the rejected ones too
     certificate: Mapping[str, Any] | None = None  # the policy's error guarantee, where it covers this query
     checked_tokens: int | None = None  # of the answer, that `verify` saw: all, or the first under `verify_after`

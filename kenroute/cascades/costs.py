@@ -13,7 +13,9 @@ def price(policy: Policy, spend: Spend, count_parameters: Callable[[str], float]
         return spend.tflop if policy.cost_unit == "tflop" else 0.0
     spec, usage = policy.models[spend.model], spend.usage
     if policy.cost_unit == "usd":
-        return spec.price.of(usage) if spec.price else 0.0
+        if usage.reported_cost is not None:
+            return usage.reported_cost
+        return rates.of(usage) if (rates := spec.rates) else 0.0
     parameters = spec.parameters or count_parameters(spend.model)
     return spend.tflop + 2 * parameters * (usage.input_tokens + usage.output_tokens) / 1e12
 
@@ -25,6 +27,7 @@ def priced(policy: Policy, spent: Spent, count_parameters: Callable[[str], float
 def unpriced(policy: Policy, model: str) -> tuple[str, ...]:
     """A warning, if the model's work is counted as free only because its price is unknown."""
     key = "price" if policy.cost_unit == "usd" else "parameters"
-    if not policy.models[model].billed or getattr(policy.models[model], key) is not None:
+    spec = policy.models[model]
+    if not spec.billed or (spec.rates if key == "price" else spec.parameters) is not None:
         return ()
     return (f"the cost leaves out model '{model}'; give it `{key}` in the policy",)

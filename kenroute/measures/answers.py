@@ -20,12 +20,13 @@ _SHORTEST_PASSAGE = 200  # characters
 def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Passage] = ()) -> Prompt:
     spec, query = bench.policy.generation_of(route), case.query
     return Prompt(
-        messages=prompts.answer_messages(spec, query, passages),
+        messages=prompts.answer_messages(spec, query, passages, verbatim=bench.policy.is_transparent(route.model)),
         settings=prompts.answer_settings(spec, query.settings),
         call=case.call,
         seed=int(digest([query.question, len(query.messages), route.name, query.settings.seed]), 16),
         fixed=prompts.fixed_messages(spec, grounded=bool(passages)),
         resume=case.resume,
+        defaults=prompts.unchosen(spec, query.settings),
     )
 
 

@@ -32,7 +32,7 @@ async def _no_budget(worst: Usage) -> None:
 @dataclass(frozen=True)
 class Prompt:
     messages: tuple[Message, ...]
-    settings: Settings  # the caller's over the policy's; max_tokens and temperature are always set
+    settings: Settings  # the caller's over the policy's; a remote model may get no max_tokens or temperature
     call: Call = field(default_factory=Call)
     seed: int = 0  # by query and route, for local sampling
     capture: Capture = Capture()
@@ -46,6 +46,7 @@ class Prompt:
     # If set, it is shown the answer so far, once, at `watch_after` tokens. On False the answer ends there, "stopped".
     watch: "Callable[[Generation], Awaitable[bool]] | None" = None
     watch_after: int = 0
+    defaults: frozenset[str] = frozenset()  # the settings that neither the caller nor the policy chose
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Generation:
     tokens: tuple[int, ...] = ()  # local models only, end-of-sequence included
     cached_tokens: int = 0  # of the input: the policy's fixed opening, which a local model computes only once
     warnings: tuple[str, ...] = ()
+    thinking: str = ""  # kept out of `text` and `logprobs`
+    alternatives: tuple[tuple[str, float], ...] = ()  # a remote model's likeliest first tokens, with log-probabilities
+    raw_logprobs: Mapping[str, Any] | None = None  # in OpenAI's form, if the caller asked for them
+    refused: bool = False  # `text` is the model's refusal
+    state: Mapping[str, Any] = field(default_factory=dict)  # the provider's own fields on its message
 
 
 @dataclass(frozen=True)

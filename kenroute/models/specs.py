@@ -1,13 +1,14 @@
 """How a policy describes a model and its price."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo
 
 from kenroute.capabilities import Capability
+from kenroute.models.prices import Price as Price
+from kenroute.models.prices import listed_price
 from kenroute.options import FreeForm, Options
-from kenroute.records import Usage
 
 if TYPE_CHECKING:
     from kenroute.models.backend import Backend
@@ -26,22 +27,6 @@ def _hub_name_or_folder(name: str, info: ValidationInfo) -> str:
 ModelName = Annotated[str, Field(min_length=1), AfterValidator(_hub_name_or_folder)]
 
 
-class Price(Options):
-    input_per_million: float = Field(ge=0)
-    output_per_million: float = Field(ge=0)
-    cached_per_million: float | None = Field(default=None, ge=0)  # both default to the input's rate
-    cache_write_per_million: float | None = Field(default=None, ge=0)
-
-    def of(self, usage: Usage) -> float:
-        """In dollars."""
-        total = usage.input_tokens * self.input_per_million + usage.output_tokens * self.output_per_million
-        if self.cached_per_million is not None:
-            total += usage.cached_tokens * (self.cached_per_million - self.input_per_million)
-        if self.cache_write_per_million is not None:
-            total += usage.cache_write_tokens * (self.cache_write_per_million - self.input_per_million)
-        return total / 1e6
-
-
 class ModelSpec(Options):
     """With these keys alone, a model that the caller supplies as a LangChain chat model. Needs no torch."""
 
@@ -50,6 +35,18 @@ class ModelSpec(Options):
 
     price: Price | None = None
     parameters: Annotated[float, BeforeValidator(_count), Field(gt=0)] | None = None  # 7e10 or 70B
+    _sold_as: tuple[str, str | None] | None = PrivateAttr(None)
+
+    @property
+    def rates(self) -> Price | None:
+        """The policy's price, or else the table's."""
+        return self.price or (listed_price(*self._sold_as) if self._sold_as else None)
+
+    def sold_as(self, name: str, url: str | None) -> Self:
+        """A copy that is priced as this model, for one that the caller supplies."""
+        other = self.model_copy()
+        other._sold_as = name, url
+        return other
 
     @property
     def gives(self) -> frozenset[Capability]:

@@ -27,6 +27,10 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
     for name, spec in policy.models.items():
         if spec.key and spec.billed and policy.cost_unit == "tflop" and spec.parameters is None:
             yield ("models", name), "cost_unit is tflop, so give `parameters` (such as 70B), or set cost_unit: usd"
+        is_capped = policy.limits.max_cost_per_request is not None or policy.limits.max_cost_per_period is not None
+        if spec.key and spec.billed and policy.cost_unit == "usd" and is_capped and spec.rates is None:
+            fix = "give `price`, with zeros if it is free"
+            yield ("models", name), f"the price table lacks '{spec.model_name}', so no spend cap could hold; {fix}"
     if policy.limits.max_cost_per_period is not None and policy.limits.ledger is None:
         yield ("limits", "max_cost_per_period"), "needs `ledger`, the file that keeps the spend across restarts"
     if policy.gate.layout == "shared" and policy.signals.get("internal_confidence", {}).get("examples"):

@@ -18,21 +18,38 @@ def fill(template: str, **texts: str) -> str:
     return re.sub(r"\{(\w+)\}", lambda match: texts.get(match[1], match[0]), template)
 
 
-def answer_messages(spec: GenerationSpec, query: Query, passages: Sequence[Passage] = ()) -> tuple[Message, ...]:
-    """The policy's system prompt and the caller's, the examples, then the conversation."""
-    turns = list(query.messages)
+def answer_messages(
+    spec: GenerationSpec, query: Query, passages: Sequence[Passage] = (), *, verbatim: bool = False
+) -> tuple[Message, ...]:
+    """The policy's system prompt and the caller's, the examples, then the conversation.
+
+    Unless `verbatim`, the turns take the plain form that every chat template accepts, with one system prompt.
+    """
+    turns = list(query.messages) if verbatim else [_plain(turn) for turn in query.messages]
     if passages:
         texts = "\n\n".join(passage.shown for passage in passages)
         turns[query.turn] = replace(
             turns[query.turn], text=fill(spec.with_passages, passages=texts, query=query.question)
         )
-    leading = next(i for i, turn in enumerate(turns) if turn.role != "system")
+    leading = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
     system = [spec.system or "", *(turn.text for turn in turns[:leading])]
     examples = [
         (fill(spec.with_passages, passages=e.passage, query=e.query) if passages and e.passage else e.query, e.answer)
         for e in spec.examples
     ]
+    if leading and (verbatim or any(turn.parts for turn in turns[:leading])):
+        first = replace(turns[0], text="\n\n".join(filter(None, system[:2])))
+        return (first, *turns[1:leading], *_opening("", examples), *turns[leading:])
     return (*_opening("\n\n".join(filter(None, system)), examples), *turns[leading:])
+
+
+def _plain(turn: Message) -> Message:
+    """Parts stay only where they say more than their text, as an image or `cache_control` does."""
+    if turn.parts and all(part.keys() == {"type", "text"} for part in turn.parts):
+        turn = replace(turn, parts=())
+    if turn.extra.get("role") == "developer":
+        turn = replace(turn, extra={key: value for key, value in turn.extra.items() if key != "role"})
+    return turn
 
 
 def fixed_messages(spec: GenerationSpec, grounded: bool) -> tuple[Message, ...]:
@@ -63,6 +80,12 @@ def answer_settings(spec: GenerationSpec, given: Settings) -> Settings:
         temperature=spec.temperature if given.temperature is None else given.temperature,
         stop=tuple(dict.fromkeys(given.stop + spec.stop)),
     )
+
+
+def unchosen(spec: GenerationSpec, given: Settings) -> frozenset[str]:
+    """The settings for which `answer_settings` takes a default of ours."""
+    names = {"max_tokens", "temperature"} - spec.model_fields_set
+    return frozenset(name for name in names if getattr(given, name) is None)
 
 
 def _opening(system: str, examples: Iterable[tuple[str, str]]) -> list[Message]:

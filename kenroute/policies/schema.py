@@ -4,7 +4,7 @@ import operator
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from kenroute.capabilities import Capability
 from kenroute.models.registry import SPECS
@@ -19,7 +19,7 @@ from kenroute.signals.signal import Calibrated, Key
 from kenroute.signals.templates import Example, QueryTemplate, holding
 from kenroute.storage import digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILES = {"gate": "profile", "limits": "ledger", "operations": "log"}
 
 
@@ -57,8 +57,8 @@ class GenerationSpec(Options):
     system: str | None = None
     examples: tuple[AnswerExample, ...] = ()
     with_passages: Annotated[QueryTemplate, holding("{passages}")] = "{passages}\n\nQuestion: {query}"
-    max_tokens: int = Field(default=256, ge=1, le=1_000_000)
-    temperature: float = Field(default=0.0, ge=0, le=100)
+    max_tokens: int | None = Field(default=256, ge=1, le=1_000_000)  # None leaves these two to the model
+    temperature: float | None = Field(default=0.0, ge=0, le=100)
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
     ] = ()
@@ -87,7 +87,7 @@ class Limits(Options):
 
 
 class Policy(Options):
-    version: int = FORMAT_VERSION
+    version: int = 1  # files from before version 2 may leave it out
     cost_unit: Literal["tflop", "usd"] = "tflop"
     models: dict[Name, AnySpec] = Field(min_length=1)
     retrievers: dict[Name, RetrieverSpec] = {}
@@ -103,9 +103,18 @@ class Policy(Options):
     @field_validator("version")
     @classmethod
     def _known_version(cls, version: int) -> int:
-        if version != FORMAT_VERSION:
-            raise ValueError(f"this release reads policy version {FORMAT_VERSION}; for a newer one, upgrade kenroute")
+        if not 1 <= version <= FORMAT_VERSION:
+            raise ValueError("this release reads policy version 1 and 2; for a newer one, upgrade kenroute")
         return version
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dollars_by_default(cls, given: Any) -> Any:
+        """In version 2, where some model is paid for."""
+        if not isinstance(given, dict) or str(given.get("version")) != "2" or not isinstance(given.get("models"), dict):
+            return given
+        free = [f"<{kind.key}>" for kind in SPECS if not kind.billed]
+        return given if all(_kind(spec) in free for spec in given["models"].values()) else {"cost_unit": "usd", **given}
 
     @property
     def gate_model(self) -> str:
@@ -123,11 +132,18 @@ class Policy(Options):
         return "retrieve" if route.retriever else "answer"
 
     def generation_of(self, route: Route | None) -> GenerationSpec:
-        if route is None or route.generation is None:
+        if route is None:
             return self.generation
-        return self.generation.model_copy(
-            update={key: getattr(route.generation, key) for key in route.generation.model_fields_set}
-        )
+        update: dict[str, Any] = {}
+        if self.is_transparent(route.model):
+            update = dict.fromkeys({"max_tokens", "temperature"} - self.generation.model_fields_set)
+        if route.generation:
+            update |= {key: getattr(route.generation, key) for key in route.generation.model_fields_set}
+        return self.generation.model_copy(update=update) if update else self.generation
+
+    def is_transparent(self, model: str) -> bool:
+        """Whether the model gets the caller's request as it came, with no defaults of ours."""
+        return self.version >= 2 and self.models[model].billed
 
     def options(self, signal: str) -> Any:
         """A signal's options, typed by its own class."""

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kenroute.capabilities import Capability
+from kenroute.models.prices import Price, listed_price
 from kenroute.models.specs import ModelSpec
 from kenroute.options import FreeForm
 
@@ -50,6 +51,10 @@ class RemoteSpec(ModelSpec):
     @property
     def model_name(self) -> str:
         return self.name
+
+    @property
+    def rates(self) -> Price | None:
+        return self.price or listed_price(self.name, self.url)
 
     def open(self, *, pack_weights: bool = True) -> "Backend":
         from kenroute.models.remote.backend import RemoteBackend

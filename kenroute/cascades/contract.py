@@ -1,0 +1,113 @@
+"""Whether a draft is in the form that the request asked for. No model is needed to tell."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from kenroute.queries import Settings
+from kenroute.records import ToolCall
+
+EMPTY = "the answer is empty"
+_PATTERN_SECONDS = 0.05  # the caller writes the patterns, and every request shares one event loop
+
+
+def broken(settings: Settings, text: str, tool_calls: Sequence[ToolCall], finish_reason: str = "stop") -> str | None:
+    """How the draft breaks the request's contract, or None if it keeps it."""
+    if not text.strip() and not tool_calls:
+        fault: str | None = EMPTY
+    elif finish_reason == "content_filter" and not tool_calls:
+        return None  # a refusal is an answer, in whatever form was asked for
+    else:
+        fault = _in_calls(settings, tool_calls) or (None if tool_calls else _in_json(settings.response_format, text))
+    if finish_reason == "length" and (fault or tool_calls):
+        return f"{fault or 'its tool calls are not whole'}, since it reached max_tokens"
+    return fault
+
+
+def can_break_late(settings: Settings) -> bool:
+    """Whether a draft that starts well may still turn out broken."""
+    return bool(settings.tools or settings.response_format)
+
+
+def _in_calls(settings: Settings, calls: Sequence[ToolCall]) -> str | None:
+    offered = {_definition(tool).get("name"): _definition(tool) for tool in settings.tools}
+    allowed, is_required = _choice(settings.tool_choice)
+    if not calls:
+        # A provider runs its own tools, such as a search, and shows no call for them.
+        return "it calls no tool, and tool_choice requires one" if is_required and offered and all(offered) else None
+    if len(calls) > 1 and settings.parallel_tool_calls is False:
+        return f"it makes {len(calls)} tool calls, and parallel_tool_calls is false"
+    for call in calls:
+        name = call.name[:80]
+        if call.name not in offered:
+            return f"it calls '{name}', a tool that was not offered" if name else "it makes a tool call with no name"
+        if allowed is not None and call.name not in allowed:
+            return f"it calls '{name}', which tool_choice does not allow"
+        if call.type == "function" and (fault := _misfit(call.arguments, offered[call.name].get("parameters"), True)):
+            return f"the input to '{name}' {fault}"
+    return None
+
+
+def _definition(tool: Any) -> Mapping[str, Any]:
+    inner = tool.get("function") or tool.get("custom") or tool if isinstance(tool, Mapping) else None
+    return inner if isinstance(inner, Mapping) and isinstance(inner.get("name"), str) else {}
+
+
+def _choice(choice: Any) -> tuple[list[Any] | None, bool]:
+    """The names that may be called, or None for all, and whether one must be."""
+    if not isinstance(choice, Mapping):
+        return [] if choice == "none" else None, choice in ("required", "any")
+    some = choice.get("allowed_tools", choice)
+    if isinstance(some, Mapping) and isinstance(some.get("tools"), list):
+        return [_definition(tool).get("name") for tool in some["tools"]], some.get("mode") == "required"
+    name = _definition(choice).get("name")
+    return [name] if name else None, bool(name)
+
+
+def _in_json(form: Mapping[str, Any] | None, text: str) -> str | None:
+    if not form or form.get("type") not in ("json_object", "json_schema"):
+        return None
+    inner = form.get("json_schema")
+    schema = (inner if isinstance(inner, Mapping) else form).get("schema")
+    fault = _misfit(text, schema, form["type"] == "json_object" and not schema)
+    return fault and f"the answer {fault}"
+
+
+def _misfit(text: str, schema: object, must_be_object: bool) -> str | None:
+    try:
+        value = json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, which are not JSON
+    except (ValueError, RecursionError):
+        return "is not valid JSON"
+    if must_be_object and not isinstance(value, dict):
+        return "is not a JSON object"
+    if not schema or not isinstance(schema, Mapping):
+        return None
+    try:
+        error = next(_validator(json.dumps(schema)).iter_errors(value), None)
+    except Exception:  # a schema that cannot be applied fails in many ways, and none is the draft's fault
+        return None
+    # The place and the rule, never the value: a rejected draft must not reach the caller.
+    return error and f"does not fit its schema (at {'/'.join(map(str, error.absolute_schema_path))[:120]})"
+
+
+@lru_cache(maxsize=256)
+def _validator(text: str) -> Any:
+    import regex
+    from jsonschema import Draft202012Validator, ValidationError, validators
+    from referencing import Registry
+
+    schema = json.loads(text)
+    base = validators.validator_for(schema, default=Draft202012Validator)
+    schema.pop("$schema", None)  # or a reference to the root would switch back to the stock validator
+
+    def pattern(validator: Any, wanted: str, value: object, _: object) -> Iterator[Any]:
+        if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATTERN_SECONDS):
+            yield ValidationError("no match")
+
+    def kind(validator: Any, wanted: object, value: object, block: Any) -> Iterator[Any]:
+        if not (value is None and block.get("nullable")):  # OpenAPI's spelling, which Gemini's users write
+            yield from base.VALIDATORS["type"](validator, wanted, value, block)
+
+    # With an empty registry, a $ref to a URL is never fetched.
+    return validators.extend(base, {"pattern": pattern, "type": kind})(schema, registry=Registry())
