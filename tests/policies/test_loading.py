@@ -74,7 +74,7 @@ def load(tmp_path):
         ("when: {internal_confidence", "when: {confidence", 12, "set gate.profile"),
         ("{mean_logprob", "{glu", 20, "Use mean_logprob"),
         (", parameters: 70B", "", 4, "give `parameters`"),
-        ("version: 1", "version: 2", 1, "upgrade kenroute"),
+        ("version: 1", "version: 3", 1, "upgrade kenroute"),
         ("{locality: 1.0}", "{prompt: {user: no placeholder}}", 8, "{query} exactly once"),
         ("{locality: 1.0}", "{prompt: {user: {query}}}", 8, "put quotes around"),
         ("org/small", "!!python/name:os.getcwd ''", 3, "not allowed"),
