@@ -186,7 +186,7 @@ def test_images_and_tools_skip_a_local_tier_and_are_never_dropped(make, query, s
 
 @pytest.mark.parametrize(
     "bad",
-    ["", " \n\u200b", [], [{"role": "system", "content": "x"}], [{"role": "pirate"}], 7, "x" * 2_000_001],
+    ["", " \n\u200b", [], [{"role": "system", "content": ""}], [{"role": "pirate"}], 7, "x" * 2_000_001],
     ids=range(7),
 )
 def test_a_bad_query_is_an_error_and_fails_alone_in_a_batch(make, bad):
