@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from kenroute.models.encoders.embedder import Embedder, load_embedder
+from kenroute.retrievers.documents.readers import read_sections
 
 WORDS = "cats purr dogs bark owls hoot bees hum at night all day the sky is blue do what when pets wild"
 
@@ -63,3 +64,15 @@ def docs(tmp_path):
     (folder / "owls.txt").write_text("Owls hoot at night.\n")
     (folder / "bees.txt").write_text("Bees hum.\n")
     return folder
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The sections of a file with this content, and what was skipped."""
+
+    def read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        skipped = []
+        return list(read_sections(tmp_path / name, name, lambda *skip: skipped.append(skip))), skipped
+
+    return read

@@ -8,14 +8,14 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.records import Passage
 from kenroute.retrievers.documents.office import opened
-from kenroute.retrievers.documents.sections import CELL, MAX_FILE_BYTES, Skip, places, record, table
+from kenroute.retrievers.documents.sections import CELL, MAX_FILE_BYTES, Skip, is_header, places, record, table
 from kenroute.textfiles import counted, read_text
 
 MAX_JSONL_BYTES = 1_000_000_000
@@ -113,9 +113,24 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
 
 def _rows(grid: Sequence[Sequence[str]], sheet: str = "") -> list[Passage]:
     """A line above the column names, such as "Orders of 2027", is every row's title."""
-    rows = list(table(grid))
-    title = rows.pop(0)[1] if len(rows) > 1 and _is_title(rows[0][1], [text for _, text in rows[1:5]]) else ""
-    return [Passage(text, id=f"row {number + 1}", title=title, sheet=sheet) for number, text in rows]
+    found = []
+    for start, end in pairwise([0, *_later_tables(grid), len(grid)]):
+        rows = list(table(grid[start:end]))
+        title = rows.pop(0)[1] if len(rows) > 1 and _is_title(rows[0][1], [text for _, text in rows[1:5]]) else ""
+        found += [Passage(text, id=f"row {start + at + 1}", title=title, sheet=sheet) for at, text in rows]
+    return found
+
+
+def _later_tables(grid: Sequence[Sequence[str]]) -> Iterator[int]:
+    """Where figures end, an empty row follows, and then come a title or none, names and figures again."""
+    filled = [(number, [cell.strip() for cell in row]) for number, row in enumerate(grid) if "".join(row).strip()]
+    for at in range(1, len(filled) - 1):
+        (before, last), (number, first) = filled[at - 1 : at + 1]
+        if number > before + 1 and not is_header(last):
+            titled = len(set(first) - {""}) == 1
+            below = [row for _, row in filled[at + titled : at + titled + 2]]
+            if len(below) == 2 and is_header(below[0]) and not is_header(below[1]):
+                yield number
 
 
 def _is_title(line: str, following: Sequence[str]) -> bool:

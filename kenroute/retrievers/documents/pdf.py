@@ -138,7 +138,10 @@ def _field(form: Any, field: Any) -> tuple[str, str]:
     name = name or _string(raw.FPDFAnnot_GetFormFieldName, form, field)
     kind = raw.FPDFAnnot_GetFormFieldType(form, field)
     if kind in (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON):
-        return name, "[checked]" if raw.FPDFAnnot_IsChecked(form, field) else "[not checked]"
+        state = _string(raw.FPDFAnnot_GetStringValue, field, b"AS") or _string(
+            raw.FPDFAnnot_GetStringValue, field, b"V"
+        )
+        return name, "[not checked]" if state in ("", "Off") else "[checked]"
     if kind == raw.FPDF_FORMFIELD_TEXTFIELD:
         if raw.FPDFAnnot_GetFormFieldFlags(form, field) & raw.FPDF_FORMFLAG_TEXT_PASSWORD:
             return name, ""

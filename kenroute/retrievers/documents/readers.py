@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,10 +28,13 @@ _READERS = {
     ".docx": ("office", "read_word"),
     ".pptx": ("office", "read_slides"),
 }
-_SAVE_AS = {".doc": ".docx", ".odt": ".docx", ".rtf": ".docx", ".ppt": ".pptx", ".odp": ".pptx"} | {
-    ".xls": ".xlsx",
-    ".ods": ".xlsx",
+_SAVE_AS = {
+    **dict.fromkeys((".doc", ".odt", ".rtf"), ".docx"),
+    **dict.fromkeys((".ppt", ".odp"), ".pptx"),
+    **dict.fromkeys((".xls", ".ods"), ".xlsx"),
 }
+# A terminal's colours and overstruck bold, control codes, soft hyphens and spaces with no width.
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|.\x08|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff]")
 
 
 def find_files(paths: Sequence[Path], out: Path, skip: Skip) -> list[tuple[str, Path]]:
@@ -78,9 +83,9 @@ def read_sections(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     empty = True
     try:
         for section in reader(path, source, skip):
-            if text := whole(section.text).strip():
+            if text := _clean(section.text).strip():
                 empty = False
-                title = " ".join(whole(section.title).split())
+                title = " ".join(_clean(section.title).split())
                 title = title if len(title) <= MAX_TITLE else "…" + title[1 - MAX_TITLE :]
                 yield replace(section, text=text, source=source, id=whole(section.id), title=title)
     except InputError as error:
@@ -88,3 +93,7 @@ def read_sections(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     else:
         if empty:
             skip(source, "it has no text")
+
+
+def _clean(text: str) -> str:
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", whole(text))).replace("\xa0", " ")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from kenroute.records import Passage
 
@@ -93,6 +94,9 @@ def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iter
         widths = [len(set(row) - {""}) for _, row in filled[:50]]
         start = next((at for at, width in enumerate(widths) if width > max(widths) / 2), 0)
         header_rows = int(len(filled) > start + 1 and is_header(filled[start][1]))
+        if header_rows and start and _has_groups(filled[start - 1][1], filled[start][1]):
+            start, header_rows = start - 1, 2
+            filled[start] = (filled[start][0], _spread(filled[start][1], len(filled[start + 1][1])))
     if len(filled) <= start + header_rows:
         header_rows = 0
     for number, row in filled[:start]:
@@ -103,6 +107,17 @@ def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iter
     for number, row in filled[start + header_rows :]:
         if row not in heads:  # a long table repeats them
             yield number, record(names, row)
+
+
+def _has_groups(above: Sequence[str], names: Sequence[str]) -> bool:
+    """Names that repeat are told apart by the row above, such as "2026" and "2027" over two pairs of columns."""
+    named = [name for name in names if name]
+    return len(set(named)) < len(named) and len(set(above) - {""}) > 1
+
+
+def _spread(groups: Sequence[str], width: int) -> list[str]:
+    padded = [*groups, *[""] * (width - len(groups))]
+    return list(accumulate(padded, lambda left, name: name or left))
 
 
 def table_blocks(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> list[Block]:
