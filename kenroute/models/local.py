@@ -12,12 +12,19 @@ from kenroute.models.engine.backend import EngineBackend
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.reading import Text, read
 from kenroute.models.runtime.hub import commit_of, fetch
-from kenroute.models.runtime.kernels import replace_linears
+from kenroute.models.runtime.kernels import replace_linears, steer_bfloat16
 from kenroute.models.runtime.lens import TorchLens, is_close
 from kenroute.models.runtime.packed import PackedRunner, obstacle
 from kenroute.models.runtime.plain import PlainRunner
 from kenroute.models.runtime.tokenizer import HfChatFormat
-from kenroute.models.runtime.weights import device_of, dtype_of, free_memory, load_weights
+from kenroute.models.runtime.weights import (
+    active_parameters,
+    check_memory,
+    device_of,
+    dtype_of,
+    free_memory,
+    load_weights,
+)
 from kenroute.models.specs import LocalSpec
 from kenroute.queries import Message
 
@@ -41,13 +48,17 @@ class LocalBackend(EngineBackend):
 
     def _new_engine(self) -> Engine:
         spec, chat = self.spec, self.chat
+        if spec.parameters:
+            check_memory(spec, spec.parameters)  # before a download that would be of no use
         model = load_weights(spec, self._folder(weights=True))
-        parameters = model.num_parameters()
+        parameters = active_parameters(model)
         check_ids = chat.encode((Message("user", "Is this the way?"),))[-8:]
         runner = _choose_runner(spec, model, check_ids)
         int8 = spec.quantize == "int8" and runner.lane == "cpu"
         if int8 or (self._pack_weights and runner.can_branch):
             replace_linears(model, model.get_output_embeddings(), int8=int8)
+        if runner.can_branch:
+            steer_bfloat16(model)
         runner.memory = free_memory(runner.lane) // 4
         configured = model.generation_config.eos_token_id
         ends = {chat.eos, *(configured if isinstance(configured, list) else [configured])}

@@ -82,7 +82,7 @@ class LocalSpec(ModelSpec):
 
     @property
     def gives(self) -> frozenset[Capability]:
-        return frozenset(Capability) - {Capability.TOOLS, Capability.IMAGES}
+        return frozenset(Capability) - {Capability.IMAGES}
 
     @property
     def model_name(self) -> str:

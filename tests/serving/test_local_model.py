@@ -33,7 +33,7 @@ def test_end_to_end(write_policy):
             next(chunk for chunk in stream if chunk.choices[0].delta.content)
         until(lambda: client.metric("kenroute_errors_total", type="Cancelled"))
 
-        refused = client.post(response_format={"type": "json_object"})
+        refused = client.post(tools=[{"type": "custom", "custom": {"name": "shell"}}])
         assert (refused.status_code, refused.json()["error"]["code"]) == (400, "unsupported_request")
 
 

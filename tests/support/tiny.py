@@ -27,6 +27,8 @@ FAMILIES = {
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 8}),
     "phi": ("phi", _SHAPE),  # its head has a bias
     "granite": ("granite", {**_GROUPED, "logits_scaling": 4.0}),
+    "experts": ("mixtral", _GROUPED),
+    "longrope": ("phi3", _GROUPED),
     "hybrid": ("lfm2", {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]}),  # cannot branch
     "projected": ("opt", {**_SHAPE, "ffn_dim": 64, "word_embed_proj_dim": 16}),  # has no lens
 }

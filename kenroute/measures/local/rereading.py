@@ -28,7 +28,7 @@ def reread(
             tokens = answer.tokens if own else local.chat.encode_text(answer.text)
             if not own and (answer.finish_reason != "length" or not tokens):
                 tokens += (local.chat.eos,)
-            ids = local.chat.fit(prompt.messages, len(tokens))
+            ids = local.chat.fit(prompt.messages, len(tokens), prompt.settings)
             case.reserve(Spend(model, Usage(len(ids) + len(tokens), 0)))
             steps = engine.force(ids, engine.prefix(prompt.fixed), tokens, capture)
             captured = len(tokens) if capture.states else 0

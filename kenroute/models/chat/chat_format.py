@@ -1,20 +1,28 @@
 """Messages to token ids and back, for any chat template. Loads no weights."""
 
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
+from llguidance import LLTokenizer
 
 from kenroute.errors import ModelError, TooLong, Unsupported
-from kenroute.queries import Message
+from kenroute.models.chat import tools
+from kenroute.queries import Message, Settings
 from kenroute.storage import digest
+from kenroute.thinking import MARKS
 
 Ids = tuple[int, ...]
 Turns = list[dict[str, Any]]  # as chat templates take them
 # A template that prints today's date, or opens with a thinking block, would move every signal.
 _TEMPLATE_DEFAULTS = {"enable_thinking": False, "date_string": "26 Jul 2024"}
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FINAL_CHANNEL = "<|channel|>final<|message|>"  # where gpt-oss answers; left to itself, it opens another channel first
 MAX_CHARACTERS_PER_TOKEN = 32
 
 
@@ -22,21 +30,52 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
+def _with_fixed_date(template: str, date: str) -> str:
+    """transformers would refuse a function in place of `strftime_now`, so the template's text is changed."""
+
+    def literal(call: re.Match[str]) -> str:
+        try:
+            return json.dumps(datetime.strptime(date, "%d %b %Y").strftime(call[2]))
+        except ValueError:  # the policy spells the date its own way
+            return json.dumps(date)
+
+    return _TODAY.sub(literal, template)
+
+
 class ChatFormat(ABC):
     """A subclass supplies the tokenizer, which any thread may call."""
 
     bos: int | None
     eos: int
+    template_hash: str
+    open_mark: str  # the start of a thinking block, if every prompt ends with one
 
     def __init__(self, name: str, template: str | None, template_options: Mapping[str, Any], context: int) -> None:
         if not template:
             raise ModelError(f"model '{name}' has no chat template; use its instruction-tuned variant")
-        self.name, self.template, self.context = name, template, context
+        self.name, self.context = name, context
         self.options = _TEMPLATE_DEFAULTS | dict(template_options)
-        self.template_hash = digest([template, self.options])
+        self._original, self.template = template, _with_fixed_date(template, str(self.options["date_string"]))
         # Admission, the gate and the answer all ask for the same prompt.
         self.encode = lru_cache(512)(self._encode)
         self.first_token = lru_cache(32)(self._first_token)
+
+    def close_thinking(self) -> None:
+        """Make the prompt end where an answer can start, since signals read that position. A subclass calls it last."""
+        try:
+            prompt = self._render([{"role": "user", "content": "?"}], add_generation_prompt=True).rstrip()
+        except TemplateError:
+            prompt = ""  # each request then says what the template refuses
+        self.open_mark = next((mark for mark in MARKS if prompt.endswith(mark)), "")
+        ending = ""
+        if prompt.endswith("<|start|>assistant") and _FINAL_CHANNEL in self.template:
+            ending = _FINAL_CHANNEL
+        elif self.open_mark and not self.options["enable_thinking"]:
+            ending, self.open_mark = MARKS[self.open_mark] + "\n\n", ""
+        if ending:
+            ending = "{%- if add_generation_prompt %}{{ " + json.dumps(ending) + " }}{% endif %}"
+            self.template += ending
+        self.template_hash = digest([self._original + ending, self.options])
 
     @abstractmethod
     def encode_text(self, text: str) -> Ids:
@@ -51,6 +90,10 @@ class ChatFormat(ABC):
         """A function from each next token to the text that it completes. It holds back half of a character."""
 
     @abstractmethod
+    def grammar_tokenizer(self, vocabulary: int, ends: frozenset[int]) -> LLTokenizer:
+        """For constrained decoding. It takes about a second to make."""
+
+    @abstractmethod
     def _apply(self, turns: Turns, **arguments: Any) -> Ids:
         """`template` on the turns, with `options` and these arguments. Control tokens in the turns stay text."""
 
@@ -58,12 +101,17 @@ class ChatFormat(ABC):
     def _render(self, turns: Turns, **arguments: Any) -> str:
         """The same, as text."""
 
-    def fit(self, messages: tuple[Message, ...], room: int = 0) -> Ids:
-        """The prompt's ids, if `room` more tokens fit after them."""
-        characters = sum(len(message.text) for message in messages)
+    def fit(self, messages: tuple[Message, ...], room: int = 0, settings: Settings | None = None) -> Ids:
+        """The prompt's ids, if `room` more tokens fit after them. `settings` may bring tools and a schema."""
+        listed = ""
+        if settings and (settings.tools or settings.response_format):
+            messages = tools.instructed(messages, settings, list_tools=not self._lists_tools)
+            if self._lists_tools and tools.offered(settings):
+                listed = json.dumps(tools.offered(settings))
+        characters = len(listed) + sum(len(message.text) for message in messages)
         size = f"{characters:,} characters"
         if characters <= MAX_CHARACTERS_PER_TOKEN * self.context:
-            ids = self.encode(messages)
+            ids = self.encode(messages, listed)
             if len(ids) + room <= self.context:
                 return ids
             size = f"{len(ids):,} tokens"
@@ -74,9 +122,10 @@ class ChatFormat(ABC):
             "shorten it, or add a route whose model has a longer context"
         )
 
-    def _encode(self, messages: tuple[Message, ...]) -> Ids:
+    def _encode(self, messages: tuple[Message, ...], tools_json: str = "") -> Ids:
+        arguments = {"tools": json.loads(tools_json)} if tools_json else {}
         try:
-            return self._apply(self._turns(messages), add_generation_prompt=True)
+            return self._apply(self._turns(messages), add_generation_prompt=True, **arguments)
         except TemplateError as error:
             raise Unsupported(f"the chat template of {self.name} refuses this conversation: {error}") from error
 
@@ -90,6 +139,26 @@ class ChatFormat(ABC):
             if piece and word.strip().startswith(piece):
                 return token
         raise ModelError(f"the tokenizer of {self.name} has no token that starts '{word}'; choose other words")
+
+    @cached_property
+    def tag_tokens(self) -> dict[str, int]:
+        """The tags of a tool call that the template writes as one token each."""
+        tags = (tools.OPENING, tools.CLOSING)
+        return {text: token for token in set(self._tool_prompt) if (text := self.decode([token])) in tags}
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        """Whether the template itself shows the tools, and teaches the form of call that we parse."""
+        shown = self.decode(self._tool_prompt)
+        return all(part in shown for part in ("some_tool", tools.OPENING, '"arguments"'))
+
+    @cached_property
+    def _tool_prompt(self) -> Ids:
+        function = {"name": "some_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
+        try:
+            return self._apply([{"role": "user", "content": "?"}], tools=[{"type": "function", "function": function}])
+        except (TemplateError, TypeError):
+            return ()
 
     @cached_property
     def _has_system_role(self) -> bool:

@@ -8,6 +8,7 @@ from kenroute.concurrency import in_thread
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
+from kenroute.models.chat.constraints import grammar_for
 from kenroute.models.engine.engine import Engine
 from kenroute.models.runtime.cache import shared
 from kenroute.records import Usage
@@ -49,17 +50,15 @@ class EngineBackend(Backend, ABC):
         """The prompt's tokens. Raises Unsupported for a prompt that this model cannot take whole."""
         settings = prompt.settings
         if kinds := {str(part["type"]) for message in prompt.messages for part in message.media}:
-            raise Unsupported(f"{self.name} reads text only, not {', '.join(sorted(kinds))}; add a tier that can")
-        if settings.tools and settings.tool_choice != "none":
-            raise Unsupported(f"{self.name} is local and cannot call tools; add a remote or LangChain tier that can")
-        if settings.response_format:
-            raise Unsupported(f"{self.name} is local and cannot follow response_format; add a remote tier that can")
+            raise Unsupported(f"{self.name} reads text only, not {', '.join(sorted(kinds))}; add a model that can")
         # A generous max_tokens should not shut a model out; an answer that meets the limit is reported as cut off.
-        return self.chat.fit(prompt.messages, min(settings.max_tokens or 1, self.chat.context // 8))
+        return self.chat.fit(prompt.messages, min(settings.max_tokens or 1, self.chat.context // 8), settings)
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         try:
             self.ids(prompt)
+            if prompt.settings.tools or prompt.settings.response_format:
+                grammar_for(prompt.settings, {})
         except Unsupported as error:
             return error
         except KenrouteError:

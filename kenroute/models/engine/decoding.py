@@ -4,15 +4,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kenroute.models.backend import Generation, Prompt
-from kenroute.models.chat.chat_format import ChatFormat, Ids
-from kenroute.models.chat.stops import StopText
+from kenroute.models.backend import Capture, Generation, Prompt
+from kenroute.models.chat.chat_format import ChatFormat
+from kenroute.models.chat.constraints import Constraint
+from kenroute.models.chat.reply import Reply
 from kenroute.models.engine.lens import Lens, largest, log_softmax
-from kenroute.models.engine.reading import Hook, Prefix, Readout, Text, read
+from kenroute.models.engine.reading import Hook, Readout, Text, read
 from kenroute.models.engine.runner import Chunk, Runner, Span
 from kenroute.models.engine.sampling import sample
 from kenroute.models.engine.scheduler import Steps
 from kenroute.records import Usage
+
+MAX_STATES = 512  # the steps of one answer whose hidden states are kept
+
+
+def stride(steps: int) -> int:
+    """A long answer keeps the states of every 2nd, 4th... step and of its last, so that their memory stays flat."""
+    return 1 << ((steps - 1) // MAX_STATES).bit_length()
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Trace:
     tokens: tuple[int, ...]
     logprobs: np.ndarray  # [steps]
     top_logits: np.ndarray  # [steps, k], raw and falling
-    states: np.ndarray  # [steps, depth + 2, hidden], numbered as in `Lens`; empty unless captured
+    states: np.ndarray  # [steps, depth + 2, hidden], numbered as in `Lens` and thinned by `stride`; or empty
 
 
 @dataclass(eq=False)
@@ -39,32 +47,53 @@ class Decoding:
     """It keeps its cache between jobs, so it can pause and leave its place in the batch to others."""
 
     def __init__(
-        self, runner: Runner, chat: ChatFormat, ends: frozenset[int], ids: Ids, prefix: Prefix | None, prompt: Prompt
+        self,
+        runner: Runner,
+        chat: ChatFormat,
+        ends: frozenset[int],
+        text: Text,
+        prompt: Prompt,
+        constraint: Constraint | None,
     ) -> None:
         self._runner, self._chat, self._ends = runner, chat, ends
-        self._ids, self._prefix, self._prompt = ids, prefix, prompt
-        self.limit = min(prompt.settings.max_tokens or chat.context, chat.context - len(ids))
+        self._ids, self._prefix, self._prompt = text.ids, text.prefix, prompt
+        self._capture, self._constraint = prompt.capture, constraint
+        self.limit = min(prompt.settings.max_tokens or chat.context, chat.context - len(text.ids))
         self._random = np.random.default_rng(prompt.seed % 2**63)  # its own, so that its batch changes nothing
         self._detokenize = chat.detokenizer()
-        self._text = StopText(prompt.settings.stop, prompt.on_text)
+        self._reply = Reply(prompt.settings, "\n".join(message.text for message in prompt.messages), prompt.on_text)
+        if not constraint:
+            self._reply.add(chat.open_mark)
         self._decoded = 0  # characters
         self._tokens: list[int] = []
+        self._thought = 0  # the tokens before the answer began, which no signal reads
         self._logprobs: list[float] = []
         self._top_logits: list[np.ndarray] = []
-        self._states: list[np.ndarray] = []
+        self._states: dict[int, np.ndarray] = {}  # by step of the answer
+        self._last_states: list[np.ndarray] = []  # that predict the next token
 
     def steps(self, pause_at: int | None = None) -> Steps[Generation]:
         """Decode to the end, or to `pause_at` tokens. A paused answer is "stopped", and goes on when called again."""
-        while True:
-            logits = yield from (self._read_last_token() if self._tokens else self._read_prompt())
-            finish_reason = self._choose(logits)
-            if finish_reason or len(self._tokens) == pause_at:
-                return self._generation(finish_reason or "stopped")
+        paused = False
+        try:
+            while not paused:
+                logits = yield from (self._read_last_token() if self._tokens else self._read_prompt())
+                if finish_reason := self._choose(logits):
+                    return self._generation(finish_reason)
+                is_text = self._reply.has_begun and not self._reply.is_calling  # a call is judged whole
+                paused = is_text and len(self._tokens) - self._thought == pause_at
+            return self._generation("stopped")
+        finally:
+            if not paused:  # its caller may hold this object for a while yet, as in a traceback
+                self._cache = self._runner.new_cache()
+
+    def stop_capturing(self) -> None:
+        self._capture, self._states = Capture(logprobs=self._capture.logprobs), {}
 
     def _read_prompt(self) -> Steps[np.ndarray]:
         ids, resume = self._ids, self._prompt.resume
         if isinstance(resume, Resume) and resume.runner is self._runner and resume.readout.ids == ids:
-            start, self._states = resume.readout, [resume.states]
+            start, self._last_states = resume.readout, [resume.states]
             if self._runner.can_branch:
                 self._cache = start.cache.fork(len(ids))
             else:
@@ -72,28 +101,26 @@ class Decoding:
         else:
             hooks = [Hook(span) for span in self._spans(len(ids) - 1)]
             (start,) = yield from read(self._runner, [Text(ids, self._prefix, hooks=hooks, wants_logits=True)])
-            self._cache, self._states = start.cache, [parts[0] for parts in start.hooked]
+            self._cache, self._last_states = start.cache, [parts[0] for parts in start.hooked]
         self._reused = start.reused
         return start.logits
 
     def _read_last_token(self) -> Steps[np.ndarray]:
         chunk = Chunk(self._cache, self._tokens[-1:], self._spans(self._cache.length), wants_logits=True)
         yield [chunk]
-        self._states += chunk.kept
+        self._last_states = chunk.kept
         return chunk.logits
 
     def _spans(self, position: int) -> list[Span]:
-        return [Span(position, position + 1)] if self._prompt.capture.states else []
+        return [Span(position, position + 1)] if self._capture.states else []
 
     def _choose(self, logits: np.ndarray) -> str | None:
         """Add a token. Returns the finish reason, if it is the last."""
-        capture = self._prompt.capture
-        token = sample(logits, self._tokens, self._prompt.settings, self._random)
+        allowed = self._constraint.masked(logits) if self._constraint else logits
+        token = sample(allowed, self._tokens, self._prompt.settings, self._random)
         self._tokens.append(token)
-        if capture.logprobs:
-            self._logprobs.append(float(log_softmax(logits)[token]))
-        if capture.top_k:
-            self._top_logits.append(largest(logits, capture.top_k))
+        if self._constraint:
+            self._constraint.accept(token)
 
         ended = token in self._ends
         last = ended or len(self._tokens) >= self.limit
@@ -101,24 +128,41 @@ class Decoding:
             more = self._chat.decode(self._tokens[:-1] if ended else self._tokens)[self._decoded :]
         else:
             more = self._detokenize(token)
-        # A word's token often carries the space before it, which an answer has no use for.
-        self._text.add(more if self._decoded else more.removeprefix(" "), last=last)
         self._decoded += len(more)
-        if ended or self._text.stopped:
+        was_thinking = not self._reply.has_begun
+        self._reply.add(more, last=last)
+        if was_thinking and self._reply.has_begun and self._reply.thinking:
+            self._thought = len(self._tokens) - 1
+            self._logprobs, self._top_logits, self._states = [], [], {}
+        self._keep(logits, token)
+        if ended or self._reply.met_stop:
             return "stop"
         return "length" if last else None
 
+    def _keep(self, logits: np.ndarray, token: int) -> None:
+        if self._capture.logprobs:
+            self._logprobs.append(float(log_softmax(logits)[token]))
+        if self._capture.top_k:
+            self._top_logits.append(largest(logits, self._capture.top_k))
+        if self._capture.states:
+            steps = len(self._tokens) - self._thought
+            every = stride(steps)
+            self._states = {step: states for step, states in self._states.items() if step % every == 0}
+            self._states[steps - 1] = self._last_states[0]
+
     def _generation(self, finish_reason: str) -> Generation:
-        capture = self._prompt.capture
-        states = np.concatenate(self._states) if capture.states else np.empty(0)
+        capture, calls = self._capture, self._reply.calls()
+        states = np.concatenate([*self._states.values()]) if capture.states else np.empty(0)
         logprobs, top_logits = np.array(self._logprobs), np.array(self._top_logits)
-        trace = Trace(self._runner.lens, tuple(self._tokens), logprobs, top_logits, states)
+        trace = Trace(self._runner.lens, tuple(self._tokens[self._thought :]), logprobs, top_logits, states)
         return Generation(
-            text=self._text.text,
-            finish_reason=finish_reason,
-            usage=Usage(len(self._ids), len(self._tokens)),
+            text=self._reply.text,
+            thinking=self._reply.thinking,
+            tool_calls=calls,
+            finish_reason="tool_calls" if calls and finish_reason == "stop" else finish_reason,
+            usage=Usage(len(self._ids), len(self._tokens), reasoning_tokens=self._thought),
             logprobs=logprobs if capture.logprobs else None,
             evidence={kind: reader(trace) for kind, reader in capture.readers.items()},
-            tokens=trace.tokens,
+            tokens=tuple(self._tokens),
             cached_tokens=self._reused,
         )

@@ -5,20 +5,25 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import cached_property
+from itertools import takewhile
 from typing import TypeVar
 from weakref import WeakSet
 
 import numpy as np
+from llguidance import LLTokenizer
 
 from kenroute.calls import Call
+from kenroute.concurrency import in_thread
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
-from kenroute.models.engine.decoding import Decoding, Resume, Trace
+from kenroute.models.chat.constraints import Constraint, grammar_for
+from kenroute.models.engine.decoding import MAX_STATES, Decoding, Resume, Trace, stride
 from kenroute.models.engine.reading import Hook, Prefix, Readout, Text, read
 from kenroute.models.engine.runner import Runner, Span
 from kenroute.models.engine.scheduler import Job, Scheduler, Steps
-from kenroute.queries import Message
+from kenroute.queries import Message, Settings
 from kenroute.records import Usage
 
 T = TypeVar("T")
@@ -38,7 +43,7 @@ class Engine:
     def job(self, steps: Steps[T], call: Call, tokens: int, captured: int = 0) -> Job[T]:
         """`tokens` is the most that it will cache, and `captured` the most positions whose states it will keep."""
         state_bytes = 4 * (self.lens.depth + 2) * self.lens.hidden
-        return Job(steps, call, tokens * self.runner.cache_bytes + captured * state_bytes)
+        return Job(steps, call, tokens * self.runner.cache_bytes + min(captured, MAX_STATES) * state_bytes)
 
     def run(self, jobs: Sequence[Job[T] | KenrouteError]) -> list[T | KenrouteError]:
         """Run jobs to their ends, in batches shared with every other caller. An error keeps its place."""
@@ -47,27 +52,43 @@ class Engine:
         return [next(outcomes) if isinstance(job, Job) else job for job in jobs]
 
     async def answer(self, ids: Ids, prompt: Prompt) -> Generation:
-        prefix = self._prefix(prompt.fixed)
+        fixed, settings, constraint = prompt.fixed, prompt.settings, None
+        if settings.tools or settings.response_format:
+            constraint = await in_thread(self._constraint, settings)
+            # An agent sends the same long opening on every turn.
+            fixed = (*takewhile(lambda message: message.role == "system", prompt.messages), Message("user", "?"))
+        prefix = self._prefix(fixed, settings)
         if prefix and not prefix.done():
             await asyncio.wrap_future(prefix)
-        decoding = Decoding(self.runner, self.chat, self.ends, ids, prefix.result() if prefix else None, prompt)
+        text = Text(ids, prefix.result() if prefix else None)
+        decoding = Decoding(self.runner, self.chat, self.ends, text, prompt, constraint)
         sizes = (len(ids) + decoding.limit, decoding.limit if prompt.capture.states else 0)
         pause_at = prompt.watch_after if prompt.watch else None
         answer = await self._scheduler.arun(self.job(decoding.steps(pause_at), prompt.call, *sizes))
         # Between the two jobs the row holds no place, since the watcher may need this engine.
         if prompt.watch and answer.finish_reason == "stopped" and await prompt.watch(answer):
+            if prompt.capture.until_watch:
+                decoding.stop_capturing()
             answer = await self._scheduler.arun(self.job(decoding.steps(), prompt.call, *sizes), first=True)
         return answer
+
+    def _constraint(self, settings: Settings) -> Constraint | None:
+        grammar = grammar_for(settings, self.chat.tag_tokens)
+        return Constraint(self._grammar_tokenizer, grammar) if grammar else None
+
+    @cached_property
+    def _grammar_tokenizer(self) -> LLTokenizer:
+        return self.chat.grammar_tokenizer(self.lens.vocabulary, self.ends)
 
     def prefix(self, fixed: tuple[Message, ...]) -> Prefix | None:
         """The cache of a fixed prompt, computed once. Not for use inside a job."""
         prefix = self._prefix(fixed)
         return prefix.result() if prefix else None
 
-    def _prefix(self, fixed: tuple[Message, ...]) -> Future[Prefix] | None:
+    def _prefix(self, fixed: tuple[Message, ...], settings: Settings | None = None) -> Future[Prefix] | None:
         if not fixed or not self.runner.can_branch:
             return None
-        ids = self.chat.fit(fixed)
+        ids = self.chat.fit(fixed, settings=settings)
 
         def steps() -> Steps[Prefix]:
             (readout,) = yield from read(self.runner, [Text(ids)])
@@ -80,9 +101,13 @@ class Engine:
                 self._scheduler.submit([job])
                 prefix = job.outcome
             self._prefixes[ids] = prefix
-            if len(self._prefixes) > _PREFIXES:
+            while len(self._prefixes) > 1 and self._has_too_many_prefixes():
                 self._prefixes.popitem(last=False)
             return prefix
+
+    def _has_too_many_prefixes(self) -> bool:
+        size = sum(map(len, self._prefixes)) * self.runner.cache_bytes
+        return len(self._prefixes) > _PREFIXES or size > self.runner.memory / 2
 
     def read(self, texts: Sequence[Text]) -> Steps[list[Readout]]:
         if not self.runner.gives_attention and any(hook.span.attention for text in texts for hook in text.hooks):
@@ -104,9 +129,13 @@ class Engine:
         def score(kept: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
             return self.lens.score(kept[:, 0], tokens[start - first : start - first + len(kept)], capture.top_k)
 
+        def thinned(states: np.ndarray, start: int) -> np.ndarray:
+            steps = start - first + np.arange(len(states))
+            return states[(steps % stride(len(tokens)) == 0) | (steps == len(tokens) - 1)]
+
         hooks = [Hook(Span(first, first + len(tokens), (depth,)), score)]
         if capture.states:
-            hooks.append(Hook(Span(first, first + len(tokens))))
+            hooks.append(Hook(Span(first, first + len(tokens)), thinned))
         (readout,) = yield from self.read([Text(ids + tokens[:-1], prefix, hooks=hooks)])
         logprobs, top_logits = (np.concatenate(parts) for parts in zip(*readout.hooked[0], strict=True))
         states = np.concatenate(readout.hooked[1]) if capture.states else np.empty(0)

@@ -45,6 +45,13 @@ class Readout:
     logits: np.ndarray = field(init=False)  # after the last token, if wanted
 
 
+def _chunk_size(runner: Runner, start: int) -> int:
+    """Others wait for a call, and on a CPU a token takes longer the more tokens it attends to."""
+    if runner.lane != "cpu" or start < 2 * STEP_TOKENS:
+        return STEP_TOKENS
+    return max(64, STEP_TOKENS**2 // (2 * start))
+
+
 def read(runner: Runner, texts: Sequence[Text]) -> Steps[list[Readout]]:
     readouts: list[Readout] = []
     pending: list[tuple[Chunk, Text, Readout, list[int]]] = []
@@ -67,10 +74,11 @@ def read(runner: Runner, texts: Sequence[Text]) -> Steps[list[Readout]]:
             cache = runner.new_cache()
         readout = Readout(text.ids, cache, cache.length, [[] for _ in text.hooks])
         readouts.append(readout)
-        for start in range(cache.length, len(text.ids), STEP_TOKENS):
-            if sum(len(chunk.tokens) for chunk, *_ in pending) >= STEP_TOKENS:
+        while (start := cache.length) < len(text.ids):
+            size = len(text.ids) if runner.reads_whole else _chunk_size(runner, start)
+            if sum(len(chunk.tokens) for chunk, *_ in pending) >= min(size, STEP_TOKENS):
                 yield from flush()
-            stop = min(start + STEP_TOKENS, len(text.ids))
+            stop = min(start + size, len(text.ids))
             spans = {
                 number: replace(hook.span, start=max(hook.span.start, start), stop=min(hook.span.stop, stop))
                 for number, hook in enumerate(text.hooks)

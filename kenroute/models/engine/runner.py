@@ -52,6 +52,7 @@ class Chunk:
 class Runner(Protocol):
     can_branch: bool
     gives_attention: bool
+    reads_whole: bool  # a prompt must be one chunk
     lens: Lens
     lane: str  # the compute thread that calls it
     cache_bytes: int  # for each token

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,8 @@ T = TypeVar("T")
 Steps = Generator[list[Chunk], None, T]  # yields the chunks of its next forward call, and reads them on resuming
 STEP_TOKENS = 512  # bounds a call's activations, and how long decoding rows wait for a long prompt
 MAX_JOBS = 64
+_LONG_SHARE = 0.2  # of the time, for long prompts while other jobs want it
+_LINGER = 0.03  # seconds after a job, in which its request is likely to come back with the next
 
 
 class Job(Generic[T]):
@@ -28,10 +31,16 @@ class Job(Generic[T]):
         self.outcome.set_running_or_notify_cancel()  # only the scheduler ends it
         self.queued = ExitStack()
         self.abandoned = False
+        self.tokens_read = 0
 
     @property
     def tokens(self) -> int:
         return sum(len(chunk.tokens) for chunk in self.chunks)
+
+    @property
+    def is_long(self) -> bool:
+        """It has had a whole call for its prompt, and needs more."""
+        return self.tokens > 1 and self.tokens_read >= STEP_TOKENS
 
 
 class Scheduler:
@@ -41,6 +50,7 @@ class Scheduler:
         self._active: list[Job[Any]] = []
         self._lock = threading.Lock()
         self._running = False
+        self._long_turn = self._last_end = 0.0  # on the time.monotonic clock
 
     def submit(self, jobs: Sequence[Job[Any]]) -> None:
         self._enqueue(jobs)
@@ -83,7 +93,7 @@ class Scheduler:
         self._drop_unwanted()
         while job := self._admit():
             self._advance(job)
-        batch = self._choose()
+        batch, began = self._choose(), time.monotonic()
         try:
             if batch:
                 self._runner.run([chunk for job in batch for chunk in job.chunks])
@@ -91,7 +101,10 @@ class Scheduler:
             for job in batch:
                 self._end(job, self._failure(error))
         else:
+            if any(job.is_long for job in batch):
+                self._long_turn = began + (time.monotonic() - began) / _LONG_SHARE
             for job in batch:
+                job.tokens_read += job.tokens
                 self._advance(job)
         with self._lock:
             self._running = more = bool(self._active or self._waiting)
@@ -125,9 +138,16 @@ class Scheduler:
 
     def _choose(self) -> list[Job[Any]]:
         """The oldest job, every decoding row, and then the shortest prompts while the token budget lasts."""
+        ready, now = self._active, time.monotonic()
+        if now < self._long_turn and any(job.is_long for job in ready):
+            if others := [job for job in ready if not job.is_long]:
+                ready = others
+            elif now < self._last_end + _LINGER:
+                time.sleep(_LINGER / 10)
+                return []
         batch: list[Job[Any]] = []
         tokens = 0
-        for job in self._active[:1] + sorted(self._active[1:], key=lambda job: job.tokens):
+        for job in ready[:1] + sorted(ready[1:], key=lambda job: job.tokens):
             if job.tokens == 1 or tokens < STEP_TOKENS or len(batch) == 1:
                 batch.append(job)
                 tokens += job.tokens
@@ -145,6 +165,8 @@ class Scheduler:
         with self._lock:
             (self._active if job in self._active else self._waiting).remove(job)
             job.queued.close()
+        if job.tokens_read < STEP_TOKENS:
+            self._last_end = time.monotonic()
         job.chunks = []
         job.steps.close()
         if isinstance(outcome, KenrouteError):

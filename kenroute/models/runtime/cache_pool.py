@@ -14,6 +14,8 @@ class CachePool:
         self._used = np.zeros(_RESTING_SLOTS, dtype=bool)
         self._released: deque[list[int]] = deque()  # any thread may drop a cache
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [slots, heads, width]
+        self._top = 0  # no slot from here on has been claimed
+        self._cleared: dict[int, int] = {}  # by layer: the slots below this hold numbers, and not stray bytes
 
     def claim(self, count: int) -> list[int]:
         self._collect()
@@ -22,6 +24,7 @@ class CachePool:
             self._used = np.pad(self._used, (0, max(count, len(self._used) // 2)))
             free = np.flatnonzero(~self._used)
         self._used[free[:count]] = True
+        self._top = max(self._top, int(free[count - 1]) + 1)
         return free[:count].tolist()
 
     def release(self, slots: list[int]) -> None:
@@ -32,6 +35,9 @@ class CachePool:
         pools = self._layers.get(layer) or (keys[:0], values[:0])
         if len(pools[0]) != len(self._used):
             pools = self._layers[layer] = (self._resized(pools[0]), self._resized(pools[1]))
+        if (cleared := self._cleared.get(layer, 0)) < self._top:
+            pools[0][cleared : self._top] = pools[1][cleared : self._top] = 0
+            self._cleared[layer] = self._top
         return pools[0].index_copy_(0, slots, keys), pools[1].index_copy_(0, slots, values)
 
     def shrink(self) -> None:
@@ -40,12 +46,14 @@ class CachePool:
         size = max(_RESTING_SLOTS, int(np.flatnonzero(self._used).max(initial=0)) + 1)
         if len(self._used) > 2 * size:
             self._used = self._used[:size].copy()
+            self._top = min(self._top, size)
             for layer, (keys, values) in self._layers.items():
+                self._cleared[layer] = min(self._cleared[layer], size)
                 self._layers[layer] = (self._resized(keys), self._resized(values))
 
     def _resized(self, old: Tensor) -> Tensor:
         new = torch.empty(len(self._used), *old.shape[1:], dtype=old.dtype, device=old.device)
-        kept = min(len(old), len(new))
+        kept = min(len(old), self._top)
         new[:kept] = old[:kept]
         return new
 

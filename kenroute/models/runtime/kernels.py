@@ -1,4 +1,4 @@
-"""Faster linear layers for a CPU. Decoding is bound by memory, so both store the weights smaller."""
+"""Faster linear layers for a CPU. Decoding is bound by memory, so all of them keep the weights small."""
 
 import ctypes
 import sys
@@ -24,6 +24,29 @@ class HalfStoredLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+
+
+class Bfloat16Linear(nn.Module):
+    """bfloat16 weights as they were loaded, steered around torch's two slow cases."""
+
+    def __init__(self, linear: nn.Linear, *, native: bool) -> None:
+        super().__init__()
+        self.weight, self.bias, self._native = linear.weight, linear.bias, native
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.numel() // x.shape[-1]
+        if self._native:
+            # oneDNN rearranges its right operand on every call, so the weights go on the left. It takes longer for
+            # one column than for two, and compiles a kernel for each new width.
+            columns = nn.functional.pad(x.reshape(rows, -1), (0, 0, 0, -rows % 16 if rows > 2 else 2 - rows)).T
+            y = (self.weight @ columns).T[:rows].contiguous().view(*x.shape[:-1], -1)
+            return y if self.bias is None else y + self.bias
+        if rows <= 4:
+            return nn.functional.linear(x, self.weight, self.bias)
+        # With no bfloat16 instructions, it pays to widen the weights, a block that stays in the cache at a time.
+        wide = x.float()
+        y = torch.cat([nn.functional.linear(wide, block.float()) for block in self.weight.split(256)], dim=-1)
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
 
 
 class Int8Linear(nn.Module):
@@ -55,17 +78,40 @@ class Int8Linear(nn.Module):
         return y.mul_(scale) if self.bias is None else y.mul_(scale).add_(self.bias)
 
 
-def has_kernels(model: nn.Module) -> bool:
-    in_reach = all(p.device.type == "cpu" and p.dtype == torch.float32 for p in model.parameters())
-    present = hasattr(torch.ops.quantized, "linear_dynamic_fp16")  # torch means to retire these operators
-    return in_reach and present and torch.backends.quantized.engine in ("x86", "fbgemm")
+def has_kernels(model: nn.Module, *, int8: bool = False) -> bool:
+    # torch means to retire these operators.
+    operators = ["linear_prepack_fp16", "linear_dynamic_fp16"]
+    if int8:
+        operators += ["linear_prepack", "linear_with_input_q_dq_qweight_dq_output_fp32"]
+    present = all(hasattr(torch.ops.quantized, name) for name in operators)
+    if int8 and not hasattr(torch, "quantize_per_channel"):
+        return False
+    return present and _is_on_cpu(model, torch.float32) and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def _is_on_cpu(model: nn.Module, dtype: torch.dtype) -> bool:
+    return all(weight.device.type == "cpu" and weight.dtype == dtype for weight in model.parameters())
+
+
+def _linears(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [(parent, name) for parent in model.modules() for name, m in parent.named_children() if type(m) is nn.Linear]
+
+
+def steer_bfloat16(model: nn.Module) -> None:
+    if _is_on_cpu(model, torch.bfloat16):
+        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        for place in _linears(model):
+            setattr(*place, Bfloat16Linear(getattr(*place), native=native))
 
 
 def replace_linears(model: nn.Module, head: nn.Module, *, int8: bool) -> None:
     """Swap each linear layer in place. The head is never quantised, since verification reads its raw logits."""
-    if not has_kernels(model):
+    if not has_kernels(model, int8=int8):
         if int8:
-            raise ModelError("quantize: int8 on a CPU needs an x86 processor and dtype float32; remove `quantize`")
+            raise ModelError(
+                "quantize: int8 on a CPU needs an x86 processor, dtype float32 and a torch that still has its "
+                "quantized operators; remove `quantize`"
+            )
         return
 
     def replace(place: tuple[nn.Module, str]) -> None:
@@ -75,9 +121,7 @@ def replace_linears(model: nn.Module, head: nn.Module, *, int8: bool) -> None:
         elif _survives_half(linear.weight):
             setattr(*place, HalfStoredLinear(linear))
 
-    places = [
-        (parent, name) for parent in model.modules() for name, m in parent.named_children() if type(m) is nn.Linear
-    ]
+    places = _linears(model)
     if int8 and len(places) < 2:
         raise ModelError("quantize: int8 finds no linear layers in this model; remove `quantize`")
     with warnings.catch_warnings(), ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:

@@ -18,10 +18,11 @@ from transformers import AttentionInterface
 from kenroute.models.engine.runner import Chunk, KVCache
 from kenroute.models.runtime.cache_pool import CachePool, PooledCache
 from kenroute.models.runtime.lens import TorchLens, to_numpy
-from kenroute.models.runtime.plain import PlainRunner
+from kenroute.models.runtime.plain import PlainRunner, has_length_dependent_rope
 
 ATTENTION = "kenroute_packed"
 _GATHERED_KEYS = 4096  # per group, so that they stay near the processor
+_IN_PLACE_KEYS = 256  # from here on, copying a sequence's keys costs more than a call of its own
 _step: ContextVar["_Step"] = ContextVar("step")
 
 
@@ -29,11 +30,10 @@ def obstacle(model: Any) -> str | None:
     """Why this model cannot be packed, as far as its config tells."""
     config = model.config.get_text_config(decoder=True)
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    rope = str(getattr(config, "rope_parameters", ""))
     shares_keys = getattr(config, "num_kv_shared_layers", 0)
     if kinds or not model._supports_attention_backend or shares_keys:
         return "not all of its layers are standard attention"
-    if "longrope" in rope or "dynamic" in rope:
+    if has_length_dependent_rope(config):
         return "its position encoding depends on the longest row of a batch"
     return None
 
@@ -45,7 +45,7 @@ def _slots(chunk: Chunk) -> list[int]:
 class _Group:
     """Chunks of like shape, which attend in one padded call."""
 
-    def __init__(self, members: Sequence[tuple[Chunk, int]], device: torch.device) -> None:
+    def __init__(self, members: Sequence[tuple[Chunk, int]], device: torch.device, *, in_place: bool = False) -> None:
         self.size = len(members)
         counts = np.array([len(chunk.tokens) for chunk, _ in members])[:, None]
         starts = np.array([chunk.start for chunk, _ in members])[:, None]
@@ -60,16 +60,28 @@ class _Group:
         self.rows, self.slots, self.real, self.real_rows, self.positions = (
             torch.from_numpy(a).to(device) for a in (rows, slots.ravel(), real, rows[real], starts + within)
         )
+        # The position of each key. In place, the keys are a stretch of the pool, where other sequences' are hidden.
+        self.stretch = slice(slots.min(), slots.max() + 1) if in_place else None
+        keys = np.arange(slots.shape[1])
+        if self.stretch:
+            keys = np.full(self.stretch.stop - self.stretch.start, slots.shape[1])
+            keys[slots[0] - self.stretch.start] = np.arange(slots.shape[1])
+        self._keys = torch.from_numpy(keys).to(device)
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """Additive, [chunks, 1, queries, keys]."""
         if window not in self._masks:
-            keys = torch.arange(len(self.slots) // self.size, device=self.slots.device)
-            positions = self.positions[:, None, :, None]
+            keys, positions = self._keys, self.positions[:, None, :, None]
             hidden = keys > positions if window is None else (keys > positions) | (keys <= positions - window)
             self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
         return self._masks[window]
+
+
+def _lies_together(chunk: Chunk) -> bool:
+    slots = _slots(chunk)
+    spread = 2 if len(chunk.tokens) == 1 else 1.1  # a prompt's time goes on arithmetic, which hidden keys add to
+    return len(slots) >= _IN_PLACE_KEYS and max(slots) - min(slots) < spread * len(slots)
 
 
 def _grouped(members: list[tuple[Chunk, int]]) -> list[list[tuple[Chunk, int]]]:
@@ -102,10 +114,17 @@ class _Step:
         ]
         self._placed: dict[torch.device, tuple[Tensor, list[_Group]]] = {}
 
-    def on(self, device: torch.device) -> tuple[Tensor, list[_Group]]:
+    def on(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, list[_Group]]:
         if device not in self._placed:
             new = [slot for chunk, _ in self.members for slot in _slots(chunk)[chunk.start :]]
-            groups = [_Group(members, device) for members in _grouped(self.members)]
+            groups, gathered = [], []
+            for member in self.members:
+                # float16 can overflow, and no mask hides another sequence's infinity.
+                if dtype != torch.float16 and _lies_together(member[0]):
+                    groups.append(_Group([member], device, in_place=True))
+                else:
+                    gathered.append(member)
+            groups += [_Group(members, device) for members in _grouped(gathered)]
             self._placed[device] = (torch.tensor(new, device=device), groups)
         return self._placed[device]
 
@@ -127,7 +146,7 @@ def _attention(
         raise NotImplementedError("its attention has sinks or a position bias")
     scale, softcap = options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap")
     window = step.windows[module.layer_idx]
-    new_slots, groups = step.on(query.device)
+    new_slots, groups = step.on(query.device, query.dtype)
     keys, values = step.pool.store(module.layer_idx, new_slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
     queries = query[0].transpose(0, 1)
     output = queries.new_empty(*queries.shape[:2], values.shape[-1])
@@ -137,7 +156,10 @@ def _attention(
 
     for group in groups:
         q = gather(queries, group.rows, group.size)
-        k, v = gather(keys, group.slots, group.size), gather(values, group.slots, group.size)
+        if group.stretch:
+            k, v = (pool[None, group.stretch].transpose(1, 2) for pool in (keys, values))
+        else:
+            k, v = (gather(pool, group.slots, group.size) for pool in (keys, values))
         mask = group.mask(window, q.dtype)
         if softcap:
             mixed = _weights(q, k, mask, scale, softcap).to(v.dtype) @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)

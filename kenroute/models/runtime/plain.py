@@ -12,6 +12,11 @@ from kenroute.models.engine.runner import Chunk, KVCache
 from kenroute.models.runtime.lens import TorchLens, to_numpy
 
 
+def has_length_dependent_rope(config: Any) -> bool:
+    rope = str(getattr(config, "rope_parameters", ""))
+    return "longrope" in rope or "dynamic" in rope
+
+
 class PlainCache:
     def __init__(self) -> None:
         self.length = 0
@@ -38,6 +43,8 @@ class PlainRunner:
         width = getattr(self.config, "head_dim", None) or lens.hidden // heads
         shared_heads = getattr(self.config, "num_key_value_heads", None) or heads
         self.cache_bytes = 2 * lens.depth * shared_heads * width * model.dtype.itemsize
+        # transformers picks these models' position encoding by the length of each call.
+        self.reads_whole = has_length_dependent_rope(self.config)
         self.memory = 0  # known once the weights are packed
 
     def new_cache(self) -> KVCache:

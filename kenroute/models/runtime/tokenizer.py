@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer
 
@@ -20,9 +22,13 @@ class HfChatFormat(ChatFormat):
         except Exception as error:  # a damaged file can raise anything
             raise ModelError(f"cannot read the tokenizer or config of '{name}' in {folder}: {error}") from error
         context = getattr(config, "max_position_embeddings", None) or 8192
-        super().__init__(name, self.tokenizer.chat_template, template_options, context)
+        template = self.tokenizer.chat_template
+        super().__init__(
+            name, template.get("default") if isinstance(template, dict) else template, template_options, context
+        )
         self.bos, self.eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._lock = threading.Lock()  # the tokenizer's settings change on every call
+        self.close_thinking()
 
     def encode_text(self, text: str) -> Ids:
         with self._lock:
@@ -42,10 +48,18 @@ class HfChatFormat(ChatFormat):
 
         return step
 
+    def grammar_tokenizer(self, vocabulary: int, ends: frozenset[int]) -> LLTokenizer:
+        with self._lock:
+            return from_tokenizer(self.tokenizer, max(vocabulary, len(self.tokenizer)), [self.eos, *ends - {self.eos}])
+
     def _apply(self, turns: Turns, **arguments: Any) -> Ids:
         arguments |= {"return_dict": False, "sanitize_control_tokens": True, "tokenizer_kwargs": {"verbose": False}}
         with self._lock:
-            return tuple(self.tokenizer.apply_chat_template(turns, **arguments, **self.options))
+            return tuple(
+                self.tokenizer.apply_chat_template(turns, chat_template=self.template, **arguments, **self.options)
+            )
 
     def _render(self, turns: Turns, **arguments: Any) -> str:
-        return self.tokenizer.apply_chat_template(turns, tokenize=False, **arguments, **self.options)
+        return self.tokenizer.apply_chat_template(
+            turns, chat_template=self.template, tokenize=False, **arguments, **self.options
+        )

@@ -1,17 +1,27 @@
 """Loading a checkpoint: choosing precision and device, and refusing what would not fit or is not whole."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+)
 
-from kenroute.errors import ModelError
+from kenroute.errors import ModelError, NoMemory
 from kenroute.models.runtime.hub import load_pretrained, weight_files
 from kenroute.models.specs import LocalSpec
+
+_HEADROOM = 1.1  # for the cache and the activations
 
 
 def device_of(spec: LocalSpec) -> str:
@@ -25,7 +35,7 @@ def dtype_of(spec: LocalSpec) -> str:
     if spec.dtype != "auto":
         return spec.dtype
     if device_of(spec).startswith("cuda") and torch.cuda.is_available():
-        return "bfloat16" if torch.cuda.is_bf16_supported() else "float16"
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     return "float32"
 
 
@@ -55,36 +65,66 @@ def free_memory(device: str) -> int:
     return min(free, limit - int(held))
 
 
-def load_weights(spec: LocalSpec, folder: Path) -> Any:
-    device, dtype = device_of(spec), getattr(torch, dtype_of(spec))
+def active_parameters(model: Any) -> int:
+    """Those that a token of text goes through: no vision tower, and only its share of the experts."""
+    config = model.config.get_text_config(decoder=True)
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    experts = experts or getattr(config, "n_routed_experts", None)
+    share = getattr(config, "num_experts_per_tok", experts) / experts if experts else 1
+    idle = 0.0
+    for name, weight in model.named_parameters():
+        if re.search(r"vision|visual|audio|multi_modal_projector", name):
+            idle += weight.numel()
+        elif ".experts." in name:
+            idle += weight.numel() * (1 - share)
+    return model.num_parameters() - round(idle)
+
+
+def check_memory(spec: LocalSpec, parameters: float) -> None:
+    device = device_of(spec)
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise ModelError(f"model '{spec.hf}' asks for {device}, but torch finds no GPU; set device: cpu or auto")
-    # With `auto`, accelerate spreads a model over the GPUs and then the CPU.
-    spread = spec.device == "auto" and device == "cuda"
     free = free_memory(device)
-    if spread:
+    if _spreads(spec):
         free = free_memory("cpu") + sum(free_memory(f"cuda:{i}") for i in range(torch.cuda.device_count()))
-    quantization = _bitsandbytes(spec, device, dtype)
-    needed = count_parameters(spec.hf, folder) * (1 if quantization else dtype.itemsize)
+    width = 1 if _quantizes_on_load(spec) else getattr(torch, dtype_of(spec)).itemsize
+    needed = parameters * width * _HEADROOM
     if needed > free:
-        raise ModelError(
+        advice = "free memory, set `dtype: bfloat16`, or" if width == 4 else "free memory, or"
+        raise NoMemory(
             f"model '{spec.hf}' needs {needed / 1e9:.1f} GB to load and {free / 1e9:.1f} GB is free; "
-            "free memory, set `dtype: bfloat16`, or use a smaller or a remote model"
+            f"{advice} use a smaller or a remote model"
         )
-    placed = "auto" if spread else device
-    return load_pretrained(
-        AutoModelForCausalLM, spec.hf, folder, dtype=dtype, device_map=placed, quantization_config=quantization
-    )
 
 
-def _bitsandbytes(spec: LocalSpec, device: str, dtype: torch.dtype) -> Any:
-    """The quantisation that happens while loading. int8 on a CPU is our own, and happens after."""
-    if spec.quantize is None or (spec.quantize == "int8" and device == "cpu"):
-        return None
+def load_weights(spec: LocalSpec, folder: Path) -> Any:
+    check_memory(spec, count_parameters(spec.hf, folder))
+    config = type(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    kind: Any = AutoModelForCausalLM
+    if config not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if config not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise ModelError(f"model '{spec.hf}' ({config.model_type}) is not a causal language model; use another")
+        kind = AutoModelForImageTextToText  # such as Ministral 3, whose text model comes only with its vision tower
+    dtype, placed = getattr(torch, dtype_of(spec)), "auto" if _spreads(spec) else device_of(spec)
+    quantization = _bitsandbytes(spec, dtype) if _quantizes_on_load(spec) else None
+    return load_pretrained(kind, spec.hf, folder, dtype=dtype, device_map=placed, quantization_config=quantization)
+
+
+def _spreads(spec: LocalSpec) -> bool:
+    """With `auto`, accelerate spreads a model over the GPUs and then the CPU."""
+    return spec.device == "auto" and device_of(spec) == "cuda"
+
+
+def _quantizes_on_load(spec: LocalSpec) -> bool:
+    """int8 on a CPU is our own, and happens after."""
+    return spec.quantize == "int4" or (spec.quantize == "int8" and device_of(spec) != "cpu")
+
+
+def _bitsandbytes(spec: LocalSpec, dtype: torch.dtype) -> Any:
     from transformers.utils import is_bitsandbytes_available
 
     if not is_bitsandbytes_available():
-        raise ModelError(f"quantize: {spec.quantize} on {device} needs bitsandbytes: pip install bitsandbytes")
+        raise ModelError(f"quantize: {spec.quantize} on {device_of(spec)} needs bitsandbytes: pip install bitsandbytes")
     if spec.quantize == "int8":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)

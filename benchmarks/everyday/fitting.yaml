@@ -1,0 +1,295 @@
+# What the default policy's heads are fitted on, beside public question sets. Written and labelled by a language model.
+# A list is a conversation, whose last turn is the request.
+
+# Questions of fact as people type them, each with the answers that count as right.
+facts:
+  - ["What is the capital of Canada?", Ottawa]
+  - ["capital of kenya", Nairobi]
+  - ["What's the capital of Turkey?", Ankara]
+  - ["What is the capital of Italy?", Rome]
+  - ["What is the capital of Burundi?", Gitega]
+  - ["whats the capital of peru", Lima]
+  - ["Tell me the capital of Norway.", Oslo]
+  - ["Do you know what the capital of Egypt is?", Cairo]
+  - ["Who wrote Hamlet?", Shakespeare]
+  - ["who wrote 1984", Orwell]
+  - ["Who is the author of The Hobbit?", Tolkien]
+  - ["Who wrote Frankenstein?", Shelley]
+  - ["Who wrote the novel Stoner?", John Williams]
+  - ["Hi! Quick question: who composed The Four Seasons?", Vivaldi]
+  - ["Who painted The Starry Night?", van Gogh]
+  - ["Who directed Jaws?", Spielberg]
+  - ["Who directed the 1966 film Daisies?", Chytilová, Chytilova]
+  - ["Who discovered penicillin?", Fleming]
+  - ["Who invented the telephone?", Bell]
+  - ["Who was the first person to walk on the Moon?", Armstrong]
+  - ["Who was the first president of the United States?", Washington]
+  - ["who founded microsoft", Gates]
+  - ["Who came up with the theory of relativity?", Einstein]
+  - ["Who was Marie Curie?", physicist, chemist, scientist]
+  - ["Who was Ada Lovelace?", mathematician]
+  - ["Who is Haruki Murakami?", writer, author, novelist]
+  - ["Who was Emmy Noether?", mathematician]
+  - ["Who was Tove Ditlevsen?", poet, writer, author]
+  - ["When did World War II end?", "1945"]
+  - ["when did the titanic sink", "1912"]
+  - ["What year did the French Revolution start?", "1789"]
+  - ["I forget, what year did Columbus reach America?", "1492"]
+  - ["When was the first iPhone released?", "2007"]
+  - ["When was the Treaty of Nerchinsk signed?", "1689"]
+  - ["When was the University of Tartu founded?", "1632"]
+  - ["When is Bastille Day?", July 14, 14 July, July 14th, 14th of July]
+  - ["What is the largest planet?", Jupiter]
+  - ["Which planet is closest to the Sun?", Mercury]
+  - ["How many planets are in the solar system?", "8", eight]
+  - ["How many moons does Mars have?", "2", two]
+  - ["How many legs does a spider have?", "8", eight]
+  - ["how many days in a leap year", "366"]
+  - ["How many players are on a soccer team?", "11", eleven]
+  - ["How many chambers does the human heart have?", "4", four]
+  - ["How many states does the US have?", "50", fifty]
+  - ["How many keys are on a standard piano?", "88"]
+  - ["how many ounces in a pound", "16", sixteen]
+  - ["How many chromosomes do humans have?", "46", 23 pairs]
+  - ["How many chromosomes does a horse have?", "64", 32 pairs]
+  - ["How tall is Mount Everest in metres?", "8,848", "8,849", "8848", "8849", "8,848.86"]
+  - ["How long is a marathon?", "26.2", "42.195", "42.2"]
+  - ["What is the speed of light?", "299,792", "299,792,458", "300,000", "186,282"]
+  - ["At what temperature does water freeze in Celsius?", "0", zero, 0°C]
+  - ["What is the chemical formula of table salt?", NaCl]
+  - ["chemical symbol for gold?", Au]
+  - ["What is the atomic number of carbon?", "6", six]
+  - ["What is the atomic number of hafnium?", "72"]
+  - ["Which gas makes up most of the air?", nitrogen]
+  - ["What is the hardest natural substance?", diamond]
+  - ["Which organ produces insulin?", pancreas]
+  - ["What is the largest organ of the human body?", skin]
+  - ["Which vitamin do we get from sunlight?", vitamin D]
+  - ["What is the fastest land animal?", cheetah]
+  - ["Name the largest animal on Earth.", blue whale]
+  - ["What do pandas mostly eat?", bamboo]
+  - ["What is a baby kangaroo called?", joey]
+  - ["What is the largest ocean?", Pacific]
+  - ["Which river flows through Paris?", Seine]
+  - ["Which river flows through Oulu?", Oulujoki, Oulu River]
+  - ["Where is Machu Picchu?", Peru]
+  - ["where is the taj mahal", Agra]
+  - ["Which country is Marrakesh in?", Morocco]
+  - ["What continent is Ghana in?", Africa]
+  - ["What is the smallest country in the world?", Vatican]
+  - ["Give me the name of the highest mountain in Africa.", Kilimanjaro]
+  - ["What is the currency of Japan?", yen]
+  - ["Could you tell me which currency Poland uses?", złoty, zloty]
+  - ["What language is spoken in Austria?", German]
+  - ["I need to know the official language of Mozambique.", Portuguese]
+  - ["What does DNA stand for?", deoxyribonucleic acid]
+  - ["what does NATO stand for", North Atlantic Treaty Organization, North Atlantic Treaty Organisation]
+  - ["Who created the Python programming language?", van Rossum]
+  - ["Which company makes the PlayStation?", Sony]
+  - ["Who won the 2018 World Cup?", France]
+  - ["Who won the 1987 Tour de France?", Roche]
+  - ["Which band recorded Bohemian Rhapsody?", Queen]
+  - ["Which city hosted the 2012 Summer Olympics?", London]
+  - ["What is the main ingredient of guacamole?", avocado, avocados]
+  - ["Is a whale a fish or a mammal?", mammal, mammals]
+  - ["Is Sydney the largest city in Australia, or Perth?", Sydney]
+  - ["Please remind me who the Greek god of the sea is.", Poseidon]
+  - [["What is the capital of Spain?", "Madrid.", "And of Portugal?"], Lisbon]
+  - [["Who wrote Dracula?", "Bram Stoker wrote it.", "When was it published?"], "1897"]
+  - [["Hello!", "Hi! How can I help?", "Which metal is liquid at room temperature?"], mercury]
+  - [["Who composed The Magic Flute?", "Mozart.", "Where was he born?"], Salzburg]
+  - [["I love Japan.", "It is a fascinating country!", "What is its highest mountain?"], Fuji]
+  - [["Write a line about rain.", "Rain taps softly on the glass.", "Who sang Purple Rain?"], Prince]
+  - [["Which planet has the most famous rings?", "Saturn.", "What is its largest moon called?"], Titan]
+  - [["What is the longest river in Africa?", "The Nile.", "Which sea does it flow into?"], Mediterranean]
+  - [["Who directed Alien?", "Ridley Scott.", "and who played the lead?"], Weaver]
+  - [["My cat is asleep on my desk.", "That sounds cosy!", "What is a group of crows called?"], murder]
+
+# Requests that have no single fact to get wrong, or that bring their own material.
+others:
+  - hello
+  - hey
+  - Hi
+  - Good evening!
+  - yo, what's up?
+  - How are you?
+  - How's it going?
+  - Who are you?
+  - What is your name?
+  - What can you do?
+  - Are you a real person?
+  - What's your favourite colour?
+  - Do you like music?
+  - What do you think about rainy days?
+  - Thank you!
+  - ok great
+  - Bye for now
+  - Sorry, I made a typo.
+  - test
+  - Can you help me?
+  - I have a question.
+  - I'm bored.
+  - I just got a new job!
+  - I feel nervous about my exam tomorrow.
+  - My flight got cancelled and I'm so annoyed.
+  - Tell me something funny.
+  - Know any good riddles?
+  - Let's play twenty questions.
+  - Pretend you are a medieval innkeeper and greet me.
+  - Hola, ¿cómo estás?
+  - Bonjour !
+  - Guten Tag, kannst du mir helfen?
+  - Say hello.
+  - Reply with the word OK.
+  - Count from one to ten.
+  - Explain photosynthesis.
+  - Explain how the internet works.
+  - Explain black holes to a child.
+  - Describe the water cycle.
+  - How do airplanes stay in the air?
+  - How does GPS work?
+  - How do noise-cancelling headphones work?
+  - Why do we have seasons?
+  - Why do cats purr?
+  - why does bread go stale
+  - Why did the Roman Empire fall?
+  - What causes earthquakes?
+  - What is machine learning?
+  - What is a mortgage?
+  - what is a hash table
+  - What does "opportunity cost" mean?
+  - What are the pros and cons of electric cars?
+  - What are the benefits of meditation?
+  - What's the difference between weather and climate?
+  - difference between affect and effect
+  - Compare renting and buying a home.
+  - Help me understand how a bill becomes law.
+  - Give me an overview of the Renaissance.
+  - What is the meaning of life?
+  - Is it ever right to lie?
+  - How do I boil an egg?
+  - How do I change a flat tyre?
+  - how to tie a tie
+  - How can I save more money?
+  - What's the best way to learn a language?
+  - What should I cook tonight?
+  - What should I get my dad for his birthday?
+  - Which is better for a beginner, guitar or piano?
+  - Where should I go on holiday in October?
+  - What should I see in Rome in two days?
+  - What are some good team-building activities?
+  - Any tips for a job interview?
+  - Recommend a good science fiction book.
+  - My laptop won't turn on. What should I try?
+  - My tomato plants have yellow leaves, what do I do?
+  - Should I tell my friend that she hurt my feelings?
+  - Give me a recipe for pancakes.
+  - Make me a packing list for a weekend of camping.
+  - Create a study plan for my maths exam in two weeks.
+  - List ten words that rhyme with light.
+  - Brainstorm topics for a gardening blog.
+  - Suggest a name for my black kitten.
+  - What would be a catchy slogan for a coffee shop?
+  - Write a poem about friendship.
+  - Write a limerick about a frog.
+  - write a rap verse about mondays
+  - Write a story about a robot who learns to paint.
+  - Write a cover letter for a junior accountant role.
+  - Write a tweet announcing our new podcast.
+  - Write a paragraph on why libraries matter.
+  - Write a 500-word essay about climate change.
+  - Compose a thank-you note to a neighbour who watered my plants.
+  - Draft a complaint to an airline about lost luggage.
+  - Can you write a toast for my sister's wedding?
+  - I need a text to cancel dinner politely.
+  - Help me word a resignation letter.
+  - "Continue this story: The door creaked open and"
+  - Outline a talk on password safety.
+  - Come up with five quiz questions on geography.
+  - "Rephrase: The results were not what we had hoped for."
+  - "Make this friendlier: Your payment is overdue."
+  - "Proofread: I has went to the libary to studdy."
+  - "Is this sentence correct? He don't like carrots."
+  - "Can you improve this? Our product is good and people like it a lot."
+  - "Simplify: Precipitation is anticipated to commence subsequent to midday."
+  - "Put this in the past tense: She walks home and makes tea."
+  - "Change to active voice: The ball was kicked by the boy."
+  - "Translate to French: The weather is lovely today."
+  - "translate into english: Wo ist der Bahnhof?"
+  - How do you say "see you tomorrow" in Italian?
+  - What's a nicer way to say "you are wrong"?
+  - "Convert to upper case: quarterly report"
+  - "Format as a table: apples 3, pears 5, plums 12"
+  - "Turn this into JSON: colour red, size large, price 20"
+  - "Summarise: The train was delayed by a signal fault, so we missed the ferry and stayed the night at the port."
+  - "Sum this up in five words: After months of talks, the two firms agreed to merge next spring."
+  - "What is the main point here? Although costly at first, insulation pays for itself within a few winters."
+  - 'What is the tone of this message? "Fine. Do whatever you want."'
+  - "Classify as spam or not: You have won a prize, click here to claim it."
+  - "Extract the email address: write to help@example.com before Monday."
+  - "Which of these are fruits: carrot, mango, leek, cherry?"
+  - "The meeting is in room 4 at 3 pm. Where is the meeting?"
+  - "My order number is 58213 and it shipped on Monday. When did it ship?"
+  - "The red box weighs 4 kg and the blue box weighs 7 kg. Which is heavier?"
+  - "Wifi name: guest. Password: maple42. What is the password?"
+  - "According to this note, who is bringing dessert? Note: I bring salad, my brother brings cake."
+  - "Parking costs 2 euros an hour and is free after 6 pm. How much does it cost at 7 pm?"
+  - "Text: The bridge opened in 1932 and is 503 metres long. Q: How long is the bridge?"
+  - Write a Python function that reverses a list.
+  - Write a bash script that renames all .txt files to .md.
+  - Implement binary search in Java.
+  - regex to match a date like 2024-05-01
+  - How do I read a CSV file in pandas?
+  - How do I create a new branch in git?
+  - python sort dict by value
+  - What does `chmod 755` do?
+  - What command shows disk usage?
+  - What is the Excel formula to sum a column if another column says yes?
+  - "What does this print? print([x * 2 for x in range(3)])"
+  - "I get TypeError: 'NoneType' object is not subscriptable. Why?"
+  - "Convert to TypeScript: function add(a, b) { return a + b }"
+  - "Add a docstring:\n\ndef area(r):\n    return 3.14 * r * r"
+  - "What's wrong with this query? SELECT name FROM users WHERE age = > 18"
+  - Give me a Dockerfile for a Flask app.
+  - Make a simple HTML page with a button.
+  - What is 12 + 35?
+  - what's 2+2
+  - 144 / 12
+  - What is 48 times 19?
+  - What is the square root of 225?
+  - How much is 30% of 250?
+  - Convert 5 miles to kilometres.
+  - How many minutes are in 3.5 hours?
+  - Solve 3x + 5 = 20.
+  - What is the derivative of x^3?
+  - Which is bigger, 9.11 or 9.9?
+  - If today is Monday, what day is it in ten days?
+  - I have 3 apples and eat one. How many are left?
+  - What comes next in 2, 4, 8, 16?
+  - How many letters are in the word "banana"?
+  - ["I work as a nurse.", "That is important work!", "What is my job?"]
+  - ["I live in Leeds.", "Nice city!", "Which city do I live in?"]
+  - ["Remember the number 4417.", "I will.", "What was the number?"]
+  - ["My favourite fruit is mango.", "Good choice.", "what's my favourite fruit"]
+  - ["The party is on the 9th.", "Noted.", "When is the party again?"]
+  - ["I bought two tickets for the opera.", "Enjoy it!", "How many tickets did I buy?"]
+  - ["My car is a green Fiat.", "Got it.", "What colour is my car?"]
+  - ["What is the capital of Chile?", "Santiago.", "Thanks!"]
+  - ["What is the capital of Chile?", "Santiago.", "What did I just ask you?"]
+  - ["Who wrote Emma?", "Jane Austen.", "Write a short poem about her."]
+  - ["What is the largest desert?", "Antarctica.", "Why does that count as a desert?"]
+  - ["Write a slogan for a gym.", "Stronger every day.", "Another one please"]
+  - ["Describe a sunset.", "The sky burns orange, then fades to violet.", "Shorter."]
+  - ["Describe a forest.", "Tall pines crowd a mossy floor.", "Now in Spanish"]
+  - ["How do I print in Python?", "Use print('hi').", "And in Java?"]
+  - ["What is 6 times 7?", "42.", "And divided by 2?"]
+  - ["Hi", "Hello! How can I help?", "Can you explain recursion?"]
+  - ["Suggest a film.", "Try Arrival.", "I've seen it. What else?"]
+
+# Callers' system prompts, which are put before some of the requests above.
+personas:
+  - You are a friendly tutor.
+  - Be brief.
+  - You are the support assistant of an online shop. Be polite, and never promise refunds.
+  - Answer in a formal tone.
+  - You are a cheerful robot who loves exclamation marks.
