@@ -1,12 +1,13 @@
 """One background event loop runs every request, whichever thread or loop the caller is on."""
 
 import asyncio
+import atexit
 import contextvars
 import math
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -25,6 +26,15 @@ def shared_loop() -> asyncio.AbstractEventLoop:
             loop = _loops[os.getpid()] = asyncio.new_event_loop()
             threading.Thread(target=loop.run_forever, name="kenroute-loop", daemon=True).start()
         return _loops[os.getpid()]
+
+
+@atexit.register
+def _let_threads_rest() -> None:
+    """A result goes out before its tensors are freed. A thread that frees one while Python exits aborts the process."""
+    if os.getpid() in _loops:
+        wait([submit(asyncio.sleep(0.001))], timeout=1)
+    if working := next((thread for thread in threading.enumerate() if thread.name == "kenroute-work"), None):
+        working.join(timeout=1)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -1,5 +1,7 @@
 """The `kenroute` command. Bad input exits 2 and other failures 1, each with one message."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -38,6 +40,10 @@ def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    # Importing torch and transformers makes a million objects that live to the end. Left alone, the collector
+    # walks them again and again on the way in, and once more on the way out.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the terminal cannot show
     called = [name for name in COMMANDS if name in sys.argv[1:2]]  # importing only that one starts faster

@@ -51,7 +51,7 @@ def summary(outcome: Decision) -> str:
     if isinstance(outcome, Result) and outcome.route:
         parts[0] += ", verified" if outcome.verified else ", not verified"
     if step := _deciding_step(outcome):
-        parts.append(f"{step.route} {step.outcome}: {step.reason}")
+        parts.append(step.reason if step.route == outcome.route else f"{step.route} {step.outcome}: {step.reason}")
     cost = outcome.cost
     return "; ".join([*parts, f"{cost.total:.3g} {cost.unit}, {cost.seconds:.1f} s"])
 

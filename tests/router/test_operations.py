@@ -1,5 +1,6 @@
 """The decision log, shadow mode, audits and the drift warning."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -192,11 +193,12 @@ def test_an_audit_reports_disagreement_off_the_critical_path(policy, large, line
     assert lines()["wrong"]["outcomes"] == {"large": {"answer": "It was Bram Stoker.", "cost": 0.02}}
 
 
-def test_an_audit_takes_its_share(policy, large):
+def test_an_audit_takes_its_share(policy, large, monkeypatch):
+    draws = itertools.cycle(np.arange(20) / 20)
+    monkeypatch.setattr("random.Random.random", lambda _: next(draws))
     with Router(policy({"audit": {"share": 0.25}})) as router:
-        router._operator._auditor._dice.seed(0)
         router.ask_many(["easy"] * 120)
-    assert 15 <= large.count <= 45
+    assert large.count == 30
 
 
 @pytest.mark.parametrize("limits", [{"max_cost_per_request": 0.25}, {"max_cost_per_period": 0.25, "ledger": "s.json"}])

@@ -8,9 +8,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from langchain_core.language_models import FakeListChatModel
 
 from kenroute import InputError, KenrouteError, Router, register_signal
 from kenroute.errors import SignalError
+from kenroute.policies.loading import load_policy
 from kenroute.signals.registry import REGISTRY
 from tests.support.upstream import Say, Upstream
 
@@ -275,10 +277,12 @@ def test_a_remote_answer_is_read_through_the_gate_model(make):
             needy.ask(QUESTION)
 
 
-def test_a_larger_local_model_loads_on_first_use(tiny, write_policy):
+def test_a_larger_local_model_loads_on_first_use(tiny, write_policy, caplog):
+    caplog.set_level("INFO", "kenroute")
+    large = tiny("qwen", context=2047)  # no other test has loaded this one
     router = Router(
         write_policy(
-            models={"small": {"hf": tiny()}, "large": {"hf": tiny("qwen")}},
+            models={"small": {"hf": tiny()}, "large": {"hf": large}},
             generation={"max_tokens": 4},
             routes=[
                 {"name": "direct", "model": "small", "when": {"query_tokens": {"below": 5}}},
@@ -286,9 +290,9 @@ def test_a_larger_local_model_loads_on_first_use(tiny, write_policy):
             ],
         )
     )
-    large = router._operator.pipeline.bench.local("large")
-    assert router.ask("Who").action == "answer" and router.decide(QUESTION).action == "escalate" and not large._engine
-    assert router.ask(QUESTION).signals["glu"] < 0 and large._engine
+    assert router.ask("Who").action == "answer" and router.decide(QUESTION).action == "escalate"
+    assert f"loading {large}" not in caplog.messages
+    assert router.ask(QUESTION).signals["glu"] < 0 and f"loading {large}" in caplog.messages
 
 
 def test_streaming_equals_blocking_and_a_verified_route_sends_one_piece(make):
@@ -386,10 +390,10 @@ def test_a_finished_request_frees_its_cache_without_the_garbage_collector(make):
         gc.enable()
 
 
-def test_the_default_policy_takes_the_callers_large_model_and_says_that_it_is_unchecked():
-    from langchain_core.language_models import FakeListChatModel
-
-    from kenroute.router.pipeline import _default_with
-
-    policy, notices = _default_with({"large": FakeListChatModel(responses=["x"])})
-    assert not policy.route("strong").verify and policy.route("direct").verify and "not verified" in notices[0]
+def test_the_default_policy_takes_the_callers_large_model_and_drops_only_its_checks():
+    ready = load_policy("default")
+    with Router(models={"large": FakeListChatModel(responses=["x"])}) as router:
+        routes = router.policy.routes
+    assert any(route.verify for route in ready.routes if route.model == "large")
+    assert not any(route.verify for route in routes if route.model == "large")
+    assert [r for r in routes if r.model != "large"] == [r for r in ready.routes if r.model != "large"]
