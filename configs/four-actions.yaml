@@ -1,6 +1,7 @@
 # All four actions: answer, retrieve, escalate, abstain.
-# No training: Internal Confidence decides and GLU verifies. Each threshold is a quantile measured on SciQ and
-# TriviaQA questions. On models this small, Internal Confidence is close to chance: see docs/results.md.
+# It is here to show the papers' method: Internal Confidence decides and GLU verifies, with no training. On a model
+# this small, Internal Confidence is close to chance (docs/results.md), so for real work start from `default`.
+# Each threshold is a quantile measured on SciQ and TriviaQA questions.
 version: 1
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
