@@ -1,4 +1,6 @@
 import asyncio
+import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from kenroute.retrievers.foreign import ForeignRetriever, score_passages
 from kenroute.retrievers.index import IndexRetriever, describe_index
 from kenroute.retrievers.store import vectors
 from kenroute.retrievers.store.building import build_index
+from kenroute.retrievers.terms import codes
 
 
 @pytest.fixture
@@ -115,3 +118,49 @@ def test_an_approximate_index_of_documents(tmp_path, counter, monkeypatch):
     build_index([tmp_path / "c.jsonl"], tmp_path / "out")
     assert describe_index(tmp_path / "out").probes
     assert IndexRetriever(tmp_path / "out").search(["555 owls"], 1)[0].passages[0].id == "555"
+
+
+def test_macos_searches_without_faiss_and_finds_the_same(retriever, docs, tmp_path, monkeypatch):
+    expected = retriever.search(["owls hoot all day"], 3)
+    monkeypatch.setattr(vectors, "USE_FAISS", False)
+    monkeypatch.setattr(vectors, "APPROXIMATE_FROM", 2)
+    monkeypatch.setitem(sys.modules, "faiss", None)  # importing it fails
+    build_index([docs], tmp_path / "mac")
+    assert IndexRetriever(tmp_path / "mac").search(["owls hoot all day"], 3) == expected
+
+
+def test_an_e5_embedder_gets_its_prefixes_and_others_can_be_given(retriever, docs, embedder_folder, tmp_path):
+    e5 = shutil.copytree(embedder_folder, tmp_path / "e5-small-v2")
+    build_index([docs], tmp_path / "e5", embedder=str(e5))
+    info = describe_index(tmp_path / "e5")
+    assert (info.query_prefix, info.passage_prefix) == ("query: ", "passage: ")
+    assert build_index([docs], tmp_path / "e5", passage_prefix="sky ").embedded == 4
+    assert describe_index(tmp_path / "e5").fingerprint != info.fingerprint
+
+
+@pytest.mark.parametrize("overlap", [0, 5])
+def test_hits_grow_within_the_budget_and_repeat_nothing(tmp_path, counter, overlap):
+    lines = [f"{animal} hum at night." for animal in ("Cats", "Dogs", "Owls", "Bees", "Pets", "Wild")]
+    (tmp_path / "a.txt").write_text(" ".join(lines))
+    build_index([tmp_path / "a.txt"], tmp_path / "out", chunk_tokens=10, overlap_tokens=overlap)
+
+    def read(tokens):
+        [hits] = IndexRetriever(tmp_path / "out").search(["owls bees"], 1, read_tokens=tokens)
+        return [passage.text for passage in hits.passages]
+
+    assert read(1) == [" ".join(lines[2:4])]  # the best hit is read whatever its size
+    assert read(20) == [" ".join(lines[2 : 5 if overlap else 6])]
+    assert read(500) == [" ".join(lines)]
+
+
+@pytest.mark.parametrize(
+    "question, named",
+    [
+        ("Is INV-2024-0103 paid, under v2.4.1?", ["INV-2024-0103", "v2.4.1"]),
+        ("What do error 0x80070005, exit code 52 and --dry-run mean?", ["0x80070005", "52", "--dry-run"]),
+        ("What is max_connections?", ["max_connections"]),
+        ("Is a 30-day part-time stay in 2027 over 1.5 times 400 euros?", []),
+    ],
+)
+def test_codes_are_names_and_not_amounts(question, named):
+    assert [code.text for code in codes(question)] == named

@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from kenroute.records import Passage
+from kenroute.retrievers.documents.sections import CELL
 from kenroute.retrievers.store.keywords import KeywordSearch, passage_terms
 from kenroute.retrievers.store.passages import StoredPassages
 from kenroute.retrievers.store.vectors import VectorSearch
@@ -92,6 +93,7 @@ def _without_repeats(hits: Iterable[Hit], asked: set[str], top_k: int) -> tuple[
     """The first `top_k` hits that each add something, and the near copies that were passed over on the way.
 
     A copy adds something if it has a word of the question that the earlier one lacks, such as its file's name.
+    The rows of a table are alike by nature, and are all kept.
     """
     fresh: list[Hit] = []
     repeats: dict[str, Hit] = {}
@@ -102,7 +104,7 @@ def _without_repeats(hits: Iterable[Hit], asked: set[str], top_k: int) -> tuple[
         earlier = [(other, its_words) for other, its_words, its_matches in seen[-50:] if matched <= its_matches]
         if any(text == other for other, _ in earlier):
             continue
-        if any(len(words & others) > _ALIKE * len(words | others) for _, others in earlier):
+        if CELL not in text and any(len(words & others) > _ALIKE * len(words | others) for _, others in earlier):
             repeats.setdefault(text, hit)
             continue
         fresh.append(hit)
