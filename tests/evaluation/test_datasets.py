@@ -1,6 +1,10 @@
+import csv
+import gzip
+import io
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from kenroute.errors import InputError
@@ -45,6 +49,16 @@ def lines(*rows):
         ("q.csv", "sep=;\n" + TSV.replace("\t", ";")),
         ("q.tsv", TSV),
         ("q.txt", TSV.encode("utf-16")),
+        ("q.txt", ("May's questions\n\n" + TSV).encode("utf-16")),
+        ("q.txt", CSV),
+        ("q.txt", JSONL),
+        ("q.csv", CSV.replace("answer", "Correct answer")),
+        ("q.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
+        ("q.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
+        ("q.json", json.dumps({key: dict(enumerate(row[key] for row in OBJECTS)) for key in OBJECTS[0]})),
+        ("q.json", json.dumps({key: [row[key] for row in OBJECTS] for key in OBJECTS[0]})),
+        ("q.json", json.dumps(dict(enumerate(OBJECTS)))),
+        ("q.json", json.dumps({"columns": ["question", "answers"], "index": [0, 1], "data": CLEAN})),
     ],
     ids=lambda value: value if len(value) < 10 else "",
 )
@@ -52,7 +66,55 @@ def test_every_form_reads_as_the_clean_file(read, name, content):
     assert [(row.query, row.answers) for row in read(name, content)] == CLEAN
 
 
+def test_a_workbook_reads_as_the_clean_file(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for cells in [["May's questions"], [], *csv.reader(io.StringIO(CSV)), ["Two\nlines", 7]]:
+        sheet.append(cells)
+    book.save(tmp_path / "q.xlsx")
+    assert [(row.query, row.answers) for row in read_rows(tmp_path / "q.xlsx")] == [*CLEAN, ("Two\nlines", ("7",))]
+
+
+@pytest.mark.parametrize(
+    "cell, golds",
+    [
+        ("['tungsten' 'wolfram']", ("tungsten", "wolfram")),
+        ("['a 1' \"it's\"\n 'array(x)']", ("a 1", "it's", "array(x)")),
+        ("{'text': array(['a', 'b'], dtype=object), 'answer_start': array([1, 2], dtype=int32)}", ("a", "b")),
+        ('{"text": ["a", "b"], "answer_start": [1, 2]}', ("a", "b")),
+        ("[{'text': 'a', 'answer_start': 1}\n {'text': 'b', 'answer_start': 2}]", ("a", "b")),
+        ("{1, 2}", ("{1, 2}",)),
+        ('{"city": "Oslo"}', ('{"city": "Oslo"}',)),
+    ],
+)
+def test_gold_answers_as_pandas_prints_them(read, cell, golds):
+    text = io.StringIO()
+    csv.writer(text).writerows([["question", "answer"], ["q", cell]])
+    assert read("q.csv", text.getvalue())[0].answers == golds
+
+
+def test_outcomes_in_flat_columns_and_any_case(read):
+    header = "question,Outcomes.GPT-4.1.Correct,outcomes.GPT-4.1.Input tokens,outcomes.claude-3.5\n"
+    both, one = read("q.csv", header + "q,TRUE,12.0,0\nr,,,1\n")
+    assert both.outcomes == {"GPT-4.1": LoggedOutcome(True, input_tokens=12), "claude-3.5": LoggedOutcome(False)}
+    assert one.outcomes == {"claude-3.5": LoggedOutcome(True)}
+    [row] = read(
+        "q.jsonl", lines({"question": "q", "outcomes": {"a": {"Correct": 1, "Cost": 2, "mean_logprob": -0.5}}})
+    )
+    assert row.outcomes == {"a": LoggedOutcome(True, cost=2, mean_logprob=-0.5)}
+
+
+def test_a_closing_reply_is_the_logged_answer(read):
+    chat = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Me"}]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    bare, named = read("q.jsonl", lines({"messages": chat}, {"messages": chat, "model": "m", "tools": tools}))
+    assert (bare.query, bare.answers, bare.outcomes) == (chat[:1], ("Me",), {"logged": LoggedOutcome(answer="Me")})
+    assert (named.answers, named.outcomes, named.settings) == ((), {"m": LoggedOutcome(answer="Me")}, {"tools": tools})
+
+
 def test_one_question_a_line(read):
+    assert len(read("q.txt", "In SQL, query, or view?\nWhy?\n")) == 2
     rows = read("q.txt", "One, two?\n\n{three}\u2028four\n")
     assert [(row.id, row.line, row.query) for row in rows] == [("1", 1, "One, two?"), ("2", 3, "{three}\u2028four")]
     assert [row.query for row in read("q.csv", 'question\nOne, two?\n"A, b"\n"X" means?\n')] == [
@@ -119,6 +181,8 @@ def test_an_unquoted_comma_fails_its_row_rather_than_shifting_cells(read):
         ("q.json", '{"train": ["a"], "test": ["b"]}', "several lists"),
         ("q.csv", b"\x89PNG\0\0", "binary"),
         ("q.xlsx", "", "save it as CSV"),
+        ("q.parquet", "", "save it as CSV"),
+        ("q.jsonl.gz", b"\x1f\x8b\x08", "damaged"),
     ],
 )
 def test_trouble_with_the_file_is_named(read, name, content, why):

@@ -8,6 +8,10 @@ from typing import Any
 from kenroute.errors import InputError
 
 QUESTION_KEYS = ("question", "query", "prompt")
+ANSWER_KEYS = (
+    *("answers", "answer", "gold_answers", "gold_answer", "gold", "ground_truth", "expected_answer"),
+    *("correct_answers", "correct_answer", "reference_answer", "expected_output"),
+)
 UNIQUE_KEYS = (*QUESTION_KEYS, "answer", "answers")  # given twice, either could be meant
 PLURALS = {"questions": "question", "queries": "query", "prompts": "prompt"}
 Record = tuple[int, dict[str, Any] | str]  # a line number, and the row's fields or why it cannot be read
@@ -30,7 +34,10 @@ def loads(text: str) -> Any:
 
 
 def field_name(key: str) -> str:
-    name = re.sub(r"[\s-]+", "_", key.replace("\ufeff", "").strip().lower())
+    key = key.replace("\ufeff", "").strip()
+    if key.lower().startswith("outcomes."):  # a model's name follows, which keeps its spelling
+        return "outcomes." + key.partition(".")[2]
+    name = re.sub(r"[\s-]+", "_", key.lower())
     return PLURALS.get(name, name)
 
 

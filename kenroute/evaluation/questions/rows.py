@@ -1,8 +1,5 @@
 """Question files: each row's query, gold answers and logged outcomes."""
 
-import ast
-import json
-import math
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,32 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions.fields import QUESTION_KEYS, is_given, loads, plain, structured
+from kenroute.evaluation.questions.fields import QUESTION_KEYS, is_given, plain, structured
 from kenroute.evaluation.questions.files import read_records
+from kenroute.evaluation.questions.golds import gold_answers
+from kenroute.evaluation.questions.outcomes import UNNAMED, logged_outcomes, tool_calls
+from kenroute.evaluation.questions.outcomes import LoggedOutcome as LoggedOutcome
 from kenroute.queries import parse_query
 from kenroute.textfiles import whole
 
-_ANSWER_KEYS = ("answers", "answer", "gold_answers", "gold_answer", "gold", "ground_truth", "expected_answer")
-_TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
-_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens")
+SETTINGS = ("tools", "tool_choice", "response_format")  # those that decide what a right answer is
 _NO_QUESTION = "the row has no question; give it under question, query, prompt or messages"
-
-
-@dataclass(frozen=True)
-class LoggedOutcome:
-    """What a route is already known to have done on a question."""
-
-    correct: bool | None = None
-    answer: str | None = None
-    cost: float | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None  # this and the next are among the input tokens
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None  # among the output tokens
-    mean_logprob: float | None = None
-    finish_reason: str | None = None
-    tool_calls: list[dict[str, str]] | None = None  # each with name and arguments
 
 
 @dataclass(frozen=True)
@@ -54,7 +35,7 @@ class Row:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Read JSONL, JSON, CSV, TSV or one question a line. Trouble with the file as a whole raises InputError."""
+    """Read JSONL, JSON, CSV, TSV, Excel or a question a line. Trouble with the file as a whole raises InputError."""
     path = Path(path)
     records = read_records(path)
     readable = [fields for _, fields in records if isinstance(fields, dict)]
@@ -63,7 +44,7 @@ def read_rows(path: Path) -> list[Row]:
         raise InputError(
             f"{path} is a decision log of version {max(newer)}, and this release reads 1; upgrade kenroute"
         )
-    rows = [_row(str(place), line, fields) for place, (line, fields) in enumerate(records, 1)]
+    rows = [parse_row(str(place), line, fields) for place, (line, fields) in enumerate(records, 1)]
     if not rows:
         raise InputError(f"{path} has no questions; add some")
     if all(row.error == f"line {row.line}: {_NO_QUESTION}" for row in rows):
@@ -76,25 +57,32 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
+def parse_row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
     if isinstance(fields, str):
         return Row(place, "", line=line, error=f"line {line}: {fields}")
     name, group = _label(fields.get("id")) or place, _label(fields.get("set"))
     try:
         query, documents = _query(fields), plain(structured(fields.get("documents"), "documents"))
-        parse_query(query, documents)
-        return Row(
-            name,
-            query,
-            _answers(fields),
-            group,
-            _outcomes(structured(fields.get("outcomes"), "outcomes")),
-            documents,
-            line,
-        )
+        settings = {key: _setting(fields[key], key) for key in SETTINGS if is_given(fields.get(key))}
+        last = parse_query(query, documents, **settings).messages[-1]
+        answers, outcomes = gold_answers(fields), logged_outcomes(fields)
+        # As in a fine-tuning file, this is the reply. Beside outcomes, it is the opening that the models were given.
+        if last.role == "assistant" and not set(outcomes) - {UNNAMED}:
+            query, model = query[:-1], _label(fields.get("model")) or UNNAMED
+            calls = tool_calls(last.to_openai().get("tool_calls"))
+            outcomes[model] = LoggedOutcome(answer=last.text, tool_calls=calls)
+            if model == UNNAMED and not answers and last.text.strip():
+                answers = (last.text.strip(),)
+        return Row(name, query, answers, group, outcomes, documents, line, settings=settings)
     except (InputError, RecursionError) as error:
         why = error if isinstance(error, InputError) else "the row is nested too deeply; flatten it"
         return Row(name, "", set=group, line=line, error=f"line {line}: {why}")
+
+
+def _setting(value: Any, name: str) -> Any:
+    if name == "tool_choice" and isinstance(value, str) and not value.lstrip().startswith("{"):
+        return value.strip()
+    return plain(structured(value, name))
 
 
 def _label(value: Any) -> str:
@@ -117,71 +105,3 @@ def _query(fields: Mapping[str, Any]) -> str | list[dict[str, Any]]:
         raise InputError(f"'{given[0]}' and '{other}' differ, and either could be the question; keep one")
     query = fields[given[0]]
     return whole(str(query)).strip() if isinstance(query, str) else plain(query)
-
-
-def _answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
-    golds: list[str] = []
-    for key in _ANSWER_KEYS:
-        value = fields.get(key)
-        if isinstance(value, str):
-            value = _listed(value.strip(), plural=key.endswith("s"))
-        elif isinstance(value, dict):  # as SQuAD and TriviaQA lay them out
-            if not {"text", "value", "aliases"} & set(value):
-                raise InputError(f"'{key}' is an object; give a string or a list of strings")
-            parts = (value.get(name) for name in ("text", "value", "aliases"))
-            value = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-        for gold in value if isinstance(value, list) else [value]:
-            gold = gold.get("text", gold) if isinstance(gold, dict) else gold
-            if isinstance(gold, list | dict):
-                raise InputError(f"'{key}' is nested; give a string or a list of strings")
-            if is_given(gold) and gold == gold:  # pandas writes a missing value as a bare NaN
-                golds.append(json.dumps(gold) if isinstance(gold, bool) else whole(str(gold)).strip())
-    return tuple(dict.fromkeys(golds))
-
-
-def _listed(text: str, *, plural: bool) -> list[Any]:
-    """A cell may hold a list as JSON or pandas writes it. Under `answer`, [0, 1] is more likely an interval."""
-    if text.startswith("[") and text.endswith("]") and len(text) < 100_000:
-        for parse in (loads, ast.literal_eval):
-            try:
-                items = parse(text)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-            if isinstance(items, list) and (plural or (items and all(type(item) is str for item in items))):
-                return items
-    return [text]
-
-
-def _outcomes(raw: Any) -> dict[str, LoggedOutcome]:
-    if raw is None:
-        return {}
-    if not isinstance(raw, dict):
-        raise InputError('outcomes maps route names to results, such as {"strong": {"correct": true}}')
-    return {route: _outcome(route, logged) for route, logged in raw.items() if logged is not None}
-
-
-def _outcome(route: str, logged: Any) -> LoggedOutcome:
-    logged = logged if isinstance(logged, dict) else {"correct": logged}
-    correct, answer = logged.get("correct"), logged.get("answer")
-    if correct is not None and (correct := _TRUTH.get(str(correct).strip().lower())) is None:
-        raise InputError(f"outcomes.{route}.correct is {str(logged['correct'])[:40]!r}; give true or false")
-    if answer is not None and not isinstance(answer, str):
-        raise InputError(f"outcomes.{route}.answer must be text")
-    if correct is None and answer is None:
-        raise InputError(f"outcomes.{route} has neither 'correct' nor 'answer'; give one")
-    counts: dict[str, Any] = {k: round(_amount(route, k, logged[k])) for k in _COUNTS if logged.get(k) is not None}
-    return LoggedOutcome(
-        correct,
-        None if answer is None else whole(str(answer)),
-        None if logged.get("cost") is None else _amount(route, "cost", logged["cost"]),
-        **counts,
-    )
-
-
-def _amount(route: str, key: str, value: Any) -> float:
-    try:
-        if isinstance(value, str) and 0 <= float(value) < math.inf:
-            return float(value)
-    except ValueError:
-        pass
-    raise InputError(f"outcomes.{route}.{key} is {str(value)[:40]!r}; give a number, 0 or more")

@@ -5,15 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions.fields import QUESTION_KEYS, UNIQUE_KEYS, Record, field_name, named
+from kenroute.evaluation.questions.fields import ANSWER_KEYS, QUESTION_KEYS, UNIQUE_KEYS, Record, field_name, named
 
 _HEADER_WITHIN = 50  # rows; titles may come before the header
 
 
 def has_header(text: str) -> bool:
-    """Whether plain text opens with a row of column names."""
-    first = text.lstrip().partition("\n")[0]
-    return "\t" in first and _names_question(first.split("\t"))
+    """Whether plain text has a row of column names near its top, and so is not one question a line."""
+    lines = [line for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN] if line.strip()]
+    for number, line in enumerate(lines):
+        for delimiter in "\t,;|":
+            cells = [cell.strip(' "') for cell in line.split(delimiter)]
+            if len(cells) < 2 or not _names_question(cells):
+                continue
+            known = any(field_name(cell) in (*ANSWER_KEYS, "id", "set") for cell in cells)
+            if known or delimiter == "\t" or (number == 0 and "?" not in line):
+                return True
+    return False
 
 
 def table_records(text: str, path: Path) -> Iterator[Record]:
@@ -62,7 +70,7 @@ def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
     """The line that names the question column, the delimiter that shows it, and its cells."""
     found = []
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
-        for delimiter in ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|":
+        for delimiter in ",;\t|" if ".csv" in path.name.lower() else "\t,;|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if _names_question(cells):
                 found.append((number, delimiter, cells))

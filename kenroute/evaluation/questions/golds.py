@@ -1,0 +1,65 @@
+"""A row's gold answers, however its file or cell lays them out."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kenroute.errors import InputError
+from kenroute.evaluation.questions.fields import ANSWER_KEYS, is_given, loads
+from kenroute.textfiles import whole
+
+_PARTS = ("text", "value", "aliases")  # as SQuAD and TriviaQA lay them out
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_NUMPY = re.compile(rf"({_STRING}|[\d}}])(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
+
+
+def gold_answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    golds: list[str] = []
+    for key in ANSWER_KEYS:
+        value = fields.get(key)
+        if isinstance(value, str):
+            value = _cell(value.strip(), key)
+        if isinstance(value, dict):
+            if not _is_layout(value):
+                raise InputError(f"'{key}' is an object; give a string or a list of strings")
+            parts = (value.get(name) for name in _PARTS)
+            value = [item for part in parts for item in (part if isinstance(part, list) else [part])]
+        for gold in value if isinstance(value, list) else [value]:
+            gold = gold.get("text", gold) if isinstance(gold, dict) else gold
+            if isinstance(gold, list | dict):
+                raise InputError(f"'{key}' is nested; give a string or a list of strings")
+            if gold is ...:
+                raise InputError(f"'{key}' is a list that was printed with '...'; write it in full, as JSON")
+            if is_given(gold) and gold == gold:  # pandas writes a missing value as a bare NaN
+                golds.append(json.dumps(gold) if isinstance(gold, bool) else whole(str(gold)).strip())
+    return tuple(dict.fromkeys(golds))
+
+
+def _cell(text: str, key: str) -> Any:
+    """A cell may hold a list or an object, as JSON, Python or numpy print it. Any other cell is one answer."""
+    if text[:1] + text[-1:] not in ("[]", "{}") or len(text) > 100_000:
+        return text
+    for parse in (loads, _printed):
+        try:
+            value = parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if _is_layout(value):
+            return value
+        if not isinstance(value, list):
+            return text
+        # Under `answer`, [0, 1] is more likely an interval than two answers.
+        if key.endswith("s") or (value and all(type(item) is str or _is_layout(item) for item in value)):
+            return value
+    return text
+
+
+def _printed(text: str) -> Any:
+    """numpy prints no commas, and Python would join ['a' 'b'] into one string."""
+    return ast.literal_eval(_NUMPY.sub(lambda match: (match[1] or "") + ("," if match[2] else ""), text))
+
+
+def _is_layout(value: Any) -> bool:
+    return isinstance(value, dict) and any(name in value for name in _PARTS)
