@@ -11,6 +11,7 @@ from kenroute.errors import InputError, suggest
 F1_CUTOFF = 0.5
 MAX_GOLD_WORDS = 12  # for contains and exact: a right answer hardly ever repeats a longer reference word for word
 MAX_F1_WORDS = 50
+MAX_REFERENCE_WORDS = 30  # a short answer may come in a sentence
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts with no spaces, matched character by character
 _SIGN = r"(?:(?<![\w)\]%+-])-)?"  # not the hyphen of 1914-1918 or B-52
@@ -71,7 +72,7 @@ def ungradable(grader: str, golds: Sequence[str]) -> str | None:
     if grader != "judge":
         _check(grader)
     if not any(gold.strip() for gold in golds):
-        return "there is no gold answer; add one, or grade by agreement with --reference"
+        return "there is no gold answer; add one under `answer`, or grade by agreement with --reference"
     if grader == "judge":
         return None
     if grader == "number":
@@ -83,6 +84,11 @@ def ungradable(grader: str, golds: Sequence[str]) -> str | None:
     if shortest > (MAX_F1_WORDS if grader == "f1" else MAX_GOLD_WORDS):
         return f"the shortest gold answer has {shortest} words, too many for '{grader}'; use a model as judge"
     return None
+
+
+def too_long_to_match(grader: str, reference: str) -> bool:
+    """Whether a model's answer is prose, which another right answer would hardly repeat word for word."""
+    return grader != "number" and _length(words_of(reference)) > MAX_REFERENCE_WORDS
 
 
 def agrees(answer: str, reference: str, grader: str = "contains") -> bool:

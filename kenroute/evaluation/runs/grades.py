@@ -1,19 +1,27 @@
 """Grades the answers of a run that have no grade yet."""
 
+import json
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kenroute.errors import KenrouteError, TierError
+from kenroute.calls import Call
+from kenroute.cascades.needs import Draft
+from kenroute.errors import InputError, KenrouteError, TierError
 from kenroute.evaluation.runs.filling import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
-from kenroute.grading.judge import judge_messages, parse_verdict
-from kenroute.grading.words import GRADERS, agrees, ungradable
+from kenroute.grading.final import final_answer, same_answer
+from kenroute.grading.judge import comparison_messages, judge_messages, parse_grade, parse_preference
+from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, agrees, too_long_to_match, ungradable
 from kenroute.models.backend import Prompt
-from kenroute.queries import Settings
+from kenroute.queries import Message, Settings
 from kenroute.records import Usage
 
-_VERDICT = Settings(max_tokens=512, temperature=0.0)  # room for a judge that reasons first
+PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference, in both orders
+_VERDICT = Settings(max_tokens=2048, temperature=0.0)  # room for a judge that reasons first
 _LOCAL_VERDICT = Settings(max_tokens=16, temperature=0.0)
+_MOST_PROSE = 0.2  # of the reference's answers; past this, those that words can grade no longer stand for the rest
+Case = list[list[Message]]  # the judge's prompts about one answer
 
 
 class Grader:
@@ -21,28 +29,56 @@ class Grader:
         self._run, self._bench, self._price = run, bench, price
         self.failures: dict[str, KenrouteError] = {}  # by grade; these are asked again by the next recording
         self.spent = 0.0
+        self._is_prose: dict[str, bool] = {}  # the reference's answer, by row
+        self._compared = self._contradictions = 0
+        self._lock = threading.Lock()
+
+    def check(self, rows: Sequence[RunRow]) -> None:
+        """Refuse to match words where the reference writes paragraphs."""
+        grading = self._run.grading
+        if grading.judge or not grading.reference:
+            return
+        for row in rows:
+            if row.key not in self._is_prose and (golds := self._run.golds(row)):
+                self._is_prose[row.key] = too_long_to_match(grading.grader, golds[0])
+        if (count := sum(self._is_prose.values())) > _MOST_PROSE * len(self._is_prose):
+            raise InputError(
+                f"{count:,} of {len(self._is_prose):,} answers of {grading.reference} have over {MAX_REFERENCE_WORDS} "
+                "words, and two right paragraphs seldom match word for word. Name a model as judge with --judge"
+            )
+
+    def notes(self) -> list[str]:
+        notes = []
+        if count := sum(self._is_prose.values()):
+            notes.append(f"rows left out, as the reference's answer is too long to match without --judge: {count:,}")
+        if self._contradictions:
+            notes.append(
+                f"the judge preferred whichever answer stood in one place in {self._contradictions:,} of "
+                f"{self._compared:,} comparisons. Those count as worse; if they are many, use a stronger judge"
+            )
+        return notes
 
     def grade(self, rows: Sequence[RunRow]) -> None:
         run, grading = self._run, self._run.grading
+        self.check(rows)
         grades: dict[str, bool] = {}
-        cases: dict[str, tuple[str, str, list[str]]] = {}
+        cases: dict[str, Case] = {}
         for row in rows:
             for route in run.policy.routes:
+                if run.grade(row, route.name) is not None or self._is_prose.get(row.key):
+                    continue
                 key, draft, golds = run.grade_key(row, route.name), run.draft(row, route.name), run.golds(row)
-                if not (key and draft and golds) or key in self.failures or run.grade(row, route.name) is not None:
+                if not (key and draft and golds) or key in self.failures:
                     continue
                 if row.outcomes.get(route.name, {}).get("answer", "") is None:  # a logged grade, with no text
                     continue
                 if not grading.reference and ungradable(grading.grader, golds):
                     continue
-                if not draft.text.strip():
-                    grades[key] = False
-                elif grading.judge:
-                    cases[key] = (row.question, draft.text, golds)
-                elif grading.reference:
-                    grades[key] = agrees(draft.text, golds[0], grading.grader)
+                found = self._graded(row, draft, golds)
+                if isinstance(found, bool):
+                    grades[key] = found
                 else:
-                    grades[key] = GRADERS[grading.grader](draft.text, golds)
+                    cases[key] = found
         run.add_grades(grades)
         if not (judge := grading.judge):
             return
@@ -53,17 +89,68 @@ class Grader:
         else:
             in_threads(lambda item: self._judge(judge, dict([item]), _VERDICT), items, run.policy, judge)
 
-    def _judge(self, judge: str, cases: dict[str, tuple[str, str, list[str]]], settings: Settings) -> None:
-        prompts = [Prompt(tuple(judge_messages(*case)), settings) for case in cases.values()]
-        grades, cost = {}, 0.0
-        for key, reply in zip(cases, self._bench.backend(judge).generate(prompts), strict=True):
-            if isinstance(reply, KenrouteError):
-                self.failures[key] = reply
-                continue
-            cost += self._price(judge, reply.usage)
-            if (verdict := parse_verdict(reply.text)) is None:
-                self.failures[key] = TierError(f"it gave no verdict ({reply.text[:60]!r}); try a stronger judge")
+    def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Case:
+        """The grade, or what the judge must be asked for it."""
+        grading = self._run.grading
+        reference = self._run.draft(row, grading.reference) if grading.reference else None
+        if reference and (reference.tool_calls or draft.tool_calls):
+            same = same_answer(*(final_answer(one.text, one.tool_calls) for one in (draft, reference)))
+            if same or grading.grader != PAIRWISE:
+                return same
+        elif not draft.text.strip():
+            return False
+        if grading.grader == PAIRWISE:
+            ours, theirs = _shown(draft), _shown(reference) if reference else golds[0]
+            if ours.strip() == theirs.strip():
+                return True
+            conversation = [_without_media(message) for message in row.parsed().messages]
+            return [comparison_messages(conversation, ours, theirs), comparison_messages(conversation, theirs, ours)]
+        if grading.judge:
+            return [judge_messages(row.question, draft.text, golds)]
+        if reference:
+            return agrees(draft.text, golds[0], grading.grader)
+        return GRADERS[grading.grader](draft.text, golds)
+
+    def _judge(self, judge: str, cases: dict[str, Case], settings: Settings) -> None:
+        prompts = [
+            Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
+            for case in cases.values()
+            for messages in case
+        ]
+        replies, grades = iter(self._bench.backend(judge).generate(prompts)), {}
+        cost = 0.0
+        for key, case in cases.items():
+            said = [next(replies) for _ in case]
+            texts = [reply.text for reply in said if not isinstance(reply, KenrouteError)]
+            cost += sum(self._price(judge, reply.usage) for reply in said if not isinstance(reply, KenrouteError))
+            if len(texts) < len(said):
+                self.failures[key] = next(reply for reply in said if isinstance(reply, KenrouteError))
+            elif (grade := self._preferred(texts) if len(texts) == 2 else parse_grade(texts[0])) is None:
+                self.failures[key] = TierError(f"it gave no verdict ({texts[0][:60]!r}); try a stronger judge")
             else:
-                grades[key] = verdict
-        self.spent += cost
+                grades[key] = grade
+        with self._lock:
+            self.spent += cost
         self._run.add_grades(grades, cost)
+
+    def _preferred(self, texts: list[str]) -> bool | None:
+        """An answer passes if it loses in neither order, so a judge that favours one place passes nothing."""
+        as_first, as_second = map(parse_preference, texts)
+        if as_first is None or as_second is None:
+            return None
+        with self._lock:
+            self._compared += 1
+            self._contradictions += as_first == as_second != "tie"
+        return as_first != "B" and as_second != "A"
+
+
+def _shown(draft: Draft) -> str:
+    calls = [f"Tool call: {json.dumps(call.name)} with {call.arguments}" for call in draft.tool_calls]
+    return "\n".join([draft.text, *calls]).strip()
+
+
+def _without_media(message: Message) -> dict[str, Any]:
+    shown: dict[str, Any] = {"role": message.role, "content": message.text + " [attachment]" * len(message.media)}
+    if message.tool_calls:
+        shown["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
+    return shown

@@ -37,7 +37,7 @@ _INLINE = 32  # a vector up to this size stands in the journal itself
 
 @dataclass(frozen=True)
 class Grading:
-    grader: str = "contains"  # or judge
+    grader: str = "contains"  # or judge, or pairwise
     judge: str | None = None  # the policy's name for the judge
     judge_model: str | None = None
     reference: str | None = None  # the route whose answers stand in for gold ones
@@ -48,6 +48,8 @@ class Grading:
 
     def __str__(self) -> str:
         name = f"judge {self.judge_model}" if self.judge else self.grader
+        if self.grader == "pairwise":
+            name += " in both orders"
         return f"{name}, against route {self.reference}" if self.reference else name
 
 
@@ -210,7 +212,11 @@ class Run:
         draft, golds, grading = self.draft(row, route), self.golds(row), self.grading
         if draft is None or draft.error or golds is None:
             return None
-        return digest([grading.grader, grading.judge_model, bool(grading.reference), row.query, draft.text, golds])
+        basis = [grading.grader, grading.judge_model, bool(grading.reference), row.query, draft.text, golds]
+        reference = self.draft(row, grading.reference) if grading.reference else None
+        if reference and (draft.tool_calls or reference.tool_calls):
+            basis.append([[[call.name, call.arguments] for call in one.tool_calls] for one in (draft, reference)])
+        return digest(basis)
 
     def grade(self, row: RunRow, route: str) -> bool | None:
         if route == self.grading.reference:
