@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from keyword import iskeyword
 from typing import Annotated
 
 import typer
@@ -14,7 +15,7 @@ import typer
 from kenroute.cli.console import note
 from kenroute.errors import InputError, KenrouteError
 
-COMMANDS = ("ask", "decide", "init", "check", "index", "record", "calibrate", "sweep", "serve")
+COMMANDS = ("ask", "decide", "init", "check", "index", "import", "record", "calibrate", "sweep", "serve")
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,7 +36,8 @@ def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in commands:
-        app.command(name)(getattr(import_module(f"kenroute.cli.{name}"), name))
+        home = f"{name}_" if iskeyword(name) else name
+        app.command(name)(getattr(import_module(f"kenroute.cli.{home}"), home))
     return app
 
 

@@ -1,0 +1,1 @@
+"""Reading the logs and evals of other tools."""

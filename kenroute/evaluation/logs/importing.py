@@ -1,0 +1,246 @@
+"""`import`: the logs and evals of other tools, as one question file with outcomes."""
+
+import json
+import os
+import random
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.logs.entries import Call, Record, Score, Skip, Source
+from kenroute.evaluation.logs.files import MAX_RECORD, log_records
+from kenroute.evaluation.logs.formats import QUESTIONS, READ, format_of, row_calls
+from kenroute.evaluation.logs.joining import Joiner
+from kenroute.evaluation.logs.scores import PASS_MARK, chosen_score
+from kenroute.evaluation.questions.rows import Row, read_rows
+from kenroute.storage import digest, replacing
+from kenroute.textfiles import counted, whole
+
+PathLike = str | os.PathLike[str]
+Note = Callable[[str], None]
+_SNIFFED = 20  # records
+_REASONS = 40  # kinds of trouble that are told apart
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".eval", ".log")  # of the files that are read in a folder
+_UNREADABLE = f"lines that are broken or over {MAX_RECORD // 1_000_000} MB"
+
+
+@dataclass
+class _Tally:
+    formats: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    places: dict[str, str] = field(default_factory=dict)
+    has_loose_scores: bool = False  # ones that no format has made a grade of
+
+    def count(self, reason: str, place: str) -> None:
+        if reason not in self.skipped and len(self.skipped) >= _REASONS:
+            reason = "records with other trouble"
+        self.skipped[reason] += 1
+        self.places.setdefault(reason, place)
+
+    def lines(self) -> list[str]:
+        return [f"left out {why}: {n:,}, such as {self.places[why]}" for why, n in self.skipped.most_common()]
+
+
+def import_logs(
+    logs: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    model: str | None = None,
+    score: str | None = None,
+    pass_mark: float | None = None,
+    limit: int | None = None,
+    on_note: Note = lambda text: None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    """Join log files, or folders of them, into the question file `out`. Returns counts of what was read and left out.
+
+    `model` names the model where a log does not. `score` is the score that grades an answer, which passes at
+    `pass_mark`. `limit` keeps that many rows, drawn at random but the same each time.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"limit is {limit}; give 1 or more")
+    given, target, tally = paths_of(logs), Path(out), _Tally()
+    if any(path.resolve() == target.resolve() for path in given):
+        raise InputError(f"{target} is one of the logs; choose another --out")
+    files = [file for file in _files(given) if file.resolve() != target.resolve()]
+    # Progress is in kB. Writing the rows takes about a third of the time that reading did.
+    reading = sum(file.stat().st_size for file in files) / 1000
+    total, behind = int(reading * 4 / 3) + 1, 0.0
+    try:
+        with closing(Joiner()) as joiner:
+            for file in files:
+
+                def advance(done: int, behind: float = behind) -> None:
+                    on_progress(int(behind + done / 1000), total)
+
+                try:
+                    _read(file, joiner, tally, advance)
+                except _Unknown as error:
+                    if file in given:
+                        raise InputError(f"{error}. These are read: {READ}") from None
+                    if not file.name.startswith("results_"):  # lm-eval's summary, which lies beside its samples
+                        tally.count("files in no known format", str(file))
+                behind += file.stat().st_size / 1000
+            joiner.match_batches(tally.count)
+            _grade(joiner, tally, score, pass_mark, on_note)
+            prompts = joiner.prompts()
+
+            def written(done: int) -> None:
+                if done % 256 == 0:
+                    on_progress(int(reading * (1 + done / prompts / 3)), total)
+
+            summary = _write(joiner.rows(model, written), target, limit, tally, on_note)
+    except sqlite3.OperationalError as error:
+        raise KenrouteError(f"cannot join the logs: {error}. Free space, or point TMPDIR at a larger disk") from None
+    on_progress(total, total)
+    for line in tally.lines():
+        on_note(line)
+    return summary | {"formats": dict(tally.formats), "skipped": dict(tally.skipped)}
+
+
+def paths_of(logs: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(one) for one in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
+
+
+def is_log(path: Path) -> bool:
+    """Whether it is another tool's file, or a folder of them, and so no question file."""
+    return path.is_dir() or bool(_sniffed(path) - {QUESTIONS})
+
+
+def rows_in(path: Path, on_note: Note) -> list[Row]:
+    """The rows of a question file or of a log."""
+    if not is_log(path):
+        return read_rows(path)
+    with TemporaryDirectory() as folder:
+        import_logs(path, out=Path(folder, "rows.jsonl"), on_note=on_note)
+        return read_rows(Path(folder, "rows.jsonl"))
+
+
+class _Unknown(Exception):
+    pass
+
+
+def _files(given: Sequence[Path]) -> Iterator[Path]:
+    for path in dict.fromkeys(given):
+        if path.is_dir():
+            inside = sorted(file for file in path.rglob("[!.]*") if file.is_file())
+            yield from (file for file in inside if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
+        elif path.is_file():
+            yield path
+        else:
+            raise InputError(f"cannot read {path}: it is no file or folder. Check the path; save a pipe to a file")
+
+
+def _knows(record: Any) -> bool:
+    return format_of(record) not in (None, QUESTIONS)
+
+
+def _is_record(record: Any) -> bool:
+    """A line with a question is a row, even if it has a field such as `data`. A table's header needs a log's names."""
+    return _knows(record) or (bool(format_of(record)) and any(record.values()))
+
+
+def _sniffed(path: Path) -> set[Any]:
+    """The formats of the first records. A file that cannot be streamed is left to the question reader."""
+    found = set()
+    try:
+        if path.is_file():
+            for _, record in islice(log_records(path, _is_record, lambda done: None), _SNIFFED):
+                found.add(format_of(record))
+    except InputError:
+        pass
+    return found - {None}
+
+
+def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Callable[[int], None]) -> None:
+    formats = _sniffed(path)
+    is_small = path.stat().st_size < MAX_RECORD / 10
+    if not formats or (formats == {QUESTIONS} and is_small and path.suffix != ".gz"):
+        return _read_questions(path, joiner, tally)
+    for number, record in log_records(path, _is_record, advance):
+        source = Source(path, number)
+        if kind := format_of(record):
+            tally.formats[kind.name] += 1
+            _add(kind.read(record, source), joiner, tally, str(source), kind.is_graded)
+        else:
+            tally.count(_UNREADABLE if record is None else "records in no known format", str(source))
+
+
+def _read_questions(path: Path, joiner: Joiner, tally: _Tally) -> None:
+    """Question files come in more layouts than can be streamed, such as workbooks and tables with titles."""
+    try:
+        rows = read_rows(path)
+    except InputError as error:
+        raise _Unknown(str(error)) from None
+    is_prose = all(isinstance(row.query, str) and not row.answers and not row.outcomes for row in rows)
+    if all(row.error for row in rows) or (is_prose and path.suffix.lower() not in (".csv", ".jsonl", ".json", ".xlsx")):
+        raise _Unknown(f"{path} is in no known format" + (f" ({rows[0].error})" if rows[0].error else ""))
+    tally.formats[QUESTIONS.name] += len(rows)
+    for row in rows:
+        _add(row_calls(row), joiner, tally, str(Source(path, row.line)))
+
+
+def _add(entries: Iterator[Call | Score], joiner: Joiner, tally: _Tally, place: str, is_graded: bool = False) -> None:
+    try:
+        for entry in entries:
+            tally.has_loose_scores |= isinstance(entry, Score) and not is_graded
+            joiner.add(entry, place)
+    except Skip as skip:
+        tally.count(skip.reason, place)
+        if skip.request:
+            joiner.give_up(skip.request)
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError, sqlite3.ProgrammingError):
+        tally.count("records that lack or misuse a field of their format", place)
+
+
+def _grade(joiner: Joiner, tally: _Tally, asked: str | None, mark: float | None, note: Note) -> None:
+    if not (asked or mark is not None or tally.has_loose_scores):
+        return
+    names = sorted(joiner.score_names)
+    if not (name := chosen_score(names, asked)):
+        note(f"no score is used as the grade; choose one with --score. The logs hold: {', '.join(names[:12])}")
+        return
+    low, high = joiner.scale_of(name)
+    if mark is None and (low < 0 or high > 1):
+        note(f"score '{name}' runs from {low:g} to {high:g}, so it is not used; say what passes with --pass-mark")
+        return
+    note(f"an answer is right if its score '{name}' is at least {PASS_MARK if mark is None else mark:g}")
+    joiner.grade(name, mark, tally.count)
+
+
+def _write(rows: Iterable[Record], target: Path, limit: int | None, tally: _Tally, note: Note) -> dict[str, Any]:
+    models: dict[str, Counter[str]] = {}
+    count = golds = 0
+    with replacing(target) as file:
+        for row in _sampled(rows, limit, note) if limit else rows:
+            file.write(whole(json.dumps(row, ensure_ascii=False)).encode() + b"\n")
+            count, golds = count + 1, golds + ("answers" in row)
+            for model, outcome in row.get("outcomes", {}).items():
+                figures = models.setdefault(model, Counter(answers=0, graded=0, correct=0))
+                figures.update(answers=1, graded="correct" in outcome, correct=outcome.get("correct", 0))
+        if not count:
+            raise InputError(f"the logs hold no usable call; {'; '.join(tally.lines()) or f'these are read: {READ}'}")
+    return {"rows": count, "with_gold": golds, "models": {name: dict(figures) for name, figures in models.items()}}
+
+
+def _sampled(rows: Iterable[Record], limit: int, note: Note) -> Iterator[Record]:
+    """A row's lot follows from its content, so a larger limit or a longer log keeps what was already paid for."""
+    with closing(sqlite3.connect("")) as db:
+        db.execute("create table rows (lot real, row text)")
+        seen: tuple[str, int] = ("", 0)
+        total = 0
+        for row in rows:
+            prompt = digest(row.get("question") or row["messages"])
+            seen, total = (prompt, seen[1] + 1 if prompt == seen[0] else 0), total + 1
+            db.execute("insert into rows values (?, ?)", (random.Random(str(seen)).random(), json.dumps(row)))
+        if total > limit:
+            note(f"took {limit:,} of {counted(total, 'row')} at random; --limit changes that")
+        kept = "select row from rows where rowid in (select rowid from rows order by lot limit ?) order by rowid"
+        yield from (json.loads(text) for (text,) in db.execute(kept, (limit,)))

@@ -1,0 +1,150 @@
+"""Traces from Langfuse, LangSmith and OpenTelemetry."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kenroute.evaluation.logs.entries import (
+    FAILED,
+    NO_CHAT,
+    NO_TEXT,
+    Call,
+    Record,
+    Score,
+    Skip,
+    Source,
+    amount,
+    at,
+    first,
+    nested,
+)
+from kenroute.evaluation.logs.messages import outcome_of, prompt_of, settings_of, tokens_of
+
+_TRACE = ("trace_id", "traceId")
+_OBSERVATION = ("observation_id", "observationId")
+
+
+def is_langfuse(record: Record) -> bool:
+    if record.get("type") == "GENERATION" or "provided_model_name" in record:
+        return True
+    return "type" in record and "attributes" not in record and any(key in record for key in _TRACE)
+
+
+def langfuse(record: Record, source: Source) -> Iterator[Call]:
+    if record.get("type") != "GENERATION":
+        raise Skip(NO_CHAT)
+    if record.get("level") == "ERROR":
+        raise Skip(FAILED)
+    # Each token is under one key only, such as input, input_cached_tokens or cache_read_input_tokens.
+    details = nested(first(record, "usage_details", "usageDetails")) or {}
+
+    def total(*words: str) -> float:
+        return sum(amount(count) or 0 for key, count in details.items() if any(word in key for word in words))
+
+    usage = {"input_tokens": total("input", "prompt"), "output_tokens": total("output", "completion")}
+    usage |= {"cached_tokens": total("cached", "cache_read"), "cache_creation": total("cache_creation")}
+    usage["reasoning_tokens"] = total("reasoning")
+    cost = first(record, "total_cost", "totalCost", "calculatedTotalCost")
+    yield Call(
+        prompt_of(record.get("input")),
+        first(record, "provided_model_name", "providedModelName", "model") or "",
+        outcome_of(record.get("output"), usage, cost),
+        settings_of(first(record, "model_parameters", "modelParameters")) | settings_of(record.get("input")),
+        id=record.get("id") or "",
+        targets=(first(record, *_TRACE) or "",),
+    )
+
+
+def is_langfuse_score(record: Record) -> bool:
+    return {"name", "value"} <= record.keys() and any(key in record for key in (*_TRACE, *_OBSERVATION))
+
+
+def langfuse_score(record: Record, source: Source) -> Iterator[Score]:
+    categorical = first(record, "data_type", "dataType") == "CATEGORICAL"
+    value = first(record, "string_value", "stringValue") if categorical else None
+    yield Score(first(record, *_OBSERVATION, *_TRACE) or "", record["name"], value or record["value"])
+
+
+def is_langsmith(record: Record) -> bool:
+    return "run_type" in record
+
+
+def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
+    """Feedback is often on the trace's root, which is no chat call itself."""
+    for name, stats in (nested(record.get("feedback_stats")) or {}).items():
+        if at(stats, "avg") is not None:
+            yield Score(record.get("id") or str(source), name, stats["avg"])
+    if record["run_type"] != "llm":
+        raise Skip(NO_CHAT)
+    if record.get("error") or record.get("status") == "error":
+        raise Skip(FAILED)
+    inputs, outputs = record.get("inputs"), nested(record.get("outputs"))
+    parameters = at(record, "extra", "invocation_params")
+    generation = at(outputs, "generations", 0, 0) or at(outputs, "generations", 0)
+    reply = first(generation, "message", "text") if generation else at(outputs, "messages", -1) or outputs
+    usage = at(reply, "kwargs", "usage_metadata") or at(outputs, "usage_metadata")
+    usage = tokens_of(usage or at(outputs, "llm_output", "token_usage")) | tokens_of(record)
+    outcome = outcome_of(reply, None, record.get("total_cost")) | usage
+    if at(generation, "generation_info", "finish_reason") == "length":
+        outcome["finish_reason"] = "length"
+    yield Call(
+        prompt_of(inputs),
+        at(record, "extra", "metadata", "ls_model_name") or first(parameters, "model", "model_name") or "",
+        outcome,
+        settings_of(parameters) | settings_of(inputs),
+        id=record.get("id") or str(source),
+        targets=(record.get("trace_id") or "",),
+    )
+
+
+def is_span(record: Record) -> bool:
+    if any(key.startswith("gen_ai.") for key in record):
+        return True
+    return "attributes" in record and any(key in record for key in (*_TRACE, "context", "spanId", "span_id", "name"))
+
+
+def span(record: Record, source: Source) -> Iterator[Call | Score]:
+    """A span or an event, as OTLP or an SDK's console exporter writes it."""
+    found = _attributes(record)
+    own = first(record, "spanId", "span_id") or at(record, "context", "span_id") or str(source)
+    for event in (found, *map(_attributes, record.get("events") or ())):
+        if (value := first(event, "evaluation.score.value", "evaluation.score.label")) is not None:
+            target = event.get("response.id") if event is found else None
+            yield Score(target or own, event.get("evaluation.name") or "evaluation", value)
+        elif "output.messages" in event:  # the content may be an event of the span
+            found = event | found
+    if "evaluation.name" in found and "output.messages" not in found:
+        return
+    model = first(found, "response.model", "request.model")
+    if not model or found.get("operation.name", "chat") not in ("chat", "text_completion", "generate_content"):
+        raise Skip(NO_CHAT)
+    status = first(record.get("status"), "code", "status_code")
+    if found.get("error.type") or status in (2, "ERROR", "STATUS_CODE_ERROR"):
+        raise Skip(FAILED)
+    if not found.get("input.messages") or not found.get("output.messages"):
+        raise Skip(f"{NO_TEXT} (turn on the capture of message content)")
+    usage = {name: found.get(f"usage.{name}") for name in ("input_tokens", "output_tokens")}
+    usage |= {name: found.get(f"usage.{name}.input_tokens") for name in ("cache_read", "cache_creation")}
+    usage["reasoning_tokens"] = found.get("usage.reasoning.output_tokens")
+    yield Call(
+        prompt_of(found["input.messages"], found.get("system_instructions")),
+        model,
+        outcome_of(at(found["output.messages"], 0), usage),
+        settings_of({"tools": found.get("tool.definitions")}),
+        id=own,
+        targets=(found.get("response.id") or "", first(record, *_TRACE) or ""),
+    )
+
+
+def _attributes(record: Record) -> Record:
+    given = record.get("attributes", record) or {}
+    given = _plain({"kvlistValue": {"values": given}}) if isinstance(given, list) else given
+    return {key.removeprefix("gen_ai."): value for key, value in given.items()}
+
+
+def _plain(value: Record) -> Any:
+    """OTLP wraps each value in an object that names its type."""
+    if "arrayValue" in value:
+        return [_plain(item) for item in value["arrayValue"].get("values", ())]
+    if "kvlistValue" in value:
+        return {pair["key"]: _plain(pair.get("value", {})) for pair in value["kvlistValue"].get("values", ())}
+    return next(iter(value.values()), None)
