@@ -79,6 +79,11 @@ class Settings:
     extra_body: Mapping[str, Any] | None = None  # any other request fields, which a remote model gets as they are
     responses_body: Mapping[str, Any] | None = None  # the same, for a model that is called through the Responses API
 
+    @property
+    def is_structured(self) -> bool:
+        """Whether the reply may be a tool call, or must be JSON."""
+        return bool(self.response_format or (self.tools and self.tool_choice != "none"))
+
 
 @dataclass(frozen=True)
 class Query:

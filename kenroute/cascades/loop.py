@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kenroute.cascades.needs import Admit, Answer, Draft, Finish, Need, Read, Reading
-from kenroute.cascades.plan import ASSESSMENT, QUERY_TOKENS, Plan
+from kenroute.cascades.plan import ASSESSMENT, FACTUAL, QUERY_TOKENS, Plan
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
@@ -40,6 +40,7 @@ class Walk:
         self.usage = Usage()
         self.warnings: list[str] = []
         self.caveats: list[str] = []  # from the profile; any of them voids a certificate
+        self.predicts_success = False  # whether a fitted chance of being right was read
         self._values: dict[Key, Value | KenrouteError] = {}
         self._refusals: dict[str, Unsupported | None] = {}
         self._errors: list[KenrouteError | None] = []  # by step
@@ -69,6 +70,8 @@ class Walk:
                 return
             if self.error:
                 return
+            if route.if_rejected == "abstain" and self.steps[-1].outcome == "rejected":
+                break
         self.error = self._why_not_abstain()
 
     def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
@@ -80,8 +83,11 @@ class Walk:
             return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
         draft: Draft = yield Answer(route.name)
+        doubt = None
         if draft.checked:
             miss = yield from self._verify(route, draft)
+            if not miss:  # while the signals are still those of the start
+                doubt = yield from self._test(route.verified_if, route)
             draft = yield Finish(route.name, keep=miss is None)
         self.work |= draft.work
         self.usage += draft.usage
@@ -94,7 +100,7 @@ class Walk:
 
         if draft.tool_calls and not self.plan.verifies_calls(route):
             reason = "it calls a tool"
-        elif not route.verify:
+        elif not (route.verify or route.verified_if):
             reason = "it has no `verify`"
         elif draft.checked:
             self.verified, self.checked_tokens = True, draft.checked[1]
@@ -103,7 +109,11 @@ class Walk:
             return self._pass_over(route, "rejected", miss)
         else:
             self.verified, self.checked_tokens = True, draft.usage.output_tokens - draft.usage.reasoning_tokens
-            reason = "`verify` holds"
+            reason = "`verify` holds" if route.verify else "`verified_if` holds"
+            doubt = yield from self._test(route.verified_if, route)
+        if doubt:
+            self.verified, reason = False, f"served unverified: {doubt.reason}"
+            self.warnings += [doubt.reason] if doubt.error else []
         self.draft = draft
         self.warnings += draft.warnings
         return self._accept(route, reason)
@@ -210,6 +220,7 @@ class Walk:
                 return value
             values[one] = value
         self.caveats += self.plan.fitted.caveats(key, values)
+        self.predicts_success |= key != FACTUAL
         return float(self.plan.fitted.predict(key, values))
 
     def _advantage(self, key: Key) -> Asking[Value | KenrouteError]:

@@ -12,13 +12,14 @@ from kenroute.signals.signal import Key, Signal
 # Reported whenever the self-assessment is read, since they cost nothing more.
 ASSESSMENT = (Key("internal_confidence"), Key("p_yes"), Key("p_yes_mean"))
 QUERY_TOKENS = Key("query_tokens")
+FACTUAL = Key("factual")
 
 
 class Plan:
     def __init__(self, policy: Policy, fitted: Fitted | None = None) -> None:
         self.policy = policy
         self._fitted = fitted
-        named = [(policy.key(n, r), r) for r in policy.routes for n in r.when.names() + r.verify.names()]
+        named = [(policy.key(n, r), r) for r in policy.routes for n in r.signal_names]
         self.named = frozenset(key for key, _ in named)
         self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
         gate = [key for key in self.keys if raw_signal(key.name).needs.source == "gate"]

@@ -36,9 +36,7 @@ def check(
         _fetch(loaded, embedders, [key.name for key in plan.keys])
     print(f"{policy} is valid")
     for route in loaded.routes:
-        tests = [
-            f"{stage} {', '.join(c.names())}" for stage, c in (("when", route.when), ("verify", route.verify)) if c
-        ]
+        tests = [f"{stage} {', '.join(c.names())}" for stage, c in route.conditions.items() if c]
         print(f"  {route.name}: {'; '.join([f'{loaded.action(route)} with {route.model}', *tests])}")
 
 
@@ -52,7 +50,7 @@ def _doubts(policy: "Policy") -> list[str]:
         if not spec.key:
             doubts.append(f"model '{name}' has neither `hf` nor `url`, so Python code must supply it")
     for route, following in zip(policy.routes, policy.routes[1:], strict=False):
-        if not (route.when or route.verify or route.retriever):
+        if not (route.when or route.verify or route.retriever or following.when):
             doubts.append(f"route '{route.name}' has no conditions, so '{following.name}' is only a fallback")
     return doubts
 

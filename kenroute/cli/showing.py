@@ -58,6 +58,8 @@ def summary(outcome: Decision) -> str:
 
 def _deciding_step(outcome: Decision) -> Step | None:
     """The last route that was tried in vain; else the last that was judged and skipped; else none."""
+    if isinstance(outcome, Result) and outcome.verified is False:
+        return outcome.steps[-1]
     tried = [step for step in outcome.steps if step.outcome in ("rejected", "failed")]
     judged = [step for step in outcome.steps if step.outcome == "skipped" and step.signals]
     steps = tried or judged or outcome.steps

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kenroute.cascades.plan import FACTUAL
 from kenroute.errors import InputError
 from kenroute.evaluation.fitting.quality import Label, fitted_scores, qualities, raw_scores
 from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_quantiles
 from kenroute.evaluation.runs.columns import FOLDS, tabulate
 from kenroute.evaluation.runs.run import Run
+from kenroute.policies.schema import Policy
+from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 
 
@@ -45,7 +49,7 @@ def calibrate(
     fitted = {str(key) for key, head in heads.items() if head.inputs}
     scores = {label: values for label, values in scores.items() if label[2] != "calibrated" or label[0] in fitted}
     out_of_fold = {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
-    with_quantiles(fit.profile, fit.left_out | out_of_fold).save(Path(out))
+    _with_factual(with_quantiles(fit.profile, fit.left_out | out_of_fold), table.run.policy).save(Path(out))
 
     notes = list(fit.notes)
     if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
@@ -66,3 +70,17 @@ def calibrate(
         "centre": centre and {"position": centre[0], "layer": centre[1]},
         "notes": notes,
     }
+
+
+def _with_factual(profile: Profile, policy: Policy) -> Profile:
+    """No grade says what kind of request a row is, so that head comes over from the policy's own profile."""
+    path = policy.gate.profile
+    if not (path and path.is_file() and any(FACTUAL.name in route.signal_names for route in policy.routes)):
+        return profile
+    old = Profile.load(path)
+    if FACTUAL not in old.heads:
+        return profile
+    # The old fingerprints stay, so that a gate that has changed since is still refused.
+    signals = {key: old.signals[key] for key in old.heads[FACTUAL].inputs}
+    heads, targets = {**profile.heads, FACTUAL: old.heads[FACTUAL]}, {**profile.targets, FACTUAL: old.targets[FACTUAL]}
+    return replace(profile, heads=heads, targets=targets, signals={**profile.signals, **signals})

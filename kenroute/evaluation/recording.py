@@ -114,6 +114,8 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str])
     for name, signal in signals.items():
         if signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry:
             wanted.add(name)
+    if "structured" not in asked:
+        wanted.discard("structured")  # the same on every row of most runs
     # GLU holds every layer's state for every token, so it is kept only where the policy verifies by it or may.
     if any({"glu", "answer_confidence"} & set(route.verify.names()) for route in routes):
         wanted.add("glu")
@@ -130,7 +132,7 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str])
 
 def _read_by(policy: Policy) -> set[Key]:
     """What the policy's conditions name, and what its profile, if it has one yet, computes them from."""
-    keys = {policy.key(name, route) for route in policy.routes for name in route.when.names() + route.verify.names()}
+    keys = {policy.key(name, route) for route in policy.routes for name in route.signal_names}
     keys |= {Key("kl_map", key.scope) for key in keys if key.name == "kl_signature"}
     if policy.gate.profile and policy.gate.profile.is_file():
         heads = Profile.load(policy.gate.profile).heads

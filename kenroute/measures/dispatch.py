@@ -32,7 +32,7 @@ Wanted = tuple[type[Evidence], str | None]  # (kind, scope)
 
 
 def _query_text(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
-    return [Measured(QueryText(case.query.question)) for case in cases]
+    return [Measured(QueryText(case.query.question, case.query.settings.is_structured)) for case in cases]
 
 
 def _query_length(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:

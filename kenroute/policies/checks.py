@@ -19,7 +19,7 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
     if unknown:
         return
     for number, route in enumerate(policy.routes):
-        for stage, condition in (("when", route.when), ("verify", route.verify)):
+        for stage, condition in route.conditions.items():
             for place, name, bound in condition.terms(("routes", number, stage)):
                 message = _misplaced(policy, route, stage, name, needs_profile) or _out_of_range(name, bound)
                 if message:

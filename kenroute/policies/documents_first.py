@@ -28,12 +28,15 @@ def documents_first(policy: Policy) -> Policy:
 
 def _reading(route: Route, retriever: str) -> Route:
     # A profile knows nothing of a route that it was not fitted on.
-    calibrated = any(isinstance(REGISTRY[name], Calibrated) for name in route.verify.names())
+    calibrated = any(
+        isinstance(REGISTRY[name], Calibrated) for name in route.verify.names() + route.verified_if.names()
+    )
     return route.model_copy(
         update={
             "name": f"{route.name}+docs",
             "retriever": route.retriever or retriever,
             "when": Condition.model_validate({"coverage": Bound(at_least=0)}),
             "verify": Condition() if calibrated else route.verify,
+            **({"verified_if": Condition()} if calibrated and route.verified_if else {}),
         }
     )

@@ -71,7 +71,17 @@ class Route(Options):
     when: Condition = Condition()
     verify: Condition = Condition()
     verify_after: int | None = Field(default=None, ge=1, le=1_000_000)  # tokens
+    verified_if: Condition = Condition()  # stricter than `verify`: an answer that misses it is served, unverified
+    if_rejected: Literal["next", "abstain"] = "next"
     generation: GenerationSpec | None = None  # the keys given here replace the policy's
+
+    @property
+    def conditions(self) -> dict[str, Condition]:
+        return {"when": self.when, "verify": self.verify, "verified_if": self.verified_if}
+
+    @property
+    def signal_names(self) -> list[str]:
+        return [name for condition in self.conditions.values() for name in condition.names()]
 
 
 class Abstain(Options):

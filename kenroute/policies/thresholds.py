@@ -46,7 +46,7 @@ def _ready() -> dict[tuple[str, Bound], list[Setting]]:
 def _thresholds(policy: Policy) -> Iterator[tuple[str, str, Bound, Setting]]:
     """The bounds on signals that are read from inside a model, with their routes."""
     for route in policy.routes:
-        for _, name, bound in (*route.when.terms(), *route.verify.terms()):
+        for _, name, bound in (term for condition in route.conditions.values() for term in condition.terms()):
             signal = REGISTRY[name]
             if isinstance(signal, Signal) and (signal.needs.needs_gate or signal.needs.needs_answerer):
                 parts = signal_fingerprint(policy, policy.key(name, route), None)

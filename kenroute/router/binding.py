@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kenroute.cascades.plan import Plan
+from kenroute.cascades.plan import FACTUAL, Plan
 from kenroute.errors import PolicyError
 from kenroute.policies.fingerprints import (
     Identify,
@@ -64,9 +64,12 @@ class BoundProfile:
     def certificate(self) -> dict[str, Any] | None:
         return self._policy.certificate.claims() if self._policy.certificate and not self._void else None
 
-    def query_caveats(self, query: Query) -> tuple[str, ...]:
-        """How this request differs from the fitted ones. With any of these, the certificate does not cover it."""
-        if not (self._reads or self._policy.certificate):
+    def query_caveats(self, query: Query, *, was_read: bool = True) -> tuple[str, ...]:
+        """How this request differs from the fitted ones. With any of these, the certificate does not cover it.
+
+        `was_read` says whether a chance of being right was predicted for it.
+        """
+        if not ((self._reads and was_read) or self._policy.certificate):
             return self._standing
         new = [trait for trait in query_traits(query) if trait not in self._profile.traits]
         if not new:
@@ -118,7 +121,7 @@ class BoundProfile:
             found.append(
                 self._route_changes(route, None if unread and route.model != policy.gate_model else self._identity)
             )
-        elif direct := next((route for route in policy.routes if policy.action(route) == "answer"), None):
+        elif key != FACTUAL and (direct := next((r for r in policy.routes if policy.action(r) == "answer"), None)):
             found.append(self._route_changes(direct, self._identity, self._profile.targets[key]))
         if decisive := [phrase for changes in found for part, phrase in changes.items() if is_decisive(part)]:
             raise self._refusal(key, decisive[0])

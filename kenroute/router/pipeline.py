@@ -146,7 +146,7 @@ class Pipeline:
     def _outcome(self, case: Case, walk: Walk, seconds: float, decide_only: bool) -> Decision:
         caveats = list(walk.caveats)
         if self.profile:
-            caveats += self.profile.query_caveats(case.query)
+            caveats += self.profile.query_caveats(case.query, was_read=walk.predicts_success)
         decision = decision_of(walk, [*self._notices, *walk.warnings, *caveats], seconds)
         decision = replace(decision, request_id=case.call.id, policy_hash=self._policy_hash)
         if decide_only:
@@ -158,9 +158,15 @@ class Pipeline:
 
 
 def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
-    """The default policy's checks were fitted on its own models, and say nothing of the caller's."""
-    plain = load_policy(None).to_dict()
-    unchecked = {r["model"] for r in plain["routes"] if r["model"] in models and r.pop("verify", None)}
+    """The default policy's prompts, limits and fitted checks are for its own models, not the caller's."""
+    plain, unchecked = load_policy(None).to_dict(), set()
+    for route in plain["routes"]:
+        if route["model"] in models:
+            route["generation"] = {"system": None, "examples": [], "max_tokens": None, "temperature": None}
+            if "retriever" not in route and route.pop("verify", None):
+                unchecked.add(route["model"])
+                for key in ("verify_after", "verified_if"):
+                    route.pop(key, None)
     notices = [
         f"answers of your model '{name}' are not verified; give a policy that does" for name in sorted(unchecked)
     ]

@@ -25,6 +25,7 @@ class Evidence:
 @dataclass(frozen=True)
 class QueryText(Evidence):
     text: str
+    structured: bool = False  # the request offers tools or asks for JSON
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,8 @@ class Profile:
         return key in self.heads or (self.reference is not None and key == Key("route_confidence", self.reference))
 
     def inputs(self, key: Key) -> tuple[Key, ...]:
+        if key.name == "factual" and not self.has(key):
+            raise PolicyError("only the default policy's profile gives `factual`; start from `kenroute init`")
         if not self.has(key):
             raise PolicyError(
                 f"the profile has no {key} (it has: {', '.join(map(str, self.heads)) or 'nothing'}). "

@@ -24,6 +24,7 @@ _METHODS = (
     support,
 )
 _CALIBRATED = (
+    Calibrated("factual", "when", per_route=False),
     Calibrated("confidence", "when", per_route=False),
     Calibrated("route_confidence", "when"),
     Calibrated("advantage", "when", bounds=(-math.inf, 1.0)),

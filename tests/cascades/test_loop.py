@@ -179,3 +179,17 @@ def test_advantage_takes_the_best_buy_or_declines_unpaid(weight, route):
 def test_advantage_leaves_out_a_route_that_cannot_take_the_query():
     done = walk({"no strong": Unsupported("image")}, routes=BEST_BUY, gate={"cost_weight": 0.1})
     assert done.route.name == "grounded" and done.signals["advantage"] == pytest.approx(0.44)
+
+
+@pytest.mark.parametrize(("glu", "verified"), [(-0.01, True), (-0.07, False), (-0.5, None)])
+def test_an_answer_between_the_two_checks_is_served_unverified(glu, verified):
+    route = {"name": "direct", "model": "s", "verify": GLU, "verified_if": {"glu": {"at_least": -0.05}}}
+    done = walk({"glu@direct": glu}, routes=[route])
+    assert (done.verified, done.draft is not None) == (verified, verified is not None)
+
+
+def test_a_route_can_make_its_rejection_final_but_not_its_skipping():
+    routes = [{**ROUTES[0], "if_rejected": "abstain"}, ROUTES[2]]
+    rejected, skipped = walk({"internal_confidence": 1.0, "glu@direct": -1.0}, {}, routes=routes)
+    assert (outcomes(rejected), rejected.route, rejected.error) == (["rejected"], None, None)
+    assert outcomes(skipped) == ["skipped", "accepted"]

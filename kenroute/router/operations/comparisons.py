@@ -23,6 +23,7 @@ from kenroute.router.pipeline import Pipeline
 from kenroute.router.results import decision_of, result_of
 
 _ALWAYS = Condition.model_validate({})
+_UNCHECKED = {"verify": _ALWAYS, "verified_if": _ALWAYS}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Shadow:
         pipeline = self._pipeline.for_documents if query.documents else self._pipeline
         policy = pipeline.policy
         # The served answer is reused, so as not to pay twice. It kept no signals, so its own `verify` is left out.
-        routes = tuple(r.model_copy(update={"verify": _ALWAYS}) if r.name == served.route else r for r in policy.routes)
+        routes = tuple(r.model_copy(update=_UNCHECKED) if r.name == served.route else r for r in policy.routes)
         plan = await in_thread(Plan, policy.changed(routes=routes), pipeline.fitted)
         supplier, walk = _Reusing(pipeline, plan, served), Walk(plan)
         await supplier.drive(walk, Case(query, replace(call, deadline=started + pipeline.timeout)), Batch())
@@ -112,7 +113,7 @@ class Auditor:
 
 def alone(policy: Policy, name: str) -> Policy:
     """The policy cut down to one route without conditions, after its twin that reads documents, if it has one."""
-    bare = {f"{name}+docs": {"verify": _ALWAYS}, name: {"verify": _ALWAYS, "when": _ALWAYS}}
+    bare = {f"{name}+docs": _UNCHECKED, name: {**_UNCHECKED, "when": _ALWAYS}}
     routes = tuple(route.model_copy(update=bare[route.name]) for route in policy.routes if route.name in bare)
     gate = policy.gate.model_copy(update={"model": policy.gate_model, "profile": None})
     return policy.changed(routes=routes, gate=gate, certificate=None)

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from kenroute.options import Options
-from kenroute.signals.evidence import QueryLength, QueryState, QueryTokens
-from kenroute.signals.signal import AT_LEAST_ZERO, AT_MOST_ZERO, Signal
+from kenroute.signals.evidence import QueryLength, QueryState, QueryText, QueryTokens
+from kenroute.signals.signal import AT_LEAST_ZERO, AT_MOST_ZERO, PROBABILITY, Signal
 
 
 class MinKOptions(Options):
@@ -29,5 +29,6 @@ SIGNALS = (
     Signal("query_surprisal", QueryTokens, lambda q, _: abs(q.logprobs.sum()), -1, AT_LEAST_ZERO),
     Signal("query_max_surprisal", QueryTokens, lambda q, _: abs(q.logprobs.min(initial=0)), -1, AT_LEAST_ZERO),
     Signal("query_tokens", QueryLength, lambda q, _: q.tokens, -1, AT_LEAST_ZERO),
+    Signal("structured", QueryText, lambda q, _: q.structured, 0, PROBABILITY),
     Signal("query_state", QueryState, lambda q, _: q.state, 0, vector=True),
 )
