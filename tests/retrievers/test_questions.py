@@ -167,7 +167,6 @@ def test_a_version_1_index_gains_keywords_and_is_not_embedded_again(tmp_path):
 
 
 def test_the_threshold_follows_an_embedder_whose_cosines_are_all_high(tmp_path):
-    prefix = "An entry of the company's staff handbook, for searching: "
-    build_index([ROOT / "examples" / "handbook"], tmp_path / "i", query_prefix=prefix, passage_prefix=prefix)
+    build_index([ROOT / "examples" / "handbook"], tmp_path / "i", embedder="intfloat/e5-small-v2")
     covered, other = IndexRetriever(tmp_path / "i").search([LEAVE[0][1], "Who wrote Dracula?"], 1)
-    assert other.passages[0].score > 0.45 and other.coverage < 0 < covered.coverage
+    assert other.passages[0].score > 0.7 and other.coverage < 0 < covered.coverage
