@@ -54,6 +54,12 @@ def sole_writer(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def cache_folder() -> Path:
+    """Where kenroute keeps what it can make again."""
+    folder = os.environ.get("KENROUTE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kenroute"
+    return Path(folder).expanduser()
+
+
 def digest(value: Any) -> str:
     """A short, stable hash of JSON-like data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -41,7 +41,7 @@ def answer_attention(bench: Workbench, route: str, cases: Sequence[Case]) -> lis
     def job(case: Case) -> Job[Measured]:
         again = SecondPass(bench, route, case)
         start, ids = len(again.ids), again.ids + again.tokens
-        logprobs = logprob_hook(engine.lens, ids, start, len(ids))
+        logprobs = logprob_hook(ids, start, len(ids))
         previous = Hook(Span(start, len(ids), attention=_to_previous))
         return again.job("rauq", again.tokens, [logprobs, previous], finish)
 
@@ -55,7 +55,7 @@ def query_attention(bench: Workbench, _: None, cases: Sequence[Case]) -> list[Me
         ids = question_ids(engine, case)
         spend = Spend(bench.policy.gate_model, Usage(len(ids), 0))
         case.reserve(spend)
-        logprobs = logprob_hook(engine.lens, ids, 2, len(ids))
+        logprobs = logprob_hook(ids, 2, len(ids))
         received = Hook(Span(1, len(ids), attention=_received), lambda by_layer, _: by_layer.mean(0))
 
         def steps() -> Steps[Measured]:

@@ -112,7 +112,7 @@ def _quick_answer(layout: Layout) -> Reader:
 
 def _query_tokens(layout: Layout) -> Reader:
     start, stop = layout.question
-    hook = logprob_hook(layout.engine.lens, layout.ids(layout.home), start + 1, stop)
+    hook = logprob_hook(layout.ids(layout.home), start + 1, stop)
     return Reader(layout.home, hook, lambda parts, _: QueryTokens(joined(parts)))
 
 

@@ -11,9 +11,7 @@ from kenroute.measures.workbench import Workbench
 from kenroute.models.chat.chat_format import Ids, common_length
 from kenroute.models.engine.decoding import Resume
 from kenroute.models.engine.engine import Engine
-from kenroute.models.engine.lens import Lens
-from kenroute.models.engine.reading import Hook, Prefix, Readout, Text
-from kenroute.models.engine.runner import Span
+from kenroute.models.engine.reading import Hook, Prefix, Readout, Text, scoring
 from kenroute.models.engine.scheduler import Job, Steps
 from kenroute.records import Usage
 from kenroute.signals.evidence import Evidence
@@ -69,13 +67,8 @@ class SecondPass:
 Finish = Callable[[list[list[np.ndarray]]], Evidence]  # from the hooks' parts
 
 
-def logprob_hook(lens: Lens, ids: Ids, start: int, stop: int) -> Hook:
-    """The log-probabilities of ids[start:stop]."""
-
-    def score(states: np.ndarray, first: int) -> np.ndarray:
-        return lens.score(states[:, 0], ids[first + 1 : first + 1 + len(states)])[0]
-
-    return Hook(Span(start - 1, stop - 1, (lens.depth,)), score)
+def logprob_hook(ids: Ids, start: int, stop: int) -> Hook:
+    return Hook(scoring(ids, start, stop), lambda scores, _: scores[:, 0])
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -20,7 +20,7 @@ from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.constraints import Constraint, grammar_for
 from kenroute.models.engine.decoding import MAX_STATES, Decoding, Resume, Trace, stride
-from kenroute.models.engine.reading import Hook, Prefix, Readout, Text, read
+from kenroute.models.engine.reading import Hook, Prefix, Readout, Text, read, scoring
 from kenroute.models.engine.runner import Runner, Span
 from kenroute.models.engine.scheduler import Job, Scheduler, Steps
 from kenroute.queries import Message, Settings
@@ -124,20 +124,18 @@ class Engine:
 
     def force(self, ids: Ids, prefix: Prefix | None, tokens: Ids, capture: Capture) -> Steps[Generation]:
         """What decoding would have captured had it chosen these tokens, from one pass."""
-        first, depth = len(ids) - 1, self.lens.depth
-
-        def score(kept: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
-            return self.lens.score(kept[:, 0], tokens[start - first : start - first + len(kept)], capture.top_k)
+        first = len(ids) - 1
 
         def thinned(states: np.ndarray, start: int) -> np.ndarray:
             steps = start - first + np.arange(len(states))
             return states[(steps % stride(len(tokens)) == 0) | (steps == len(tokens) - 1)]
 
-        hooks = [Hook(Span(first, first + len(tokens), (depth,)), score)]
+        hooks = [Hook(scoring(ids + tokens, len(ids), len(ids + tokens), capture.top_k))]
         if capture.states:
             hooks.append(Hook(Span(first, first + len(tokens)), thinned))
         (readout,) = yield from self.read([Text(ids + tokens[:-1], prefix, hooks=hooks)])
-        logprobs, top_logits = (np.concatenate(parts) for parts in zip(*readout.hooked[0], strict=True))
+        scores = np.concatenate(readout.hooked[0])
+        logprobs, top_logits = scores[:, 0], scores[:, 1:]
         states = np.concatenate(readout.hooked[1]) if capture.states else np.empty(0)
         trace = Trace(self.lens, tokens, logprobs, top_logits, states)
         return Generation(

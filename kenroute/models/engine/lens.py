@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ROWS_AT_ONCE = 128  # of full-vocabulary logits
-
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(-1, keepdims=True)
@@ -42,14 +40,3 @@ class Lens(ABC):
     def normed(self, states: np.ndarray) -> np.ndarray:
         """[..., depth + 1, hidden] as transformers returns them -> all of them normed once."""
         return np.concatenate([self.norm(states[..., :-1, :]), states[..., -1:, :]], axis=-2)
-
-    def score(self, states: np.ndarray, tokens: Sequence[int], top_k: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The log-probability [n] of each token after its state, and the largest raw logits [n, top_k]."""
-        logprobs, top_logits = np.empty(len(states), np.float32), np.empty((len(states), top_k), np.float32)
-        for start in range(0, len(states), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            logits = self.logits(states[rows])
-            logprobs[rows] = log_softmax(logits)[np.arange(len(logits)), list(tokens[rows])]
-            if top_k:
-                top_logits[rows] = largest(logits, top_k)
-        return logprobs, top_logits

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kenroute.models.chat.chat_format import Ids, common_length
+from kenroute.models.engine.lens import largest, log_softmax
 from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span
 from kenroute.models.engine.scheduler import STEP_TOKENS, Steps
 
@@ -17,6 +18,16 @@ class Hook:
 
     span: Span
     reduce: Callable[[np.ndarray, int], Any] = lambda kept, start: kept  # (a part, its first position)
+
+
+def scoring(ids: Ids, start: int, stop: int, top_k: int = 0) -> Span:
+    """Yields [stop - start, 1 + top_k]: the log-probability of each of ids[start:stop], then the largest raw logits."""
+
+    def score(logits: np.ndarray, first: int) -> np.ndarray:
+        logprobs = log_softmax(logits)[np.arange(len(logits)), ids[first + 1 : first + 1 + len(logits)]][:, None]
+        return np.hstack([logprobs, largest(logits, top_k)]) if top_k else logprobs
+
+    return Span(start - 1, stop - 1, logits=score)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ class Span:
     # If set, it gets each layer's attention weights [heads, positions, keys] and the first position, and the span
     # yields its results stacked over layers in place of states.
     attention: Callable[[np.ndarray, int], np.ndarray] | None = None
+    # If set, it gets the logits [positions, vocabulary] a part at a time, with the part's first position, and the span
+    # yields its results joined in place of states.
+    logits: Callable[[np.ndarray, int], np.ndarray] | None = None
 
 
 class KVCache(Protocol):

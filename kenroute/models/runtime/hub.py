@@ -30,12 +30,7 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
         _log.info("downloading %s, which is needed only once", name)
         folder = _download(name, revision, _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES)
     except Exception as error:  # the hub raises its own, httpx2's and the system's errors
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        raise ModelError(
-            f"cannot fetch model '{name}': {str(error).strip().splitlines()[0] if str(error) else repr(error)}. "
-            "Check its name and revision, the network and, for a gated model, HF_TOKEN",
-            retryable=status not in (401, 403, 404) and not isinstance(error, ValueError),
-        ) from error
+        raise fetch_error(name, error) from error
     if not _whole(folder, weights):
         raise ModelError(
             f"model '{name}' has no whole set of safetensors weights and tokenizer files in {folder}. "
@@ -56,6 +51,15 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         hf_hub_download(name, file, revision=revision)
     # Last, since `fetch` looks for this file to tell that the others are there.
     return Path(hf_hub_download(name, "config.json", revision=revision)).parent
+
+
+def fetch_error(name: str, error: Exception) -> ModelError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return ModelError(
+        f"cannot fetch model '{name}': {str(error).strip().splitlines()[0] if str(error) else repr(error)}. "
+        "Check its name and revision, the network and, for a gated model, HF_TOKEN",
+        retryable=status not in (401, 403, 404) and not isinstance(error, ValueError),
+    )
 
 
 def commit_of(folder: Path) -> str | None:

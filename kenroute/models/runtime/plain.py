@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from kenroute.models.engine.lens import Lens
-from kenroute.models.engine.runner import Chunk, KVCache
+from kenroute.models.engine.runner import Chunk, KVCache, Span
 from kenroute.models.runtime.lens import TorchLens, to_numpy
+
+_ROWS_AT_ONCE = 128  # of full-vocabulary logits
 
 
 def has_length_dependent_rope(config: Any) -> bool:
@@ -76,7 +78,7 @@ class PlainRunner:
             chunk.kept = [np.empty(0)] * len(chunk.spans)
             for number, span in enumerate(chunk.spans):
                 if span.attention is None:
-                    layers = span.layers or tuple(range(depth + 2))
+                    layers = (depth,) if span.logits else span.layers or tuple(range(depth + 2))
                     rows.setdefault(layers, []).extend(offset - chunk.start + p for p in range(span.start, span.stop))
                     homes.setdefault(layers, []).append((chunk, number))
             offset += len(chunk.tokens)
@@ -99,10 +101,20 @@ class PlainRunner:
                 chosen = [state.index_select(1, index) for state in chosen]
             block = to_numpy(torch.stack(chosen, dim=2)[0])
             for chunk, number in homes[layers]:
-                size = chunk.spans[number].stop - chunk.spans[number].start
-                chunk.kept[number], block = block[:size].copy(), block[size:]  # a view would pin the whole batch
+                span = chunk.spans[number]
+                own, block = block[: span.stop - span.start], block[span.stop - span.start :]
+                chunk.kept[number] = self._kept(span, own)
         if last:
             logits = to_numpy(self._head(final[0, last]))
             for chunk, row in zip((c for c in chunks if c.wants_logits), logits, strict=True):
                 chunk.logits = row
         return output
+
+    def _kept(self, span: Span, states: np.ndarray) -> np.ndarray:
+        if span.logits is None:
+            return states.copy()  # a view would pin the whole batch
+        parts = [
+            span.logits(self.lens.logits(states[row : row + _ROWS_AT_ONCE, 0]), span.start + row)
+            for row in range(0, len(states), _ROWS_AT_ONCE)
+        ]
+        return np.concatenate(parts)

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from safetensors import safe_open
 from transformers import (
@@ -19,6 +18,7 @@ from transformers import (
 
 from kenroute.errors import ModelError, NoMemory
 from kenroute.models.runtime.hub import load_pretrained, weight_files
+from kenroute.models.runtime.memory import free_ram
 from kenroute.models.specs import LocalSpec
 
 _HEADROOM = 1.1  # for the cache and the activations
@@ -53,16 +53,10 @@ def count_parameters(name: str, folder: Path) -> int:
 
 
 def free_memory(device: str) -> int:
-    """Bytes. On a CPU, within the container's limit if there is one."""
+    """Bytes."""
     if device.startswith("cuda"):
         return torch.cuda.mem_get_info(None if device == "cuda" else device)[0]
-    free = psutil.virtual_memory().available
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        held = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())["anon"]
-    except (OSError, ValueError, KeyError):
-        return free
-    return min(free, limit - int(held))
+    return free_ram()
 
 
 def active_parameters(model: Any) -> int:

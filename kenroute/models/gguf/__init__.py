@@ -1,0 +1,1 @@
+"""GGUF files on llama.cpp, under the same decode loop as the torch engine."""

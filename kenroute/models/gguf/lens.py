@@ -1,0 +1,91 @@
+"""The final norm and output head of a GGUF model, read from its file."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kenroute.errors import ModelError
+from kenroute.models.engine.lens import Lens
+from kenroute.models.gguf.file import GgufFile
+
+_VALUES_AT_ONCE = 2**21  # of the head, dequantised
+_TOLERANCE = 0.06  # llama.cpp rounds activations to 8 bits before a quantised product, and the lens does not
+_CHECKED_TOKENS = 16
+
+
+def unreadable(file: GgufFile, reason: str) -> ModelError:
+    return ModelError(
+        f"the hidden states of {file.path.name} ({file.architecture}) cannot be read: {reason}. "
+        "Use another model, or run it in llama-server and give its `url`"
+    )
+
+
+class GgufLens(Lens):
+    def __init__(self, file: GgufFile, depth: int) -> None:
+        self._file, weights = file, file.weights
+        head = weights.get("output.weight") or weights.get("token_embd.weight")
+        if head is None:
+            raise unreadable(file, "it has no output head")
+        self._head = head
+        self.depth, self.hidden, self.vocabulary = depth, head.shape[0], head.shape[1]
+
+        def vector(name: str) -> np.ndarray | None:
+            return weights[name].rows(0, 1)[0] if name in weights else None
+
+        self._gain = vector("output_norm.weight" if "output_norm.weight" in weights else "token_embd_norm.weight")
+        self._shift, self._bias = vector("output_norm.bias"), vector("output.bias")
+        rms_epsilon = file.setting("attention.layer_norm_rms_epsilon")
+        self._centred = rms_epsilon is None
+        self._epsilon = rms_epsilon or file.setting("attention.layer_norm_epsilon") or 0.0
+        self._finish: Callable[[np.ndarray], np.ndarray] = lambda z: z
+
+    def check(self, states: np.ndarray, logits: np.ndarray) -> None:
+        """Refuses the model unless this lens gives llama.cpp's logits from one position's states."""
+        if not np.isfinite(logits).all():
+            raise ModelError(f"{self._file.path} is damaged: its logits are not numbers; fetch it again")
+        if states.shape[-1] != self.hidden or not _is_close(self.norm(states[self.depth + 1]), states[self.depth]):
+            raise unreadable(self._file, "its final norm is of an unknown kind")
+        tokens = np.argsort(logits)[-_CHECKED_TOKENS:]
+        bare, expected = self.logits_of(states[self.depth], tokens.tolist()), logits[tokens]
+        self._finish = min(_finishes(self._file), key=lambda finish: float(np.linalg.norm(finish(bare) - expected)))
+        if not _is_close(self._finish(bare), expected):
+            raise unreadable(self._file, "its output head does not reproduce its logits")
+
+    def norm(self, states: np.ndarray) -> np.ndarray:
+        if self._centred:
+            states = states - states.mean(-1, keepdims=True)
+        states = states / np.sqrt((states**2).mean(-1, keepdims=True) + self._epsilon)
+        if self._gain is not None:
+            states = states * self._gain
+        return states if self._shift is None else states + self._shift
+
+    def logits(self, states: np.ndarray) -> np.ndarray:
+        flat, step = states.reshape(-1, self.hidden), max(1, _VALUES_AT_ONCE // self.hidden)
+        logits = np.empty((len(flat), self.vocabulary), np.float32)
+        for start in range(0, self.vocabulary, step):
+            stop = min(start + step, self.vocabulary)
+            logits[:, start:stop] = flat @ self._head.rows(start, stop).T
+        if self._bias is not None:
+            logits += self._bias
+        return self._finish(logits).reshape(*states.shape[:-1], -1)
+
+    def logits_of(self, states: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
+        logits = states @ np.concatenate([self._head.rows(token, token + 1) for token in tokens]).T
+        if self._bias is not None:
+            logits += self._bias[list(tokens)]
+        return self._finish(logits)
+
+
+def _is_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return bool(np.linalg.norm(ours - theirs) <= _TOLERANCE * np.linalg.norm(theirs))
+
+
+def _finishes(file: GgufFile) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """What may follow the head, by the header. Some families multiply by `logit_scale`, and some divide."""
+    cap, scale = file.setting("final_logit_softcapping"), file.setting("logit_scale")
+    finishes: list[Callable[[np.ndarray], np.ndarray]] = []
+    if cap:
+        finishes.append(lambda z: np.tanh(z / cap) * cap)
+    if scale:
+        finishes += [lambda z: z * scale, lambda z: z / scale]
+    return [*finishes, lambda z: z]

@@ -1,0 +1,104 @@
+"""Loading a GGUF model, and refusing one that would not fit, cannot be read or would end the process."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import psutil
+
+from kenroute.errors import ModelError
+from kenroute.models.chat.chat_format import ChatFormat
+from kenroute.models.engine.engine import Engine
+from kenroute.models.engine.runner import Chunk, Span
+from kenroute.models.gguf.context import Model
+from kenroute.models.gguf.file import GgufFile
+from kenroute.models.gguf.lens import unreadable
+from kenroute.models.gguf.library import llama
+from kenroute.models.gguf.runner import LlamaRunner
+from kenroute.models.gguf.spec import GgufSpec
+from kenroute.models.gguf.tokenizer import GgufChatFormat
+from kenroute.models.runtime.memory import free_ram
+from kenroute.storage import cache_folder, digest
+
+# With the caller's import path, so that it loads the same kenroute and the same llama.cpp.
+_TRIAL = "import sys; sys.path[:] = sys.argv[2:]; from kenroute.models.gguf.loading import trial; trial(sys.argv[1])"
+
+
+def vetted(spec: GgufSpec) -> GgufFile:
+    """llama.cpp aborts on some damaged files, so a file that is new to this user is first loaded by a child process."""
+    file = GgufFile(spec.fetch())
+    if not file.metadata.get("tokenizer.chat_template"):
+        raise ModelError(f"{file.path} has no chat template; use a GGUF file of an instruction-tuned model")
+    _check_memory(spec, file)
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in file.paths]
+    mark = cache_folder() / "gguf" / digest([stamps, llama.__version__])
+    if os.path.exists(mark):
+        return file
+    found = spec.model_copy(update={"gguf": str(file.path), "hf": None})
+    command = [sys.executable, "-c", _TRIAL, found.model_dump_json(), *sys.path]
+    quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}  # else ggml starts a debugger
+    done = subprocess.run(command, env=quiet, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    if done.returncode:
+        said = done.stderr.strip().splitlines()
+        raise ModelError(
+            f"llama.cpp crashes on {file.path} ({said[-1] if said else f'exit status {done.returncode}'}). "
+            "Fetch it again or, if its architecture is new, upgrade llama-cpp-python"
+        )
+    with contextlib.suppress(OSError):  # with no place for the mark, each start has its trial
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    return file
+
+
+def trial(spec_json: str) -> None:
+    spec = GgufSpec.model_validate_json(spec_json)
+    file = GgufFile(spec.fetch())
+    with contextlib.suppress(ModelError):  # the parent will meet it too, and report it
+        load_engine(spec, file, GgufChatFormat(spec.model_name, file, spec.template_options))
+
+
+def load_engine(spec: GgufSpec, file: GgufFile, chat: ChatFormat) -> Engine:
+    assert isinstance(chat, GgufChatFormat)
+    _check_memory(spec, file)
+    model = Model(os.fsencode(file.path), n_gpu_layers=-1 if spec.gpu_layers is None else spec.gpu_layers)
+    ids = (chat.eos, *chat.encode_text("Is this"))
+    try:
+        runner = LlamaRunner(file, model, spec.threads or _cores(), "cuda" if _on_gpu(spec) else "cpu")
+        chunk = Chunk(runner.new_cache(), ids, [Span(len(ids) - 1, len(ids))], wants_logits=True)
+        runner.run([chunk])
+    except (LookupError, RuntimeError) as error:
+        raise unreadable(file, str(error)) from error
+    except MemoryError as error:
+        raise ModelError(f"{file.path.name}: {error}; free memory, or lower gpu_layers") from error
+    runner.lens.check(chunk.kept[0][0], chunk.logits)
+    return Engine(chat.name, chat, runner, chat.ends, file.parameters)
+
+
+def _on_gpu(spec: GgufSpec) -> bool:
+    has_gpu = llama.llama_supports_gpu_offload()
+    if spec.gpu_layers and not has_gpu:
+        raise ModelError(
+            f"model '{spec.model_name}' sets gpu_layers, but llama.cpp finds no GPU; "
+            "remove the key, or install a build of llama-cpp-python for your GPU"
+        )
+    return has_gpu and spec.gpu_layers != 0
+
+
+def _check_memory(spec: GgufSpec, file: GgufFile) -> None:
+    """A file that does not fit would still be mapped, and then be read from disk for every token."""
+    free = free_ram()
+    if not _on_gpu(spec) and file.size > free:
+        raise ModelError(
+            f"{file.path.name} needs {file.size / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
+            "free memory, or use a smaller quantisation (such as Q4_K_M), a smaller model or a remote one"
+        )
+
+
+def _cores() -> int:
+    """As torch chooses: OMP_NUM_THREADS, else the physical cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked):
+        return int(asked)
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

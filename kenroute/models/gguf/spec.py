@@ -1,0 +1,80 @@
+"""How a policy describes a GGUF model. Needs no llama.cpp."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, ValidationInfo, model_validator
+
+from kenroute.capabilities import Capability
+from kenroute.models.runtime.hub import fetch_error
+from kenroute.models.specs import ModelName, ModelSpec
+from kenroute.options import FreeForm
+
+if TYPE_CHECKING:
+    from kenroute.models.backend import Backend
+
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def shard_names(name: str) -> list[str]:
+    """A large model comes as NAME-00001-of-0000N.gguf and so on. Any of those names stands for all."""
+    found = _SHARD.search(name)
+    if found is None:
+        return [name]
+    return [f"{name[: found.start()]}-{n:05}-of-{found[1]}.gguf" for n in range(1, int(found[1]) + 1)] or [name]
+
+
+class GgufSpec(ModelSpec):
+    """A GGUF file on llama.cpp: a path, or with `hf` a file of that repository."""
+
+    key = "gguf"
+    billed = False
+
+    gguf: str = Field(min_length=1)
+    hf: ModelName | None = None
+    revision: str | None = None
+    threads: int | None = Field(None, ge=1, le=512)  # None: one for each core
+    gpu_layers: int | None = Field(None, ge=0)  # None: all, if llama.cpp finds a GPU
+    template_options: FreeForm = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _beside_the_policy(cls, keys: Any, info: ValidationInfo) -> Any:
+        if not isinstance(keys, dict) or keys.get("hf") or not isinstance(keys.get("gguf"), str | Path):
+            return keys
+        folder = (info.context or {}).get("folder", Path.cwd())
+        # Links stay as they are, since a file in the Hugging Face cache has its name only there.
+        path = folder / Path(keys["gguf"]).expanduser()
+        return keys | {"gguf": str(path.parent.resolve() / path.name)} if keys["gguf"] else keys
+
+    @property
+    def gives(self) -> frozenset[Capability]:
+        return frozenset(Capability) - {Capability.LAYERS, Capability.TOOLS, Capability.IMAGES}
+
+    @property
+    def model_name(self) -> str:
+        return Path(self.gguf).name
+
+    def open(self, *, pack_weights: bool = True) -> "Backend":
+        from kenroute.models.gguf.backend import GgufBackend
+
+        return GgufBackend(self)
+
+    def fetch(self) -> Path:
+        if self.hf is None or Path(self.hf).is_absolute():
+            return Path(self.hf or "", self.gguf)
+        paths = [self._download(self.hf, name) for name in shard_names(self.gguf)]
+        return paths[0]
+
+    def _download(self, repository: str, name: str) -> Path:
+        """A cached copy is used without touching the network."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        try:
+            cached = try_to_load_from_cache(repository, name, revision=self.revision)
+            return Path(
+                cached if isinstance(cached, str) else hf_hub_download(repository, name, revision=self.revision)
+            )
+        except Exception as error:  # the hub raises its own, httpx2's and the system's errors
+            raise fetch_error(f"{repository}/{name}", error) from error

@@ -1,0 +1,16 @@
+"""How much memory a model may take."""
+
+from pathlib import Path
+
+import psutil
+
+
+def free_ram() -> int:
+    """Bytes, within the container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        held = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())["anon"]
+    except (OSError, ValueError, KeyError):
+        return free
+    return min(free, limit - int(held))
