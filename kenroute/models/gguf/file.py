@@ -48,6 +48,7 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         self.paths = [path.with_name(name) for name in shard_names(path.name)]
         self.path = self.paths[0]
+        self.repack = True  # whether llama.cpp may rearrange the weights for this CPU's kernels
         self.metadata: dict[str, Any] = {}  # texts and single numbers only
         self.weights: dict[str, Weight] = {}
         for shard in self.paths:

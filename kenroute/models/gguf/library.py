@@ -15,6 +15,7 @@ try:
 except (ImportError, OSError, RuntimeError) as error:
     raise ModelError(f"a GGUF model needs llama.cpp ({error}); run: pip install 'kenroute[gguf]'") from error
 
+FOLDER = llama.llama_cpp._base_path  # of the shared libraries
 log = logging.getLogger("kenroute.llama")
 _ERROR = 4  # GGML_LOG_LEVEL_ERROR
 _errors: deque[str] = deque(maxlen=8)
@@ -45,7 +46,7 @@ def _bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
 
-_base = partial(_bind, load_shared_library("ggml-base", llama.llama_cpp._base_path))
+_base = partial(_bind, load_shared_library("ggml-base", FOLDER))
 graph_tensor = _base("ggml_graph_get_tensor", POINTER(TensorShape), c_void_p, c_char_p)
 set_output = _base("ggml_set_output", None, POINTER(TensorShape))
 copy_tensor = _base("ggml_backend_tensor_get", None, POINTER(TensorShape), c_void_p, c_size_t, c_size_t)

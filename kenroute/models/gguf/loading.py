@@ -1,7 +1,9 @@
 """Loading a GGUF model, and refusing one that would not fit, cannot be read or would end the process."""
 
 import contextlib
+import logging
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from kenroute.errors import ModelError
 from kenroute.models.chat.chat_format import ChatFormat
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.runner import Chunk, Span
+from kenroute.models.gguf import library
 from kenroute.models.gguf.context import Model
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.lens import unreadable
@@ -21,8 +24,10 @@ from kenroute.models.gguf.tokenizer import GgufChatFormat
 from kenroute.models.runtime.memory import free_ram
 from kenroute.storage import cache_folder, digest
 
+log = logging.getLogger("kenroute")
 # With the caller's import path, so that it loads the same kenroute and the same llama.cpp.
-_TRIAL = "import sys; sys.path[:] = sys.argv[2:]; from kenroute.models.gguf.loading import trial; trial(sys.argv[1])"
+_TRIAL = "import sys; sys.path[:] = sys.argv[3:]; import kenroute.models.gguf.loading as m; m.trial(*sys.argv[1:3])"
+_REPACKED, _PLAIN = "repacked", "plain"  # how the weights lie in memory: for this CPU's kernels, or as in the file
 
 
 def vetted(spec: GgufSpec) -> GgufFile:
@@ -31,29 +36,47 @@ def vetted(spec: GgufSpec) -> GgufFile:
     if not file.metadata.get("tokenizer.chat_template"):
         raise ModelError(f"{file.path} has no chat template; use a GGUF file of an instruction-tuned model")
     _check_memory(spec, file)
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in file.paths]
-    mark = cache_folder() / "gguf" / digest([stamps, llama.__version__])
-    if os.path.exists(mark):
-        return file
-    found = spec.model_copy(update={"gguf": str(file.path), "hf": None})
-    command = [sys.executable, "-c", _TRIAL, found.model_dump_json(), *sys.path]
-    quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}  # else ggml starts a debugger
-    done = subprocess.run(command, env=quiet, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    if done.returncode:
-        said = done.stderr.strip().splitlines()
-        raise ModelError(
-            f"llama.cpp crashes on {file.path} ({said[-1] if said else f'exit status {done.returncode}'}). "
-            "Fetch it again or, if its architecture is new, upgrade llama-cpp-python"
+    paths = [*file.paths, library.FOLDER]
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    marks = cache_folder() / "gguf" / digest([stamps, spec.gpu_layers])
+    layout = next((one for one in (_REPACKED, _PLAIN) if os.path.exists(marks.with_suffix(f".{one}"))), None)
+    if layout is None:
+        layout = _working_layout(spec, file)
+        with contextlib.suppress(OSError):  # with no place for the mark, each start has its trial
+            marks.parent.mkdir(parents=True, exist_ok=True)
+            marks.with_suffix(f".{layout}").touch()
+    if layout == _PLAIN:
+        file.repack = False
+        log.warning(
+            "this build of llama.cpp crashes in its kernels for this CPU, so %s runs on slower ones. GCC 12 miscompiles "
+            "those for AMX; to mend them, run: CXXFLAGS='-fno-tree-dse -fno-dse' pip install --force-reinstall "
+            "--no-cache-dir --no-deps llama-cpp-python==%s",
+            *(file.path.name, llama.__version__),
         )
-    with contextlib.suppress(OSError):  # with no place for the mark, each start has its trial
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
     return file
 
 
-def trial(spec_json: str) -> None:
+def _working_layout(spec: GgufSpec, file: GgufFile) -> str:
+    found = spec.model_copy(update={"gguf": str(file.path), "hf": None})
+    quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}  # else ggml starts a debugger
+    for layout in (_REPACKED, _PLAIN):
+        command = [sys.executable, "-c", _TRIAL, found.model_dump_json(), layout, *sys.path]
+        done = subprocess.run(command, env=quiet, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if not done.returncode:
+            return layout
+        if done.returncode != -signal.SIGILL:
+            said = done.stderr.strip().splitlines()
+            raise ModelError(
+                f"llama.cpp crashes on {file.path} ({said[-1] if said else f'exit status {done.returncode}'}). "
+                "Fetch it again or, if its architecture is new, upgrade llama-cpp-python"
+            )
+    raise ModelError("llama.cpp uses instructions that this CPU lacks; build llama-cpp-python again on this machine")
+
+
+def trial(spec_json: str, layout: str) -> None:
     spec = GgufSpec.model_validate_json(spec_json)
     file = GgufFile(spec.fetch())
+    file.repack = layout == _REPACKED
     with contextlib.suppress(ModelError):  # the parent will meet it too, and report it
         load_engine(spec, file, GgufChatFormat(spec.model_name, file, spec.template_options))
 
@@ -61,7 +84,13 @@ def trial(spec_json: str) -> None:
 def load_engine(spec: GgufSpec, file: GgufFile, chat: ChatFormat) -> Engine:
     assert isinstance(chat, GgufChatFormat)
     _check_memory(spec, file)
-    model = Model(os.fsencode(file.path), n_gpu_layers=-1 if spec.gpu_layers is None else spec.gpu_layers)
+    # Read, and not mapped: repacked weights would be in memory twice, and overwriting a mapped file ends the process.
+    model = Model(
+        os.fsencode(file.path),
+        n_gpu_layers=-1 if spec.gpu_layers is None else spec.gpu_layers,
+        load_mode=llama.LLAMA_LOAD_MODE_NONE,
+        use_extra_bufts=file.repack,
+    )
     ids = (chat.eos, *chat.encode_text("Is this"))
     try:
         runner = LlamaRunner(file, model, spec.threads or _cores(), "cuda" if _on_gpu(spec) else "cpu")
@@ -86,7 +115,6 @@ def _on_gpu(spec: GgufSpec) -> bool:
 
 
 def _check_memory(spec: GgufSpec, file: GgufFile) -> None:
-    """A file that does not fit would still be mapped, and then be read from disk for every token."""
     free = free_ram()
     if not _on_gpu(spec) and file.size > free:
         raise ModelError(

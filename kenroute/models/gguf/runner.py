@@ -57,8 +57,7 @@ class LlamaRunner:
         heads = max(1, llama.llama_model_n_head(pointer))
         width = file.setting("attention.key_length") or self.lens.hidden // heads
         self.cache_bytes = 2 * 2 * self.lens.depth * max(1, llama.llama_model_n_head_kv(pointer)) * width  # float16
-        self._weight_bytes = file.size if lane == "cpu" else 0  # mapped, so the system counts them as free
-        self.memory = max(0, free_ram() - self._weight_bytes) // 4
+        self.memory = free_ram() // 4
         # Each recurrent sequence has a large state of its own.
         self._context = Context(model, threads, _FIRST_CELLS, _FIRST_SEQUENCES if self.can_branch else 8)
         self._owners: dict[int, weakref.ref[LlamaCache]] = {}  # by sequence, the longest unused first
@@ -167,7 +166,7 @@ class LlamaRunner:
 
     def _grow(self, cells: int, sequences: int) -> bool:
         """Move the cache into a larger context, if there is memory for one."""
-        if self.lane == "cpu" and cells * self.cache_bytes > free_ram() - self._weight_bytes:
+        if self.lane == "cpu" and cells * self.cache_bytes > free_ram():
             return False
         saved, size = self._context.save(), (self._context.cells, self._context.sequences)
         del self._context
