@@ -12,13 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kenroute import Router
-from kenroute.errors import ModelError, PolicyError, Unsupported
+from kenroute.errors import ModelError
 from kenroute.models.gguf import context, lens, loading
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
 from kenroute.models.specs import LocalSpec
-from kenroute.policies.loading import load_policy
 from kenroute.queries import Message
 from tests.support.gguf_files import convert
 
@@ -135,7 +134,9 @@ def test_weights_that_are_not_numbers_are_named(tiny_gguf, tmp_path, no_trial):
 def test_without_llama_cpp_the_error_names_the_extra(tiny_gguf, write_policy):
     code = "import sys; sys.modules['llama_cpp'] = None; from kenroute.cli.main import main; main()"
     policy = write_policy(models={"m": tiny_gguf()}, routes=ROUTES)
-    done = subprocess.run([sys.executable, "-c", code, "ask", "Who?", "--policy", policy], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, "ask", "Who?", "--policy", policy], capture_output=True, text=True
+    )
     assert done.returncode and "pip install 'kenroute[gguf]'" in done.stderr and "Traceback" not in done.stderr
 
 

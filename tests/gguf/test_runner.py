@@ -27,7 +27,9 @@ def new_runner(tiny_gguf):
 
 def step(runner, caches, tokens):
     """The last position's states of each."""
-    chunks = [Chunk(c, t, [Span(c.length + len(t) - 1, c.length + len(t))]) for c, t in zip(caches, tokens, strict=True)]
+    chunks = [
+        Chunk(c, t, [Span(c.length + len(t) - 1, c.length + len(t))]) for c, t in zip(caches, tokens, strict=True)
+    ]
     runner.run(chunks)
     return np.array([chunk.kept[0][0] for chunk in chunks])
 

@@ -4,17 +4,13 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from pytest import approx
 
 from kenroute import Router
 from kenroute.errors import PolicyError
-from kenroute.measures.case import Case
-from kenroute.measures.dispatch import measure
 from kenroute.models.runtime.hub import fetch
 from tests.cli.test_end_to_end import MODEL, REFERENCE
-from tests.support.commands import kenroute
 from tests.support.gguf_files import convert
 
 QUESTIONS = ["Who wrote the answer?", "What is the capital of France?", "A long one. " * 30 + "Who?"]

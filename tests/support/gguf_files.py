@@ -42,7 +42,9 @@ def _add_shape(writer, config, tensors):
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(next(len(v) for k, v in tensors.items() if any(map(k.__contains__, ("up_proj", "fc1", "w1")))))
+    writer.add_feed_forward_length(
+        next(len(v) for k, v in tensors.items() if any(map(k.__contains__, ("up_proj", "fc1", "w1"))))
+    )
     writer.add_head_count(heads)
     writer.add_key_length(width)
     writer.add_value_length(width)

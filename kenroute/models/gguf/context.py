@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from kenroute.models.gguf.library import llama
 
 BATCH_TOKENS = 256
 _EMBEDDINGS = (b"inp_scaled", b"inp_embd_scaled", b"inpL", b"embd", b"inp_embd")  # the first block's input, by family
+# llama.cpp sets up a thread's AMX registers once, and crashes if torch has used them since. So it has its own thread.
+_THREAD = ThreadPoolExecutor(1, "llama.cpp")
 
 
 class Model:
@@ -89,7 +92,7 @@ class Context:
         for row, (token, position, sequence, output) in enumerate(rows):
             batch.token[row], batch.pos[row], batch.logits[row] = token, position, output
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-        status = llama.llama_decode(self._pointer, batch)
+        status = _THREAD.submit(llama.llama_decode, self._pointer, batch).result()
         if status not in (0, 1):
             raise RuntimeError(library.last_error())
         llama.llama_synchronize(self._pointer)
