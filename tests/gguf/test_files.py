@@ -1,6 +1,7 @@
 """Finding a file, its tokenizer, and every way in which it can be bad."""
 
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +14,13 @@ from hypothesis import strategies as st
 
 from kenroute import Router
 from kenroute.errors import ModelError
+from kenroute.models.backend import Prompt
 from kenroute.models.gguf import context, lens, loading
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
 from kenroute.models.specs import LocalSpec
-from kenroute.queries import Message
+from kenroute.queries import Message, Settings
 from tests.support.gguf_files import convert
 
 ROUTES = [{"name": "r", "model": "m"}]
@@ -100,6 +102,26 @@ def test_a_sound_file_has_one_trial_until_it_changes(tiny_gguf, tmp_path, monkey
     path.write_bytes(path.read_bytes() + bytes(32))
     loading.vetted(GgufSpec(gguf=str(path)))
     assert len(trials) == 2
+
+
+def test_kernels_that_crash_are_left_out_with_a_warning(tiny_gguf, monkeypatch, caplog):
+    def run(command, **_):
+        return subprocess.CompletedProcess(command, -signal.SIGILL if "repacked" in command else 0)
+
+    monkeypatch.setattr(subprocess, "run", run)
+    assert not loading.vetted(GgufSpec(**tiny_gguf())).repack and "-fno-tree-dse" in caplog.text
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, -signal.SIGILL))
+    assert not loading.vetted(GgufSpec(**tiny_gguf())).repack  # remembered
+    with pytest.raises(ModelError, match="instructions that this CPU lacks"):
+        loading.vetted(GgufSpec(**tiny_gguf("qwen")))
+
+
+def test_a_file_overwritten_while_in_use_spares_the_process(tiny_gguf, tmp_path, no_trial):
+    backend = GgufSpec(gguf=shutil.copy(tiny_gguf()["gguf"], tmp_path), threads=1).open()
+    prompt = Prompt((Message("user", "Who?"),), Settings(max_tokens=4))
+    (before,) = backend.generate([prompt])
+    backend.file.path.write_bytes(b"")
+    assert backend.generate([prompt])[0].tokens == before.tokens
 
 
 def test_memory_is_checked_before_loading(tiny_gguf, monkeypatch):

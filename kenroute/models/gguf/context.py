@@ -13,7 +13,8 @@ from kenroute.models.gguf import library
 from kenroute.models.gguf.library import llama
 
 BATCH_TOKENS = 256
-_EMBEDDINGS = (b"inp_scaled", b"inp_embd_scaled", b"inpL", b"embd", b"inp_embd")  # the first block's input, by family
+# The first block's input, by family. "inp_embd" is no choice: it also names an input that tokens leave unfilled.
+_EMBEDDINGS = (b"inp_scaled", b"inp_embd_scaled", b"inpL", b"embd", b"model.embed_tokens", b"model.input_embed")
 # llama.cpp sets up a thread's AMX registers once, and crashes if torch has used them since. So it has its own thread.
 _THREAD = ThreadPoolExecutor(1, "llama.cpp")
 

@@ -48,9 +48,9 @@ def vetted(spec: GgufSpec) -> GgufFile:
     if layout == _PLAIN:
         file.repack = False
         log.warning(
-            "this build of llama.cpp crashes in its kernels for this CPU, so %s runs on slower ones. GCC 12 miscompiles "
-            "those for AMX; to mend them, run: CXXFLAGS='-fno-tree-dse -fno-dse' pip install --force-reinstall "
-            "--no-cache-dir --no-deps llama-cpp-python==%s",
+            "this build of llama.cpp crashes in its kernels for this CPU, so %s runs on slower ones. GCC 12 "
+            "miscompiles those for AMX; to mend them, run: CXXFLAGS='-fno-tree-dse -fno-dse' pip install "
+            "--force-reinstall --no-cache-dir --no-deps llama-cpp-python==%s",
             *(file.path.name, llama.__version__),
         )
     return file

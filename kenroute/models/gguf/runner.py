@@ -43,7 +43,7 @@ class _Run:
 
 
 class LlamaRunner:
-    gives_attention = False
+    gives_attention = reads_whole = False
 
     def __init__(self, file: GgufFile, model: Model, threads: int, lane: str) -> None:
         self._model, self._threads, self.lane = model, threads, lane

@@ -50,7 +50,7 @@ class GgufSpec(ModelSpec):
 
     @property
     def gives(self) -> frozenset[Capability]:
-        return frozenset(Capability) - {Capability.LAYERS, Capability.TOOLS, Capability.IMAGES}
+        return frozenset(Capability) - {Capability.LAYERS, Capability.IMAGES}
 
     @property
     def model_name(self) -> str:

@@ -5,10 +5,11 @@ import ctypes
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
+from llguidance import LLTokenizer
 
 from kenroute.errors import ModelError
 from kenroute.models.chat.chat_format import ChatFormat, Ids, Turns
@@ -18,6 +19,12 @@ from kenroute.models.gguf.library import llama
 from kenroute.models.gguf.runner import fixed_context
 
 _SURROGATES = 0xD800  # no valid text holds one, so they can stand in for other characters
+
+
+@lru_cache(16)
+def _compiled(template: str) -> Template:
+    """In a sandbox, with the filters and tags that transformers gives to templates."""
+    return llama.llama_chat_format.Jinja2ChatFormatter(template, "", "")._environment
 
 
 class GgufChatFormat(ChatFormat):
@@ -37,9 +44,10 @@ class GgufChatFormat(ChatFormat):
         self.ends = frozenset({self.eos, *(token for token in specials if llama.llama_vocab_is_eog(vocab, token))})
         self._index_controls(specials)
         try:
-            self._template = llama.llama_chat_format.Jinja2ChatFormatter(self.template, "", "")._environment
+            _compiled(self.template)
         except TemplateError as error:
             raise ModelError(f"the chat template of '{name}' is not valid ({error}); use another file") from error
+        self.close_thinking()
 
     def _index_controls(self, specials: Mapping[int, int]) -> None:
         """Control tokens are those marked so, and the added tokens that the template uses, which old files leave
@@ -82,6 +90,11 @@ class GgufChatFormat(ChatFormat):
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         return lambda token: decoder.decode(self._piece(token))
 
+    def grammar_tokenizer(self, vocabulary: int, ends: frozenset[int]) -> LLTokenizer:
+        from llguidance.llamacpp import lltokenizer_from_vocab
+
+        return lltokenizer_from_vocab(self.vocab, vocabulary, [self.eos, *ends - {self.eos}])
+
     def _apply(self, turns: Turns, **arguments: Any) -> Ids:
         parts = self._control.split(self._render(self._hidden(turns), **self._hidden(arguments)))
         ids: list[int] = []
@@ -98,7 +111,7 @@ class GgufChatFormat(ChatFormat):
         def raise_exception(message: str) -> None:
             raise TemplateError(message)
 
-        return self._template.render(
+        return _compiled(self.template).render(
             messages=turns,
             bos_token="" if self.bos is None else self._spelling(self.bos),
             eos_token=self._spelling(self.eos),
