@@ -91,9 +91,18 @@ class GgufChatFormat(ChatFormat):
         return lambda token: decoder.decode(self._piece(token))
 
     def grammar_tokenizer(self, vocabulary: int, ends: frozenset[int]) -> LLTokenizer:
-        from llguidance.llamacpp import lltokenizer_from_vocab
-
-        return lltokenizer_from_vocab(self.vocab, vocabulary, [self.eos, *ends - {self.eos}])
+        # A leading 0xFF tells llguidance that no text may become this token.
+        special = {*self._controls.values(), *ends}
+        pieces = [
+            b"\xff" + self._spelling(token).encode() if token in special else self._read_piece(token)
+            for token in range(llama.llama_vocab_n_tokens(self.vocab))
+        ]
+        return LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+            tokens=pieces + [b""] * (vocabulary - len(pieces)),
+            vocab_ptr=self.vocab,
+            tokenize_fptr=ctypes.cast(llama.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
+            eos_token=[self.eos, *ends - {self.eos}],
+        )
 
     def _apply(self, turns: Turns, **arguments: Any) -> Ids:
         parts = self._control.split(self._render(self._hidden(turns), **self._hidden(arguments)))
