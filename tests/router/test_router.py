@@ -182,8 +182,12 @@ def test_images_and_tools_skip_a_local_tier_and_are_never_dropped(make, query, s
         result = make(large=large).ask(query, **settings)
     assert (result.steps[0].outcome, result.answer) == ("skipped", "seen") and word in result.steps[0].reason
     assert word in json.dumps(large.requests[0].body)
-    with pytest.raises(InputError, match=word):
-        make().ask(query, **settings)
+
+
+def test_a_local_model_refuses_an_image_and_takes_tools_where_no_remote_one_can(make):
+    with pytest.raises(InputError, match="image_url"):
+        make().ask(IMAGE)
+    assert make().ask(QUESTION, **TOOLS).route == "direct"
 
 
 @pytest.mark.parametrize(
