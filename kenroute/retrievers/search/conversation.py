@@ -10,12 +10,17 @@ from kenroute.retrievers.terms import terms
 _CHARACTERS = 300  # of each earlier turn: enough to name its subject
 _QUESTIONS = 3  # the most that a chain of follow-ups reaches back
 _CARRIES_ON = re.compile(
-    r"^\W*(?:(?:ok(?:ay)?|thanks|thank you|great)\W+)?(?:and|but|or|also|so|then|for|in|what if|(?:what|how) about)\b"
-    r"|\b(?:it|its|they|them|their|this|that|these|those|there|ones?|same|else|instead|too|again|former|latter)\b",
+    r"^\W*(?:(?:ok(?:ay)?|thanks|thank you|great)\W+)?(?:and|but|or|also|so|then|for|what if|(?:what|how) about)\b"
+    r"|\b(?:it|this|that|there|one|same|else|instead|too|again)\b",
     re.IGNORECASE,
 )
-_PERSON = re.compile(r"\b(?:he|him|his|she|her|hers)\b", re.IGNORECASE)
-_EMPTY = frozenset(terms("much many long often exactly more explain mean example really say elaborate detail go"))
+# Unlike "it" and "that", these nearly always stand for something that was named.
+_PRONOUN = re.compile(r"\b(?:he|him|his|she|her|hers|its|they|them|their|these|those|ones|former|latter)\b", re.I)
+_NAME = re.compile(r"(?<=[a-z,] )[A-Z]\w+")
+_PLEASANTRY = re.compile(r"(?:\W*(?:ok(?:ay)?|thanks|thank you|great|hello|hi|bye|goodbye)\b)+\W*", re.IGNORECASE)
+_EMPTY = frozenset(
+    terms("much many long often exactly more explain mean example really say elaborate detail go all don get not time")
+)
 
 
 def context_of(history: Sequence[Message]) -> str:
@@ -30,16 +35,41 @@ def context_of(history: Sequence[Message]) -> str:
 
 def leans_back(question: str) -> bool:
     """Whether its wording could point to an earlier turn: "And part-time ones?", "When did he die?", "Why?"."""
-    return bool(_CARRIES_ON.search(question) or _PERSON.search(question)) or len(terms(question)) <= 1
+    return bool(_CARRIES_ON.search(question)) or _has_pronoun(question) or len(_subject(question)) <= 1
+
+
+def share_held(question: str, passages: Sequence[Passage]) -> float:
+    """The largest share of the question's own words that one passage has."""
+    words = _subject(question)
+    held = max((len(words.intersection(terms(passage.shown))) for passage in passages), default=0)
+    return held / len(words) if words else 0.0
+
+
+def has_all_words(question: str, passage: Passage) -> bool:
+    return len(_subject(question)) > 1 and share_held(question, [passage]) == 1
 
 
 def is_follow_up(question: str, passages: Sequence[Passage], related: bool) -> bool:
-    """For a question that leans back. "Is it raining?" does so too, but has nothing to do with the subject.
+    """Whether a question goes on with the subject. "Is it raining?" leans back, but does not.
 
-    `passages` were found with the earlier turns; `related` says that the question alone is near the first of them.
+    `passages` were found with the earlier turns; `related` says that the question alone is near one of them.
     """
-    words = set(terms(question)) - _EMPTY
-    if not words or _PERSON.search(question):
+    known = {term for passage in passages for term in terms(passage.shown)}
+    if _PLEASANTRY.fullmatch(question) or set(terms(" ".join(_NAME.findall(question)))) - known:
+        return False
+    if not _subject(question) or _has_pronoun(question):
         return True
-    shared = words & {term for passage in passages for term in terms(passage.shown)}
-    return related or len(shared) * 2 >= len(words)
+    share = share_held(question, passages)
+    if leans_back(question):
+        return related or share >= 0.5
+    return share > 0.5 or (related and share >= 0.5)
+
+
+def _subject(question: str) -> set[str]:
+    return set(terms(question)) - _EMPTY
+
+
+def _has_pronoun(question: str) -> bool:
+    """One that comes too early to stand for a word of the question, as it does in "Do cats purr when they sleep?"."""
+    found = _PRONOUN.search(question)
+    return found is not None and len(_subject(question[: found.start()])) <= 1

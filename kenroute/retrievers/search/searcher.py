@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kenroute.models.encoders.embedder import Embedder
+from kenroute.records import Passage
 from kenroute.retrievers import coverage
 from kenroute.retrievers.retriever import Hits
-from kenroute.retrievers.search.conversation import is_follow_up, leans_back
+from kenroute.retrievers.search.conversation import has_all_words, is_follow_up, leans_back, share_held
 from kenroute.retrievers.search.growing import grow
 from kenroute.retrievers.search.ranking import Hit, Ranker
 from kenroute.retrievers.search.views import Views, views_of
 
-_TIE = 0.05  # of the fused score
+_TIE = 0.1  # of the way from an unrelated cosine to 1
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,16 @@ class Searcher:
             asked = views.texts[views.question]
             [best] = ranker.rank(asked, queries[[views.question]], 1, ranker.holders(asked).values())
             hits = _first(best, hits)
-        elif context and leans_back(question):
-            both = views_of(f"{context} {question}", self.embedder).texts[:1]
+        elif context and (both := views_of(f"{context} {question}", self.embedder).texts[:1]):
             embedded += both
-            if both:
-                together = self.embedder.embed(both, "query")
-                if found := self._follow_up(question, context, queries, together, top_k):
-                    hits, queries = found, together
-        elif context and not holders:
-            hits = self._break_tie(question, context, queries, hits)
+            together = self.embedder.embed(both, "query")
+            if found := self._follow_up(question, context, queries, together, hits):
+                hits, queries = found, together
         hits = _own_text_first(hits, question)
 
         held = {code: len(rows) > 0 for code, rows in holders.items()}
-        above = max(hit.passage.score for hit in hits) - coverage.threshold(ranker.unrelated)
-        margin, warnings = coverage.with_codes(above, question, held, hits[0].exact)
-        passages = tuple(hit.passage for hit in hits)
+        margin, warnings = coverage.with_codes(self._margin(question, hits), question, held, hits[0].exact)
+        passages = _of(hits)
         if read_tokens:
             passages = grow(
                 hits,
@@ -66,23 +62,34 @@ class Searcher:
             )
         return Hits(passages, self.embedder.tflop(embedded, "query"), views.warnings + warnings, margin)
 
-    def _follow_up(self, question: str, context: str, alone: np.ndarray, together: np.ndarray, top_k: int) -> list[Hit]:
-        """The hits of the question with its earlier turns, or none if it has nothing to do with them."""
-        ranker = self.ranker
-        holders = ranker.holders(question) or ranker.holders(context)
-        found = ranker.rank(question, together, max(top_k, 3), holders.values(), context)
-        cosine = ranker.vectors.cosines(np.array([found[0].row]), alone)[0]
-        related = cosine >= (ranker.unrelated + coverage.threshold(ranker.unrelated)) / 2
-        return found[:top_k] if is_follow_up(question, [hit.passage for hit in found], related) else []
+    def _margin(self, question: str, hits: list[Hit]) -> float:
+        margin = max(hit.passage.score for hit in hits) - coverage.threshold(self.ranker.unrelated)
+        return max(margin, 0.0) if has_all_words(question, hits[0].passage) else margin
 
-    def _break_tie(self, question: str, context: str, queries: np.ndarray, hits: list[Hit]) -> list[Hit]:
-        """Of several leases that answer "What is the deposit?" equally well, the one just named comes first."""
-        ranker = self.ranker
-        if hits[0].passage.score < coverage.threshold(ranker.unrelated):
-            return hits
-        tied = {hit.row for hit in ranker.rank(question, queries, len(hits) + 10) if hit.worth > hits[0].worth - _TIE}
-        [best] = ranker.rank(question, queries, 1, context=context)
-        return _first(best, hits) if best.row in tied else hits
+    def _follow_up(
+        self, question: str, context: str, alone: np.ndarray, together: np.ndarray, own: list[Hit]
+    ) -> list[Hit]:
+        """The hits of the question with its earlier turns, or none if its `own` hits are the ones to read."""
+        ranker, threshold = self.ranker, coverage.threshold(self.ranker.unrelated)
+        holders = ranker.holders(question) or ranker.holders(context)
+        found = ranker.rank(question, together, max(len(own), 3), holders.values(), context)
+        if not leans_back(question):  # the earlier turns pull their own passage up, whatever is now asked
+            found = _first(max(found, key=lambda hit: share_held(question, [hit.passage])), found)
+        cosine = ranker.vectors.cosines(np.array([found[0].row]), alone)[0]
+        if not is_follow_up(question, _of(found), related=cosine >= (ranker.unrelated + threshold) / 2):
+            return []
+        if self._margin(question, own) < 0:
+            return found[: len(own)]
+        # The question can stand alone. The earlier turns then only choose among passages that fit it about as well,
+        # such as the leases that each answer "What is the deposit?".
+        fits = share_held(question, _of(found[:1])) >= share_held(question, _of(own[:1]))
+        if fits and (leans_back(question) or cosine >= own[0].passage.score - _TIE * (1 - ranker.unrelated)):
+            return found[: len(own)]
+        return []
+
+
+def _of(hits: Sequence[Hit]) -> tuple[Passage, ...]:
+    return tuple(hit.passage for hit in hits)
 
 
 def _first(best: Hit, hits: list[Hit]) -> list[Hit]:
