@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Action = Literal["answer", "retrieve", "escalate", "abstain"]
@@ -104,7 +104,7 @@ class Decision:
 
     def to_dict(self) -> dict[str, Any]:
         """The record as plain JSON values."""
-        return json.loads(json.dumps(asdict(self)))
+        return json.loads(json.dumps(self, default=vars))  # `asdict` would first copy every value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,6 +39,11 @@ class Events:
             raise self._outcome
         return self._outcome
 
+    @property
+    def is_answered(self) -> bool:
+        """Whether `result` is there already, even if some text is still unread."""
+        return isinstance(self._outcome, Decision)
+
     def close(self) -> None:
         self._cancel.set()
 

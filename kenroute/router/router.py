@@ -31,6 +31,7 @@ class Router:
     `timeout` replaces limits.deadline_seconds, and `max_retries` each URL model's retries; neither changes the
     policy's hash. Models load on first use. The `settings` of a call are OpenAI's: max_tokens, temperature, top_p,
     seed, stop, frequency_penalty, presence_penalty, tools, tool_choice, parallel_tool_calls and response_format.
+    `route` pins a query to the route of that name, whose `when` and `verify` are then not tested.
     """
 
     def __init__(
@@ -86,29 +87,36 @@ class Router:
         *,
         stream: bool = True,
         decide_only: bool = False,
+        route: str | None = None,
         **settings: Any,
     ) -> Events:
         """Pieces of text, then each ToolCall, then the Result; with `decide_only`, just a Decision.
 
         Without `stream`, the text comes whole, so a model that fails halfway can still give way to the next route.
         """
-        return Events(partial(self._serve, parse_query(query, documents, **settings), decide_only), stream=stream)
+        parsed = parse_query(query, documents, **settings)
+        pinned = None if route is None else self._operator.pinned(route)
+        return Events(partial(self._serve, parsed, decide_only, pinned), stream=stream)
 
-    def ask(self, query: Input, documents: Documents = None, **settings: Any) -> Result:
+    def ask(self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any) -> Result:
         """Answer, or abstain. Raises KenrouteError for bad input, and when a failure left no answer."""
-        return _last(self.events(parse_query(query, documents, **settings), stream=False))
+        return _last(self.events(parse_query(query, documents, **settings), stream=False, route=route))
 
     def decide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
         """The first route whose `when` holds. Generates nothing."""
         return _last(self.events(parse_query(query, documents, **settings), decide_only=True))
 
-    def stream(self, query: Input, documents: Documents = None, **settings: Any) -> AnswerStream:
+    def stream(
+        self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
+    ) -> AnswerStream:
         """The answer's text, piece by piece. A route with `verify` gives none until its answer has passed."""
-        return AnswerStream(self.events(parse_query(query, documents, **settings)))
+        return AnswerStream(self.events(parse_query(query, documents, **settings), route=route))
 
-    async def aask(self, query: Input, documents: Documents = None, **settings: Any) -> Result:
+    async def aask(
+        self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
+    ) -> Result:
         """`ask` for async code. Cancelling it stops the model."""
-        return await _alast(self.events(parse_query(query, documents, **settings), stream=False))
+        return await _alast(self.events(parse_query(query, documents, **settings), stream=False, route=route))
 
     async def adecide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
         """`decide` for async code."""
@@ -136,8 +144,8 @@ class Router:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _serve(self, query: Query, decide_only: bool, call: Call) -> Decision:
-        outcome = await self._operator.serve(query, call, Batch(), decide_only=decide_only)
+    async def _serve(self, query: Query, decide_only: bool, pinned: Pipeline | None, call: Call) -> Decision:
+        outcome = await self._operator.serve(query, call, Batch(), decide_only=decide_only, pinned=pinned)
         if isinstance(outcome, KenrouteError):
             raise outcome
         return outcome

@@ -23,32 +23,32 @@ _CLIENT_LEFT = 499  # never sent; the metrics count it under nginx's number
 class Endpoint:
     """Plain ASGI, because a framework's handler learns that its client has left only when it next writes."""
 
-    def __init__(self, service: Service, api: type[Wire]) -> None:
-        self._service, self._api = service, api
+    def __init__(self, service: Service, api: type[Wire], read: Callable[[bytes], Wire]) -> None:
+        self._service, self.api, self._read = service, api, read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = _CLIENT_LEFT
         try:
-            status = await _Exchange(self._service, Request(scope, receive), send).run(self._api)
+            status = await _Exchange(self._service, self.api, Request(scope, receive), send).run(self._read)
         finally:
-            self._service.metrics.responded(self._api.name, status)
+            self._service.metrics.responded(self.api.name, status)
 
 
 class _Exchange:
-    def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self._service, self._request, self._send = service, request, send
+    def __init__(self, service: Service, api: type[Wire], request: Request, send: Send) -> None:
+        self._service, self._api, self._request, self._send = service, api, request, send
         self._id = uuid.uuid4().hex  # until the router gives one
         self._events: Events | None = None
         self._writing = asyncio.Lock()
         self._has_begun = self._client_left = self._is_stopped = False
         self._written_at = time.monotonic()
 
-    async def run(self, api: type[Wire]) -> int:
+    async def run(self, read: Callable[[bytes], Wire]) -> int:
         """Gives the status, which for a stream that failed is the one that it would have had."""
         try:
             self._service.authorize(self._request.headers)
             with self._service.admitted(self._stop):
-                wire = api(await self._body())
+                wire = read(await self._body())
                 await self._answer(wire)
             return 200
         except Exception as cause:
@@ -58,7 +58,7 @@ class _Exchange:
             if self._has_begun:
                 await self._write(wire, partial(wire.failed, error), last=True)
             else:
-                await self._respond(api.error_body(error), error.status, error.headers())
+                await self._respond(self._api.error_body(error), error.status, error.headers())
             return error.status
 
     async def _body(self) -> bytes:
@@ -82,22 +82,25 @@ class _Exchange:
         if self._is_stopped:
             raise Cancelled("the server is stopping")
         events = self._events = self._service.router.events(
-            wire.query, stream=wire.stream, decide_only=wire.decide_only
+            wire.query, stream=wire.stream, decide_only=wire.decide_only, route=self._service.route_named(wire.model)
         )
         self._id = wire.request_id = events.request_id
         helpers = [asyncio.create_task(self._watch_client())]
         if wire.stream:
             helpers.append(asyncio.create_task(self._keep_alive(wire)))
+        rest = ""  # text that comes with the result, and so can still be written as a refusal
         try:
             async for event in events:
-                if wire.stream and isinstance(event, str):
+                if isinstance(event, str) and events.is_answered:
+                    rest += event
+                elif isinstance(event, str):
                     await self._write(wire, partial(wire.text, event))
         finally:
             for helper in helpers:
                 helper.cancel()
         result: Any = events.result  # a Decision for the wire that asked for one
         if wire.stream:
-            await self._write(wire, partial(wire.closing, result), last=True)
+            await self._write(wire, partial(wire.closing, result, rest), last=True)
         else:
             await self._respond(wire.whole(result), 200, {})
 
@@ -121,7 +124,8 @@ class _Exchange:
                 await self._write(wire, wire.keep_alive)
 
     async def _respond(self, body: object, status: int, headers: dict[str, str]) -> None:
-        response = Response(encoded(body), status, headers | {"x-request-id": self._id}, "application/json")
+        headers |= {"x-request-id": self._id, self._api.id_header: self._id}
+        response = Response(encoded(body), status, headers, "application/json")
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _write(self, wire: Wire, events: Callable[[], bytes], *, last: bool = False) -> None:
@@ -135,7 +139,7 @@ class _Exchange:
                     (b"content-type", b"text/event-stream; charset=utf-8"),
                     (b"cache-control", b"no-cache"),
                     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-                    (b"x-request-id", self._id.encode()),
+                    *((name.encode(), self._id.encode()) for name in {"x-request-id", self._api.id_header}),
                 ]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})

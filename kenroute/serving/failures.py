@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 
 class FieldError(InputError):
-    def __init__(self, field: str, message: str) -> None:
+    def __init__(self, field: str | None, message: str) -> None:
         super().__init__(message)
         self.field = field
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from kenroute.router.router import Router
+from kenroute.serving.apis.wire import MODEL
 from kenroute.serving.failures import HttpError
 from kenroute.serving.metrics import Metrics
 from kenroute.serving.settings import KEY_VARIABLE, ServerSettings
@@ -31,12 +32,24 @@ class Service:
             self.state = "ready"
 
     def authorize(self, headers: Mapping[str, str]) -> None:
-        if not self.settings.accepts(headers.get("authorization", "")):
-            raise HttpError(401, "invalid_api_key", "the key is missing or wrong; send it as `Authorization: Bearer`")
+        if not self.settings.accepts(headers):
+            message = "the key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`"
+            raise HttpError(401, "invalid_api_key", message)
         # Any web page can make a browser post to loopback, and the reply would be paid for.
         if self.settings.key_digest is None and "origin" in headers:
             message = f"requests from a browser need a key; serve with {KEY_VARIABLE} set"
             raise HttpError(403, "browser_refused", message)
+
+    def route_named(self, model: str) -> str | None:
+        """The route that `kenroute/ROUTE` pins. Under any other name, the policy chooses."""
+        prefix, slash, route = model.partition("/")
+        if prefix != MODEL or not slash:
+            return None
+        names = [f"{MODEL}/{route.name}" for route in self.router.policy.routes]
+        if model not in names:
+            message = f"the policy has no route '{route[:80]}'; choose from: {', '.join([MODEL, *names])}"
+            raise HttpError(404, "model_not_found", message, field="model")
+        return route
 
     @contextmanager
     def admitted(self, stop: Callable[[], None]) -> Iterator[None]:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kenroute.errors import InputError
@@ -20,11 +21,13 @@ class ServerSettings:
     keep_alive_seconds: float = 5.0
     upload_seconds: float = 60.0
 
-    def accepts(self, authorization: str) -> bool:
-        scheme, _, key = authorization.strip().partition(" ")
-        return self.key_digest is None or (
-            scheme.lower() == "bearer" and hmac.compare_digest(digest_of(key.strip()), self.key_digest)
-        )
+    def accepts(self, headers: Mapping[str, str]) -> bool:
+        """OpenAI's clients send the key as a bearer token, and Anthropic's in x-api-key."""
+        if self.key_digest is None:
+            return True
+        scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return any(hmac.compare_digest(digest_of(key.strip()), self.key_digest) for key in keys)
 
 
 def digest_of(key: str) -> str:

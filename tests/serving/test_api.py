@@ -147,7 +147,7 @@ def test_decide_generates_nothing(scripted):
 
 
 def test_models_and_unknown_routes(shared):
-    assert [model.id for model in shared.openai.models.list()] == ["kenroute"]
+    assert [model.id for model in shared.openai.models.list()] == ["kenroute", "kenroute/small", "kenroute/large"]
     assert shared.openai.models.retrieve("gpt-4o").id == "gpt-4o"
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
         shared.openai.embeddings.create(model="m", input="text")
@@ -158,12 +158,11 @@ def test_models_and_unknown_routes(shared):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *(("n", 2), ("logprobs", True), ("top_logprobs", 3), ("logit_bias", {"1": 5}), ("functions", [{}])),
-        *(("modalities", ["audio"]), ("store", True), ("reasoning_effort", "low"), ("top_k", 5), ("temprature", 1)),
+        *(("n", 2), ("modalities", ["audio"]), ("temperature", 50), ("temperature", True), ("model", 5)),
         *(("messages", "hello"), ("messages", None), ("stream", "yes"), ("stream_options", [])),
     ],
 )
-def test_fields_that_would_change_the_meaning_are_refused_by_name(scripted, field, value):
+def test_fields_that_cannot_be_served_are_refused_by_name(scripted, field, value):
     client = scripted()
     before = client.small.count
     response = client.post(**{field: value})

@@ -10,11 +10,11 @@ from typing import Any
 from kenroute.calls import Call
 from kenroute.cascades.batching import Batch
 from kenroute.concurrency import blocking, running_loop, shared_loop
-from kenroute.errors import KenrouteError, PolicyError
+from kenroute.errors import InputError, KenrouteError, PolicyError, suggest
 from kenroute.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.router.operations.background import Background
-from kenroute.router.operations.comparisons import Auditor, Comparison, Shadow
+from kenroute.router.operations.comparisons import Auditor, Comparison, Shadow, alone
 from kenroute.router.operations.decision_log import DecisionLog, Entry
 from kenroute.router.operations.drift import DriftWatch
 from kenroute.router.pipeline import Pipeline
@@ -51,14 +51,32 @@ class Operator:
         self._decisions = DecisionLog(options.log, policy) if options.log else None
         self._shadow = Shadow(pipeline, options.shadow) if options.shadow else None
         self._auditor = Auditor(pipeline, options.audit) if options.audit else None
+        self._pinned: dict[str, Pipeline] = {}
         self._serving: dict[asyncio.Task[Any], Call] = {}
         self._background: Background[Comparison] = Background()
         if self._shadow or self._auditor:  # a program that never closes its router still gets every log line
             weakref.finalize(self, self._background.finish, 0)
 
-    async def serve(self, query: Query, call: Call, batch: Batch, *, decide_only: bool) -> Decision | KenrouteError:
+    def pinned(self, name: str) -> Pipeline:
+        """The route of this name alone, without its conditions and so without the certificate."""
+        if name not in self._pinned:
+            policy = self.pipeline.policy
+            names = [route.name for route in policy.routes]
+            if name not in names:
+                raise InputError(f"the policy has no route '{name}'; {suggest(str(name), names)}")
+            bare = alone(policy, name)
+            pipeline = self.pipeline.under(bare.changed(routes=(bare.route(name),)))
+            if policy.route(name).retriever:
+                pipeline.for_documents = pipeline  # it reads the caller's documents as it is
+            self._pinned[name] = pipeline
+        return self._pinned[name]
+
+    async def serve(
+        self, query: Query, call: Call, batch: Batch, *, decide_only: bool, pinned: Pipeline | None = None
+    ) -> Decision | KenrouteError:
+        """A pinned query says nothing about the policy, so it is neither compared nor watched for drift."""
         started = call.clock.now()
-        in_shadow = self._shadow is not None and not decide_only
+        in_shadow = self._shadow is not None and not decide_only and pinned is None
         outcome: Decision | KenrouteError
         task = asyncio.current_task()
         assert task
@@ -67,11 +85,16 @@ class Operator:
             if self._shadow and in_shadow:
                 outcome = await self._shadow.serve(query, call, batch)
             else:
-                outcome = await self.pipeline.run(query, call, batch, decide_only=decide_only)
+                outcome = await (pinned or self.pipeline).run(query, call, batch, decide_only=decide_only)
         except KenrouteError as error:
             outcome = error
         finally:
             del self._serving[task]
+        if pinned:
+            self._observer.finished(outcome, call.clock.now() - started, decide_only)
+            if self._decisions:
+                self._decisions.write(self._decisions.entry(call.id, query, outcome, decide_only) | {"pinned": True})
+            return outcome
         if not in_shadow:
             self._count(query)
         return self._finish(query, call, outcome, call.clock.now() - started, decide_only)

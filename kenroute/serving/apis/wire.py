@@ -3,6 +3,8 @@
 import json
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -14,14 +16,24 @@ from kenroute.serving.failures import FieldError, HttpError
 
 MODEL = "kenroute"
 Json = dict[str, Any]
+Refused = Mapping[str, tuple[tuple[Any, ...], str]]  # by field: the values that ask for nothing, and what to do
 
 
-class Body(BaseModel):
-    """A part of a request. Fields that it does not declare are kept in `model_extra`."""
+class Part(BaseModel):
+    """A part of a request. Fields that it does not declare are kept, in order, in `model_extra`."""
 
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
 
+class Body(Part):
+    """What the requests of every format may hold."""
+
+    model: str = MODEL
+    stream: bool = False
+    documents: Any = None
+
+
+P = TypeVar("P", bound=Part)
 B = TypeVar("B", bound=Body)
 
 
@@ -30,13 +42,28 @@ class Wire(ABC):
 
     path: ClassVar[str]
     name: ClassVar[str]  # in the metrics
+    id_header: ClassVar[str] = "x-request-id"
     decide_only: ClassVar[bool] = False
     query: Query
-    stream: bool
     request_id = ""  # set once the router has the query
 
-    def __init__(self, raw: bytes) -> None:
+    def read(self, shape: type[B], raw: bytes, refused: Refused) -> tuple[B, Json]:
+        """The request, and the fields that its shape does not declare."""
+        try:
+            given = json.loads(raw, parse_constant=_not_a_number)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the body is not valid JSON ({error}); send the request as a JSON object") from None
+        request = checked(shape, given, "")
+        others = dict(request.model_extra or {})
+        for name in [name for name in others if name in refused]:
+            harmless, advice = refused[name]
+            if others.pop(name) not in harmless:
+                raise FieldError(name, f"this value of '{name}' is not supported; {advice}")
         self.created = int(time.time())
+        self.stream = request.stream and not self.decide_only
+        self.model = request.model
+        self.warnings: list[str] = []
+        return request, others
 
     @abstractmethod
     def whole(self, result: Result) -> Json:
@@ -50,8 +77,8 @@ class Wire(ABC):
     def text(self, text: str) -> bytes: ...
 
     @abstractmethod
-    def closing(self, result: Result) -> bytes:
-        """The tool calls, the usage and the end."""
+    def closing(self, result: Result, rest: str) -> bytes:
+        """The text that has not been sent, the tool calls, the usage and the end."""
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
@@ -64,30 +91,45 @@ class Wire(ABC):
     def error_body(error: HttpError) -> Json:
         return error.body()
 
+    def refuses(self, result: Result) -> bool:
+        """An abstention counts where the caller would parse it: as content, it would fail as broken JSON."""
+        return bool(result.refusal or (result.route is None and self.query.settings.response_format))
 
-def parse(shape: type[B], raw: bytes) -> B:
-    """A null counts as left out."""
+    def report(self, result: Result) -> Result:
+        """The reply's `kenroute` field, less the bulky parts that have a place of their own in every format."""
+        return replace(result, warnings=(*result.warnings, *self.warnings), state={}, logprobs=None)
+
+
+def checked(shape: type[P], given: object, place: str) -> P:
+    """`place` names the part in messages. A null counts as left out."""
+    if not isinstance(given, dict):
+        raise FieldError(place or None, f"{place or 'the body'} must be a JSON object")
     try:
-        body = json.loads(raw, parse_constant=_not_a_number)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not valid JSON ({error}); send the request as a JSON object") from None
-    if not isinstance(body, dict):
-        raise InputError("the body must be a JSON object")
-    try:
-        return shape.model_validate({name: value for name, value in body.items() if value is not None})
+        return shape.model_validate(without_nulls(given))
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))[:80]
+        field = ".".join(filter(None, [place, *map(str, first["loc"][:1])]))[:80]
         raise FieldError(field, f"{field}: {first['msg']}") from None
+
+
+def without_nulls(given: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=vars)  # a record is written as its fields
 
 
 def encoded(body: Any) -> bytes:
     """ASCII only: some clients split lines at U+2028, and half a surrogate pair has no UTF-8."""
-    return json.dumps(body, separators=(",", ":")).encode()
+    return _ENCODER.encode(body).encode()
 
 
 def event(body: Json) -> bytes:
     return b"data: " + encoded(body) + b"\n\n"
+
+
+def named_event(kind: str, **fields: Any) -> bytes:
+    return b"event: " + kind.encode() + b"\n" + event({"type": kind, **fields})
 
 
 def _not_a_number(word: str) -> None:

@@ -1,0 +1,69 @@
+"""A routing plug-in for LiteLLM: kenroute chooses the model, and LiteLLM calls it. Nothing here imports LiteLLM."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kenroute.errors import KenrouteError, PolicyError, suggest
+from kenroute.policies.schema import Policy
+from kenroute.router.pipeline import PathLike
+from kenroute.router.router import Router
+
+_log = logging.getLogger(__name__)
+
+
+class RoutingPlugin:
+    """For `litellm.Router(plugins=[...])`, or the proxy's `router_settings.plugins`.
+
+    A model of the policy stands for the deployments whose `model` is its name, with or without a provider's prefix.
+    `deployments` gives the `model` for those that go by another name there: {"cheap": "azure/my-mini"}.
+    """
+
+    def __init__(self, policy: Router | Policy | PathLike, *, deployments: Mapping[str, str] | None = None) -> None:
+        self.router = policy if isinstance(policy, Router) else Router(policy)
+        self._policy = self.router.policy
+        for route in self._policy.routes:
+            if route.verify or route.retriever:
+                raise PolicyError(
+                    f"route '{route.name}' has {'`verify`' if route.verify else 'a retriever'}, and a plug-in only "
+                    "chooses a model before the call. Route by `when` alone, or list `kenroute serve` as a deployment"
+                )
+        self._names = {route.model: self._policy.models[route.model].model_name for route in self._policy.routes}
+        for model, name in (deployments or {}).items():
+            if model not in self._names:
+                raise PolicyError(f"deployments: no route has the model '{model}'; {suggest(model, self._names)}")
+            self._names[model] = name
+        self._reported: set[tuple[str, ...]] = set()
+
+    async def run(self, context: Any) -> Any:
+        """Narrows `candidate_models`, and puts the decision in `signals["kenroute"]`."""
+        candidates = context.candidate_models
+        if len(set(candidates)) < 2 or not context.structured_messages:  # nothing to choose, or not a chat
+            return context
+        if missing := [model for model in self._names if not self._deployments(model, candidates)]:
+            context.signals["kenroute"] = {"skipped": self._report_missing(missing, candidates)}
+            return context
+        route = self._policy.routes[-1]  # LiteLLM must call some model, even where the policy would abstain
+        try:
+            decision = await self.router.adecide(context.structured_messages)
+        except KenrouteError as error:
+            _log.warning("no decision, so route '%s' takes the request: %s", route.name, error)
+            context.signals["kenroute"] = {"error": str(error)}
+        else:
+            route = self._policy.route(decision.route) if decision.route else route
+            context.signals["kenroute"] = decision.to_dict()
+        context.candidate_models = self._deployments(route.model, candidates)
+        return context
+
+    def _deployments(self, model: str, candidates: Sequence[str]) -> list[str]:
+        name = self._names[model]
+        return [candidate for candidate in candidates if candidate == name or candidate.endswith(f"/{name}")]
+
+    def _report_missing(self, missing: Sequence[str], candidates: Sequence[str]) -> str:
+        """LiteLLM runs its plug-ins for every model group, so this may be right. It is said once for each group."""
+        names = ", ".join(f"'{self._names[model] or model}'" for model in missing)
+        reason = f"the group of {', '.join(candidates)} has no deployment of {names}"
+        if tuple(candidates) not in self._reported:
+            self._reported.add(tuple(candidates))
+            _log.warning("%s, so kenroute leaves it alone. If it should be routed, give `deployments`", reason)
+        return reason
