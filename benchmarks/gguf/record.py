@@ -7,50 +7,44 @@ A model is a GGUF file, or a Hugging Face name for the torch engine. A stopped s
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
-from benchmarks.reporting import kept, read_jsonl
+from benchmarks.reporting import read_jsonl
 from kenroute import Router
 from kenroute.evaluation import record
-from kenroute.evaluation.runs.columns import tabulate
-from kenroute.evaluation.runs.run import Run
 from kenroute.storage import write_text
 
 GENERATION = yaml.safe_load((Path(__file__).parents[1] / "benchmark.yaml").read_text())["generation"]
-SEPARATE = "internal_confidence, paper layout"
+STEP = 32  # rows
 
 
 def write_policy(folder: Path, model: str, layout: str) -> Path:
-    spec = {"gguf": str(Path(model).absolute())} if model.endswith(".gguf") else {"hf": model}
+    spec = {"gguf": str(Path(model).absolute())} if model.endswith(".gguf") else {"hf": model, "dtype": "float32"}
     route = {"name": "direct", "model": "m", "when": {"internal_confidence": {"at_least": 0}}}
+    route["verify"] = {"glu": {"at_least": -100}}
     policy = {"models": {"m": spec}, "gate": {"layout": layout}, "generation": GENERATION, "routes": [route]}
     write_text(folder / f"{layout}.yaml", yaml.safe_dump(policy))
     return folder / f"{layout}.yaml"
 
 
-def study(questions: Path, folder: Path, model: str, limit: int, shared_only: bool) -> dict:
-    shared = write_policy(folder, model, "shared")
-    record(questions, out=folder / "run", policy=shared, limit=limit)
-    table = tabulate(Run.open(folder / "run"))
-    scores = {key.name: one.values[:, 0].tolist() for key, one in table.signals.items() if one.values.shape[1] == 1}
-    found = {
-        "model": Path(model).name,
-        "ids": [row.id for row in table.rows],
-        "correct": table.routes["direct"].correct.tolist(),
-        "scores": scores,
-    }
-    if shared_only:
-        return found
-    by_id = {row["id"]: row for row in read_jsonl(questions)}
+def study(questions: Path, out: Path, model: str, rows: int, shared_only: bool) -> Iterator[int]:
+    """Fills OUT/MODEL/QUESTIONS/ with a run in the shared layout, and paper.json. Yields the rows done so far."""
+    folder = out / Path(model).name / questions.stem
+    shared, paper = write_policy(folder, model, "shared"), folder / "paper.json"
+    separate = json.loads(paper.read_text()) if paper.exists() else {}
+    given = read_jsonl(questions)[:rows]
     with Router(write_policy(folder, model, "paper")) as router:
-
-        def decide(rows: list[dict]) -> list[float]:
-            return [one.signals["internal_confidence"] for one in router.decide_many(r["question"] for r in rows)]
-
-        scores[SEPARATE] = kept(folder, SEPARATE, [by_id[row] for row in found["ids"]], decide, 32)
-    return found
+        router.decide("Which model is this?")  # it stays loaded for the calls of `record`
+        for done in [*range(STEP, rows, STEP), rows]:
+            record(questions, out=folder / "run", policy=shared, limit=done)
+            todo = [] if shared_only else [row for row in given[:done] if row["id"] not in separate]
+            for row, decision in zip(todo, router.decide_many([row["question"] for row in todo]), strict=True):
+                separate[row["id"]] = decision.signals["internal_confidence"]
+            write_text(paper, json.dumps(separate))
+            yield done
 
 
 def main() -> None:
@@ -62,10 +56,8 @@ def main() -> None:
     parser.add_argument("--shared-only", action="store_true", help="leave out the paper's layout")
     arguments = parser.parse_args()
     for model in arguments.models:
-        folder = arguments.out / Path(model).name
-        if not (folder / "scores.json").exists():
-            found = study(arguments.questions, folder, model, arguments.rows, arguments.shared_only)
-            write_text(folder / "scores.json", json.dumps(found))
+        for done in study(arguments.questions, arguments.out, model, arguments.rows, arguments.shared_only):
+            print(f"{Path(model).name}: {done} rows", flush=True)
 
 
 if __name__ == "__main__":
