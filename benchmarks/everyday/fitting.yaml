@@ -235,6 +235,18 @@ others:
   - "According to this note, who is bringing dessert? Note: I bring salad, my brother brings cake."
   - "Parking costs 2 euros an hour and is free after 6 pm. How much does it cost at 7 pm?"
   - "Text: The bridge opened in 1932 and is 503 metres long. Q: How long is the bridge?"
+  - >-
+    The workshop starts at 9 in the east hall. Lunch is served at half past twelve, and the afternoon session on
+    budgeting ends at four. Visitors should sign in at the front desk and wear their badges. When is lunch?
+  - >-
+    Summarize the following. The library will close for three weeks in August while its roof is repaired. Books can be
+    returned at the town hall, and no fines will be charged. The children's reading hour moves to the park.
+  - >-
+    From the text below, who won? The final was close until the 80th minute, when the visitors scored from a corner.
+    The home side pressed hard but could not equalise.
+  - >-
+    Here are my notes from the call: the client wants the logo in blue, the deadline moved to Friday, and they asked
+    for a second invoice. What do I need to do?
   - Write a Python function that reverses a list.
   - Write a bash script that renames all .txt files to .md.
   - Implement binary search in Java.

@@ -15,9 +15,9 @@ from kenroute.records import ToolCall
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _TOOLS = (
-    "You can call these functions:\n{tools}\n\nTo call one, reply in this form:\n"
+    "You can call these functions:\n{tools}\n\nIf one of them helps with the request, call it in this form:\n"
     + OPENING
-    + '\n{{"name": "the function\'s name", "arguments": {{...}}}}\n'
+    + '\n{{"name": <function-name>, "arguments": <args-json-object>}}\n'
     + CLOSING
 )
 
