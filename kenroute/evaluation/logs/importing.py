@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from kenroute.evaluation.logs.files import MAX_RECORD, log_records
 from kenroute.evaluation.logs.formats import QUESTIONS, READ, format_of, row_calls
 from kenroute.evaluation.logs.joining import Joiner
 from kenroute.evaluation.logs.scores import PASS_MARK, chosen_score
+from kenroute.evaluation.questions.files import MAX_BYTES
 from kenroute.evaluation.questions.rows import Row, read_rows
 from kenroute.storage import digest, replacing
 from kenroute.textfiles import counted, whole
@@ -56,13 +56,15 @@ def import_logs(
     score: str | None = None,
     pass_mark: float | None = None,
     limit: int | None = None,
+    reads_text: bool = False,
     on_note: Note = lambda text: None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     """Join log files, or folders of them, into the question file `out`. Returns counts of what was read and left out.
 
     `model` names the model where a log does not. `score` is the score that grades an answer, which passes at
-    `pass_mark`. `limit` keeps that many rows, drawn at random but the same each time.
+    `pass_mark`. `limit` keeps that many rows, drawn at random but the same each time. With `reads_text`, a .txt file
+    may be one question a line.
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit is {limit}; give 1 or more")
@@ -81,7 +83,7 @@ def import_logs(
                     on_progress(int(behind + done / 1000), total)
 
                 try:
-                    _read(file, joiner, tally, advance)
+                    _read(file, joiner, tally, advance, reads_text)
                 except _Unknown as error:
                     if file in given:
                         raise InputError(f"{error}. These are read: {READ}") from None
@@ -159,11 +161,11 @@ def _sniffed(path: Path) -> set[Any]:
     return found - {None}
 
 
-def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Callable[[int], None]) -> None:
+def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Callable[[int], None], reads_text: bool) -> None:
     formats = _sniffed(path)
     is_small = path.stat().st_size < MAX_RECORD / 10
     if not formats or (formats == {QUESTIONS} and is_small and path.suffix != ".gz"):
-        return _read_questions(path, joiner, tally)
+        return _read_questions(path, joiner, tally, reads_text)
     for number, record in log_records(path, _is_record, advance):
         source = Source(path, number)
         if kind := format_of(record):
@@ -173,14 +175,17 @@ def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Callable[[int], No
             tally.count(_UNREADABLE if record is None else "records in no known format", str(source))
 
 
-def _read_questions(path: Path, joiner: Joiner, tally: _Tally) -> None:
+def _read_questions(path: Path, joiner: Joiner, tally: _Tally, reads_text: bool) -> None:
     """Question files come in more layouts than can be streamed, such as workbooks and tables with titles."""
     try:
         rows = read_rows(path)
     except InputError as error:
         raise _Unknown(str(error)) from None
-    is_prose = all(isinstance(row.query, str) and not row.answers and not row.outcomes for row in rows)
-    if all(row.error for row in rows) or (is_prose and path.suffix.lower() not in (".csv", ".jsonl", ".json", ".xlsx")):
+    # Any text at all reads as one question a line.
+    is_bare = all(isinstance(row.query, str) and not row.answers and not row.outcomes for row in rows)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    may_be_bare = suffix in (".csv", ".tsv", ".jsonl", ".json", ".xlsx") or (reads_text and suffix == ".txt")
+    if all(row.error for row in rows) or (is_bare and not may_be_bare):
         raise _Unknown(f"{path} is in no known format" + (f" ({rows[0].error})" if rows[0].error else ""))
     tally.formats[QUESTIONS.name] += len(rows)
     for row in rows:
@@ -231,16 +236,24 @@ def _write(rows: Iterable[Record], target: Path, limit: int | None, tally: _Tall
 
 
 def _sampled(rows: Iterable[Record], limit: int, note: Note) -> Iterator[Record]:
-    """A row's lot follows from its content, so a larger limit or a longer log keeps what was already paid for."""
+    """Shuffled, and no more than a question file may hold.
+
+    A row's lot follows from its prompt, so a larger limit or a longer log keeps the rows that were already paid for.
+    """
     with closing(sqlite3.connect("")) as db:
-        db.execute("create table rows (lot real, row text)")
-        seen: tuple[str, int] = ("", 0)
-        total = 0
+        db.executescript("create table rows (lot real, row text); create index rows_by_lot on rows (lot)")
+        last, repeat, total, taken, size = "", 0, 0, 0, 0
         for row in rows:
             prompt = digest(row.get("question") or row["messages"])
-            seen, total = (prompt, seen[1] + 1 if prompt == seen[0] else 0), total + 1
-            db.execute("insert into rows values (?, ?)", (random.Random(str(seen)).random(), json.dumps(row)))
-        if total > limit:
-            note(f"took {limit:,} of {counted(total, 'row')} at random; --limit changes that")
-        kept = "select row from rows where rowid in (select rowid from rows order by lot limit ?) order by rowid"
-        yield from (json.loads(text) for (text,) in db.execute(kept, (limit,)))
+            last, repeat, total = prompt, repeat + 1 if prompt == last else 0, total + 1
+            lot = int(digest([prompt, repeat]), 16) / 2**64
+            db.execute("insert into rows values (?, ?)", (lot, json.dumps(row)))
+        for (text,) in db.execute("select row from rows order by lot limit ?", (limit,)):
+            size += len(text) + 1
+            if size > MAX_BYTES:
+                break
+            taken += 1
+            yield json.loads(text)
+        if taken < total:
+            why = "--limit changes that" if taken == limit else f"a question file holds {MAX_BYTES / 1e6:,.0f} MB"
+            note(f"took {taken:,} of {counted(total, 'row')}, drawn at random; {why}")

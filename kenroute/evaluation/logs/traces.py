@@ -34,15 +34,7 @@ def langfuse(record: Record, source: Source) -> Iterator[Call]:
         raise Skip(NO_CHAT)
     if record.get("level") == "ERROR":
         raise Skip(FAILED)
-    # Each token is under one key only, such as input, input_cached_tokens or cache_read_input_tokens.
-    details = nested(first(record, "usage_details", "usageDetails")) or {}
-
-    def total(*words: str) -> float:
-        return sum(amount(count) or 0 for key, count in details.items() if any(word in key for word in words))
-
-    usage = {"input_tokens": total("input", "prompt"), "output_tokens": total("output", "completion")}
-    usage |= {"cached_tokens": total("cached", "cache_read"), "cache_creation": total("cache_creation")}
-    usage["reasoning_tokens"] = total("reasoning")
+    usage = _langfuse_usage(nested(first(record, "usage_details", "usageDetails")) or {})
     cost = first(record, "total_cost", "totalCost", "calculatedTotalCost")
     yield Call(
         prompt_of(record.get("input")),
@@ -52,6 +44,23 @@ def langfuse(record: Record, source: Source) -> Iterator[Call]:
         id=record.get("id") or "",
         targets=(first(record, *_TRACE) or "",),
     )
+
+
+def _langfuse_usage(details: Record) -> Record:
+    """Unless it is in OpenAI's form, each token is under one key only, such as input or input_cached_tokens."""
+    if "prompt_tokens" in details:
+        return details
+
+    def total(*words: str) -> float:
+        return sum(amount(count) or 0 for key, count in details.items() if any(word in key for word in words))
+
+    return {
+        "input_tokens": total("input"),
+        "output_tokens": total("output"),
+        "cached_tokens": total("cached", "cache_read"),
+        "cache_creation": total("cache_creation"),
+        "reasoning_tokens": total("reasoning"),
+    }
 
 
 def is_langfuse_score(record: Record) -> bool:

@@ -1,0 +1,339 @@
+"""The files in written/ come from the tools themselves, run against a loopback server, less paths and bulky metadata:
+
+LiteLLM 1.108, langsmith 0.18 with LangChain's tracer and its OpenAI wrapper, OpenTelemetry's OpenAI instrumentation
+2.4b0, promptfoo 0.121, Inspect 0.3 and lm-eval 0.4. Batch and Langfuse files are written here, from their docs.
+"""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from kenroute.errors import InputError
+from kenroute.evaluation.logs import files
+from kenroute.evaluation.logs.importing import import_logs, rows_in
+from kenroute.evaluation.questions.rows import read_rows
+from tests.support.commands import kenroute
+
+WRITTEN = Path(__file__).parent / "written"
+DRACULA, PORTUGAL = "Who wrote Dracula?", "What is the capital of Portugal?"
+ANSWERS = {DRACULA: ["Bram Stoker", "Bram Stoker"], PORTUGAL: ["Lisbon", "Porto"]}  # of gpt-4o and gpt-4o-mini
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def imported(*logs, **options):
+        paths = []
+        for number, log in enumerate(logs):
+            if not isinstance(log, Path):
+                text = log if isinstance(log, str | bytes) else "".join(json.dumps(one) + "\n" for one in log)
+                log = tmp_path / f"log{number}"
+                log.write_bytes(text if isinstance(text, bytes) else text.encode())
+            paths.append(log)
+        imported.notes = []
+        imported.summary = import_logs(paths, out=tmp_path / "rows.jsonl", on_note=imported.notes.append, **options)
+        rows = read_rows(tmp_path / "rows.jsonl")
+        assert [row.error for row in rows] == [None] * imported.summary["rows"]
+        return rows
+
+    return imported
+
+
+def asked(row):
+    return row.query if isinstance(row.query, str) else row.query[-1]["content"]
+
+
+def chat(question):
+    return [{"role": "user", "content": question}]
+
+
+def reply(text, model="m", **more):
+    choice = {"message": {"role": "assistant", "content": text}, **more}
+    return {"model": model, "choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": 2}}
+
+
+def call(question, answer, model="m", **more):
+    return {"model": model, "messages": chat(question), "response": reply(answer), "response_cost": 0.5, **more}
+
+
+def answers(rows):
+    return [(asked(row), {model: logged.answer for model, logged in row.outcomes.items()}) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "name, has, skipped",
+    [
+        ("litellm.jsonl", "system tokens cached cost tools", {"failed": 1, "cache": 1, "redacted": 1}),
+        ("litellm-spend.jsonl", "system tokens cached cost tools", {"cut short": 1, "cache": 1, "redacted": 1}),
+        ("langsmith-langchain.jsonl", "system tokens cached tools", {"failed": 1}),
+        ("langsmith-openai.jsonl", "system tokens cached tools", {"failed": 1}),
+        ("otlp.jsonl", "system tokens", {"failed": 1}),
+        ("otel-console.json", "system tokens", {"failed": 1}),
+        ("promptfoo.json", "tokens cached cost grades", {"failed": 2}),
+        ("inspect", "system tokens cached grades", {"failed": 2}),
+        ("lm-eval", "grades", {"copies": 4}),
+    ],
+)
+def test_what_the_tools_wrote(imported, name, has, skipped):
+    rows = {asked(row): row for row in imported(WRITTEN / name)}
+    for question, said in ANSWERS.items():
+        row = rows[question]
+        large, mini = (row.outcomes[model] for model in sorted(row.outcomes))
+        assert [model.rpartition(":")[2] for model in sorted(row.outcomes)] == ["gpt-4o", "gpt-4o-mini"]
+        assert [large.answer, mini.answer] == said
+        assert (row.query[0] == {"role": "system", "content": "Be brief."}) == ("system" in has)
+        assert (large.input_tokens, large.output_tokens) == ((20, 7) if "tokens" in has else (None, None))
+        assert (large.cached_tokens, large.reasoning_tokens) == ((4, 2) if "cached" in has else (None, None))
+        assert large.cost == (pytest.approx(0.000115) if "cost" in has else None)
+        assert [large.correct, mini.correct] == ([True, question == DRACULA] if "grades" in has else [None, None])
+        assert row.answers == (tuple(said[:1]) if "grades" in has else ())
+    if "tools" in has:
+        row = rows["What is the weather in Oslo?"]
+        assert row.settings["tools"][0]["function"]["name"] == "weather"
+        assert row.outcomes["gpt-4o"].tool_calls == [{"name": "weather", "arguments": '{"city": "Oslo"}'}]
+    found = imported.summary["skipped"]
+    assert {word: n for word in skipped for why, n in found.items() if word in why} == skipped
+    assert len(found) == len(skipped) and not {"Fail now", "secret"} & rows.keys()
+
+
+def test_a_test_without_assertions_has_no_grade(imported):
+    [row] = [row for row in imported(WRITTEN / "promptfoo.json") if row.query == "No assertion"]
+    assert [logged.correct for logged in row.outcomes.values()] == [None, None]
+
+
+def test_lm_eval_by_another_filter(imported):
+    rows = imported(WRITTEN / "lm-eval", score="exact_match,first-word")
+    assert [row.outcomes["gpt-4o"].correct for row in rows] == [False, True]
+
+
+def as_table(records, delimiter=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for one in records for key in one)), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows({k: json.dumps(v) if isinstance(v, dict | list) else v for k, v in r.items()} for r in records)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text, records: gzip.compress(text.encode()),
+        lambda text, records: ("\n" + text.replace("\n", "\r\n")).encode("utf-8-sig"),
+        lambda text, records: text.encode("utf-16"),
+        lambda text, records: text[40:].partition("\n")[0] + "\n" + text + '{"cut": ',
+        lambda text, records: json.dumps(records, indent=2).replace('"spend"', '"ratio": NaN, "spend"'),
+        lambda text, records: json.dumps({"total": 12345, "data": records}),
+        lambda text, records: as_table(records),
+        lambda text, records: "Spend in May\n\n" + as_table(records, ";"),
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_saved(imported, saved):
+    clean, text = imported(WRITTEN / "litellm-spend.jsonl"), (WRITTEN / "litellm-spend.jsonl").read_text()
+    assert imported(saved(text, [json.loads(line) for line in text.splitlines()])) == clean
+
+
+def test_values_may_straddle_the_buffer(imported, monkeypatch):
+    clean = imported(WRITTEN / "promptfoo.json")
+    monkeypatch.setattr(files, "_CHUNK", 7)
+    assert imported(WRITTEN / "promptfoo.json") == clean
+
+
+def request(name, question, model="m"):
+    return {"custom_id": name, "url": "/v1/chat/completions", "body": {"model": model, "messages": chat(question)}}
+
+
+def result(name, answer, model="m", status=200):
+    return {"custom_id": name, "response": {"status_code": status, "body": reply(answer, model)}, "error": None}
+
+
+def test_batch_files_join_on_custom_id(imported):
+    requests = [request(name, name.upper()) for name in "abcde"]
+    expired = {"custom_id": "d", "response": None, "error": {"code": "batch_expired"}}
+    results = [result("b", "2"), result("c", "", status=429), expired, result("a", "1"), result("z", "9")]
+    assert answers(imported(results, requests)) == [("A", {"m": "1"}), ("B", {"m": "2"})]
+    assert sorted(imported.summary["skipped"].values()) == [1, 1, 2]
+    assert answers(imported(requests[:1])) == [("A", {})]
+    with pytest.raises(InputError, match="add the input file"):
+        imported(results)
+
+
+def test_batches_that_reuse_a_custom_id_are_told_apart_or_left_out(imported):
+    requests = [request("1", "A", "gpt-4o"), request("1", "B", "gpt-4o-mini"), request("2", "C"), request("2", "D")]
+    rows = imported(requests, [result("1", "b", "gpt-4o-mini-2024"), result("1", "a", "gpt-4o"), result("2", "?")])
+    assert answers(rows) == [("A", {"gpt-4o": "a"}), ("B", {"gpt-4o-mini-2024": "b"})]
+    assert "several prompts share" in imported.notes[0]
+
+
+def generation(number, trace, **more):
+    return {
+        "id": f"o{number}",
+        "trace_id": trace,
+        "type": "GENERATION",
+        "provided_model_name": "m",
+        "input": json.dumps(chat(f"q{number}")),
+        "output": json.dumps({"role": "assistant", "content": "a"}),
+        "usage_details": {"input": 6, "input_cached_tokens": 4, "output": 3, "total": 13},
+        "total_cost": 0.25,
+        **more,
+    }
+
+
+def score(name, value, trace, observation=None):
+    return {"name": name, "value": value, "trace_id": trace, "observation_id": observation}
+
+
+def test_langfuse_scores_join_by_observation_or_by_a_trace_with_one_call(imported):
+    observations = [generation(1, "t1", output='{"answer": 3}'), generation(2, "t2"), generation(3, "t2")]
+    observations += [generation(4, "t4", level="ERROR"), {"id": "s", "trace_id": "t1", "type": "SPAN"}]
+    scores = [score("correctness", 1, "t1"), score("correctness", 0, "t2", "o2"), score("correctness", 1, "t2")]
+    rows = imported([*scores, score("toxicity", 0, "t1")], observations)
+    assert [row.outcomes["m"].correct for row in rows] == [True, False, None]
+    first = rows[0].outcomes["m"]
+    assert (first.answer, first.input_tokens, first.cached_tokens, first.cost) == ('{"answer": 3}', 10, 4, 0.25)
+
+
+def test_a_score_is_a_grade_only_where_its_meaning_is_plain(imported):
+    observations = [generation(1, "t1"), generation(2, "t2")]
+
+    def grades(name, values, **options):
+        scores = [score(name, value, f"t{n}") for n, value in enumerate(values, 1)]
+        return [row.outcomes["m"].correct for row in imported(observations, scores, **options)]
+
+    assert grades("toxicity", [1, 0]) == [None, None] and "--score" in imported.notes[0]
+    assert grades("stars", [1, 5]) == [None, None] and "--pass-mark" in imported.notes[0]
+    assert grades("stars", [1, 5], pass_mark=4) == [False, True]
+    with pytest.raises(InputError, match="did you mean 'stars'"):
+        grades("stars", [1, 5], score="star")
+
+
+def test_feedback_on_a_langsmith_root_and_an_evaluation_event_grade_their_call(imported):
+    root = {"id": "r", "trace_id": "r", "run_type": "chain", "feedback_stats": {"correct": {"n": 1, "avg": 0.0}}}
+    run = {"id": "c", "trace_id": "r", "run_type": "llm", "inputs": {"messages": chat("q")}, "outputs": reply("a")}
+    assert imported([root, run], model="m")[0].outcomes["m"].correct is False
+    said = [{"role": role, "parts": [{"type": "text", "content": role}]} for role in ("user", "assistant")]
+    attributes = {"request.model": "m", "input.messages": said[:1], "output.messages": said[1:]}
+    attributes["system_instructions"] = [{"type": "text", "content": "Be brief."}]
+    event = {"attributes": {"gen_ai.evaluation.name": "accuracy", "gen_ai.evaluation.score.value": 1}}
+    [row] = imported(
+        [{"name": "chat", "attributes": {f"gen_ai.{k}": v for k, v in attributes.items()}, "events": [event]}]
+    )
+    assert (row.query[0]["content"], row.outcomes["m"].answer, row.outcomes["m"].correct) == (
+        "Be brief.",
+        "assistant",
+        True,
+    )
+
+
+def test_anthropic_and_responses_bodies_give_the_same_prompt(imported):
+    schema = {"type": "object"}
+    anthropic = {
+        "system": "Be brief.",
+        "tools": [{"name": "f", "input_schema": schema}],
+        "messages": [
+            *chat("q"),
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "7"}]},
+        ],
+    }
+    responses = {
+        "instructions": "Be brief.",
+        "tools": [{"type": "function", "name": "f", "parameters": schema}],
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "q"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": '{"x": 1}'},
+            {"type": "function_call_output", "call_id": "1", "output": "7"},
+        ],
+    }
+    blocks = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}]
+    usage = {"input_tokens": 5, "cache_read_input_tokens": 20, "output_tokens": 2}
+    first = {"role": "assistant", "content": blocks, "stop_reason": "max_tokens", "usage": usage}
+    second = {
+        "output": [{"type": "reasoning"}, {"role": "assistant", "content": [{"type": "output_text", "text": "b"}]}]
+    }
+    pairs = (("claude", anthropic, first), ("gpt", responses, second))
+    [row] = imported(
+        [{"spend": 0, "model": m, "proxy_server_request": sent, "response": got} for m, sent, got in pairs]
+    )
+    assert [message["role"] for message in row.query] == ["system", "user", "assistant", "tool"]
+    claude = row.outcomes["claude"]
+    assert (claude.answer, claude.input_tokens, claude.finish_reason, claude.cost) == ("a", 25, "length", None)
+    assert row.outcomes["gpt"].answer == "b"
+
+
+def test_repeats_stay_and_copies_go(imported):
+    log = [call("q", "1", id="x"), call("q", "2", id="y"), call("q", "3", "other", id="x")]
+    assert answers(imported(log, log)) == [("q", {"m": "1", "other": "3"}), ("q", {"m": "2", "other": "3"})]
+
+
+def test_gold_answers_join_a_logged_question_under_its_system_prompt(imported, tmp_path):
+    (tmp_path / "golds.csv").write_text(f"Question,Answer\n{DRACULA},Stoker\nNever asked?,No\n")
+    rows = {asked(row): row for row in imported(tmp_path / "golds.csv", WRITTEN / "otlp.jsonl")}
+    assert (rows[DRACULA].answers, len(rows[DRACULA].outcomes), rows[PORTUGAL].answers) == (("Stoker",), 2, ())
+    assert imported.summary["rows"] == 4 and rows["Never asked?"].outcomes == {}
+
+
+def test_a_fine_tuning_file_gives_its_reply(imported):
+    log = [{"messages": [*chat("q"), {"role": "assistant", "content": "a"}]}]
+    assert [(row.query, row.answers) for row in imported(log)] == [("q", ("a",))]
+    assert answers(rows := imported(log, model="m")) == [("q", {"m": "a"})] and rows[0].answers == ()
+
+
+def test_log_probabilities_are_kept_as_their_mean(imported):
+    logprobs = {"content": [{"token": "a", "logprob": -1.0}, {"token": "b", "logprob": -0.5}]}
+    [row] = imported([call("q", "ab") | {"response": reply("ab", logprobs=logprobs)}])
+    assert row.outcomes["m"].mean_logprob == -0.75
+
+
+def test_a_larger_limit_keeps_the_smaller_ones_rows(imported):
+    log = [call(f"q{n}", "a") for n in range(50)]
+    few, more = ([row.query for row in imported(log, limit=limit)] for limit in (5, 20))
+    assert few == more[:5] != [f"q{n}" for n in range(5)] and imported.notes[0].startswith("took 20 of 50 rows")
+
+
+@pytest.mark.parametrize(
+    "content", ["GET /index.html 200\nGET /a 404\n", '{"level": "info", "msg": "up"}\n', "a,b\n1,2\n", b"\x89PNG\0", ""]
+)
+def test_an_unknown_file_is_told_what_is_read(imported, content):
+    with pytest.raises(InputError, match="These are read: LiteLLM .* Inspect"):
+        imported(content)
+
+
+def test_damage_is_counted_or_named(imported):
+    imported([call("q", "a"), call("q", "a") | {"messages": [{"role": "robot", "content": "x"}]}, {"other": 1}, 7])
+    assert sorted(imported.summary["skipped"].values()) == [1, 2]
+    log = "".join(json.dumps(call(f"q{n}", "a")) + "\n" for n in range(500))
+    with pytest.raises(InputError, match="cut short"):
+        imported(gzip.compress(log.encode())[:-50])
+    with pytest.raises(InputError, match="not valid JSON"):
+        imported("[" + log.replace("\n", ",")[:-30])
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(files, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(files, "_CHUNK", 50_000)
+    lines = (json.dumps(call(f"{n} {'x' * 20_000}", "a")) for n in range(400))
+    (tmp_path / "log").write_text(form.format(("\n" if form == "{}" else ",").join(lines)))
+    steps = []
+    tracemalloc.start()
+    try:
+        summary = import_logs(tmp_path / "log", out=tmp_path / "rows", on_progress=lambda *step: steps.append(step))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert summary["rows"] == 400 and peak < 2_000_000
+    assert len(steps) > 2 and steps == sorted(steps) and steps[-1][0] == steps[-1][1]
+
+
+def test_record_reads_a_log_as_its_rows():
+    assert rows_in(WRITTEN / "litellm.jsonl", lambda note: None)[0].outcomes["gpt-4o"].output_tokens == 7
+
+
+def test_the_command(tmp_path):
+    done = kenroute("import", WRITTEN / "litellm.jsonl", WRITTEN / "inspect", "--out", tmp_path / "rows.jsonl")
+    assert done.code == 0 and "6 rows, 2 with a gold answer" in done.out and "left out failed calls: 3" in done.err
+    assert kenroute("import", tmp_path / "rows.jsonl", "--out", tmp_path / "rows.jsonl").code == 2
