@@ -98,11 +98,11 @@ class Drafting:
         pauses = route.verify_after and not (settings.tools or settings.response_format)
         self._checkpoint = Checkpoint() if pauses else None
         self._rest: asyncio.Task[Draft] | None = None
-        if not route.verify:
-            self._outlet.open()
 
-    async def draft(self) -> Draft:
+    async def draft(self, *, held: bool = False) -> Draft:
         """The whole draft, or under `verify_after` its start, which then waits for `finish`."""
+        if not (self._route.verify or held):
+            self._outlet.open()
         if self._checkpoint is None:
             return await self._whole()
         self._rest = asyncio.create_task(self._whole())

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from kenroute.cascades.checkpoint import stopped
 from kenroute.cascades.loop import Walk
-from kenroute.cascades.needs import Admit, Answer, Finish, Need, Supplier
+from kenroute.cascades.needs import Admit, Answer, Consult, Finish, Need, Supplier
 from kenroute.cascades.plan import Plan
 
 Row = TypeVar("Row")
@@ -27,7 +27,7 @@ def drive(plan: Plan, supplier: Supplier[Row], rows: Sequence[Row], *, decide_on
         advance(index, None)
     while waiting:
         # The earliest route first, and answers last, so that each model sees its rows in one batch.
-        turn = min(waiting, key=lambda turn: (turn[0], isinstance(turn[1], Answer)))
+        turn = min(waiting, key=lambda turn: (turn[0], isinstance(turn[1], Answer | Consult)))
         need, indices = turn[1], waiting.pop(turn)
         group = [rows[index] for index in indices]
         replies: Sequence[Any]
@@ -35,6 +35,8 @@ def drive(plan: Plan, supplier: Supplier[Row], rows: Sequence[Row], *, decide_on
             replies = supplier.admit(need.route, group)
         elif isinstance(need, Answer):
             replies = supplier.answer(need.route, group)
+        elif isinstance(need, Consult):
+            replies = list(zip(*(supplier.answer(route, group) for route in need.routes), strict=True))
         elif isinstance(need, Finish):
             replies = [d if need.keep else stopped(d, need.route) for d in supplier.answer(need.route, group)]
         else:

@@ -15,7 +15,7 @@ from kenroute.cascades.budget import Account, Budget
 from kenroute.cascades.costs import price, priced
 from kenroute.cascades.drafting import Drafting
 from kenroute.cascades.loop import Walk
-from kenroute.cascades.needs import Answer, Draft, Finish, Need, Read, Reading
+from kenroute.cascades.needs import Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal
@@ -59,6 +59,9 @@ class LiveSupplier:
             return await batch.together(need, partial(self.read, need.keys), case)
         if isinstance(need, Finish):
             return await self._latest[case].finish(need.keep)
+        if isinstance(need, Consult):
+            routes = [self.bench.policy.route(name) for name in need.routes]
+            return await asyncio.gather(*(self.draft(route, case, batch, held=True) for route in routes))
         route = self.bench.policy.route(need.route)
         if isinstance(need, Answer):
             return await self.draft(route, case, batch)
@@ -66,13 +69,14 @@ class LiveSupplier:
             return await batch.together(need, partial(self.admit, route.name), case)
         return refusal(self.bench, route, case)
 
-    async def draft(self, route: Route, case: Case, batch: Batch) -> Draft:
+    async def draft(self, route: Route, case: Case, batch: Batch, *, held: bool = False) -> Draft:
+        """With `held`, no text is streamed, even if the route has no `verify`."""
         if route.retriever or not self.bench.policy.models[route.model].billed:
             found, share = await batch.together(Answer(route.name), partial(self._prepare, route), case)
         else:
             found, share = passages_for(self.bench, route, [case])[0], 1.0
         drafting = self._latest[case] = self._drafting(route, case, found, share)
-        return await drafting.draft()
+        return await drafting.draft(held=held)
 
     def _prepare(self, route: Route, cases: Sequence[Case]) -> list[tuple[Measured, float]]:
         """Each case's passages, and its share of the time that the model will take."""
@@ -132,15 +136,18 @@ class LiveSupplier:
             generation = Generation(draft.text[:characters], "stopped", usage, tokens=draft.tokens[:tokens])
         case.answered[route] = Answered(prompt, draft.sources, generation)
 
-    def estimate(self, route: str, case: Case) -> float:
-        """A generous guess at an answer's cost: three characters a token, full passages, and the longest answer."""
+    def estimate(self, route: str, case: Case, unlimited: int = 1000) -> float:
+        """A generous guess at an answer's cost: three characters a token, full passages, and the longest answer.
+
+        With no limit on its length, the answer counts as `unlimited` tokens.
+        """
         spec = self.bench.policy.route(route)
         prompt = prompt_for(self.bench, spec, case)
         tokens = sum(len(message.text) // 3 + 5 for message in prompt.messages)
         if spec.retriever:
             retriever = self.bench.policy.retrievers[spec.retriever]
             tokens += max(retriever.top_k * _PASSAGE_TOKENS, retriever.read_tokens or 0)
-        return self.price(spec.model, Usage(tokens, prompt.settings.max_tokens or 0))
+        return self.price(spec.model, Usage(tokens, prompt.settings.max_tokens or unlimited))
 
     def price(self, model: str, usage: Usage) -> float:
         return price(self.bench.policy, Spend(model, usage), self.bench.count_parameters)

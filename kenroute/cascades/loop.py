@@ -4,8 +4,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kenroute.cascades.needs import Admit, Answer, Draft, Finish, Need, Read, Reading
-from kenroute.cascades.plan import ASSESSMENT, FACTUAL, QUERY_TOKENS, Plan
+from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
+from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, FACTUAL, Plan, score_keys
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
@@ -43,6 +43,8 @@ class Walk:
         self.predicts_success = False  # whether a fitted chance of being right was read
         self._values: dict[Key, Value | KenrouteError] = {}
         self._refusals: dict[str, Unsupported | None] = {}
+        self._drafts: dict[str, Draft] = {}  # by route, second opinions too
+        self._spent_routes: set[str] = set()  # those that have had their turn, and so are nobody's rival
         self._errors: list[KenrouteError | None] = []  # by step
         self._seen: dict[str, float] = {}  # the signals of the step under way
 
@@ -63,8 +65,10 @@ class Walk:
         return of_query | (dict(self.steps[-1].signals) if self.route else {})
 
     def go(self, *, decide_only: bool = False) -> Asking[None]:
-        for route in self.plan.policy.routes:
-            self._seen = {}
+        waiting = list(self.plan.policy.routes)
+        outscored: list[Route] = []  # passed over for a later route, which may yet fail
+        while waiting:
+            route, self._seen = waiting.pop(0), {}
             if (yield from self._try(route, decide_only)):
                 self.route = route
                 return
@@ -72,6 +76,14 @@ class Walk:
                 return
             if route.if_rejected == "abstain" and self.steps[-1].outcome == "rejected":
                 break
+            if "advantage" in self._seen and self.steps[-1].outcome == "skipped" and not self._errors[-1]:
+                outscored.append(route)
+                continue
+            self._spent_routes.add(route.name)
+            asked = [self._drafts.get(one.name) for one in (route, *self.plan.policy.opinions(route))]
+            if any(draft and draft.error for draft in asked):
+                waiting, outscored = outscored + waiting, []
+                self._values = {key: value for key, value in self._values.items() if key.name != "advantage"}
         self.error = self._why_not_abstain()
 
     def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
@@ -82,15 +94,14 @@ class Walk:
         if decide_only:
             return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
-        draft: Draft = yield Answer(route.name)
+        draft = yield from self._answer(route)
         doubt = None
         if draft.checked:
             miss = yield from self._verify(route, draft)
             if not miss:  # while the signals are still those of the start
                 doubt = yield from self._test(route.verified_if, route)
             draft = yield Finish(route.name, keep=miss is None)
-        self.work |= draft.work
-        self.usage += draft.usage
+            self._book(route.name, draft)
         if miss:
             return self._pass_over(route, "rejected", miss)
         if draft.error:
@@ -118,12 +129,38 @@ class Walk:
         self.warnings += draft.warnings
         return self._accept(route, reason)
 
+    def _answer(self, route: Route) -> Asking[Draft]:
+        """A route is asked once a query, be it for its own turn or for a second opinion."""
+        opinions = [opinion.name for opinion in self.plan.policy.opinions(route)]
+        if route.name not in self._drafts and not opinions:
+            draft: Draft = yield Answer(route.name)
+            if draft.checked:  # only its start, which `Finish` will replace
+                return draft
+            self._book(route.name, draft)
+        is_down = route.name in self._drafts and self._drafts[route.name].error
+        if not is_down and (missing := tuple(name for name in (route.name, *opinions) if name not in self._drafts)):
+            for name, draft in zip(missing, (yield Consult(missing)), strict=True):
+                self._book(name, draft)
+        for name in opinions:
+            if not is_down and (error := self._drafts[name].error):
+                self._values[Key("agreement", route.name)] = error
+        return self._drafts[route.name]
+
+    def _book(self, route: str, draft: Draft) -> None:
+        self._drafts[route] = draft
+        self.work |= draft.work
+        self.usage += draft.usage
+
     def _verify(self, route: Route, draft: Draft) -> Asking[Miss | None]:
         if not draft.text.strip() and not draft.tool_calls:
             return Miss("the answer is empty")
         yield from self._fetch(self.plan.captured(route.name))
         self._report(self.plan.captured(route.name))
-        return (yield from self._test(route.verify, route))
+        miss = yield from self._test(route.verify, route)
+        for name in ("agreement", "answer_confidence"):  # what an answer_advantage rests on
+            if isinstance(value := self._values.get(Key(name, route.name)), float):
+                self._seen[name] = value
+        return miss
 
     def _accept(self, route: Route, reason: str) -> bool:
         self.steps.append(Step(route.name, "accepted", reason, self._seen))
@@ -158,7 +195,10 @@ class Walk:
 
     def _admit(self, route: Route) -> Asking[Unsupported | None]:
         if route.name not in self._refusals:
-            self._refusals[route.name] = yield Admit(route.name)
+            refusal = yield Admit(route.name)
+            for opinion in self.plan.policy.opinions(route):
+                refusal = refusal or (yield Admit(opinion.name))
+            self._refusals[route.name] = refusal
         return self._refusals[route.name]
 
     def _test(self, condition: Condition, route: Route) -> Asking[Miss | None]:
@@ -209,7 +249,8 @@ class Walk:
             if isinstance(REGISTRY[key.name], Signal):
                 yield from self._fetch(self.plan.gate if raw_signal(key.name).needs.source == "gate" else (key,))
             else:
-                self._values[key] = yield from (self._advantage if key.name == "advantage" else self._predict)(key)
+                value = yield from (self._advantage if key.name in ADVANTAGES else self._predict)(key)
+                self._values[key] = value
         return self._values[key]
 
     def _predict(self, key: Key) -> Asking[Value | KenrouteError]:
@@ -225,16 +266,18 @@ class Walk:
 
     def _advantage(self, key: Key) -> Asking[Value | KenrouteError]:
         """This route's score minus the best score of a later route that can take the query. Abstaining scores 0."""
-        tokens = yield from self._value(QUERY_TOKENS)
-        if isinstance(tokens, KenrouteError):
-            return tokens
-        worths = []
+        gate, scores = self.plan.policy.gate, list[float]()
         for route in self.plan.rivals(key):
-            if (yield from self._admit(route)):
+            if route.name in self._spent_routes or (yield from self._admit(route)):
                 continue
-            confidence = yield from self._value(Key("route_confidence", route.name))
-            if isinstance(confidence, KenrouteError):
-                return confidence
-            cost = self.plan.fitted.expected_cost(route.name, float(tokens))
-            worths.append(float(confidence) - self.plan.policy.gate.cost_weight * cost)
-        return worths[0] - max([0.0, *worths[1:]])
+            parts = []
+            for one in score_keys(key, route.name):
+                value = (yield from self._value(one)) if one else 0.0
+                if isinstance(value, KenrouteError):
+                    return value
+                parts.append(float(value))
+            scores.append(parts[0] - gate.cost_weight * parts[1])
+            if self.plan.ends_walk(route):
+                break
+        rivals = [*scores[1:], 0.0] if gate.may_abstain else scores[1:]
+        return scores[0] - max(rivals) if rivals else 1.0

@@ -36,6 +36,13 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Consult:
+    """The answers of several routes, asked for at the same time. None of their text reaches the caller meanwhile."""
+
+    routes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Finish:
     """Let a draft that waits under `verify_after` go on to its end, or stop it. The reply holds all of its cost."""
 
@@ -43,7 +50,7 @@ class Finish:
     keep: bool
 
 
-Need = Admit | Read | Answer | Finish
+Need = Admit | Read | Answer | Consult | Finish
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class Supplier(Protocol[Row]):
 
 
 class Fitted(Protocol):
-    """A profile, as the loop uses it. Keys are those of calibrated signals other than `advantage`."""
+    """A profile, as the loop uses it. Keys are those of calibrated signals other than the two advantages."""
 
     def inputs(self, key: Key) -> tuple[Key, ...]:
         """The signals that this one is computed from. Raises PolicyError if the profile cannot give it."""
@@ -93,6 +100,3 @@ class Fitted(Protocol):
 
     def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
         """Reasons to trust this prediction less, such as a query unlike those that it was fitted on."""
-
-    def expected_cost(self, route: str, query_tokens: float) -> float:
-        """On the scale where the most expensive route's mean cost is 1."""

@@ -7,12 +7,21 @@ from kenroute.cascades.needs import Fitted
 from kenroute.errors import PolicyError
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Key, Signal
+from kenroute.signals.signal import Key, Signal, rival_key
 
 # Reported whenever the self-assessment is read, since they cost nothing more.
 ASSESSMENT = (Key("internal_confidence"), Key("p_yes"), Key("p_yes_mean"))
-QUERY_TOKENS = Key("query_tokens")
+ADVANTAGES = ("advantage", "answer_advantage")
 FACTUAL = Key("factual")
+
+
+def score_keys(advantage: Key, route: str) -> tuple[Key, Key | None]:
+    """The chance and the cost that make a route's score in this advantage. An answer in hand costs nothing more."""
+    if advantage.name == "advantage":
+        return Key("route_confidence", route), Key("expected_cost", route)
+    if route == advantage.scope:
+        return Key("answer_confidence", route), None
+    return rival_key(str(advantage.scope), route), Key("expected_cost", route)
 
 
 class Plan:
@@ -39,8 +48,8 @@ class Plan:
         if isinstance(REGISTRY[key.name], Signal):
             yield key
             return
-        if key.name == "advantage":
-            inputs = [QUERY_TOKENS, *(Key("route_confidence", route.name) for route in self.rivals(key))]
+        if key.name in ADVANTAGES:
+            inputs = [one for route in self.rivals(key) for one in score_keys(key, route.name) if one]
         else:
             inputs = self.fitted.inputs(key)
         for one in inputs:
@@ -50,6 +59,10 @@ class Plan:
         """The route of this `advantage`, and those after it."""
         routes = self.policy.routes
         return routes[[route.name for route in routes].index(advantage.scope or "") :]
+
+    def ends_walk(self, route: Route) -> bool:
+        """Whether the routes after this one are only its fallbacks, and so no rivals to those before it."""
+        return not (self.policy.gate.may_abstain or route.when or route.verify)
 
     def captured(self, route: str) -> tuple[Key, ...]:
         """The signals that come with this route's answer at no further cost."""
@@ -63,8 +76,8 @@ class Plan:
         return {route.name: self.captured(route.name) for route in self.policy.routes}
 
     def verifies_calls(self, route: Route) -> bool:
-        """A server gives no log-probabilities for a tool call, so only a model's own logits can judge one."""
-        return bool(route.verify) and self.policy.gives(route.model, Capability.LOGITS)
+        """A server gives no log-probabilities for a tool call, so it takes logits or a second opinion to judge one."""
+        return bool(route.verify and (route.second_opinions or self.policy.gives(route.model, Capability.LOGITS)))
 
     def is_expensive(self, key: Key) -> bool:
         return any(raw_signal(raw.name).needs.source == "extra" for raw in self.expand(key))

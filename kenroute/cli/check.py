@@ -52,10 +52,16 @@ def _doubts(policy: "Policy") -> list[str]:
     for route, following in zip(policy.routes, policy.routes[1:], strict=False):
         if not (route.when or route.verify or route.retriever or following.when):
             doubts.append(f"route '{route.name}' has no conditions, so '{following.name}' is only a fallback")
+    for route in policy.routes:
+        if route.second_opinions and not {"agreement", "answer_confidence", "answer_advantage"} & {
+            *route.verify.names()
+        }:
+            doubts.append(f"nothing reads the second opinions of route '{route.name}'; verify it by `agreement`")
     return doubts
 
 
 def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]], signals: list[str]) -> None:
+    from kenroute.measures.pool import query_embedder
     from kenroute.measures.side_models import side_models
     from kenroute.models.encoders.embedder import load_embedder
     from kenroute.models.runtime.hub import fetch
@@ -65,6 +71,8 @@ def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]], signals: l
             note(f"{spec.model_name}: {place}")
     for side in side_models(policy, signals):
         note(f"{side.hf}: {fetch(side.hf, side.pinned)}")
+    if "query_embedding" in signals:
+        query_embedder(policy).load()
     for embedder in embedders:
         load_embedder(*embedder).load()
     if len(embedders) < len(policy.retrievers):

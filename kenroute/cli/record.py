@@ -28,6 +28,9 @@ def record(
     ] = None,
     route: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this route. Repeatable.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N usable rows.")] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="AMOUNT", help="Spend at most this, in the policy's unit, and then stop.")
+    ] = None,
     ray_workers: Annotated[int | None, typer.Option(metavar="N", help="Share the rows among N Ray workers.")] = None,
 ) -> None:
     """Run every route on every question, keeping signals, answers, grades and costs. Run it again to resume."""
@@ -45,6 +48,7 @@ def record(
             signals=signal or (),
             routes=route or (),
             limit=limit,
+            budget=budget,
             ray_workers=ray_workers,
             on_note=note,
             on_progress=advance,

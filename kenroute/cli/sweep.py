@@ -21,7 +21,7 @@ def sweep(
         float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
     ] = None,
     max_cost: Annotated[
-        str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the large route's, as 60%.")
+        str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the baseline's, as 60%.")
     ] = None,
     escalate_share: Annotated[
         float | None, typer.Option(metavar="S", help="Target: at most this share of queries reach a larger model.")
@@ -36,6 +36,18 @@ def sweep(
     keep_routes: Annotated[
         bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
     ] = False,
+    match: Annotated[
+        bool, typer.Option("--match", help="Target: the cheapest policy that is as good as the baseline.")
+    ] = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ROUTE", help="Compare with this route or model. Default: the costliest; with --match, the best."
+        ),
+    ] = None,
+    prices: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Price the run's tokens by this JSON or YAML file.")
+    ] = None,
 ) -> None:
     """Chart cost against accuracy on held-out rows, and write the policy that meets a target. Loads no model."""
     from kenroute.evaluation import sweeping
@@ -54,6 +66,9 @@ def sweep(
             max_error=max_error,
             delta=delta,
             keep_routes=keep_routes,
+            baseline=baseline,
+            prices=prices,
+            match=match,
             on_progress=advance,
         )
     for line in found["notes"]:
@@ -61,7 +76,7 @@ def sweep(
     print(found["verdict"])
     print(f"Report: {out / 'report.html'}")
     if not found["policy"]:
-        note("Give a target, such as --max-cost 60%, to write a policy.")
+        note("Give a target, such as --match or --max-cost 60%, to write a policy.")
         return
     measure, held = found["measure"], found["picks"]["target"]
     print(f"Policy: {out / 'policy.yaml'}. Held out:")

@@ -10,6 +10,7 @@ import numpy as np
 
 from kenroute.cascades.plan import FACTUAL
 from kenroute.errors import InputError
+from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.quality import Label, fitted_scores, qualities, raw_scores
 from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_quantiles
 from kenroute.evaluation.runs.columns import FOLDS, tabulate
@@ -30,7 +31,7 @@ def calibrate(
         raise InputError(f"{out} is a folder, and a profile is one file; name a file such as {Path(out, 'my.profile')}")
     table = tabulate(Run.open(run))
     fit = fit_profile(table, trees="fit")
-    if not any(head.inputs for head in fit.profile.heads.values()):
+    if not any(head.inputs for head in fit.profile.chances.values()):
         why = "; ".join(fit.notes) or "the run holds no signal that tells its right answers from its wrong ones"
         raise InputError(f"nothing can be fitted on {run}: {why}. Record more, and more varied, questions")
     on_progress(1, FOLDS + 1)
@@ -44,7 +45,8 @@ def calibrate(
             scores.setdefault(label, np.full(len(table), np.nan))[folds == fold] = values
         on_progress(fold + 2, FOLDS + 1)
 
-    heads = fit.profile.heads
+    fit = Checks(table, fit).fit_for(table.policy)
+    heads = fit.profile.chances
     # A constant has nothing to measure, and a head that only some fold could fit is not in the profile.
     fitted = {str(key) for key, head in heads.items() if head.inputs}
     scores = {label: values for label, values in scores.items() if label[2] != "calibrated" or label[0] in fitted}

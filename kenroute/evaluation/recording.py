@@ -1,38 +1,36 @@
 """`record`: every route on every question, into a run that can be resumed and extended."""
 
+import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from kenroute.cascades.budget import Budget
 from kenroute.cascades.costs import unpriced
-from kenroute.errors import InputError, KenrouteError, suggest
-from kenroute.evaluation.questions.rows import Row, read_rows
-from kenroute.evaluation.runs.entries import is_priceable
+from kenroute.errors import BudgetError, InputError, KenrouteError, ModelError
+from kenroute.evaluation.intake.keys import EMBEDDING, known, read_by, recorded_keys
+from kenroute.evaluation.intake.rows import run_rows, with_costs
+from kenroute.evaluation.intake.spending import batch_size, estimate
+from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.filling import BATCH, Recorder
 from kenroute.evaluation.runs.grades import Grader
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
-from kenroute.grading.words import GRADERS, ungradable
-from kenroute.measures.case import Case
-from kenroute.policies.checks import why_unsuited
+from kenroute.grading.words import GRADERS
+from kenroute.measures.pool import query_embedder
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
-from kenroute.queries import parse_query
-from kenroute.records import Usage
 from kenroute.router.pipeline import Pipeline
-from kenroute.signals.evidence import AnswerGeometry
-from kenroute.signals.profile import Profile
-from kenroute.signals.registry import REGISTRY, STUDIED, raw_signal
-from kenroute.signals.signal import Key, Signal
-from kenroute.storage import digest, sole_writer
+from kenroute.signals.registry import REGISTRY, raw_signal
+from kenroute.signals.signal import Key
+from kenroute.storage import sole_writer
 from kenroute.textfiles import counted
 
 PathLike = str | os.PathLike[str]
 Note = Callable[[str], None]
-_SAMPLE = 32  # rows from which the spend is estimated
 
 
 def record(
@@ -49,6 +47,7 @@ def record(
     signals: Sequence[str] = (),
     routes: Sequence[str] = (),
     limit: int | None = None,
+    budget: float | None = None,
     ray_workers: int | None = None,
     on_note: Note = lambda text: None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -57,93 +56,117 @@ def record(
 
     Only what the run lacks is computed. `models` and `retrievers` take LangChain objects, as ChatRouter's do.
     `reference` is a route's name, or True for the last route. Grading that is left out stays as the run has it.
+    `budget` caps what this call spends, in the policy's unit; the summary counts the rows that it left `unfinished`.
     Returns a summary. If any call failed, the rest is stored and a KenrouteError is raised.
     """
     for name, number in (("limit", limit), ("ray_workers", ray_workers)):
         if number is not None and number < 1:
             raise InputError(f"{name} is {number}; give 1 or more")
+    if budget is not None and not 0 <= budget < math.inf:
+        raise InputError(f"budget is {budget:g}; give an amount of 0 or more")
+    if budget is not None and ray_workers:
+        raise InputError("Ray's workers cannot share a budget; leave out one of the two, or use limit")
     given, folder = read_rows(Path(data)), Path(out)
     pipeline = Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs, needs_profile=False)
     with closing(pipeline):
         plan, identify = pipeline.policy, pipeline.bench.identity
         for name in routes:
-            _known(name, "route", [route.name for route in plan.routes])
-        chosen = [route for route in plan.routes if not routes or route.name in routes]
-        keys = recorded_keys(plan, chosen, signals)
+            known(name, "route", [route.name for route in plan.all_routes])
+        chosen = [route for route in plan.all_routes if not routes or route.name in routes]
+        keys = recorded_keys(plan, chosen, signals, len(given[:limit]))
         _check_folder(folder)
         with sole_writer(folder):
             run = Run.open(folder) if Run(folder).journal.exists() else Run(folder)
             grading = _grading(run.grading, plan, identify, grader, judge, reference)
-            every = _run_rows(given, plan, grading, on_note)
+            every = run_rows(given, plan, grading, on_note)
+            del given  # a large log is held once
             rows = every[:limit]
             generated = [route for route in chosen if any(route.name not in row.outcomes for row in rows)]
             answers = {route.name for route in generated}
-            keys = [key for key in keys if REGISTRY[key.name].stage == "when" or key.scope in answers]
+            keys = [k for k in keys if REGISTRY[k.name].stage == "when" or k.scope in answers or k.name in LOGGED]
+            if EMBEDDING in keys and not (EMBEDDING.name in signals or EMBEDDING in read_by(plan)):
+                keys = _if_embeddable(keys, run, plan, rows, on_note)
             _adopt(run, plan, grading, generated, keys, identify, on_note)
 
             # A search that had no documents may have some now.
             retried = [key for key in keys if key.name in signals or raw_signal(key.name).needs.source == "retrieval"]
-            recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried)
-            grades = Grader(run, pipeline.bench, recorder.supplier.price)
+            purse = Budget(per_period=budget, period="month", unit=plan.cost_unit)
+            recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried, purse)
+            grades = Grader(run, pipeline.bench, recorder.supplier.price, purse)
             file, still = str(Path(data).resolve()), {row.key for row in every}
-            rows = [_with_costs(row, plan, recorder) for row in rows]
+            rows = [with_costs(row, plan, recorder) for row in rows]
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
+            grades.check(rows)
+            _check_prices(plan, [*(route.model for route in generated), *filter(None, [grading.judge])], budget)
             for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.policy, route.model)):
                 on_note(warning)
-            on_note(_estimate(recorder, rows))
+            on_note(estimate(recorder, rows))
             if ray_workers:
                 from kenroute.evaluation.runs.sharding import record_sharded
 
                 record_sharded(recorder, rows, keys, retried, ray_workers, on_progress)
             else:
-                for start in range(0, len(rows), BATCH):
-                    recorder.record(rows[start : start + BATCH])
-                    grades.grade(rows[start : start + BATCH])
-                    on_progress(min(start + BATCH, len(rows)), len(rows))
+                _fill(recorder, grades, rows, budget, on_progress)
             grades.grade(run.rows)  # another grader applies to the earlier files' rows too
-    _raise_failures([*recorder.failures, *(("the judge", error) for error in grades.failures.values())])
-    return _summary(run, recorder.spent + grades.spent)
+    for line in grades.notes():
+        on_note(line)
+    spent, unfinished = recorder.spent + grades.spent, 0
+    if _is_out_of_money(recorder, grades):
+        unfinished = sum(any(_is_open(run, row, route.name) for route in chosen) for row in rows)
+        on_note(
+            f"the budget of {budget:g} {plan.cost_unit} has no room for another call ({spent:.3g} is spent), so "
+            f"{unfinished:,} of {len(rows):,} rows are unfinished. Run it again to go on"
+        )
+    judging = [("the judge", error) for error in grades.failures.values() if not isinstance(error, BudgetError)]
+    _raise_failures([*recorder.failures, *judging])
+    return _summary(run, spent) | {"unfinished": unfinished}
 
 
-def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str]) -> list[Key]:
-    """The everyday signals that come at little cost, those that the policy reads, and those asked for."""
-    signals = {name: signal for name, signal in REGISTRY.items() if isinstance(signal, Signal)}
-    for name in asked:
-        _known(name, "signal to record", [*signals, "all"])
-    wanted = set(signals) if "all" in asked else set(asked)
-    for name, signal in signals.items():
-        if signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry:
-            wanted.add(name)
-    if "structured" not in asked:
-        wanted.discard("structured")  # the same on every row of most runs
-    # GLU holds every layer's state for every token, so it is kept only where the policy verifies by it or may.
-    if any({"glu", "answer_confidence"} & set(route.verify.names()) for route in routes):
-        wanted.add("glu")
-    keys, read = [], _read_by(policy)
-    for route in routes:
-        for name, signal in signals.items():
-            if not why_unsuited(policy, route, signal) and (name in wanted or policy.key(name, route) in read):
-                keys.append(policy.key(name, route))
-    for name in asked:
-        if name != "all" and all(key.name != name for key in keys):
-            raise InputError(f"{name} suits none of these routes (it may need a local model or passages); leave it out")
-    return list(dict.fromkeys(keys))
+def _fill(
+    recorder: Recorder,
+    grades: Grader,
+    rows: Sequence[RunRow],
+    budget: float | None,
+    on_progress: Callable[[int, int], None],
+) -> None:
+    """Once the money is gone, the rows that need none are still finished."""
+    run, start, bought = recorder.run, 0, 0
+    while start < len(rows):
+        spent, size = recorder.spent + grades.spent, BATCH
+        if _is_out_of_money(recorder, grades):
+            recorder.routes = []
+        elif budget is not None and (recorder.routes or run.grading.judge):
+            size = batch_size(budget - spent, spent, bought)
+        batch, start = rows[start : start + size], min(start + size, len(rows))
+        recorder.record(batch)
+        grades.grade(batch)
+        bought += len(batch) if recorder.spent + grades.spent > spent else 0
+        on_progress(start, len(rows))
 
 
-def _read_by(policy: Policy) -> set[Key]:
-    """What the policy's conditions name, and what its profile, if it has one yet, computes them from."""
-    keys = {policy.key(name, route) for route in policy.routes for name in route.signal_names}
-    keys |= {Key("kl_map", key.scope) for key in keys if key.name == "kl_signature"}
-    if policy.gate.profile and policy.gate.profile.is_file():
-        heads = Profile.load(policy.gate.profile).heads
-        keys |= {one for key in keys if key in heads for one in heads[key].inputs}
+def _is_out_of_money(recorder: Recorder, grades: Grader) -> bool:
+    return recorder.is_out_of_money or any(isinstance(error, BudgetError) for error in grades.failures.values())
+
+
+def _is_open(run: Run, row: RunRow, route: str) -> bool:
+    draft = run.draft(row, route)
+    return draft is None or (draft.error is None and run.grade(row, route) is None)
+
+
+def _check_prices(policy: Policy, models: Sequence[str], budget: float | None) -> None:
+    if budget is not None and (name := next((model for model in models if unpriced(policy, model)), None)):
+        raise InputError(f"model '{name}' has no price, so no budget could hold; give it one, with zeros if it is free")
+
+
+def _if_embeddable(keys: list[Key], run: Run, policy: Policy, rows: Sequence[RunRow], note: Note) -> list[Key]:
+    """Nobody asked for the embedding, so a machine that cannot fetch the embedder goes on without it."""
+    try:
+        if any(row.query not in run.readings[EMBEDDING] for row in rows):
+            query_embedder(policy).load()
+    except ModelError as error:
+        note(f"the embedder is not available, so the prompt's meaning plays no part in routing: {error}")
+        return [key for key in keys if key != EMBEDDING]
     return keys
-
-
-def _known(name: str, what: str, valid: Iterable[str]) -> str:
-    if name not in (names := list(valid)):
-        raise InputError(f"unknown {what} '{name}'; {suggest(name, names)}")
-    return name
 
 
 def _check_folder(folder: Path) -> None:
@@ -162,53 +185,12 @@ def _grading(
         judge = judge or old.judge
         if grader and not judge:
             raise InputError("name the judge, one of the policy's models, with --judge")
-    grader = "judge" if judge else _known(grader or old.grader, "grader", GRADERS)
-    model = identify(_known(judge, "model to judge", policy.models)).name if judge else None
+    grader = "judge" if judge else known(grader or old.grader, "grader", GRADERS)
+    model = identify(known(judge, "model to judge", policy.models)).name if judge else None
     if reference is True:
         reference = policy.routes[-1].name
     route = old.reference if reference is None else reference or None
-    return Grading(grader, judge, model, route and _known(route, "reference route", [r.name for r in policy.routes]))
-
-
-def _run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note) -> list[RunRow]:
-    """The rows that can be graded. The others are named, and cost nothing."""
-    names = [route.name for route in policy.routes]
-    rows, skipped, repeats = [], [], Counter[str]()
-    for row in given:
-        outcomes = {name: asdict(logged) for name, logged in row.outcomes.items() if name in names}
-        if why := row.error or _ungradable(row, outcomes, names, grading):
-            skipped.append(why)
-            continue
-        query = parse_query(row.query, row.documents)
-        messages = [message.to_openai() for message in query.messages]
-        documents = None if query.documents is None else [asdict(passage) for passage in query.documents]
-        name = digest([messages, documents])
-        repeats[name] += 1
-        key = f"{name}-{repeats[name]}"
-        rows.append(RunRow(key, name, row.id, messages, documents, list(row.answers), row.set, outcomes))
-    strangers = sorted({name for row in given for name in row.outcomes} - set(names))
-    if strangers:
-        note(f"the policy has no route '{strangers[0]}', so its outcomes are ignored; {suggest(strangers[0], names)}")
-    if not rows:
-        raise InputError(f"none of the {len(given):,} rows can be used. {skipped[0]}")
-    if skipped:
-        note(f"{len(skipped):,} of {len(given):,} rows are left out:")
-        for why in skipped[:10]:
-            note(f"  {why}")
-        if len(skipped) > 10:
-            note("  ...")
-    return rows
-
-
-def _ungradable(row: Row, outcomes: Mapping[str, Any], routes: Sequence[str], grading: Grading) -> str | None:
-    if grading.reference:
-        bare = [name for name, logged in outcomes.items() if logged["answer"] is None]
-        why = f"agreement needs the text of outcomes.{bare[0]}; add its `answer`" if bare else None
-    elif all(outcomes.get(name, {}).get("correct") is not None for name in routes):
-        why = None
-    else:
-        why = ungradable(grading.grader, row.answers)
-    return why and f"line {row.line}: {why}"
+    return Grading(grader, judge, model, route and known(route, "reference route", [r.name for r in policy.routes]))
 
 
 def _adopt(
@@ -223,7 +205,7 @@ def _adopt(
     """Make this the run's policy. Answers that it would not give are refused; such signals are read again."""
     if run.files and run.policy.cost_unit != policy.cost_unit:
         raise InputError(f"{run.folder} counts costs in {run.policy.cost_unit}; keep that unit, or use another --out")
-    for route in policy.routes:
+    for route in policy.all_routes:
         answered = any(not draft.error for draft in run.drafts[route.name].values())
         now = route_fingerprint(policy, route, identify if answered or route in generated else None)
         changes = differences(run.routes.get(route.name, {}), now)
@@ -248,39 +230,6 @@ def _adopt(
     run.use(policy)
 
 
-def _with_costs(row: RunRow, policy: Policy, recorder: Recorder) -> RunRow:
-    """Tokens are priced when they are read. A logged outcome that this cannot be done for gets its cost now."""
-    outcomes = {}
-    for route, logged in row.outcomes.items():
-        model, cost = policy.route(route).model, logged["cost"]
-        has_tokens = logged["input_tokens"] is not None and logged["output_tokens"] is not None
-        estimated = cost is None and not has_tokens
-        if estimated:
-            cost = recorder.supplier.estimate(route, Case(row.parsed()))
-        elif cost is None and not is_priceable(policy, model):
-            cost = recorder.supplier.price(model, Usage(logged["input_tokens"], logged["output_tokens"]))
-        known = {name: value for name, value in logged.items() if value is not None or name in ("correct", "answer")}
-        outcomes[route] = known | {"cost": cost, "estimated": estimated}
-    return replace(row, outcomes=outcomes)
-
-
-def _estimate(recorder: Recorder, rows: Sequence[RunRow]) -> str:
-    counts, cost = {}, 0.0
-    for route in recorder.routes:
-        todo = recorder.unanswered(rows, route)
-        sample = [Case(row.parsed()) for row in todo[:: max(1, len(todo) // _SAMPLE)]]
-        refusals = recorder.supplier.admit(route, sample) if sample else []
-        if taken := [case for case, refusal in zip(sample, refusals, strict=True) if refusal is None]:
-            counts[route] = len(todo)
-            cost += sum(recorder.supplier.estimate(route, case) for case in taken) * len(todo) / len(sample)
-    if not counts:
-        return f"{len(rows):,} rows; no answer is left to generate"
-    answers = ", ".join(f"{count:,} by {route}" for route, count in counts.items())
-    judge = ", and the judge's calls" if recorder.run.grading.judge else ""
-    unit = recorder.run.policy.cost_unit
-    return f"{len(rows):,} rows; answers to generate: {answers}; up to about {cost:.3g} {unit}{judge}"
-
-
 def _raise_failures(failures: Sequence[tuple[str, KenrouteError]]) -> None:
     if failures:
         counts, first = Counter(what for what, _ in failures), dict(reversed(failures))
@@ -293,7 +242,7 @@ def _raise_failures(failures: Sequence[tuple[str, KenrouteError]]) -> None:
 
 def _summary(run: Run, spent: float) -> dict[str, Any]:
     routes, rows = {}, run.rows
-    for route in run.policy.routes:
+    for route in run.policy.all_routes:
         drafts = [draft for row in rows if (draft := run.draft(row, route.name))]
         grades = [grade for row in rows if (grade := run.grade(row, route.name)) is not None]
         costs = [sum(draft.work.values()) for draft in drafts if not draft.error]

@@ -6,24 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kenroute.cascades.plan import Plan
-from kenroute.errors import InputError, KenrouteError, PolicyError
+import numpy as np
+
+from kenroute.cascades.plan import ADVANTAGES
+from kenroute.errors import InputError, KenrouteError, suggest
 from kenroute.evaluation.reports.headline import verdict
 from kenroute.evaluation.reports.report import write_report
 from kenroute.evaluation.reports.scorecard import Scorecard, calibrated, figures, latency, mistakes
 from kenroute.evaluation.runs.columns import FOLDS, Table, tabulate
+from kenroute.evaluation.runs.prices import Prices, read_prices, reprice
 from kenroute.evaluation.runs.run import Run
-from kenroute.evaluation.search.certifying import certified, upper_bound
+from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
 from kenroute.evaluation.search.picking import Picker, pooled
-from kenroute.evaluation.search.replay import replay
-from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.evaluation.search.targets import Target, Unmet
-from kenroute.policies.loading import parse_policy, save_policy
-from kenroute.policies.schema import Gate, Policy
+from kenroute.evaluation.writing import finished, with_idle_routes, write_policy
+from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import REGISTRY
-from kenroute.signals.signal import Calibrated
 from kenroute.storage import sole_writer
 
 PathLike = str | os.PathLike[str]
@@ -43,25 +42,33 @@ def sweep(
     max_error: float | None = None,
     delta: float = 0.1,
     keep_routes: bool = False,
+    baseline: str | None = None,
+    prices: Prices | None = None,
+    match: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     """Write report.html, sweep.json, CSV and PNG files into the folder `out`, and for a target, policy.yaml.
 
-    `max_cost` is the mean cost of a query, or a share of the large route's such as "60%". Returns what sweep.json
-    holds. If no policy meets the target, the report is written and a KenrouteError says why.
+    `max_cost` is the mean cost of a query, or a share of the baseline's such as "60%". `baseline` names a route or
+    its model. `prices` is a file or a mapping that replaces the run's. With `match`, no policy abstains unless
+    `max_abstain` says so, the baseline defaults to the most accurate route, and with no target the policy is the
+    cheapest that is as good as the baseline.
+
+    Returns what sweep.json holds. If no policy meets the target, the report is written and a KenrouteError says why.
     """
     if not 0 < delta < 1:
         raise InputError(f"delta is {delta:g}; give a chance between 0 and 1, such as 0.1")
     target, folder = Target(min_accuracy, None, escalate_share, max_abstain, max_error), Path(out)
     notes: list[str] = []
-    table = complete_rows(tabulate(Run.open(run)), notes)
+    table = _against(complete_rows(_table(run, prices, notes), notes), baseline, match)
     target = replace(target, max_cost=_cost(max_cost, table))
-    if table.run.grading.reference and max_error is not None and max_abstain is None:
-        target = replace(target, max_abstain=0.0)  # a doubtful query goes to the reference, so the aim is thrift
+    is_matching = match and not target.given().keys() - {"max_abstain"}
+    if max_abstain is None and (match or (table.run.grading.reference and max_error is not None)):
+        target = replace(target, max_abstain=0.0)  # a doubtful query goes to the baseline, so the aim is thrift
     given = Profile.load(Path(profile)) if profile else None
     held = table
     if test:
-        table, held = paired(table, tabulate(Run.open(test)), given, notes)
+        table, held = paired(table, _table(test, prices, []), given, notes)
     if given:
         check_profile(given, Path(profile or "").name, table, notes)
 
@@ -93,30 +100,36 @@ def sweep(
             "target": target.given(),
             **figures(held, trial),
         }
-        found["verdict"] = verdict(found)
-        for name, policy in picker.picks(target).items():
-            found["picks"][name] |= _conditions(policy)
+        picks = picker.picks(target)
+        for name, policy in picks.items():
+            found["picks"][name] |= _conditions(policy) | _calls(held, trial.called[name])
 
-        shown = "target" if "target" in trial.picks else "match"
+        shown = "target" if "target" in trial.picks and not is_matching else "match"
         rows, outcomes, seconds, scores = held, trial.picks[shown], trial.seconds[shown], calibrated(trial)
         found |= {"policy": None, "unmet": None}
+        for name in ("policy.yaml", "policy.profile", "predictions.csv"):  # an earlier sweep's
+            if not (profile and (folder / name).resolve() == Path(profile).resolve()):
+                (folder / name).unlink(missing_ok=True)
         try:
             if target.max_error is not None:
                 policy, picker, certifying = certified(table, given, target, delta, keep_routes, notes)
                 shown, rows = "target", held if test else certifying
-                (outcomes, seconds), scores = replay(policy, picker.profile, rows), picker.predictions(rows)
-                found["picks"]["target"] = Scorecard(rows).of(outcomes) | _conditions(policy)
-                found["policy"] = _write_policy(policy, picker.profile, rows, outcomes, target, folder)
+                (outcomes, seconds), scores = picker.replay(policy, rows), picker.predictions(rows, policy)
+                called = picker.simulate([policy], rows)[0].called()
+                found["picks"]["target"] = Scorecard(rows).of(outcomes) | _conditions(policy) | _calls(rows, called)
+                found["policy"] = write_policy(policy, picker, rows, _aim(target), folder)
+            elif is_matching:
+                shown, policy, found["picks"]["target"] = "target", picks["match"], found["picks"]["match"]
+                aim = f"the {found['measure']} of {table.large}, for less"
+                found["policy"] = write_policy(finished(policy, picker), picker, held, aim, folder)
             elif target.given():
                 policy = target.meeting(picker.search)
-                predicted = outcomes if test else replay(policy, picker.profile, held)[0]
-                policy = _with_idle_routes(policy, picker.profile, table) if keep_routes else policy
-                found["policy"] = _write_policy(policy, picker.profile, held, predicted, target, folder)
+                policy = with_idle_routes(policy, picker) if keep_routes else finished(policy, picker)
+                found["policy"] = write_policy(policy, picker, held, _aim(target), folder)
         except Unmet as error:
             found["unmet"] = str(error)
-        if not found["policy"] and (folder / "policy.yaml").exists():
-            notes.append("the policy.yaml in this folder is from an earlier sweep")
         found |= {"shown": shown, "latency": latency(rows, seconds), "mistakes": mistakes(rows, outcomes, scores)}
+        found["verdict"] = verdict(found)
         write_report(found | {"notes": notes}, folder)
     on_progress(FOLDS + 2, FOLDS + 2)
     if found["unmet"]:
@@ -135,54 +148,38 @@ def _cost(given: float | str | None, table: Table) -> float | None:
         ) from None
 
 
-def _with_idle_routes(policy: Policy, profile: Profile, table: Table) -> Policy:
-    """Put back, as written, the routes that could take no row, such as one that waits for documents."""
-    swept = {route.name: route for route in policy.routes}
-    idle = {name for name, drafts in table.run.drafts.items() if drafts and all(d.error for d in drafts.values())}
-    routes = [swept.get(route.name, route) for route in table.run.policy.routes if route.name in idle | swept.keys()]
-    try:
-        return Plan(policy.changed(routes=tuple(routes)), profile).policy
-    except PolicyError:  # they would need calibrated signals of their own
-        return policy
+def _table(run: PathLike, prices: Prices | None, notes: list[str]) -> Table:
+    opened = Run.open(run)
+    if prices is not None:
+        reprice(opened, read_prices(prices), notes)
+    return tabulate(opened)
+
+
+def _against(table: Table, baseline: str | None, match: bool) -> Table:
+    reference, policy = table.run.grading.reference, table.policy
+    if baseline is None:
+        if reference or not match:
+            return table
+        routes = table.routes
+        return table.against(max(routes, key=lambda name: (routes[name].correct.mean(), -routes[name].mean_cost)))
+    of_model = [r.name for r in policy.routes if baseline in (r.model, policy.models[r.model].model_name)]
+    if baseline not in table.routes and not of_model:
+        raise InputError(f"the run has no answers of the baseline '{baseline}'; {suggest(baseline, table.routes)}")
+    route = baseline if baseline in table.routes else of_model[0]
+    if reference and route != reference:
+        raise InputError(f"the run is graded against {reference}, which is therefore the baseline; leave it out")
+    return table.against(route)
+
+
+def _aim(target: Target) -> str:
+    return ", ".join(f"{name} {value:g}" for name, value in target.given().items())
+
+
+def _calls(table: Table, called: np.ndarray) -> dict[str, Any]:
+    return {"calls": dict(zip(table.routes, called.mean(axis=0).tolist(), strict=True))}
 
 
 def _conditions(policy: Policy) -> dict[str, Any]:
-    reads = any("advantage" in route.when.names() + route.verify.names() for route in policy.routes)
+    reads = any(name in ADVANTAGES for route in policy.routes for name in route.signal_names)
     routes = [route.model_dump(exclude_unset=True, exclude={"generation"}, mode="json") for route in policy.routes]
     return {"routes": routes, "cost_weight": policy.gate.cost_weight if reads else None}
-
-
-def _write_policy(
-    policy: Policy, profile: Profile, table: Table, outcomes: Outcomes, target: Target, folder: Path
-) -> dict[str, Any]:
-    """A certified policy always has a profile, which remembers the models and the index that it was certified with."""
-    certificate = policy.certificate
-    reads = any(isinstance(REGISTRY[key.name], Calibrated) for key in Plan(policy, profile).named)
-    gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
-    if reads or certificate:
-        profile.save(folder / "policy.profile")
-        gate["profile"] = (folder / "policy.profile").resolve()
-    plain = policy.changed(gate=Gate.model_validate(gate)).to_dict()
-    policy = parse_policy({name: value for name, value in plain.items() if value is not None}, folder)
-    if certificate:
-        seal = certificate.seal_for(policy.hash, profile.fingerprint)
-        policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
-    asked = ", ".join(f"{name} {value:g}" for name, value in target.given().items())
-    header = f"Written by `kenroute sweep` for: {asked}."
-    if certificate:
-        header += "\nAny edit voids the certificate."
-    save_policy(policy, folder / "policy.yaml", header)
-    names = [*table.routes, None]  # -1 is no route
-    return {
-        "file": "policy.yaml",
-        "hash": policy.hash,
-        "certificate": certificate
-        and certificate.claims()
-        | {"upper_bound": upper_bound(certificate.answered, certificate.wrong, certificate.delta)},
-        "rows": [
-            {"id": row.id, "set": row.set, "route": names[route], "cost": float(cost), "correct": bool(correct)}
-            for row, route, cost, correct in zip(
-                table.rows, outcomes.route, outcomes.cost, outcomes.correct, strict=True
-            )
-        ],
-    }

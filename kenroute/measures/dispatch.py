@@ -5,6 +5,7 @@ from importlib import import_module
 
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured
+from kenroute.measures.pool import opinions, prompt_size, query_embedding
 from kenroute.measures.retrieval import retrieved
 from kenroute.measures.workbench import Workbench
 from kenroute.signals.evidence import (
@@ -14,10 +15,13 @@ from kenroute.signals.evidence import (
     AnswerLogprobs,
     AnswerText,
     Evidence,
+    Opinions,
+    PromptSize,
     ProxyReading,
     QueryAttention,
     QueryBeliefProfile,
     QueryBeliefs,
+    QueryEmbedding,
     QueryLength,
     QueryText,
     Retrieved,
@@ -61,7 +65,10 @@ def _later(module: str, name: str) -> Measure:
 MEASURES: Mapping[type[Evidence], Measure] = {
     QueryText: _query_text,
     QueryLength: _query_length,
+    PromptSize: prompt_size,
+    QueryEmbedding: query_embedding,
     Retrieved: retrieved,
+    Opinions: opinions,
     AnswerText: _answer_text,
     ProxyReading: _later("local.rereading", "proxy_reading"),
     TrueFalseLogits: _later("local.p_true", "true_false_logits"),

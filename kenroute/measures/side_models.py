@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from kenroute.measures.pool import query_embedder
 from kenroute.policies.schema import Policy
 from kenroute.signals.methods.support import EncoderSpec, NliSpec
 from kenroute.signals.studied.semantic import MaskedSpec
@@ -14,6 +15,8 @@ def side_models(policy: Policy, signals: Iterable[str]) -> list[EncoderSpec]:
 
 
 def load_side_models(policy: Policy, signals: Iterable[str]) -> None:
+    if "query_embedding" in (signals := list(signals)):
+        query_embedder(policy).load()
     for spec in side_models(policy, signals):
         from kenroute.measures.nli.samplers import masked_model
         from kenroute.models.encoders.nli import serving_nli

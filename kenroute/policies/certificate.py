@@ -18,10 +18,13 @@ class Certificate(Options):
     answered: int = Field(ge=0)
     wrong: int = Field(ge=0)
     excludes: str | None = None  # a reference route, whose own answers nothing checked
+    covers: str | None = None  # says that a repeated question counts once
+    error_with_repeats: float | None = Field(default=None, ge=0, le=1)  # as seen on the whole run; no guarantee
     seal: str = ""  # a digest of the policy, its profile and the keys above
 
     def claims(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"seal"})
+        unset = {name for name in ("covers", "error_with_repeats") if getattr(self, name) is None}
+        return self.model_dump(exclude={"seal", *unset})  # so that an older certificate keeps its seal
 
     def seal_for(self, policy_hash: str, profile_fingerprint: str) -> str:
         return f"v1-{digest([policy_hash, profile_fingerprint, self.claims()])}"

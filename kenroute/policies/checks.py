@@ -44,6 +44,14 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
     for number, route in enumerate(policy.routes):
         if route.model not in policy.models:
             yield ("routes", number, "model"), f"unknown model '{route.model}'; {suggest(route.model, policy.models)}"
+        for model in route.second_opinions:
+            place = ("routes", number, "second_opinions")
+            if model not in policy.models:
+                yield place, f"unknown model '{model}'; {suggest(model, policy.models)}"
+            elif [route.model, *route.second_opinions].count(model) > 1:
+                yield place, f"'{model}' would be asked twice for one answer; name each other model once"
+        if route.second_opinions and route.verify_after:
+            yield ("routes", number, "verify_after"), "second opinions need the whole answer; remove one of the two"
         if route.retriever is not None and route.retriever not in policy.retrievers:
             hint = suggest(route.retriever, policy.retrievers)
             yield ("routes", number, "retriever"), f"unknown retriever '{route.retriever}'; {hint}"
@@ -77,6 +85,8 @@ def why_unsuited(policy: Policy, route: Route, signal: Signal | Calibrated) -> s
         return None
     if route.verify_after and name in _WHOLE_ANSWER:
         return f"{name} needs the whole answer, and verify_after tests only its start; remove one of them"
+    if name == "agreement" and not route.second_opinions:
+        return "agreement compares this answer with other models'; name them, as in second_opinions: [other]"
     needed = signal.needs.needs_gate
     if needed and not policy.gives(policy.gate_model, needed):
         return (

@@ -55,6 +55,9 @@ def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerpr
         parts |= {f"gate {name}": value for name, value in _model(policy, policy.gate_model, identify).items()}
     if signal.needs.source == "retrieval":
         parts |= _retriever(policy, key.scope or "")
+    if key.name == "agreement":
+        models = policy.route(key.scope).second_opinions
+        parts["second opinion"] = ", ".join(sorted(_portable(policy.models[m].model_name or m) for m in models))
     if signal.needs.source in ("gate", "extra"):
         # A probe's prompt stands under one signal's name, and shapes every signal that reads the same evidence.
         kin = [other for other in REGISTRY.values() if isinstance(other, Signal) and other.needs is signal.needs]
@@ -81,7 +84,7 @@ def in_policy(policy: Policy, key: Key) -> bool:
         return signal is not None
     if isinstance(signal, Signal) and signal.needs.source == "retrieval":
         return key.scope in policy.retrievers
-    return any(route.name == key.scope for route in policy.routes)
+    return any(route.name == key.scope for route in policy.all_routes)
 
 
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
@@ -96,7 +99,7 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, st
 
 def is_decisive(part: str) -> bool:
     """Whether a change in this part makes fitted weights meaningless, and not only less exact."""
-    return part.removeprefix("gate ") in ("model", "revision", "layout", "probe prompt", "options")
+    return part.removeprefix("gate ") in ("model", "revision", "layout", "probe prompt", "options", "second opinion")
 
 
 def query_traits(query: Query) -> list[str]:

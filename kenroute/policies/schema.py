@@ -1,6 +1,7 @@
 """The policy: its keys, and what follows from them."""
 
 import operator
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -47,6 +48,7 @@ class Gate(Options):
     layout: Literal["paper", "shared"] = "paper"
     profile: PolicyPath | None = None
     cost_weight: float = Field(default=0.0, ge=0)
+    may_abstain: bool = True  # whether abstaining, which scores 0, is among the rivals of an `advantage`
 
 
 class AnswerExample(Example):
@@ -68,6 +70,7 @@ class Route(Options):
     name: Name
     model: str
     retriever: str | None = None
+    second_opinions: tuple[str, ...] = Field(default=(), max_length=8)  # models, asked at the same time
     when: Condition = Condition()
     verify: Condition = Condition()
     verify_after: int | None = Field(default=None, ge=1, le=1_000_000)  # tokens
@@ -131,7 +134,38 @@ class Policy(Options):
         return self.gate.model or self.routes[0].model
 
     def route(self, name: str | None) -> Route:
-        return next(route for route in self.routes if route.name == name)
+        return next(route for route in self.all_routes if route.name == name)
+
+    @cached_property
+    def all_routes(self) -> tuple[Route, ...]:
+        """The policy's routes, and then one for each second opinion that none of them gives."""
+        routes = list(self.routes)
+        for route in self.routes:
+            for model in route.second_opinions:
+                if self.twin(route, model, routes) is None:
+                    name = model if all(other.name != model for other in routes) else f"{model} for {route.name}"
+                    keys = route.model_dump(include={"retriever", "generation"}, exclude_unset=True)
+                    routes.append(Route.model_validate({"name": name[:80].strip(), "model": model, **keys}))
+        return tuple(routes)
+
+    def twin(self, route: Route, model: str, among: Sequence[Route]) -> Route | None:
+        """The first of these routes on which `model` gets this route's prompt and gives a whole answer."""
+        prompt = self.generation_of(route.model_copy(update={"model": model})).model_dump()
+        alike = (r for r in among if r.model == model and r.retriever == route.retriever and not r.verify_after)
+        return next((other for other in alike if self.generation_of(other).model_dump() == prompt), None)
+
+    def opinions(self, route: Route) -> tuple[Route, ...]:
+        """The routes whose answers are this route's second opinions. With no `verify`, nothing would read them."""
+        if not (route.second_opinions and route.verify):
+            return ()
+        if route.name not in self._opinions:
+            twins = (self.twin(route, model, self.all_routes) for model in route.second_opinions)
+            self._opinions[route.name] = tuple(twin for twin in twins if twin)
+        return self._opinions[route.name]
+
+    @cached_property
+    def _opinions(self) -> dict[str, tuple[Route, ...]]:
+        return {}
 
     def gives(self, model: str, capability: Capability) -> bool:
         return capability in self.models[model].gives

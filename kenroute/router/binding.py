@@ -21,7 +21,7 @@ from kenroute.policies.schema import Policy, Route
 from kenroute.queries import Query
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Calibrated, Key, Value
+from kenroute.signals.signal import Calibrated, Key, Value, routes_of
 
 
 def bind_profile(policy: Policy, identity: Identify) -> "BoundProfile | None":
@@ -52,9 +52,6 @@ class BoundProfile:
 
     def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
         return self._profile.caveats(key, values)
-
-    def expected_cost(self, route: str, query_tokens: float) -> float:
-        return self._profile.expected_cost(route, query_tokens)
 
     def reference(self, key: Key) -> np.ndarray | None:
         """Evenly spaced quantiles, from 0 to 1, of the signal's out-of-fold values on the fitting rows."""
@@ -115,9 +112,10 @@ class BoundProfile:
                     raise self._refusal(key, f"the gate's {needed.value}, which '{policy.gate_model}' cannot give")
                 found.append(self._signal_changes(one))
         if key.scope is not None:
-            route = policy.route(key.scope)
+            route = policy.route(routes_of(key)[-1])
             # A local model whose answers are only predicted need not be fetched to be compared.
-            unread = not policy.models[route.model].billed and REGISTRY[key.name].stage == "when"
+            is_predicted = REGISTRY[key.name].stage == "when" or key.name == "rival_confidence"
+            unread = not policy.models[route.model].billed and is_predicted
             found.append(
                 self._route_changes(route, None if unread and route.model != policy.gate_model else self._identity)
             )

@@ -73,7 +73,7 @@ class Pipeline:
         pipeline = cls(bench, notices, timeout)
         if needs_profile:
             _ = pipeline.plan  # a profile that does not suit the policy is refused now, not at the first query
-            for route in loaded.routes:
+            for route in loaded.all_routes:
                 if loaded.models[route.model].billed:
                     bench.backend(route.model)
         return pipeline
@@ -111,7 +111,7 @@ class Pipeline:
 
     def load(self) -> None:
         """Load every model and index that a query may need."""
-        models = [route.model for route in self.policy.routes]
+        models = [route.model for route in self.policy.all_routes]
         if any(raw_signal(key.name).needs.needs_gate for key in self.plan.keys):
             models.append(self.policy.gate_model)
         for model in dict.fromkeys(models):

@@ -6,12 +6,13 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from kenroute.capabilities import Capability
-from kenroute.records import Passage
+from kenroute.records import Passage, ToolCall
 
 Stage = Literal["when", "verify"]
-# free: at hand. gate: the gate's one forward call. retrieval: a search. generation: captured while the answer is
-# decoded. extra: further model calls, made only when the condition gets that far.
-Source = Literal["free", "gate", "retrieval", "generation", "extra"]
+# free: at hand. gate: the gate's one forward call. retrieval: a search. embedder: its pass over the question.
+# generation: captured while the answer is decoded.
+# extra: further model calls, made only when the condition gets that far.
+Source = Literal["free", "gate", "retrieval", "embedder", "generation", "extra"]
 
 
 class Evidence:
@@ -26,6 +27,17 @@ class Evidence:
 class QueryText(Evidence):
     text: str
     structured: bool = False  # the request offers tools or asks for JSON
+
+
+@dataclass(frozen=True)
+class PromptSize(Evidence):
+    bytes: int  # of every message, the tools and the response format
+
+
+@dataclass(frozen=True)
+class QueryEmbedding(Evidence):
+    source = "embedder"
+    vector: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,13 @@ class AnswerText(Evidence):
     finish_reason: str
     tokens: int
     passages: tuple[Passage, ...]
+
+
+@dataclass(frozen=True)
+class Opinions(Evidence):
+    stage = "verify"
+    question: str
+    replies: tuple[tuple[str, tuple[ToolCall, ...]], ...]  # the route's text and calls, then each second opinion's
 
 
 @dataclass(frozen=True)

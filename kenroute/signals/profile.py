@@ -13,13 +13,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
-from kenroute.signals.signal import Key, Value
+from kenroute.signals.signal import Key, Value, routes_of
 from kenroute.signals.trees import Trees
 from kenroute.storage import replacing
 
 FORMAT = "kenroute-profile"
-VERSION = 1
+VERSION = 2  # a profile that needs nothing new is written as version 1, and so keeps its fingerprint
 CLIP = 4.0  # standard deviations, so that one wild feature cannot decide a prediction
+QUERY_TOKENS = Key("query_tokens")
 _LINEAR_ARRAYS = ("squashed", "mean", "scale", "weight")
 
 
@@ -47,7 +48,10 @@ class LinearHead:
 
     def predict(self, features: np.ndarray) -> np.ndarray:
         """[..., features] -> [...]"""
-        return sigmoid(self.bias + np.minimum(np.maximum(self._z(features), -CLIP), CLIP) @ self.weight)
+        return sigmoid(self.score(features))
+
+    def score(self, features: np.ndarray) -> np.ndarray:
+        return self.bias + np.minimum(np.maximum(self._z(features), -CLIP), CLIP) @ self.weight
 
     def unfamiliar(self, features: np.ndarray) -> list[Key]:
         parts = np.split(self._z(features) ** 2, np.cumsum(self.sizes)[:-1]) if self.inputs else []
@@ -75,7 +79,28 @@ class TreeHead:
         return []
 
 
-Head = LinearHead | TreeHead
+@dataclass(frozen=True)
+class CostHead:
+    """A route's cost on one query: a line in the prompt's bytes, and the predicted output at its price."""
+
+    length: LinearHead  # its score is the logarithm of the output tokens; its first input is `prompt_bytes`
+    fixed: float
+    per_byte: float
+    per_output_token: float
+
+    @property
+    def inputs(self) -> tuple[Key, ...]:
+        return self.length.inputs
+
+    def predict(self, features: np.ndarray) -> np.ndarray:
+        output = self.per_output_token * np.exp(self.length.score(features))
+        return np.maximum(self.fixed + self.per_byte * features[..., 0], 0.0) + output
+
+    def unfamiliar(self, features: np.ndarray) -> list[Key]:
+        return []
+
+
+Head = LinearHead | TreeHead | CostHead
 
 
 @dataclass(frozen=True)
@@ -83,8 +108,9 @@ class Profile:
     """Implements the route loop's `Fitted`, without checking what it is used with."""
 
     heads: Mapping[Key, Head] = field(default_factory=dict)
-    targets: Mapping[Key, str] = field(default_factory=dict)  # the route whose grade each head predicts
-    costs: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # by route: fixed, and per query token
+    targets: Mapping[Key, str] = field(default_factory=dict)  # the route whose grade or cost each head predicts
+    # By route: fixed, and per query token. The most expensive route's mean cost is 1. A CostHead overrules it.
+    costs: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     routes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # fingerprints, as are `signals`
     signals: Mapping[Key, Mapping[str, str]] = field(default_factory=dict)
     quantiles: Mapping[Key, np.ndarray] = field(default_factory=dict)  # of each head's out-of-fold values
@@ -93,22 +119,38 @@ class Profile:
     traits: tuple[str, ...] = ()  # what most fitted queries brought with them, such as "history"
     questions: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # hashes of those it was fitted on
 
+    @property
+    def chances(self) -> dict[Key, Head]:
+        """The heads that predict whether their own route is right."""
+        return {key: head for key, head in self.heads.items() if key.name not in ("expected_cost", "rival_confidence")}
+
     def has(self, key: Key) -> bool:
-        return key in self.heads or (self.reference is not None and key == Key("route_confidence", self.reference))
+        if key.name == "expected_cost":
+            return key.scope in self.costs
+        return key in self.heads or self.is_certain(key)
+
+    def is_certain(self, key: Key) -> bool:
+        """The reference agrees with itself."""
+        return key.name in ("route_confidence", "rival_confidence") and routes_of(key)[-1] == self.reference
 
     def inputs(self, key: Key) -> tuple[Key, ...]:
         if key.name == "factual" and not self.has(key):
             raise PolicyError("only the default policy's profile gives `factual`; start from `kenroute init`")
         if not self.has(key):
             raise PolicyError(
-                f"the profile has no {key} (it has: {', '.join(map(str, self.heads)) or 'nothing'}). "
+                f"the profile has no {key} (it has: {', '.join(map(str, self.chances)) or 'nothing'}). "
                 "Record this policy and run `kenroute calibrate`, which says what cannot be fitted"
             )
-        return self.heads[key].inputs if key in self.heads else ()
+        if key in self.heads:
+            return self.heads[key].inputs
+        return (QUERY_TOKENS,) if key.name == "expected_cost" and self.costs[str(key.scope)][1] else ()
 
     def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
-        # The reference agrees with itself.
-        return float(self.heads[key].predict(self._features(key, values))) if key in self.heads else 1.0
+        if key in self.heads:
+            return float(self.heads[key].predict(self._features(key, values)))
+        if key.name == "expected_cost":
+            return self.expected_cost(str(key.scope), float(values.get(QUERY_TOKENS, 0.0)))
+        return 1.0
 
     def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
         odd = self.heads[key].unfamiliar(self._features(key, values)) if key in self.heads else []
@@ -142,28 +184,32 @@ class Profile:
         try:
             with safe_open(path, framework="numpy") as file:
                 described = json.loads(file.metadata()[FORMAT])
-                if (version := described["version"]) == VERSION:
+                if (version := described["version"]) in (1, VERSION):
                     return cls._parse(described, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise PolicyError(f"{path} is damaged or not a profile ({error}); run `kenroute calibrate` again") from None
         raise PolicyError(
-            f"the profile {path} has format version {version}, and this kenroute reads {VERSION}; upgrade it"
+            f"the profile {path} has format version {version}, and this kenroute reads up to {VERSION}; upgrade it"
         )
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         arrays = {"questions": self.questions} | {f"{key}/quantiles": q for key, q in self.quantiles.items()}
         heads = {}
         for key, head in self.heads.items():
-            if isinstance(head, LinearHead):
-                own = {"kind": "linear", "sizes": head.sizes, "limits": head.limits, "bias": head.bias}
-                arrays |= {f"{key}/{name}": getattr(head, name) for name in _LINEAR_ARRAYS}
+            own: dict[str, Any]
+            if not isinstance(head, TreeHead):
+                linear = head.length if isinstance(head, CostHead) else head
+                own = {"kind": "linear", "sizes": linear.sizes, "limits": linear.limits, "bias": linear.bias}
+                if isinstance(head, CostHead):
+                    own |= {"kind": "cost", "rates": [head.fixed, head.per_byte, head.per_output_token]}
+                arrays |= {f"{key}/{name}": getattr(linear, name) for name in _LINEAR_ARRAYS}
             else:
                 trees = head.trees.to_arrays()
                 own = {"kind": "trees", "start": head.start, "stop": head.stop, "arrays": sorted(trees)}
                 arrays |= {f"{key}/trees/{name}": array for name, array in trees.items()}
             heads[str(key)] = {"route": self.targets[key], "inputs": [str(one) for one in head.inputs], **own}
         described = {
-            "version": VERSION,
+            "version": 1 if len(self.chances) == len(self.heads) else VERSION,
             "grader": self.grader,
             "reference": self.reference,
             "traits": self.traits,
@@ -179,13 +225,12 @@ class Profile:
         heads: dict[Key, Head] = {}
         for name, head in described["heads"].items():
             inputs = tuple(map(Key.parse, head["inputs"]))
-            if head["kind"] == "linear":
+            if head["kind"] in ("linear", "cost"):
                 own = [arrays[f"{name}/{part}"] for part in _LINEAR_ARRAYS]
                 if any(len(array) != sum(head["sizes"]) or not np.isfinite(array).all() for array in own[1:]):
                     raise ValueError(f"the arrays of {name} are wrong")
-                heads[Key.parse(name)] = LinearHead(
-                    inputs, tuple(head["sizes"]), tuple(head["limits"]), head["bias"], *own
-                )
+                linear = LinearHead(inputs, tuple(head["sizes"]), tuple(head["limits"]), head["bias"], *own)
+                heads[Key.parse(name)] = CostHead(linear, *head["rates"]) if head["kind"] == "cost" else linear
             else:
                 trees = {part: arrays[f"{name}/trees/{part}"] for part in head["arrays"]}
                 heads[Key.parse(name)] = TreeHead(inputs, head["start"], head["stop"], Trees.from_arrays(trees))

@@ -3,7 +3,7 @@
 import math
 
 from kenroute.capabilities import Capability
-from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, query, quick_answer, support
+from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, pool, query, quick_answer, support
 from kenroute.signals.signal import Calibrated, Signal
 from kenroute.signals.studied import attention, bte, kl, logtoku, p_true, semantic
 
@@ -12,6 +12,7 @@ _METHODS = (
     internal_confidence,
     quick_answer,
     query,
+    pool,
     overlap,
     likelihood,
     glu,
@@ -28,7 +29,10 @@ _CALIBRATED = (
     Calibrated("confidence", "when", per_route=False),
     Calibrated("route_confidence", "when"),
     Calibrated("advantage", "when", bounds=(-math.inf, 1.0)),
+    Calibrated("expected_cost", "when", bounds=(0.0, math.inf)),
     Calibrated("answer_confidence", "verify"),
+    Calibrated("answer_advantage", "verify", bounds=(-math.inf, 1.0)),
+    Calibrated("rival_confidence", "verify", vector=True),  # one for each later route, behind answer_advantage
     Calibrated("kl_signature", "verify", needs_answerer=Capability.STATES),
 )
 

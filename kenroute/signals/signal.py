@@ -32,6 +32,16 @@ class Key(NamedTuple):
         return cls(name, scope or None)
 
 
+def rival_key(route: str, rival: str) -> Key:
+    """The chance that `rival` would be right, once `route`'s answer has been seen. No route's name holds an @."""
+    return Key("rival_confidence", f"{route}@{rival}")
+
+
+def routes_of(key: Key) -> list[str]:
+    """The route of a per-route signal, and then its rival if it has one."""
+    return str(key.scope).split("@")
+
+
 @dataclass(frozen=True)
 class Signal:
     """A number, or with `vector` a feature for calibration that no condition can name."""

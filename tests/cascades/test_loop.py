@@ -46,13 +46,12 @@ class Profile:
         return (Key("first_token_entropy"),)
 
     def predict(self, key, values):
+        if key.name == "expected_cost":
+            return {"direct": 0.2, "grounded": 0.6, "strong": 1.0}[key.scope]
         return {"direct": 0.3, "grounded": 0.5, "strong": 0.6}[key.scope]
 
     def caveats(self, key, values):
         return ()
-
-    def expected_cost(self, route, query_tokens):
-        return {"direct": 0.2, "grounded": 0.6, "strong": 1.0}[route]
 
 
 def walk(*rows, routes=ROUTES, script=None, gate=None, **options):

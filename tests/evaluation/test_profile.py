@@ -109,6 +109,6 @@ def test_a_missing_damaged_or_newer_profile_is_refused_by_name(folder, tmp_path)
     (tmp_path / "p").write_bytes((folder / "p").read_bytes()[:-100])
     with pytest.raises(PolicyError, match="damaged"):
         Profile.load(tmp_path / "p")
-    save_file({}, tmp_path / "p", metadata={"kenroute-profile": json.dumps({"version": 2})})
-    with pytest.raises(PolicyError, match="format version 2"):
+    save_file({}, tmp_path / "p", metadata={"kenroute-profile": json.dumps({"version": 3})})
+    with pytest.raises(PolicyError, match="format version 3"):
         Profile.load(tmp_path / "p")

@@ -281,7 +281,7 @@ def test_a_kill_loses_only_the_call_in_flight(serve):
     with (setup.out / "journal.jsonl").open("a") as journal:
         journal.write('{"kind":"finding","que')
     assert setup.record(rows(8))["routes"]["strong"]["graded"] == 8
-    assert setup.calls == (8, 9)
+    assert setup.calls[1] == 9 and setup.calls[0] <= 16  # the small model was asked meanwhile, all rows at once
     assert len(Run.open(setup.out).drafts["strong"]) == 8
 
 

@@ -62,7 +62,7 @@ def test_the_search_agrees_with_the_serving_loop(tmp_path):
     mixed = Route.model_validate(
         {"name": "direct", "model": "small", "when": {"any": either, "query_tokens": {"below": 30}}}
     )
-    found = candidates(table, picker.profile, predictions, keep_routes=False)
+    found = candidates(table, picker.profile, predictions, table.policy.routes)
     found.append(arrange(table, picker.profile, predictions, [mixed, table.policy.route("strong")]))
     search, rng = Search(table, predictions, found), np.random.default_rng(0)
     ends = np.cumsum([len(one) for one in found])
@@ -106,7 +106,7 @@ def test_targets_are_met_on_new_rows(runs, picker, bounds, least, most):
 def test_screening_keeps_a_contender_for_every_target(picker, monkeypatch):
     monkeypatch.setattr("kenroute.evaluation.search.search._SCREENING_ROWS", 300)
     table, predictions = picker.table, picker.fit.left_out
-    found = screened(table, predictions, candidates(table, picker.profile, predictions, keep_routes=False))
+    found = screened(table, predictions, candidates(table, picker.profile, predictions, table.policy.routes))
     few = Search(table, predictions, found)
     assert len(few) < len(picker.search) / 4
     for target in (Target(max_cost=0.03), Target(escalate_share=0), Target(max_cost=0.07, max_abstain=0)):

@@ -231,7 +231,7 @@ def test_a_program_that_never_closes_its_router_exits_and_logs(policy, large, li
 class Uniform:
     """A profile whose signal was uniform when fitted, and is now whatever it is given."""
 
-    caveats = expected_cost = None
+    caveats = None
 
     def inputs(self, key):
         return (Key("given"),)

@@ -1,9 +1,11 @@
 """Fits one head: narrow signals go in as they are, and wide ones as the left-out scores of their probes."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.linear_model import PoissonRegressor
 
 from kenroute.evaluation.fitting.boosting import fit_trees
 from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logistic
@@ -15,8 +17,10 @@ from kenroute.signals.signal import Key
 
 WIDE = 32  # features; a block past this size is summed up by probes
 MAP = Key("p_yes_map")
+_OF_QUERY = ("free", "gate", "embedder")
 _NOVELTY = 2.0  # times the farthest fitted row's mean square z-score
 _TREE_FOLDS = 3
+_LENGTH_PENALTY = 20.0  # in rows
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,14 @@ class Fitter:
         self._groups = Groups(table.groups[rows])
         self._scaled: dict[Key, Scaled] = {}
         self._ridges: dict[Key, RidgeProbe] = {}
-        self._columns: dict[tuple[Key, str], Columns] = {}
+        self._columns: dict[tuple[Key, str | None], Columns] = {}
         self.centres: dict[str, tuple[int, int]] = {}  # by route: the best (position, layer) of the P(Yes) map
+
+    def on(self, table: Table) -> "Fitter":
+        """For the same rows under other second opinions, still sharing the work on every other signal."""
+        other = copy.copy(self)
+        other._table = table
+        return other
 
     def linear(self, route: str, inputs: Sequence[Key]) -> FittedHead:
         y = self._table.routes[route].correct[self._rows].astype(float)
@@ -71,6 +81,23 @@ class Fitter:
         # With no inputs, leaving a row out would only reveal its grade.
         logits = fit.left_out if inputs else np.full(len(y), fit.weights[0])
         return FittedHead(head, self._spread(sigmoid(logits), inputs), fit.losses)
+
+    def length(self, lengths: np.ndarray, inputs: Sequence[Key]) -> tuple[LinearHead, np.ndarray]:
+        """A head whose score is the logarithm of the mean length, and its prediction for each of the table's rows."""
+        y = lengths[self._rows]
+        relative = y / y.mean()
+        parts = []
+        for key in inputs:
+            z = self.scaled(key).z
+            # Lengths have a long tail, which holds most of the bill: one probe sees the usual rows, and one the tail.
+            is_wide = z.shape[1] > WIDE
+            parts.append(self._probes(key, [np.log(relative + 0.01), relative]) if is_wide else _as_it_is(z))
+        x = np.column_stack([part.values for part in parts]).astype(float)
+        fit = PoissonRegressor(alpha=_LENGTH_PENALTY / len(y), max_iter=1000).fit(x, relative)
+        ends = np.cumsum([part.values.shape[1] for part in parts])
+        weights = [p.mixing @ fit.coef_[end - p.values.shape[1] : end] for p, end in zip(parts, ends, strict=True)]
+        head = self._head(inputs, weights, float(fit.intercept_ + np.log(y.mean())))
+        return head, self._spread(fit.predict(x) * y.mean(), inputs)
 
     def centre_head(self, route: str) -> LinearHead:
         """Ranks rows as Internal Confidence does at the searched centre."""
@@ -91,7 +118,7 @@ class Fitter:
         return FittedHead(head, self._spread(scores, [key]), np.zeros(0))
 
     def scaled(self, key: Key) -> Scaled:
-        if key not in self._scaled:
+        if key not in self._scaled or key.name == "agreement":  # which differs from one arrangement to the next
             column = self._table.signals[key]
             squashed = bool(np.isinf(raw_signal(key.name).bounds).sum() == 1)  # bounded on one side, long on the other
             x, present = column.values[self._rows], column.present[self._rows]
@@ -109,16 +136,24 @@ class Fitter:
     def columns(self, key: Key, route: str) -> Columns:
         z = self.scaled(key).z
         if z.shape[1] <= WIDE and key != MAP:
-            return Columns(z, np.eye(z.shape[1]))
-        if (key, route) not in self._columns:
-            if key not in self._ridges:
-                self._ridges[key] = RidgeProbe(z, self._groups)
-            fits = [self._ridges[key].fit(target) for target in self._targets(key, route)]
-            fits += [self._centre(route)] if key == MAP else []
-            mixing, values = (np.column_stack(side) for side in zip(*fits, strict=True))
-            spread = np.where(values.std(0) > 1e-9, values.std(0), np.inf)
-            self._columns[key, route] = Columns(values / spread, mixing / spread)
-        return self._columns[key, route]
+            return _as_it_is(z)
+        # Unless a route adds a target of its own, every route's head reads the same probes.
+        name = key, route if key == MAP or Key("mean_logprob", route) in self._table.signals else None
+        if name not in self._columns:
+            self._columns[name] = self._probes(
+                key, self._targets(key, route), [self._centre(route)] if key == MAP else []
+            )
+        return self._columns[name]
+
+    def _probes(
+        self, key: Key, targets: Sequence[np.ndarray], more: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+    ) -> Columns:
+        if key not in self._ridges:
+            self._ridges[key] = RidgeProbe(self.scaled(key).z, self._groups)
+        fits = [*map(self._ridges[key].fit, targets), *more]
+        mixing, values = (np.column_stack(side) for side in zip(*fits, strict=True))
+        spread = np.where(values.std(0) > 1e-9, values.std(0), np.inf)
+        return Columns(values / spread, mixing / spread)
 
     def _targets(self, key: Key, route: str) -> list[np.ndarray]:
         """The grade, and what goes with it: a probe learns more from them all than from a few hundred 0s and 1s."""
@@ -151,7 +186,7 @@ class Fitter:
         scaled = [self.scaled(key) for key in inputs]
         sizes = tuple(len(one.mean) for one in scaled)
         # Only the query is judged for novelty: an odd answer is what verification is for.
-        watched = [raw_signal(key.name).needs.source in ("free", "gate") and key.scope is None for key in inputs]
+        watched = [raw_signal(key.name).needs.source in _OF_QUERY and key.scope is None for key in inputs]
         limits = tuple(one.limit if watch else None for one, watch in zip(scaled, watched, strict=True))
         squashed = np.flatnonzero(np.repeat([one.squashed for one in scaled], sizes) if inputs else []).astype(np.int32)
         arrays = ([one.mean for one in scaled], [one.scale for one in scaled], weights)
@@ -164,6 +199,10 @@ class Fitter:
         for key in inputs:
             full[~self._table.signals[key].present] = np.nan
         return full
+
+
+def _as_it_is(z: np.ndarray) -> Columns:
+    return Columns(z, np.eye(z.shape[1]))
 
 
 def predict(head: Head, table: Table) -> np.ndarray:

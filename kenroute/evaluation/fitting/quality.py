@@ -35,7 +35,7 @@ def raw_scores(table: Table, fitted_on: Table | None = None) -> dict[Label, np.n
 def fitted_scores(fit: Fit, fitted_on: Table, table: Table) -> dict[Label, np.ndarray]:
     """On `table`: the profile's heads, a probe on each wide feature alone, and the searched decision centre."""
     profile = fit.profile
-    scores = {(str(k), profile.targets[k], "calibrated"): predict(head, table) for k, head in profile.heads.items()}
+    scores = {(str(k), profile.targets[k], "calibrated"): predict(head, table) for k, head in profile.chances.items()}
     for key, column in fitted_on.signals.items():
         route = _judged(fitted_on, key)
         learned = profile.heads.get(Key("answer_confidence", route)) or profile.heads.get(
@@ -46,7 +46,7 @@ def fitted_scores(fit: Fit, fitted_on: Table, table: Table) -> dict[Label, np.nd
             or column.present[fitted_on.routes[route].graded].mean() < COVERAGE
         ):
             continue
-        if route not in fit.fitters:
+        if route not in fit.fitters or route == profile.reference:
             continue
         if column.values.shape[1] > WIDE or key == MAP:
             scores[str(key), route, "probe"] = predict(fit.fitters[route].linear(route, [key]).head, table)

@@ -8,9 +8,10 @@ from typing import Literal
 
 import numpy as np
 
+from kenroute.evaluation.fitting.costs import cost_head, cost_line
 from kenroute.evaluation.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
-from kenroute.policies.fingerprints import query_traits
+from kenroute.policies.fingerprints import query_traits, signal_fingerprint
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
@@ -38,10 +39,10 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
     fit = Fit()
     routes = [name for name in table.routes if name != table.run.grading.reference]
     shared: dict[bytes, Fitter] = {}
-    for name in routes:
+    for name in table.routes:
         graded = table.routes[name].graded
         fit.fitters[name] = shared.setdefault(graded.tobytes(), Fitter(table, graded))
-    learnable = [name for name in routes if _learnable(table, name, fit.notes)]
+    learnable = [name for name in routes if is_learnable(table, name, fit.notes)]
     before = [key for key in table.signals if raw_signal(key.name).stage == "when"]
     heads: dict[Key, tuple[str, FittedHead]] = {}
 
@@ -53,11 +54,18 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
     sunk = set(table.routes[table.direct].work) if table.direct else set()
     read = before if like else _select(table, fit, learnable, before, sunk)
     paid = {unit for key in read for unit in table.signals[key].work}
-    if table.direct in routes:
+    if table.direct in routes and not table.policy.models[table.policy.gate_model].billed:
         add(Key("confidence"), str(table.direct), [key for key in read if key.scope is None])
     for route in routes:
         if len(np.unique(table.groups[table.routes[route].graded])) >= MIN_ROWS:
             add(Key("route_confidence", route), route, read)
+    for route in table.routes:
+        key = Key("expected_cost", route)
+        is_billed = table.policy.models[table.policy.route(route).model].billed
+        if is_billed and table.routes[route].graded.sum() >= MIN_ROWS and (like is None or key in like.heads):
+            inputs = _covered(table, route, like.heads[key].inputs if like else read)
+            if costed := cost_head(table, fit.fitters[route], route, inputs, paid):
+                heads[key] = route, costed
     for route in learnable:
         own = set(table.routes[route].work)
         after = [key for key in table.signals if key.scope == route and raw_signal(key.name).stage == "verify"]
@@ -71,7 +79,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
             rows = table.routes[route].graded & table.signals[maps].present
             if not find_spec("lightgbm"):
                 fit.notes.append(f"{signature} is not fitted; it needs: pip install 'kenroute[lightgbm]'")
-            elif _learnable(table, route, [], rows):
+            elif is_learnable(table, route, rows=rows):
                 heads[signature] = route, Fitter(table, rows).trees(route, maps, left_out=trees == "left out too")
     heads = {key: head for key, head in heads.items() if key.name == "route_confidence" or head[1].head.inputs}
     for key, (route, fitted) in heads.items():
@@ -85,14 +93,15 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
 
 
 def with_quantiles(profile: Profile, values: Mapping[Key, np.ndarray]) -> Profile:
-    known = {key: column[~np.isnan(column)] for key, column in values.items() if key in profile.heads}
+    chances = profile.chances
+    known = {key: column[~np.isnan(column)] for key, column in values.items() if key in chances}
     levels = np.linspace(0, 1, 101)
-    return replace(
-        profile, quantiles={k: np.quantile(v, levels).astype(np.float32) for k, v in known.items() if len(v)}
-    )
+    quantiles = {key: np.quantile(column, levels).astype(np.float32) for key, column in known.items() if len(column)}
+    return replace(profile, quantiles={**profile.quantiles, **quantiles})
 
 
-def _learnable(table: Table, route: str, notes: list[str], rows: np.ndarray | None = None) -> bool:
+def is_learnable(table: Table, route: str, notes: list[str] | None = None, rows: np.ndarray | None = None) -> bool:
+    notes = [] if notes is None else notes
     rows = table.routes[route].graded if rows is None else rows
     correct, groups = table.routes[route].correct[rows], table.groups[rows]
     questions, right, wrong = (len(np.unique(some)) for some in (groups, groups[correct], groups[~correct]))
@@ -155,30 +164,18 @@ def _mean_cost(cost: np.ndarray) -> float:
 
 def _profile(table: Table, heads: Mapping[Key, tuple[str, FittedHead]], paid: Collection[str]) -> Profile:
     run = table.run
+    agreements = [key for key in table.signals if key.name == "agreement"]
+    prints = run.signals | {key: signal_fingerprint(table.policy, key, None) for key in agreements}
     traits = Counter(trait for row in table.rows[:: 1 + len(table) // 200] for trait in query_traits(row.parsed()))
     sampled = len(table.rows[:: 1 + len(table) // 200])
     return Profile(
         heads={key: fitted.head for key, (_, fitted) in heads.items()},
         targets={key: route for key, (route, _) in heads.items()},
-        costs={route: _cost_line(table, route, paid) for route in table.routes},
+        costs={route: cost_line(table, route, paid) for route in table.routes},
         routes={route: run.routes[route] for route in table.routes},
-        signals={key: run.signals[key] for key in table.signals},
+        signals={key: prints[key] for key in table.signals},
         grader=str(run.grading),
         reference=run.grading.reference,
         traits=tuple(sorted(trait for trait, count in traits.items() if count >= sampled / 2)),
         questions=np.unique(table.groups),
     )
-
-
-def _cost_line(table: Table, route: str, paid: Collection[str]) -> tuple[float, float]:
-    """The cost of taking the route once the gate has been read, as a line in the query's length."""
-    columns, tokens = table.routes[route], table.signals.get(Key("query_tokens"))
-    rows = columns.graded & tokens.present if tokens else columns.graded
-    if not rows.any():
-        return columns.mean_cost / table.cost_scale, 0.0
-    cost = (
-        sum((c for unit, c in columns.work.items() if unit not in paid), np.zeros(len(table)))[rows] / table.cost_scale
-    )
-    x = tokens.values[rows, 0] if tokens else np.zeros(len(cost))
-    slope = max(float(((x - x.mean()) * cost).mean() / x.var()), 0.0) if x.var() > 0 else 0.0
-    return float(cost.mean() - slope * x.mean()), slope

@@ -7,14 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from kenroute.cascades.needs import Work
 from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.runs.agreements import Agreements
 from kenroute.evaluation.runs.run import Run, RunRow
 from kenroute.policies.fingerprints import in_policy
-from kenroute.policies.schema import Policy
+from kenroute.policies.schema import Policy, Route
 from kenroute.signals.signal import Key
 
 FOLDS = 5
@@ -26,8 +28,11 @@ class RouteColumns:
     graded: np.ndarray  # it answered, and the answer has a grade
     refused: np.ndarray  # it cannot take the row
     correct: np.ndarray
-    blank: np.ndarray  # an empty answer, which never verifies
+    broken: np.ndarray  # empty, or not in the form that was asked for
+    calls: np.ndarray  # it calls a tool
+    output_tokens: np.ndarray  # 0 where a log does not say
     work: Costs
+    has_text: bool  # on most rows, which a log of grades alone has not
 
     @property
     def cost(self) -> np.ndarray:
@@ -54,8 +59,10 @@ class Table:
     groups: np.ndarray  # a hash of each row's opening question; rows that share one never straddle a split
     routes: Mapping[str, RouteColumns]
     signals: Mapping[Key, SignalColumns]
-    large: str  # the route that a user with no router would run: the reference, or the most expensive that escalates
+    large: str  # the route that a user with no router would run: the baseline
     small: str
+    agreements: Agreements  # on all of the run's rows
+    places: np.ndarray  # each row's place among those
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -67,15 +74,36 @@ class Table:
         def cut(work: Costs) -> Costs:
             return {unit: cost[mask] for unit, cost in work.items()}
 
-        routes = {
-            name: RouteColumns(r.graded[mask], r.refused[mask], r.correct[mask], r.blank[mask], cut(r.work))
-            for name, r in self.routes.items()
-        }
+        routes = {}
+        for name, route in self.routes.items():
+            arrays: dict[str, Any] = {k: v[mask] for k, v in vars(route).items() if isinstance(v, np.ndarray)}
+            routes[name] = replace(route, **arrays, work=cut(route.work))
         signals = {
             key: SignalColumns(s.present[mask], s.values[mask], s.shape, cut(s.work)) for key, s in self.signals.items()
         }
         rows = [self.rows[i] for i in np.flatnonzero(mask).tolist()]
-        return replace(self, rows=rows, groups=self.groups[mask], routes=routes, signals=signals)
+        groups, places = self.groups[mask], self.places[mask]
+        return replace(self, rows=rows, groups=groups, routes=routes, signals=signals, places=places)
+
+    def recorded_as(self, policy: Policy, route: Route) -> str | None:
+        """The table's name for a route of this policy. A second opinion needs no route there, but has one here."""
+        if any(route.name == one.name for one in policy.routes):
+            return route.name
+        twin = self.policy.twin(route, route.model, self.policy.routes)
+        return twin.name if twin else None
+
+    def with_opinions(self, policy: Policy) -> "Table":
+        """With `agreement` as it is under this policy's second opinions."""
+        signals = {key: columns for key, columns in self.signals.items() if key.name != "agreement"}
+        for route in policy.routes:
+            others = [self.recorded_as(policy, opinion) for opinion in policy.opinions(route)]
+            if others and all(name in self.routes for name in others):
+                share = np.mean([self.agreements.between(route.name, str(name)) for name in others], axis=0)[
+                    self.places
+                ]
+                values = np.nan_to_num(share)[:, None]
+                signals[Key("agreement", route.name)] = SignalColumns(~np.isnan(share), values, (), {})
+        return replace(self, signals=signals)
 
     @property
     def complete(self) -> np.ndarray:
@@ -99,26 +127,29 @@ class Table:
         """The most expensive route's mean cost, or 1 where all are free."""
         return max(route.mean_cost for route in self.routes.values()) or 1.0
 
+    @cached_property
+    def baseline_cost(self) -> float:
+        return self.routes[self.large].mean_cost or self.cost_scale
+
+    def against(self, baseline: str) -> "Table":
+        """With this route as the large one."""
+        return replace(self, large=baseline, small=_small(self.policy, self.routes, baseline))
+
 
 def tabulate(run: Run) -> Table:
     """The rows that have a grade on some route."""
-    grades = {row.key: [run.grade(row, route.name) for route in run.policy.routes] for row in run.rows}
+    recorded = run.policy.all_routes
+    grades = {row.key: [run.grade(row, route.name) for route in recorded] for row in run.rows}
     rows = [row for row in run.rows if any(grade is not None for grade in grades[row.key])]
     if not rows:
         raise InputError(f"{run.folder} has no graded answer yet; run `kenroute record` to its end")
     routes = {}
-    for number, route in enumerate(run.policy.routes):
-        drafts, marks = [run.draft(row, route.name) for row in rows], [grades[row.key][number] for row in rows]
+    for number, route in enumerate(recorded):
+        marks = [grades[row.key][number] for row in rows]
         if any(mark is not None for mark in marks):
-            routes[route.name] = RouteColumns(
-                graded=np.array([mark is not None for mark in marks]),
-                refused=np.array([bool(draft and draft.error) for draft in drafts]),
-                correct=np.array([bool(mark) for mark in marks]),
-                blank=np.array([not (draft and draft.text.strip()) for draft in drafts]),
-                work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),
-            )
+            routes[route.name] = _route(run, rows, route.name, marks)
     policy = run.policy.changed(
-        routes=tuple(route for route in run.policy.routes if route.name in routes),
+        routes=tuple(route for route in recorded if route.name in routes),
         gate=run.policy.gate.model_copy(update={"model": run.policy.gate_model}),
         certificate=None,
     )
@@ -126,9 +157,28 @@ def tabulate(run: Run) -> Table:
     larger = [route for route in policy.routes if policy.action(route) == "escalate"] or policy.routes
     large = max(reversed(larger), key=lambda route: routes[route.name].mean_cost).name
     large = str(run.grading.reference) if run.grading.reference in routes else large
+    groups, small = np.array([_group(row) for row in rows], np.int64), _small(policy, routes, large)
+    table = Table(run, policy, rows, groups, routes, signals, large, small, Agreements(run, rows), np.arange(len(rows)))
+    return table.with_opinions(policy)
+
+
+def _route(run: Run, rows: Sequence[RunRow], name: str, marks: Sequence[bool | None]) -> RouteColumns:
+    drafts = [run.draft(row, name) for row in rows]
+    return RouteColumns(
+        graded=np.array([mark is not None for mark in marks]),
+        refused=np.array([bool(draft and draft.error) for draft in drafts]),
+        correct=np.array([bool(mark) for mark in marks]),
+        broken=np.array([not (draft and (draft.text.strip() or draft.tool_calls)) for draft in drafts]),
+        calls=np.array([bool(draft and draft.tool_calls) for draft in drafts]),
+        output_tokens=np.array([draft.usage.output_tokens if draft else 0 for draft in drafts], float),
+        work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),
+        has_text=sum(row.has_text(name) for row in rows) > len(rows) / 2,
+    )
+
+
+def _small(policy: Policy, routes: Mapping[str, RouteColumns], large: str) -> str:
     others = [route for route in policy.routes if route.name != large] or policy.routes
-    small = min(others, key=lambda route: (route.retriever is not None, routes[route.name].mean_cost)).name
-    return Table(run, policy, rows, np.array([_group(row) for row in rows], np.int64), routes, signals, large, small)
+    return min(others, key=lambda route: (route.retriever is not None, routes[route.name].mean_cost)).name
 
 
 def _signal(run: Run, rows: Sequence[RunRow], key: Key) -> SignalColumns | None:
@@ -153,6 +203,6 @@ def _costs(works: Sequence[Work]) -> Costs:
 
 def _group(row: RunRow) -> int:
     """Repeats of a question, however cased or spaced, and the turns of one conversation share this."""
-    opening = str(next(message["content"] for message in row.messages if message["role"] == "user"))
+    opening = str(next((message for message in row.messages if message["role"] == "user"), row.messages[-1])["content"])
     text = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", opening).casefold()).strip(" ?!.")
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])

@@ -1,6 +1,6 @@
 """Drafts and their work as the journal holds them, and what that work costs under a policy's prices."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from kenroute.evaluation.runs.journal import Entry
 from kenroute.measures.case import Spend
 from kenroute.policies.schema import Policy
 from kenroute.records import Passage, ToolCall, Usage
+from kenroute.signals.methods.likelihood import logprob_odds
 
+LOGGED = ("mean_logprob", "logprob_odds", "answer_tokens", "cut_off")  # the answer's signals that a log can give
 _ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalError}
 _COUNTS = [field.name for field in fields(Usage) if field.name.endswith("_tokens")]
 
@@ -48,6 +50,7 @@ def draft_entry(draft: Draft) -> Entry:
         "model": draft.model,
         "usage": [getattr(draft.usage, name) for name in _COUNTS],
         "tokens": [int(token) for token in draft.tokens],
+        **_without_blanks({"checked": draft.checked}),
     }
 
 
@@ -65,6 +68,7 @@ def parse_draft(entry: Entry) -> Draft:
         tokens=tuple(entry["tokens"]),
         work=work,
         spent=spent,
+        checked=tuple(entry["checked"]) if "checked" in entry else None,
     )
 
 
@@ -76,14 +80,30 @@ def logged_draft(policy: Policy, route: str, logged: Mapping[str, Any], *, repri
     if counted and (repriced or logged.get("cost") is None):
         spent[unit] = (Spend(policy.route(route).model, usage),)
     work = priced_again(policy, {unit: logged.get("cost") or 0.0}, spent)
-    text = "(logged)" if logged.get("answer") is None else logged["answer"]
+    text = logged.get("answer")
+    if text is None:
+        text = "" if logged.get("tool_calls") else "(logged)"
     return Draft(text, logged.get("finish_reason") or "stop", _tool_calls(logged), usage=usage, work=work, spent=spent)
 
 
-def priced_again(policy: Policy, work: Work, spent: Spent) -> Work:
-    """Work keeps its recorded cost where it has no tokens, or where only the model's weights could tell their cost."""
+def logged_reading(name: str, logged: Mapping[str, Any]) -> Reading | None:
+    """One of the LOGGED signals, where the log gives what it needs."""
+    if name == "cut_off":
+        return Reading(float(logged.get("finish_reason") == "length"))
+    given = logged.get("output_tokens" if name == "answer_tokens" else "mean_logprob")
+    if given is None or name not in LOGGED:
+        return None
+    return Reading(logprob_odds(given) if name == "logprob_odds" else float(given))
+
+
+def priced_again(policy: Policy, work: Work, spent: Spent, repriced: Collection[str] = ()) -> Work:
+    """Work keeps its recorded cost where it has no tokens, or where only the model's weights could tell their cost.
+
+    For the models in `repriced`, the policy's price overrules what their provider said that a call cost.
+    """
     now = dict(work)
-    for unit, spends in spent.items():
+    for unit, billed in spent.items():
+        spends = [replace(s, usage=replace(s.usage, reported_cost=None)) if s.model in repriced else s for s in billed]
         if all(is_priceable(policy, spend.model) for spend in spends):
             now[unit] = sum(price(policy, spend, lambda model: 0.0) for spend in spends)
     return now
@@ -108,7 +128,10 @@ def with_tokens(policy: Policy, route: str, draft: Draft) -> Draft:
 
 
 def _spend_entry(spend: Spend) -> Entry:
-    return _without_blanks({"model": spend.model, "usage": _without_blanks(vars(spend.usage)), "tflop": spend.tflop})
+    usage = _without_blanks(vars(spend.usage))
+    if spend.usage.reported_cost is not None:  # a free call is no blank
+        usage["reported_cost"] = spend.usage.reported_cost
+    return _without_blanks({"model": spend.model, "usage": usage, "tflop": spend.tflop})
 
 
 def _without_blanks(entry: Mapping[str, Any]) -> Entry:

@@ -1,14 +1,17 @@
 """Runs the models for whatever a run still lacks, and stores each piece as soon as it is paid for."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kenroute.calls import Call
+from kenroute.cascades.budget import Budget
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.needs import Draft, Reading
-from kenroute.errors import KenrouteError, SignalError, Unsupported
+from kenroute.errors import BudgetError, KenrouteError, SignalError, Unsupported
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.measures.case import Case
 from kenroute.policies.schema import Policy
@@ -24,7 +27,13 @@ Cases = Mapping[str, Case]  # by query
 
 class Recorder:
     def __init__(
-        self, run: Run, bench: Any, routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key] = ()
+        self,
+        run: Run,
+        bench: Any,
+        routes: Sequence[str],
+        keys: Sequence[Key],
+        retried: Sequence[Key] = (),
+        budget: Budget | None = None,
     ) -> None:
         """`retried` are the keys to read again where they could not be computed before."""
         self.run, self.routes = run, routes
@@ -32,10 +41,12 @@ class Recorder:
         self._before = [key for key in keys if raw_signal(key.name).stage == "when"]
         self._after = {r: [k for k in keys if k.scope == r and raw_signal(k.name).stage == "verify"] for r in routes}
         self._captured = {route: [key for key in self._after[route] if not _is_expensive(key)] for route in routes}
-        self.supplier = LiveSupplier(bench, self._captured)
+        self.supplier = LiveSupplier(bench, self._captured, budget)
         self.failures: list[tuple[str, KenrouteError]] = []  # (what, why); none of it is stored
         self.spent = 0.0
+        self.is_out_of_money = False
         self._stopped: set[str] = set()
+        self._lock = threading.Lock()
 
     def unanswered(self, rows: Sequence[RunRow], route: str) -> list[RunRow]:
         """One row for each query that the route has yet to answer. A refusal is asked again, which is free."""
@@ -44,12 +55,15 @@ class Recorder:
         return list({row.query: row for row in todo}.values())
 
     def record(self, rows: Sequence[RunRow]) -> None:
-        cases = {row.query: Case(row.parsed()) for row in rows}
+        cases = {row.query: Case(row.parsed(), Call(in_batch=True)) for row in rows}
         for source in dict.fromkeys(raw_signal(key.name).needs.source for key in self._before):
             self._read([key for key in self._before if raw_signal(key.name).needs.source == source], cases)
-        for route in self.routes:
-            todo = {row.query: cases[row.query] for row in self.unanswered(rows, route)}
-            self._answer(route, todo)
+        todos = {route: {row.query: cases[row.query] for row in self.unanswered(rows, route)} for route in self.routes}
+        policy = self.run.policy
+        self._buy({route: todo for route, todo in todos.items() if policy.models[policy.route(route).model].billed})
+        for route, todo in todos.items():
+            if not policy.models[policy.route(route).model].billed:
+                self._generate(route, self._admitted(route, todo))
             drafts = self.run.drafts[route]
             answered = {query: case for query, case in cases.items() if query in drafts and not drafts[query].error}
             for query, case in answered.items():
@@ -78,7 +92,30 @@ class Recorder:
             readings = self.supplier.read(missing, [cases[query] for query in queries])
             self._store(queries, readings, time.perf_counter() - start)
 
-    def _answer(self, route: str, cases: Cases) -> None:
+    def _buy(self, todos: Mapping[str, Cases]) -> None:
+        """All billed routes at once, a call at a time, so that a kill loses only the calls in flight."""
+        admitted = {route: self._admitted(route, cases) for route, cases in todos.items()}
+        queries = dict.fromkeys(query for cases in admitted.values() for query in cases)
+        calls = [
+            (route, {query: cases[query]}) for query in queries for route, cases in admitted.items() if query in cases
+        ]
+        failed, unaffordable = len(self.failures), []
+
+        def buy(call: tuple[str, Cases]) -> None:
+            if not self._generate(*call):
+                unaffordable.append(call)
+
+        policy = self.run.policy
+        in_threads(buy, [(policy.route(call[0]).model, call) for call in calls], policy)
+        # Calls in flight each hold their worst case, so one that found no room may fit alone.
+        for call in [call for call in calls if call in unaffordable]:
+            self.is_out_of_money = self.is_out_of_money or not self._generate(*call)
+        counts = Counter(what for what, _ in self.failures[failed:])
+        for route, cases in admitted.items():
+            if counts[f"route {route}"] == len(cases) > BATCH // 2:
+                self._stopped.add(route)  # the model is down; the rest would only wait for their timeouts
+
+    def _admitted(self, route: str, cases: Cases) -> Cases:
         admitted, refused = {}, []
         refusals = self.supplier.admit(route, list(cases.values())) if cases else []
         for (query, case), refusal in zip(cases.items(), refusals, strict=True):
@@ -90,21 +127,17 @@ class Recorder:
         if route in self._stopped:
             first = next(error for what, error in self.failures if what == f"route {route}")
             self.failures += [(f"route {route}", first)] * len(admitted)
-            return
-        policy, failed = self.run.policy, len(self.failures)
-        model = policy.route(route).model
-        if not policy.models[model].billed:
-            self._generate(route, admitted)
-        else:  # row by row, so that a kill loses only the calls in flight
-            in_threads(lambda query: self._generate(route, {query: admitted[query]}), list(admitted), policy, model)
-        if Counter(what for what, _ in self.failures[failed:])[f"route {route}"] == len(admitted) > BATCH // 2:
-            self._stopped.add(route)  # the tier is down; the rest would only wait for their timeouts
+            return {}
+        return admitted
 
-    def _generate(self, route: str, cases: Cases) -> None:
+    def _generate(self, route: str, cases: Cases) -> bool:
+        """False if the budget had no room for it."""
         if not cases:
-            return
+            return True
         start, keys = time.perf_counter(), self._captured[route]
         drafts = dict(zip(cases, self.supplier.answer(route, list(cases.values())), strict=True))
+        if all(isinstance(draft.error, BudgetError) for draft in drafts.values()):
+            return False
         good = [query for query in cases if not drafts[query].error]
         readings: dict[str, Mapping[Key, Reading]] = {}
         try:
@@ -114,6 +147,7 @@ class Recorder:
             queries = [query for query in cases if self._lasts(f"route {route}", drafts[query].error, Unsupported)]
             found = [readings.get(query, {}) for query in queries]
             self._store(queries, found, time.perf_counter() - start, route, drafts)
+        return True
 
     def _lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
         """Whether asking again would give the same. If not, it counts as a failure and is not stored."""
@@ -138,7 +172,8 @@ class Recorder:
             new.append({unit: cost for work in works for unit, cost in work.items() if unit not in known})
         # A batch is timed as a whole, so its seconds are shared out by cost, or evenly where all is free.
         total, units = sum(sum(work.values()) for work in new), sum(map(len, new))
-        self.spent += total
+        with self._lock:
+            self.spent += total
         findings = []
         for query, found, work in zip(queries, kept, new, strict=True):
             times = {unit: round(seconds * (cost / total if total else 1 / units), 6) for unit, cost in work.items()}
@@ -147,13 +182,20 @@ class Recorder:
         self.run.add(findings)
 
 
-def in_threads(work: Callable[[T], None], items: Sequence[T], policy: Policy, model: str) -> None:
-    """As many at once as a remote model takes. On an interrupt, the calls in flight still finish and are stored."""
-    pool = ThreadPoolExecutor(min(getattr(policy.models[model], "concurrency", _WORKERS), BATCH))
+def in_threads(work: Callable[[T], None], items: Sequence[tuple[str, T]], policy: Policy) -> None:
+    """`items` are (model, item). Each model gets as many at once as it takes.
+
+    On an interrupt, the calls in flight still finish and are stored.
+    """
+    sizes = {model: min(getattr(policy.models[model], "concurrency", _WORKERS), BATCH) for model, _ in items}
+    pools = {model: ThreadPoolExecutor(size) for model, size in sizes.items()}
     try:
-        list(pool.map(work, items))
+        for future in [pools[model].submit(work, item) for model, item in items]:
+            future.result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for wait in (False, True):
+            for pool in pools.values():
+                pool.shutdown(wait, cancel_futures=True)
 
 
 def _is_expensive(key: Key) -> bool:

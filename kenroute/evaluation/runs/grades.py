@@ -3,11 +3,14 @@
 import json
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kenroute.calls import Call
+from kenroute.cascades.budget import Budget
+from kenroute.cascades.drafting import Meter
 from kenroute.cascades.needs import Draft
-from kenroute.errors import InputError, KenrouteError, TierError
+from kenroute.errors import BudgetError, InputError, KenrouteError, TierError
 from kenroute.evaluation.runs.filling import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
 from kenroute.grading.final import final_answer, same_answer
@@ -25,7 +28,8 @@ Case = list[list[Message]]  # the judge's prompts about one answer
 
 
 class Grader:
-    def __init__(self, run: Run, bench: Any, price: Callable[[str, Usage], float]) -> None:
+    def __init__(self, run: Run, bench: Any, price: Callable[[str, Usage], float], budget: Budget) -> None:
+        self._budget = budget
         self._run, self._bench, self._price = run, bench, price
         self.failures: dict[str, KenrouteError] = {}  # by grade; these are asked again by the next recording
         self.spent = 0.0
@@ -64,13 +68,13 @@ class Grader:
         grades: dict[str, bool] = {}
         cases: dict[str, Case] = {}
         for row in rows:
-            for route in run.policy.routes:
+            for route in run.policy.all_routes:
                 if run.grade(row, route.name) is not None or self._is_prose.get(row.key):
                     continue
                 key, draft, golds = run.grade_key(row, route.name), run.draft(row, route.name), run.golds(row)
                 if not (key and draft and golds) or key in self.failures:
                     continue
-                if row.outcomes.get(route.name, {}).get("answer", "") is None:  # a logged grade, with no text
+                if not row.has_text(route.name):
                     continue
                 if not grading.reference and ungradable(grading.grader, golds):
                     continue
@@ -87,7 +91,14 @@ class Grader:
             for start in range(0, len(items), BATCH):
                 self._judge(judge, dict(items[start : start + BATCH]), _LOCAL_VERDICT)
         else:
-            in_threads(lambda item: self._judge(judge, dict([item]), _VERDICT), items, run.policy, judge)
+            in_threads(
+                lambda one: self._judge(judge, one, _VERDICT), [(judge, dict([item])) for item in items], run.policy
+            )
+            # Calls in flight each hold their worst case, so one that found no room may fit alone.
+            for key, case in items:
+                if isinstance(self.failures.get(key), BudgetError):
+                    del self.failures[key]
+                    self._judge(judge, {key: case}, _VERDICT)
 
     def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Case:
         """The grade, or what the judge must be asked for it."""
@@ -112,11 +123,11 @@ class Grader:
         return GRADERS[grading.grader](draft.text, golds)
 
     def _judge(self, judge: str, cases: dict[str, Case], settings: Settings) -> None:
-        prompts = [
-            Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
-            for case in cases.values()
-            for messages in case
-        ]
+        prompts = []
+        for messages in (messages for case in cases.values() for messages in case):
+            meter = Meter(self._bench, judge, self._budget.open())
+            prompt = Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
+            prompts.append(replace(prompt, reserve=meter.reserve, settle=meter.settle))
         replies, grades = iter(self._bench.backend(judge).generate(prompts)), {}
         cost = 0.0
         for key, case in cases.items():

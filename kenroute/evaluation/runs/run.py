@@ -4,7 +4,8 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from kenroute.evaluation.runs.entries import (
     draft_entry,
     error_entry,
     logged_draft,
+    logged_reading,
     parse_draft,
     parse_error,
     parse_spent,
@@ -58,21 +60,29 @@ class RunRow:
     """Rows with the same `query` share their signals and answers."""
 
     key: str  # the query's digest and the number of the repeat
-    query: str  # a digest of the messages and documents
+    query: str  # a digest of the messages, documents and settings
     id: str
     messages: list[dict[str, Any]]
     documents: list[dict[str, Any]] | None = None
     answers: list[str] = field(default_factory=list)
     set: str = ""
     outcomes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by route: a LoggedOutcome's fields
+    settings: dict[str, Any] = field(default_factory=dict)  # the request's tools, tool_choice and response_format
 
     def parsed(self) -> Query:
-        return parse_query(self.messages, self.documents)
+        return parse_query(self.messages, self.documents, **self.settings)
 
-    @property
+    def has_text(self, route: str) -> bool:
+        """False where a log gives the route's grade without its answer."""
+        logged = self.outcomes.get(route)
+        return not logged or logged.get("answer") is not None or bool(logged.get("tool_calls"))
+
+    @cached_property
     def question(self) -> str:
-        content = next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
-        return content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
+        return parse_query(self.messages).question
+
+
+_ROW_FIELDS = [one.name for one in fields(RunRow)]
 
 
 @dataclass(frozen=True)
@@ -129,7 +139,7 @@ class Run:
         tables: list[dict[str, Any]] = [*self.drafts.values(), *self.readings.values()]
         for table in tables:
             for query, done in table.items():
-                if done.spent and (work := priced_again(policy, done.work, done.spent)) != done.work:
+                if done.spent and (work := priced_again(policy, done.work, done.spent, repriced)) != done.work:
                     table[query] = replace(done, work=work)
 
     @property
@@ -151,7 +161,11 @@ class Run:
 
     def set_rows(self, file: str, rows: Sequence[RunRow], kept: Iterable[str] = ()) -> None:
         """Make these the rows of a data file, after those of its earlier rows whose keys are in `kept`."""
-        entries: list[Entry] = [{"kind": "row", **asdict(row)} for row in rows if self._rows.get(row.key) != row]
+        entries: list[Entry] = [
+            {"kind": "row", **{name: getattr(row, name) for name in _ROW_FIELDS}}
+            for row in rows
+            if self._rows.get(row.key) != row
+        ]
         keys = list(dict.fromkeys([*kept, *(row.key for row in rows)]))
         if keys != self.files.get(file):
             entries.append({"kind": "file", "file": file, "rows": keys})
@@ -197,7 +211,7 @@ class Run:
 
     def reading(self, row: RunRow, key: Key) -> Reading | None:
         if key.scope in row.outcomes and REGISTRY[key.name].stage == "verify":
-            return None  # whatever was recorded was not read from the logged answer
+            return logged_reading(key.name, row.outcomes[key.scope])  # what was recorded is of another answer
         return self.readings[key].get(row.query)
 
     def golds(self, row: RunRow) -> list[str] | None:

@@ -1,6 +1,6 @@
 """The policies that a sweep tries: arrangements of routes and conditions, each with a grid of thresholds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations, product
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import qmc
 
-from kenroute.cascades.plan import Plan
+from kenroute.cascades.plan import ADVANTAGES, Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation.fitting.selection import COVERAGE
 from kenroute.evaluation.runs.columns import Table
@@ -20,10 +20,10 @@ from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 
-_ALL_SUBSETS = 4  # routes; with more, only the singles, the pairs, and all but one
 _POINTS = (0, 6, 8, 8, 9)  # log2 of a grid's size, by its number of thresholds
 _MAX_WEIGHT = 8.0
-_MARGINS = (-0.25, 0.1)  # for `advantage` on a route that verifies, where a failed try costs only the draft
+# `advantage` has a margin only on a route that verifies, where a failed try costs no more than the draft.
+_MARGINS = {"advantage": (-0.25, 0.1), "answer_advantage": (-0.05, 0.1)}
 _NONE = Condition.model_validate({})
 
 
@@ -33,6 +33,8 @@ class Candidates:
 
     plan: Plan
     settings: Mapping[Place, np.ndarray]
+    predictions: Predictions | None = None  # where its profile has heads of its own
+    freedom: float | None = None  # how much it can fit to noise, in thresholds; by default, as many as it has
 
     def __len__(self) -> int:
         return len(next(iter(self.settings.values()), [0]))
@@ -44,7 +46,13 @@ class Candidates:
         policy, values = self.plan.policy, {place: float(column[index]) for place, column in self.settings.items()}
         routes = []
         for route in policy.routes:
-            keys = route.model_dump(include={"name", "model", "retriever", "generation"}, exclude_unset=True)
+            keys = route.model_dump(exclude={"when", "verify"}, exclude_unset=True)
+            for name, needed in (
+                ("second_opinions", route.verify),
+                ("verify_after", route.verify or route.verified_if),
+            ):
+                if not (needed and keys.get(name)):
+                    keys.pop(name, None)
             for stage, condition in (("when", route.when), ("verify", route.verify)):
                 keys |= {stage: _filled(condition, (route.name, stage), values)} if condition else {}
             routes.append(Route.model_validate(keys))
@@ -52,13 +60,12 @@ class Candidates:
         return policy.changed(routes=tuple(routes), gate=gate)
 
 
-def candidates(table: Table, profile: Profile, predictions: Predictions, *, keep_routes: bool) -> list[Candidates]:
-    own = table.policy.routes
-    shapes = [own] if keep_routes else [shape for some in _subsets(own) for shape in _shapes(table, profile, some)]
-    distinct = {
-        str([(r.name, r.when.model_dump(), r.verify.model_dump()) for r in routes]): routes for routes in shapes
-    }
-    return [found for routes in distinct.values() if (found := arrange(table, profile, predictions, routes))]
+def candidates(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> list[Candidates]:
+    """Every subset of these routes, under every scheme of conditions. The count grows fast, so give few routes."""
+    subsets = (some for size in range(1, len(routes) + 1) for some in combinations(routes, size))
+    shapes = [shape for some in subsets for shape in _shapes(table, profile, some)]
+    distinct = {str([(r.name, r.when.model_dump(), r.verify.model_dump()) for r in shape]): shape for shape in shapes}
+    return [found for shape in distinct.values() if (found := arrange(table, profile, predictions, shape))]
 
 
 def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> Candidates | None:
@@ -68,10 +75,8 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
         plan = Plan(policy, profile)
     except PolicyError:
         return None
-    for read in plan.keys:
-        rows = table.routes[read.scope].graded if REGISTRY[read.name].stage == "verify" and read.scope else slice(None)
-        if read not in table.signals or table.signals[read].present[rows].mean() < COVERAGE:
-            return None
+    if not is_recorded(table, plan):
+        return None
     thresholds = dict(_thresholds(policy))
     if not thresholds:
         return Candidates(plan, {})
@@ -79,13 +84,12 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
     for (place, (key, given)), levels in zip(thresholds.items(), _levels(len(thresholds)).T, strict=True):
         if key is None:
             values = 0.05 * np.expm1(levels**1.3 * np.log1p(_MAX_WEIGHT / 0.05))  # even near 0, then geometric
-        elif key.name == "advantage":
-            values = np.interp(levels, (0, 1), _MARGINS)
+        elif key.name in ADVANTAGES:
+            values = np.interp(levels, (0, 1), _MARGINS[key.name])
         else:
-            values = np.sort(column(table, predictions, key))  # NaN goes last
+            values = np.sort(column(table, predictions, key, plan))  # NaN goes last
             values = values[(levels * np.isfinite(values).sum()).astype(int)]
-        # Four digits read well in a policy, and it is the rounded value that is measured.
-        settings[place] = np.array([given, *(float(f"{value:.4g}") for value in values)])
+        settings[place] = np.array([given, *rounded(values)])
     valid = np.ones(len(settings[place]), bool)
     for place in settings:
         if place[-1] == "below" and (low := (*place[:-1], "at_least")) in settings:
@@ -93,15 +97,27 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
     return Candidates(plan, {place: values[valid] for place, values in settings.items()})
 
 
+def is_recorded(table: Table, plan: Plan) -> bool:
+    """Whether the run holds the answers and the signals that the plan reads."""
+    if any(table.recorded_as(plan.policy, route) not in table.routes for route in plan.policy.all_routes):
+        return False
+    signals = table.with_opinions(plan.policy).signals
+    for read in plan.keys:
+        rows = table.routes[read.scope].graded if REGISTRY[read.name].stage == "verify" and read.scope else slice(None)
+        if read not in signals or signals[read].present[rows].mean() < COVERAGE:
+            return False
+    return True
+
+
+def rounded(values: Iterable[float]) -> list[float]:
+    """Four digits read well in a policy, and it is the rounded value that is measured."""
+    return [float(f"{value:.4g}") for value in values]
+
+
 def gated(route: Route, when: str | None = None, verify: str | None = None) -> Route:
     """The route with a lower bound on these signals, and no other condition."""
-    return route.model_copy(update={"when": _at_least(when), "verify": _at_least(verify)})
-
-
-def _subsets(routes: Sequence[Route]) -> Iterator[Sequence[Route]]:
-    for size in range(1, len(routes) + 1):
-        if len(routes) <= _ALL_SUBSETS or size <= 2 or size >= len(routes) - 1:
-            yield from combinations(routes, size)
+    keys = route.model_dump(include={"name", "model", "retriever", "generation", "verify_after"}, exclude_unset=True)
+    return Route.model_validate(keys).model_copy(update={"when": _at_least(when), "verify": _at_least(verify)})
 
 
 def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator[Sequence[Route]]:
@@ -151,7 +167,7 @@ def _thresholds(policy: Policy) -> Iterator[tuple[Place, tuple[Key | None, float
     for route in policy.routes:
         for stage, condition in (("when", route.when), ("verify", route.verify)):
             for place, name, bound in condition.terms((route.name, stage)):
-                if name == "advantage":
+                if name in ADVANTAGES:
                     yield COST_WEIGHT, (None, policy.gate.cost_weight)
                     if not route.verify or route is policy.routes[-1] or bound.below is not None:
                         continue

@@ -6,18 +6,17 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.stats import beta, binom
 
-from kenroute.cascades.plan import Plan
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.picking import Picker
-from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search
-from kenroute.evaluation.search.simulation import Outcomes, Simulation
+from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 
 POWER = 0.8  # the chance of passing at which the rows needed are counted
+COVERS = "distinct questions, not their repeats"
 _TESTS = 12
 _DOUBT = 2  # wrong answers added to each candidate's count, so that a few lucky answers do not put it first
 
@@ -82,18 +81,30 @@ def certified(
         usable = None
     picker, rows = Picker(table.take(half), usable, keep_routes=keep_routes), table.take(~half)
     target.meeting(picker.search)
-    policies, predictions = [picker.search.policy(c) for c in sequence(picker.search, target)], picker.predictions(rows)
-    counts = [count(Simulation(Plan(one, picker.profile), rows, predictions, {}).outcomes(), rows) for one in policies]
+    policies = [picker.search.policy(candidate) for candidate in sequence(picker.search, target)]
+    counts = [count(simulation.outcomes(), rows) for simulation in picker.simulate(policies, rows)]
     passed, questions = passing(counts, target.max_error, delta), len(np.unique(rows.groups))
+    with_repeats = None
+    if passed and len(np.unique(table.groups)) < len(table):
+        # One common question can outweigh all the others, and it lies in only one of the halves.
+        errors = [error_with_repeats(one.outcomes(), table) for one in picker.simulate(policies[:passed], table)]
+        if min(errors) > target.max_error:
+            raise Unmet(
+                f"an error of at most {target.max_error:g} holds for distinct questions, but not for this traffic: "
+                f"with repeats counted, {min(errors):.1%} of the safest policy's answers are wrong. Fix the common "
+                "questions among the report's mistakes, or raise max_error"
+            )
+        passed = max(number for number, error in enumerate(errors, 1) if error <= target.max_error)
+        with_repeats = round(errors[passed - 1], 4)
     if passed:  # the serving loop has the last word
-        answered, wrong = count(replay(policies[passed - 1], picker.profile, rows)[0], rows)
+        answered, wrong = count(picker.replay(policies[passed - 1], rows)[0], rows)
     else:
         answered, wrong = counts[0] if counts else (0, 0)
     if p_value(answered, wrong, target.max_error) > delta:
         raise Unmet(why_not(questions, answered, wrong, target.max_error, delta))
     grading = table.run.grading
     claims = {"max_error": target.max_error, "delta": delta, "grader": str(grading), "rows": questions}
-    claims |= {"answered": answered, "wrong": wrong}
+    claims |= {"answered": answered, "wrong": wrong, "covers": COVERS, "error_with_repeats": with_repeats}
     if grading.reference:
         claims["excludes"] = grading.reference
     return policies[passed - 1].changed(certificate=Certificate.model_validate(claims)), picker, rows
@@ -105,6 +116,12 @@ def count(outcomes: Outcomes, table: Table) -> tuple[int, int]:
     first = np.unique(table.groups, return_index=True)[1]
     answered = np.isin(outcomes.route[first], checked)
     return int(answered.sum()), int((answered & ~outcomes.correct[first]).sum())
+
+
+def error_with_repeats(outcomes: Outcomes, table: Table) -> float:
+    checked = [number for number, name in enumerate(table.routes) if name != table.run.grading.reference]
+    answered = np.isin(outcomes.route, checked)
+    return float((~outcomes.correct[answered]).mean()) if answered.any() else 0.0
 
 
 def why_not(questions: int, answered: int, wrong: int, max_error: float, delta: float) -> str:

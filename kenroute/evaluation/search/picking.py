@@ -1,26 +1,30 @@
 """Picks policies on fitting rows, and tries them on rows that played no part in the choice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError
+from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.quality import Label, fitted_scores, raw_scores
 from kenroute.evaluation.fitting.selection import Fit, Trees, fit_profile, with_quantiles
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.candidates import arrange, candidates, gated
+from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
+from kenroute.evaluation.search.design import Designer
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
-from kenroute.evaluation.search.simulation import Outcomes, Simulation
+from kenroute.evaluation.search.shortlist import Shortlist
+from kenroute.evaluation.search.simulation import Outcomes, Predictions, Simulation
 from kenroute.evaluation.search.targets import Target
-from kenroute.policies.schema import Policy
+from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
-from kenroute.signals.signal import Key
+from kenroute.signals.signal import Key, routes_of
 
 AGREEMENT_GOAL = 0.95  # a reference agrees with itself, so matching it outright would mean always calling it
+_ALL_SUBSETS = 4  # routes
 _BUDGETS = np.r_[np.linspace(0.05, 1, 20), 1.1, 1.2, 1.35, 1.5, 1.75, 2, 3]  # times the large route's mean cost
 
 
@@ -30,6 +34,7 @@ class Trial:
 
     picks: Mapping[str, Outcomes]  # replayed through the serving loop
     seconds: Mapping[str, np.ndarray]  # by pick
+    called: Mapping[str, np.ndarray]  # by pick: [rows, routes], whether each was asked
     curves: Mapping[str, Sequence[Outcomes]]  # one policy for each budget
     scores: Mapping[Label, np.ndarray]
 
@@ -39,18 +44,56 @@ class Picker:
         """A given profile that has seen these rows is fitted again for its out-of-fold values, or `refit` anew."""
         self.table = table
         self.fit = _fit(table, given, refit)
-        self.profile = self.fit.profile
-        found = candidates(table, self.profile, self.fit.left_out, keep_routes=keep_routes)
-        if not found:
-            raise InputError(
-                "the policy reads a signal that the run does not hold or that cannot be fitted; record and calibrate "
-                "it, or leave out --keep-routes" + "".join(f". In one fit, {note}" for note in self.fit.notes)
-            )
-        self.candidates = sum(map(len, found))
-        self.search = Search(table, self.fit.left_out, screened(table, self.fit.left_out, found))
+        self.profile, self._checks = self.fit.profile, Checks(table, self.fit)
+        left_out = self.fit.left_out
+        own = self._as_written()
+        if keep_routes:
+            if own is None:
+                raise InputError(
+                    "the policy reads a signal that the run does not hold or that cannot be fitted; record and "
+                    "calibrate it, or leave out --keep-routes" + "".join(f". In one fit, {n}" for n in self.fit.notes)
+                )
+            self.candidates, self.search = len(own), Search(table, left_out, [own])
+            return
+        shortlist = Shortlist(table, left_out)
+        found = candidates(table, self.profile, left_out, _few_routes(table, shortlist))
+        self.candidates, grids = sum(map(len, found)), [*screened(table, left_out, found)]
+        if len(shortlist.routes) > 1 and (_is_hosted(table) or len(table.routes) > _ALL_SUBSETS):
+            designer = Designer(table, self._checks, left_out, shortlist)
+            grids += designer.designs()
+            self.candidates += designer.tried
+            grids += [own] if own else []
+        self.search = Search(table, left_out, grids)
 
-    def predictions(self, table: Table) -> dict[Key, np.ndarray]:
-        return {key: predict(head, table) for key, head in self.profile.heads.items()}
+    def profile_for(self, policy: Policy) -> Profile:
+        """The profile, with the heads that this policy's arrangement adds to it."""
+        return self._checks.fit_for(policy).profile
+
+    def predictions(self, table: Table, policy: Policy | None = None) -> dict[Key, np.ndarray]:
+        if policy is None:
+            return {key: predict(head, table) for key, head in self.profile.heads.items()}
+        table = table.with_opinions(policy)
+        routes, heads = {route.name for route in policy.routes}, self.profile_for(policy).heads
+        return {k: predict(head, table) for k, head in heads.items() if k.scope is None or routes_of(k)[0] in routes}
+
+    def simulate(self, policies: Iterable[Policy], table: Table) -> list[Simulation]:
+        found, known = [], dict[str, Predictions]()  # by arrangement: thresholds change no prediction
+        for policy in policies:
+            name = str([(route.name, route.second_opinions, route.verify.names()) for route in policy.routes])
+            if name not in known:
+                known[name] = self.predictions(table, policy)
+            found.append(Simulation(Plan(policy, self.profile_for(policy)), table, known[name], {}))
+        return found
+
+    def replay(self, policy: Policy, table: Table) -> tuple[Outcomes, np.ndarray]:
+        return replay(policy, self.profile_for(policy), table)
+
+    def _as_written(self) -> Candidates | None:
+        written = {route.name for route in self.table.run.policy.routes}
+        policy = self.table.policy.changed(routes=tuple(r for r in self.table.policy.routes if r.name in written))
+        fit = self._checks.fit_for(policy)
+        found = arrange(self.table, fit.profile, fit.left_out, policy.routes)
+        return found and replace(found, predictions=fit.left_out)
 
     def picks(self, target: Target) -> dict[str, Policy]:
         """The cheapest policy as good as the large route, the best for no more than its cost, and the target's."""
@@ -65,7 +108,6 @@ class Picker:
         return {name: self.search.policy(one.pick(self.search)[0]) for name, one in targets.items()}
 
     def try_on(self, table: Table, target: Target) -> Trial:
-        predictions = self.predictions(table)
         curves = {
             "routed": self._curve(self.search, target.max_abstain),
             "never_abstaining": self._curve(self.search, 0),
@@ -74,14 +116,16 @@ class Picker:
         alone = [gated(small, "internal_confidence"), gated(large)]
         if small is not large and (baseline := arrange(self.table, self.profile, self.fit.left_out, alone)):
             curves["internal_confidence"] = self._curve(Search(self.table, {}, [baseline]), None)
-        simulated: dict[str, Outcomes] = {}
-        for policy in {policy.hash: policy for curve in curves.values() for policy in curve}.values():
-            simulated[policy.hash] = Simulation(Plan(policy, self.profile), table, predictions, {}).outcomes()
-        replayed = {name: replay(policy, self.profile, table) for name, policy in self.picks(target).items()}
+        picks = self.picks(target)
+        policies = {policy.hash: policy for curve in (*curves.values(), picks.values()) for policy in curve}
+        simulated = dict(zip(policies, self.simulate(policies.values(), table), strict=True))
+        outcomes = {name: simulation.outcomes() for name, simulation in simulated.items()}
+        replayed = {name: self.replay(policies[name], table) for name in {policy.hash for policy in picks.values()}}
         return Trial(
-            {name: outcomes for name, (outcomes, _) in replayed.items()},
-            {name: seconds for name, (_, seconds) in replayed.items()},
-            {name: [simulated[policy.hash] for policy in curve] for name, curve in curves.items()},
+            {name: replayed[policy.hash][0] for name, policy in picks.items()},
+            {name: replayed[policy.hash][1] for name, policy in picks.items()},
+            {name: simulated[policy.hash].called() for name, policy in picks.items()},
+            {name: [outcomes[policy.hash] for policy in curve] for name, curve in curves.items()},
             fitted_scores(self.fit, self.table, table) | raw_scores(table, self.table),
         )
 
@@ -101,6 +145,7 @@ def pooled(trials: Sequence[Trial], folds: np.ndarray) -> Trial:
     return Trial(
         {name: joined([trial.picks[name] for trial in trials]) for name in first.picks},
         {name: np.concatenate([trial.seconds[name] for trial in trials])[order] for name in first.seconds},
+        {name: np.concatenate([trial.called[name] for trial in trials])[order] for name in first.called},
         {
             name: [joined(parts) for parts in zip(*(trial.curves[name] for trial in trials), strict=True)]
             for name in first.curves
@@ -113,6 +158,20 @@ def pooled(trials: Sequence[Trial], folds: np.ndarray) -> Trial:
             for label in dict.fromkeys(label for trial in trials for label in trial.scores)
         },
     )
+
+
+def _is_hosted(table: Table) -> bool:
+    return any(table.policy.models[route.model].billed for route in table.policy.routes)
+
+
+def _few_routes(table: Table, shortlist: Shortlist) -> list[Route]:
+    """Those to try in every arrangement, in the policy's order. Hosted models are mostly left to the designer."""
+    routes, policy = table.policy.routes, table.policy
+    is_pool = all(policy.models[route.model].billed and not route.retriever for route in routes)
+    wanted = [table.large, *(route.name for route in routes if route.retriever), *([] if is_pool else [table.direct])]
+    wanted += [*shortlist.drafters, *shortlist.ranked] if shortlist.routes else []
+    chosen = [name for name in dict.fromkeys(wanted) if name][: 2 if is_pool else _ALL_SUBSETS]
+    return [route for route in routes if route.name in chosen]
 
 
 def _fit(table: Table, given: Profile | None, refit: bool) -> Fit:

@@ -1,6 +1,7 @@
 """Measures every candidate policy on the fitting rows' out-of-fold predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates
 from kenroute.evaluation.search.simulation import Predictions, Simulation
 from kenroute.policies.schema import Policy
-from kenroute.signals.signal import Key
+from kenroute.signals.signal import Key, rival_key
 
 _CELLS = 1_000_000  # settings x rows at a time, which bounds the memory
 # Among thousands of candidates, the best by grades alone is partly the luckiest. Mixing in each answer's predicted
@@ -24,23 +25,18 @@ class Search:
 
     def __init__(self, table: Table, predictions: Predictions, grids: Sequence[Candidates]) -> None:
         self.table, self._grids = table, grids
-        amounts = {name: _amounts(table, predictions, name) for name in table.routes}
-        step = max(1, _CELLS // len(table))
-        totals = [
-            _totals(
-                Simulation(one.plan, table, predictions, one.some(start, start + step)),
-                amounts,
-                min(step, len(one) - start),
-            )
-            for one in grids
-            for start in range(0, len(one), step)
-        ]
+        step, totals = max(1, _CELLS // len(table)), []
+        for one in grids:
+            chances = predictions if one.predictions is None else one.predictions
+            for start in range(0, len(one), step):
+                simulation = Simulation(one.plan, table, chances, one.some(start, start + step))
+                totals.append(_totals(simulation, table, chances, min(step, len(one) - start)))
         means = np.concatenate(totals).T / len(table)
         self.answered, self.accuracy, self.expected = means[:3]
         self.checked, self.checked_right = means[3:5]  # answers that a grader saw, which a reference's are not
         self.escalated, self.cost = means[5:]
         sizes = [len(one) for one in grids]
-        self.thresholds = np.repeat([len(one.settings) for one in grids], sizes)
+        self.thresholds = np.repeat([len(one.settings) if one.freedom is None else one.freedom for one in grids], sizes)
         self._owner = np.repeat(np.arange(len(sizes)), sizes)
         self._first = np.cumsum([0, *sizes])
 
@@ -80,23 +76,33 @@ def screened(table: Table, predictions: Predictions, grids: Sequence[Candidates]
     kept = search.thresholds == 0
     kept[order[np.arange(len(order)) - np.searchsorted(kind[order], kind[order]) < _FINALISTS]] = True
     parts = zip(grids, np.split(kept, np.cumsum([len(one) for one in grids])[:-1]), strict=True)
-    return [Candidates(one.plan, {s: v[keep] for s, v in one.settings.items()}) for one, keep in parts if keep.any()]
+    return [replace(one, settings={s: v[keep] for s, v in one.settings.items()}) for one, keep in parts if keep.any()]
 
 
-def _amounts(table: Table, predictions: Predictions, route: str) -> np.ndarray:
+def _amounts(table: Table, route: str, chances: Iterable[np.ndarray | None]) -> np.ndarray:
+    """[rows, 5]: what taking the route adds to each total. Later chances, where known, overrule earlier ones."""
     correct = table.routes[route].correct.astype(float)
     chance = correct
-    for name in ("route_confidence", "answer_confidence"):
-        if (values := predictions.get(Key(name, route))) is not None:
+    for values in chances:
+        if values is not None:
             chance = np.where(np.isnan(values), chance, values)
     amounts = np.column_stack([np.ones(len(table)), correct, GRADE_SHARE * correct + (1 - GRADE_SHARE) * chance])
     return np.hstack([amounts, amounts[:, :2] * (route != table.run.grading.reference)]).astype(np.float32)
 
 
-def _totals(simulation: Simulation, amounts: dict[str, np.ndarray], settings: int) -> np.ndarray:
-    totals = np.zeros((settings, 7))
+def _totals(simulation: Simulation, table: Table, predictions: Predictions, settings: int) -> np.ndarray:
+    totals, earlier = np.zeros((settings, 7)), list[str]()
     for route, rows in simulation.taken.items():
-        totals[:, :5] += rows.astype(np.float32) @ amounts[route]
+        own = [predictions.get(Key(name, route)) for name in ("route_confidence", "answer_confidence")]
+        # A row on which an earlier draft was rejected is harder than this route's own heads can know.
+        for rejected in reversed(earlier) if route not in simulation.consulting else ():
+            after = predictions.get(rival_key(rejected, route))
+            if after is not None or rejected in simulation.consulting:
+                seen = rows & simulation.drafted[rejected]
+                totals[:, :5] += seen.astype(np.float32) @ _amounts(table, route, [after])
+                rows = rows & ~seen
+        totals[:, :5] += rows.astype(np.float32) @ _amounts(table, route, own)
+        earlier.append(route)
     totals[:, 5] = simulation.escalated.astype(np.float32) @ np.ones(simulation.escalated.shape[1], np.float32)
     for paid, cost in simulation.payments():
         totals[:, 6] += paid.astype(np.float32) @ cost.astype(np.float32)

@@ -9,16 +9,19 @@ from functools import reduce
 
 import numpy as np
 
-from kenroute.cascades.plan import QUERY_TOKENS, Plan
+from kenroute.cascades.checkpoint import rest_unit
+from kenroute.cascades.plan import ADVANTAGES, Plan, score_keys
 from kenroute.evaluation.runs.columns import Costs, Table
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
+from kenroute.signals.profile import QUERY_TOKENS, Profile
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 
 # A threshold's place in a policy, such as ("direct", "verify", "glu", "at_least").
 Place = tuple[str | int, ...]
 COST_WEIGHT: Place = ("cost_weight",)
+Item = Key | str | tuple[str, str]
 Predictions = Mapping[Key, np.ndarray]  # the calibrated signals, by row
 
 
@@ -38,25 +41,36 @@ class Simulation:
     def __init__(
         self, plan: Plan, table: Table, predictions: Predictions, settings: Mapping[Place, np.ndarray]
     ) -> None:
-        self._plan, self._table, self._predictions, self._settings = plan, table, predictions, settings
-        self._asked: dict[Key | str, list[np.ndarray]] = {}  # by signal or route: the masks under which it was paid
+        self._plan, self._predictions, self._settings = plan, predictions, settings
+        self._table = table = table.with_opinions(plan.policy)
+        # By signal, route, or (route, unit of work): the masks under which it was paid.
+        self._asked: dict[Item, list[np.ndarray]] = {}
+        self._opinions = {
+            route.name: [str(table.recorded_as(plan.policy, one)) for one in plan.policy.opinions(route)]
+            for route in plan.policy.routes
+        }
+        self.consulting = {route for route, opinions in self._opinions.items() if opinions}
+        self.drafted: dict[str, np.ndarray] = {}  # on its own turn
         self.taken: dict[str, np.ndarray] = {}
         left = np.ones((1, len(table)), bool)
         self.escalated = ~left
         small = table.policy.route(table.small).model
         for route in plan.policy.routes:
-            columns = table.routes[route.name]
-            rows = self._test(route.when, route, (route.name, "when"), left & ~columns.refused)
-            self._ask(route.name, rows)
-            if route.model != small:
-                self.escalated = self.escalated | rows
-            if route.verify:
-                rows = rows & ~columns.blank
-                for key in plan.captured(route.name):
-                    self._ask(key, rows)
-                rows = self._test(route.verify, route, (route.name, "verify"), rows)
-            self.taken[route.name] = rows
-            left = left & ~rows
+            drafted = self._test(route.when, route, (route.name, "when"), left & ~self._refused(route))
+            for name in (route.name, *self._opinions[route.name]):
+                self._ask(name, drafted)
+                if table.policy.route(name).model != small:
+                    self.escalated = self.escalated | drafted
+            taken = self._verified(route, drafted)
+            if route.verify_after:
+                self._ask((route.name, rest_unit(route.name)), taken)
+            self.drafted[route.name], self.taken[route.name] = drafted, taken
+            left = left & ~(drafted if route.if_rejected == "abstain" else taken)
+
+    def called(self) -> np.ndarray:
+        """[rows, the table's routes]: which were asked, be it for a second opinion. Of the first setting."""
+        nowhere = [np.zeros((1, len(self._table)), bool)]
+        return np.column_stack([reduce(np.logical_or, self._asked.get(r, nowhere))[0] for r in self._table.routes])
 
     def payments(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each unit of work: where it is paid, and what it costs on each row."""
@@ -84,12 +98,32 @@ class Simulation:
         cost = sum((paid[0] * cost for paid, cost in self.payments()), np.zeros(len(route)))
         return Outcomes(route, correct, cost, self.escalated[0])
 
-    def _work(self, item: Key | str) -> Costs:
-        if isinstance(item, str):
-            return self._table.routes[item].work
-        return self._table.signals[item].work if item in self._table.signals else {}
+    def _refused(self, route: Route) -> np.ndarray:
+        return np.any([self._table.routes[name].refused for name in (route.name, *self._opinions[route.name])], axis=0)
 
-    def _ask(self, item: Key | str, rows: np.ndarray) -> None:
+    def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
+        columns = self._table.routes[route.name]
+        if (route.verify or route.verified_if) and columns.broken.any():
+            rows = rows & ~columns.broken
+        if not (route.verify or route.verified_if):
+            return rows
+        unjudged = None
+        if columns.calls.any() and not self._plan.verifies_calls(route):
+            unjudged, rows = rows & columns.calls, rows & ~columns.calls
+        for key in self._plan.captured(route.name):
+            self._ask(key, rows)
+        rows = self._test(route.verify, route, (route.name, "verify"), rows)
+        self._test(route.verified_if, route, (route.name, "verified_if"), rows)  # it only costs
+        return rows if unjudged is None else rows | unjudged
+
+    def _work(self, item: Item) -> Costs:
+        if isinstance(item, Key):
+            return self._table.signals[item].work if item in self._table.signals else {}
+        if isinstance(item, str):
+            return {unit: cost for unit, cost in self._table.routes[item].work.items() if unit != rest_unit(item)}
+        return {unit: cost for unit, cost in self._table.routes[item[0]].work.items() if unit == item[1]}
+
+    def _ask(self, item: Item, rows: np.ndarray) -> None:
         masks = self._asked.setdefault(item, [])
         if not any(mask is rows for mask in masks):
             masks.append(rows)
@@ -122,32 +156,40 @@ class Simulation:
             for one in self._plan.gate if raw_signal(key.name).needs.source == "gate" else (key,):
                 self._ask(one, rows)
             return column(self._table, self._predictions, key)
-        if key.name == "advantage":
+        if key.name in ADVANTAGES:
             return self._advantage(key, rows)
         for one in self._plan.fitted.inputs(key):
             rows = _where_known(rows, self._value(one, rows))
-        return column(self._table, self._predictions, key)
+        return column(self._table, self._predictions, key, self._plan)
 
     def _advantage(self, key: Key, rows: np.ndarray) -> np.ndarray:
-        tokens = self._value(QUERY_TOKENS, rows)
-        rows = _where_known(rows, tokens)
-        weights, which = np.unique(self._setting(COST_WEIGHT, self._plan.policy.gate.cost_weight), return_inverse=True)
-        worths = []
+        gate = self._plan.policy.gate
+        weights, which = np.unique(self._setting(COST_WEIGHT, gate.cost_weight), return_inverse=True)
+        scores, is_open = [], np.ones(len(self._table), bool)  # open: no route so far ends the row's walk
         for route in self._plan.rivals(key):
-            refused = self._table.routes[route.name].refused
-            confidence = self._value(Key("route_confidence", route.name), rows & ~refused if refused.any() else rows)
-            worth = confidence - weights[:, None] * self._plan.fitted.expected_cost(route.name, tokens)  # type: ignore[arg-type]
-            worths.append(np.where(refused, 0.0, worth))
-            rows = _where_known(rows, worths[-1][0])
-        return (worths[0] - reduce(np.maximum, worths[1:], np.zeros(1)))[which.ravel()]
+            counts = is_open & ~self._refused(route)
+            asked = rows if counts.all() else rows & counts
+            chance, cost = (self._value(one, asked) if one else np.zeros(1) for one in score_keys(key, route.name))
+            scores.append(np.where(counts, chance - weights[:, None] * cost, -np.inf))
+            rows = _where_known(rows, scores[-1][0])
+            if self._plan.ends_walk(route) and not (is_open := is_open & ~counts).any():
+                break
+        best = reduce(np.maximum, scores[1:], np.full((1, 1), 0.0 if gate.may_abstain else -np.inf))
+        with np.errstate(invalid="ignore"):  # on a row that neither the route nor a rival can take
+            advantage = scores[0] - best
+        return np.where(advantage == np.inf, 1.0, advantage)[which.ravel()]
 
 
-def column(table: Table, predictions: Predictions, key: Key) -> np.ndarray:
+def column(table: Table, predictions: Predictions, key: Key, plan: Plan | None = None) -> np.ndarray:
     """A signal's value on each row, or a vector's first; NaN where there is none."""
     if key in table.signals:
         return np.where(table.signals[key].present, table.signals[key].values[:, 0], np.nan)
-    agrees_with_itself = key.name == "route_confidence" and key.scope == table.run.grading.reference
-    return predictions[key] if key in predictions else np.full(len(table), 1.0 if agrees_with_itself else np.nan)
+    if key in predictions:
+        return predictions[key]
+    if key.name == "expected_cost" and plan and isinstance(plan.fitted, Profile):
+        fixed, per_token = plan.fitted.costs[str(key.scope)]
+        return fixed + per_token * column(table, {}, QUERY_TOKENS) if per_token else np.full(len(table), fixed)
+    return np.full(len(table), 1.0 if Profile(reference=table.run.grading.reference).is_certain(key) else np.nan)
 
 
 def _where_known(rows: np.ndarray, values: np.ndarray) -> np.ndarray:

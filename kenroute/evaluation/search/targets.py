@@ -51,7 +51,7 @@ class Target:
 
     def preference(self, search: Search) -> np.ndarray:
         """Higher is better. With a floor on quality, the cheapest; with a ceiling on spending, the most accurate."""
-        cost = search.cost / search.table.cost_scale
+        cost = search.cost / search.table.baseline_cost
         if self.min_accuracy is not None or (self.max_error is not None and self.max_abstain is not None):
             return -cost - 4 * HANDICAP * search.thresholds
         if list(self.given()) == ["max_abstain"]:

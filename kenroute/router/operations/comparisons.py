@@ -74,11 +74,11 @@ class _Reusing(LiveSupplier):
         self._served = served
         self.work: Mapping[str, float] = {f"answer:{served.route}": 0.0, **served.cost.parts}
 
-    async def draft(self, route: Route, case: Case, batch: Batch) -> Draft:
+    async def draft(self, route: Route, case: Case, batch: Batch, *, held: bool = False) -> Draft:
         served = self._served
         if route.name != served.route:
-            return await super().draft(route, case, batch)
-        return Draft(
+            return await super().draft(route, case, batch, held=held)
+        draft = Draft(
             served.answer,
             served.finish_reason,
             served.tool_calls,
@@ -87,6 +87,8 @@ class _Reusing(LiveSupplier):
             served.usage,
             work=self.work,
         )
+        self.restore(route.name, case, draft)  # it may be another route's second opinion
+        return draft
 
 
 class Auditor:

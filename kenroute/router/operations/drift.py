@@ -30,7 +30,7 @@ class DriftWatch:
 
     def __init__(self, profile: Any, options: Drift, on_value: Callable[[Key, float], None]) -> None:
         self._profile, self._options, self._on_value = profile, options, on_value
-        self.inputs, self.caveats, self.expected_cost = profile.inputs, profile.caveats, profile.expected_cost
+        self.inputs, self.caveats = profile.inputs, profile.caveats
         self._lock = threading.Lock()
         self._values: dict[Key, list[float]] = defaultdict(list)
         self._queries = 0
@@ -41,6 +41,8 @@ class DriftWatch:
 
     def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
         value = self._profile.predict(key, values)
+        if key.name in ("expected_cost", "rival_confidence"):  # they move with the signals that are watched
+            return value
         self._on_value(key, value)
         with self._lock:
             self._values[key].append(value)

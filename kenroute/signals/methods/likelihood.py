@@ -10,6 +10,11 @@ def mean_logprob(answer: AnswerLogprobs | ProxyReading, _: object) -> float:
     return float(answer.logprobs.mean())
 
 
+def logprob_odds(mean: float) -> float:
+    """The log-odds of a typical token. Sure answers crowd just below 0, and -0.001 differs from -0.05 only here."""
+    return float(mean - np.log(1e-6 - np.expm1(min(mean, 0.0))))
+
+
 def logprob_shape(answer: AnswerLogprobs, _: object) -> np.ndarray:
     lp = answer.logprobs
     return np.array([lp[0], lp[-1], np.exp(lp.sum()), np.exp(lp.min()), np.log1p(-lp.sum()), lp.std()])
@@ -17,6 +22,7 @@ def logprob_shape(answer: AnswerLogprobs, _: object) -> np.ndarray:
 
 SIGNALS = (
     Signal("mean_logprob", AnswerLogprobs, mean_logprob, 1, AT_MOST_ZERO),
+    Signal("logprob_odds", AnswerLogprobs, lambda a, o: logprob_odds(mean_logprob(a, o)), 1),
     Signal("min_logprob", AnswerLogprobs, lambda a, _: float(a.logprobs.min()), 1, AT_MOST_ZERO),
     Signal("logprob_shape", AnswerLogprobs, logprob_shape, 0, vector=True),
     Signal("proxy_logprob", ProxyReading, mean_logprob, 1, AT_MOST_ZERO),

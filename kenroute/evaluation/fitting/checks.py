@@ -1,0 +1,71 @@
+"""Fits the heads that depend on how routes are arranged: on a route's second opinions, and on its rivals."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kenroute.evaluation.fitting.heads import FittedHead, Fitter, predict
+from kenroute.evaluation.fitting.selection import Fit, is_learnable, with_quantiles
+from kenroute.evaluation.runs.columns import Table
+from kenroute.policies.fingerprints import signal_fingerprint
+from kenroute.policies.schema import Policy, Route
+from kenroute.signals.signal import Key, rival_key
+
+
+class Checks:
+    """Extends one fit for any arrangement of its table's routes. Each head is fitted once."""
+
+    def __init__(self, table: Table, fit: Fit) -> None:
+        self._table, self._fit = table, fit
+        self._fitters = {table.routes[route].graded.tobytes(): fitter for route, fitter in fit.fitters.items()}
+        self._heads: dict[tuple[str, tuple[str, ...], str], FittedHead] = {}  # by route, opinions and predicted route
+
+    def fit_for(self, policy: Policy) -> Fit:
+        base, table = self._fit.profile, self._table.with_opinions(policy)
+        fitted: dict[Key, tuple[str, FittedHead]] = {}
+        signals = {}
+        for number, route in enumerate(policy.routes):
+            inputs = self._inputs(route, table)
+            if not (route.verify and inputs and is_learnable(table, route.name)):
+                continue
+            own, agreement = Key("answer_confidence", route.name), Key("agreement", route.name)
+            is_as_recorded = route.second_opinions == table.policy.route(route.name).second_opinions
+            wanted = {} if is_as_recorded and base.has(own) else {own: route.name}
+            for rival in policy.routes[number + 1 :] if "answer_advantage" in route.verify.names() else ():
+                key = rival_key(route.name, rival.name)
+                if not (base.is_certain(key) or (is_as_recorded and base.has(key))):
+                    wanted[key] = rival.name
+            fitted |= {key: (name, self._head(table, route, name, inputs)) for key, name in wanted.items()}
+            if agreement in inputs:
+                signals[agreement] = signal_fingerprint(policy, agreement, None)
+        if not fitted:
+            return self._fit
+        profile = replace(
+            base,
+            heads={**base.heads, **{key: one.head for key, (_, one) in fitted.items()}},
+            targets={**base.targets, **{key: name for key, (name, _) in fitted.items()}},
+            signals={**base.signals, **signals},
+        )
+        left_out = {key: one.left_out for key, (_, one) in fitted.items()}
+        return replace(self._fit, profile=with_quantiles(profile, left_out), left_out=self._fit.left_out | left_out)
+
+    def _inputs(self, route: Route, table: Table) -> list[Key]:
+        """What the route's recorded head reads, with the agreement of these opinions in place of the recorded ones."""
+        heads, agreement = self._fit.profile.heads, Key("agreement", route.name)
+        head = heads.get(Key("answer_confidence", route.name)) or heads.get(Key("route_confidence", route.name))
+        inputs = [key for key in (head.inputs if head else ()) if key != agreement and key in table.signals]
+        return [*inputs, agreement] if agreement in table.signals else inputs
+
+    def _head(self, table: Table, route: Route, predicted: str, inputs: list[Key]) -> FittedHead:
+        name = route.name, route.second_opinions, predicted
+        if name not in self._heads:
+            rows = table.routes[route.name].graded & table.routes[predicted].graded
+            if rows.tobytes() not in self._fitters:
+                self._fitters[rows.tobytes()] = Fitter(table, rows)
+            is_known = all(table.signals[key].present[rows].any() for key in inputs)
+            usable = inputs if is_known and is_learnable(table, predicted, rows=rows) else []
+            fitted = self._fitters[rows.tobytes()].on(table).linear(predicted, usable)
+            if not rows.all():
+                fitted = replace(fitted, left_out=np.where(rows, fitted.left_out, predict(fitted.head, table)))
+            self._heads[name] = fitted
+        return self._heads[name]

@@ -1,0 +1,49 @@
+"""Fits what a route will cost on a query: a line in the prompt's size, and a head for the length of the output."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from sklearn.linear_model import LinearRegression
+
+from kenroute.evaluation.fitting.heads import FittedHead, Fitter
+from kenroute.evaluation.runs.columns import Table
+from kenroute.signals.profile import QUERY_TOKENS, CostHead
+from kenroute.signals.signal import Key
+
+PROMPT_BYTES = Key("prompt_bytes")
+
+
+def cost_line(table: Table, route: str, paid: Collection[str]) -> tuple[float, float]:
+    """The cost of taking the route once the gate has been read, as a line in the query's length."""
+    columns, tokens = table.routes[route], table.signals.get(QUERY_TOKENS)
+    rows = columns.graded & tokens.present if tokens else columns.graded
+    if not rows.any():
+        return columns.mean_cost / table.cost_scale, 0.0
+    cost = _unpaid(table, route, paid)[rows]
+    x = tokens.values[rows, 0] if tokens else np.zeros(len(cost))
+    slope = max(float(((x - x.mean()) * cost).mean() / x.var()), 0.0) if x.var() > 0 else 0.0
+    return float(cost.mean() - slope * x.mean()), slope
+
+
+def cost_head(
+    table: Table, fitter: Fitter, route: str, inputs: Sequence[Key], paid: Collection[str]
+) -> FittedHead | None:
+    """For a model that bills by the token. None where the run lacks the prompts' sizes, or the route is free."""
+    columns, sizes = table.routes[route], table.signals.get(PROMPT_BYTES)
+    rows, cost = columns.graded, _unpaid(table, route, paid)
+    if sizes is None or not sizes.present[rows].all() or not cost[rows].any():
+        return None
+    size, length = sizes.values[:, 0], columns.output_tokens
+    if length[rows].any():
+        line = LinearRegression(positive=True).fit(np.column_stack([size, length])[rows], cost[rows])
+        fixed, (per_byte, per_token) = float(line.intercept_), line.coef_.tolist()
+    else:  # a log of costs alone: the head predicts those
+        fixed, per_byte, per_token, length = 0.0, 0.0, 1.0, cost
+    fitted = fitter.length(length, [PROMPT_BYTES, *(key for key in inputs if key != PROMPT_BYTES)])
+    left_out = np.maximum(fixed + per_byte * size, 0.0) + per_token * fitted[1]
+    return FittedHead(CostHead(fitted[0], fixed, per_byte, per_token), left_out, np.zeros(0))
+
+
+def _unpaid(table: Table, route: str, paid: Collection[str]) -> np.ndarray:
+    costs = (cost for unit, cost in table.routes[route].work.items() if unit not in paid)
+    return sum(costs, np.zeros(len(table))) / table.cost_scale

@@ -1,0 +1,63 @@
+"""Which signals a recording keeps."""
+
+from collections.abc import Iterable, Sequence
+
+from kenroute.capabilities import Capability
+from kenroute.errors import InputError, suggest
+from kenroute.policies.checks import why_unsuited
+from kenroute.policies.schema import Policy, Route
+from kenroute.signals.evidence import AnswerGeometry
+from kenroute.signals.profile import Profile
+from kenroute.signals.registry import REGISTRY, STUDIED
+from kenroute.signals.signal import Key, Signal
+
+EMBEDDING = Key("query_embedding")
+_EMBEDDED_ROWS = 100  # on fewer, a probe learns nothing from an embedding
+
+
+def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str], rows: int = 0) -> list[Key]:
+    """The everyday signals that come at little cost, those that the policy reads, and those asked for."""
+    signals = {name: signal for name, signal in REGISTRY.items() if isinstance(signal, Signal)}
+    for name in asked:
+        known(name, "signal to record", [*signals, "all"])
+    wanted = set(signals) if "all" in asked else set(asked)
+    for name, signal in signals.items():
+        if signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry:
+            wanted.add(name)
+    if "structured" not in asked:
+        wanted.discard("structured")  # the same on every row of most runs
+    hosted = {route.model for route in policy.all_routes if policy.models[route.model].billed}
+    if not hosted and "prompt_bytes" not in asked:
+        wanted.discard("prompt_bytes")
+    has_choice = len(hosted) > 1 or (len(routes) > 1 and not policy.gives(policy.gate_model, Capability.STATES))
+    if not (has_choice and rows >= _EMBEDDED_ROWS) and not {EMBEDDING.name, "all"} & set(asked):
+        wanted.discard(EMBEDDING.name)
+    # GLU holds every layer's state for every token, so it is kept only where the policy verifies by it or may.
+    if any({"glu", "answer_confidence"} & set(route.verify.names()) for route in routes):
+        wanted.add("glu")
+    keys, read = [], read_by(policy)
+    for route in routes:
+        for name, signal in signals.items():
+            if not why_unsuited(policy, route, signal) and (name in wanted or policy.key(name, route) in read):
+                keys.append(policy.key(name, route))
+    for name in asked:
+        if name != "all" and all(key.name != name for key in keys):
+            raise InputError(f"{name} suits none of these routes (it may need a local model or passages); leave it out")
+    return [key for key in dict.fromkeys(keys) if key.name != "agreement"]  # a sweep reads that from the answers
+
+
+def read_by(policy: Policy) -> set[Key]:
+    """What the policy's conditions name, and what its profile, if it has one yet, computes them from."""
+    keys = {policy.key(name, route) for route in policy.routes for name in route.signal_names}
+    keys |= {Key("kl_map", key.scope) for key in keys if key.name == "kl_signature"}
+    keys |= {Key("answer_confidence", key.scope) for key in keys if key.name == "answer_advantage"}
+    if policy.gate.profile and policy.gate.profile.is_file():
+        heads = Profile.load(policy.gate.profile).heads
+        keys |= {one for key in keys if key in heads for one in heads[key].inputs}
+    return keys
+
+
+def known(name: str, what: str, valid: Iterable[str]) -> str:
+    if name not in (names := list(valid)):
+        raise InputError(f"unknown {what} '{name}'; {suggest(name, names)}")
+    return name

@@ -1,0 +1,104 @@
+"""Turns a sweep's pick into a policy file that is ready to serve."""
+
+from pathlib import Path
+from typing import Any
+
+from kenroute.cascades.plan import Plan
+from kenroute.errors import PolicyError
+from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.candidates import gated
+from kenroute.evaluation.search.certifying import upper_bound
+from kenroute.evaluation.search.picking import Picker
+from kenroute.policies.conditions import Condition
+from kenroute.policies.loading import parse_policy, save_policy
+from kenroute.policies.schema import Gate, Policy
+from kenroute.signals.registry import REGISTRY, raw_signal
+from kenroute.signals.signal import Calibrated
+
+# An answer may be kept only because no model would do better. That is no reason to call it verified.
+_LIKELY_RIGHT = Condition.model_validate({"answer_confidence": {"at_least": 0.5}})
+_FALLBACK_COST = 2.0  # at most, times the last route's
+
+
+def finished(policy: Policy, picker: Picker) -> Policy:
+    """With what serving needs and a recording cannot show. No row of the run takes another route for it."""
+    routes = [
+        route.model_copy(update={"verified_if": _LIKELY_RIGHT}) if "answer_advantage" in route.verify.names() else route
+        for route in policy.routes
+    ]
+    policy = policy.changed(routes=tuple(routes))
+    if (fallback := _fallback(policy, picker.table)) is None:
+        return policy
+    return _if_fitted(policy.changed(routes=(*routes, gated(picker.table.policy.route(fallback)))), picker) or policy
+
+
+def with_idle_routes(policy: Policy, picker: Picker) -> Policy:
+    """Put back, as written, the routes that could take no row, such as one that waits for documents."""
+    run, swept = picker.table.run, {route.name: route for route in policy.routes}
+    idle = {name for name, drafts in run.drafts.items() if drafts and all(d.error for d in drafts.values())}
+    routes = [swept.get(route.name, route) for route in run.policy.routes if route.name in idle | swept.keys()]
+    try:
+        return Plan(policy.changed(routes=tuple(routes)), picker.profile_for(policy)).policy
+    except PolicyError:  # they would need calibrated signals of their own
+        return policy
+
+
+def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder: Path) -> dict[str, Any]:
+    """A certified policy always has a profile, which remembers the models and the index that it was certified with."""
+    recorded = policy.changed(routes=tuple(route for route in policy.routes if route.name in table.routes))
+    certificate, profile, outcomes = policy.certificate, picker.profile_for(recorded), picker.replay(recorded, table)[0]
+    plan = Plan(policy, profile)
+    gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
+    if certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named):
+        profile.save(folder / "policy.profile")
+        gate["profile"] = (folder / "policy.profile").resolve()
+    if policy.models[policy.gate_model].billed and not any(raw_signal(k.name).needs.needs_gate for k in plan.keys):
+        gate.pop("model", None)  # there is no gate, so the first route answers and the others escalate
+    policy = policy.changed(gate=Gate.model_validate(gate))
+    used = {policy.gate_model, *(route.model for route in policy.all_routes)}
+    plain = policy.changed(models={name: spec for name, spec in policy.models.items() if name in used}).to_dict()
+    policy = parse_policy({name: value for name, value in plain.items() if value not in (None, {})}, folder)
+    header = f"Written by `kenroute sweep` for: {aim}."
+    if certificate:
+        seal = certificate.seal_for(policy.hash, profile.fingerprint)
+        policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
+        header += "\nAny edit voids the certificate."
+    save_policy(policy, folder / "policy.yaml", header)
+    names = [*table.routes, None]  # -1 is no route
+    return {
+        "file": "policy.yaml",
+        "hash": policy.hash,
+        "certificate": certificate
+        and certificate.claims()
+        | {"upper_bound": upper_bound(certificate.answered, certificate.wrong, certificate.delta)},
+        "rows": [
+            {"id": row.id, "set": row.set, "route": names[route], "cost": float(cost), "correct": bool(correct)}
+            for row, route, cost, correct in zip(
+                table.rows, outcomes.route, outcomes.cost, outcomes.correct, strict=True
+            )
+        ],
+    }
+
+
+def _fallback(policy: Policy, table: Table) -> str | None:
+    """A hosted route for when the last one is down and no route was passed over that could step in."""
+    *earlier, last = policy.routes
+    columns = table.routes[last.name]
+    if not earlier or last.when or last.verify or columns.refused.any() or columns.broken.any():
+        return None
+    if earlier[-1].when.names() == ("advantage",) and not earlier[-1].verify:
+        return None
+    is_scored = any("advantage" in name for route in policy.routes for name in route.signal_names)
+    if (is_scored and policy.gate.may_abstain) or policy.operations.audit:  # it would be a rival, or the auditor
+        return None
+    taken = {route.model for route in policy.routes}
+    others = [r for r in table.policy.routes if r.model not in taken and policy.models[r.model].billed]
+    names = [r.name for r in others if table.routes[r.name].mean_cost <= _FALLBACK_COST * columns.mean_cost]
+    return max(names, key=lambda name: table.routes[name].correct.mean(), default=None)
+
+
+def _if_fitted(policy: Policy, picker: Picker) -> Policy | None:
+    try:
+        return Plan(policy, picker.profile_for(policy)).policy
+    except PolicyError:
+        return None
