@@ -14,10 +14,10 @@ from kenroute.errors import BudgetError, InputError, KenrouteError, ModelError
 from kenroute.evaluation.intake.keys import EMBEDDING, known, read_by, recorded_keys
 from kenroute.evaluation.intake.rows import run_rows, with_costs
 from kenroute.evaluation.intake.spending import batch_size, estimate
-from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.logs.importing import rows_in
 from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.filling import BATCH, Recorder
-from kenroute.evaluation.runs.grades import Grader
+from kenroute.evaluation.runs.grades import PAIRWISE, Grader
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
 from kenroute.grading.words import GRADERS
 from kenroute.measures.pool import query_embedder
@@ -56,7 +56,8 @@ def record(
 
     Only what the run lacks is computed. `models` and `retrievers` take LangChain objects, as ChatRouter's do.
     `reference` is a route's name, or True for the last route. Grading that is left out stays as the run has it.
-    `budget` caps what this call spends, in the policy's unit; the summary counts the rows that it left `unfinished`.
+    `budget` caps what this call spends, in the policy's unit; the summary counts the rows that it left `unfinished`,
+    and has an `estimate` of their cost.
     Returns a summary. If any call failed, the rest is stored and a KenrouteError is raised.
     """
     for name, number in (("limit", limit), ("ray_workers", ray_workers)):
@@ -66,7 +67,7 @@ def record(
         raise InputError(f"budget is {budget:g}; give an amount of 0 or more")
     if budget is not None and ray_workers:
         raise InputError("Ray's workers cannot share a budget; leave out one of the two, or use limit")
-    given, folder = read_rows(Path(data)), Path(out)
+    given, folder = rows_in(Path(data), on_note), Path(out)
     pipeline = Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs, needs_profile=False)
     with closing(pipeline):
         plan, identify = pipeline.policy, pipeline.bench.identity
@@ -100,7 +101,7 @@ def record(
             _check_prices(plan, [*(route.model for route in generated), *filter(None, [grading.judge])], budget)
             for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.policy, route.model)):
                 on_note(warning)
-            on_note(estimate(recorder, rows))
+            on_note(estimate(recorder, rows)[1])
             if ray_workers:
                 from kenroute.evaluation.runs.sharding import record_sharded
 
@@ -108,6 +109,7 @@ def record(
             else:
                 _fill(recorder, grades, rows, budget, on_progress)
             grades.grade(run.rows)  # another grader applies to the earlier files' rows too
+            still_to_spend = estimate(recorder, rows)[0] if _is_out_of_money(recorder, grades) else 0.0
     for line in grades.notes():
         on_note(line)
     spent, unfinished = recorder.spent + grades.spent, 0
@@ -119,7 +121,7 @@ def record(
         )
     judging = [("the judge", error) for error in grades.failures.values() if not isinstance(error, BudgetError)]
     _raise_failures([*recorder.failures, *judging])
-    return _summary(run, spent) | {"unfinished": unfinished}
+    return _summary(run, spent) | {"unfinished": unfinished, "estimate": still_to_spend}
 
 
 def _fill(
@@ -133,9 +135,8 @@ def _fill(
     run, start, bought = recorder.run, 0, 0
     while start < len(rows):
         spent, size = recorder.spent + grades.spent, BATCH
-        if _is_out_of_money(recorder, grades):
-            recorder.routes = []
-        elif budget is not None and (recorder.routes or run.grading.judge):
+        recorder.is_out_of_money = _is_out_of_money(recorder, grades)
+        if budget is not None and not recorder.is_out_of_money and (recorder.routes or run.grading.judge):
             size = batch_size(budget - spent, spent, bought)
         batch, start = rows[start : start + size], min(start + size, len(rows))
         recorder.record(batch)
@@ -179,13 +180,17 @@ def _check_folder(folder: Path) -> None:
 def _grading(
     old: Grading, policy: Policy, identify: Any, grader: str | None, judge: str | None, reference: bool | str | None
 ) -> Grading:
-    if judge and grader not in (None, "judge"):
+    judged = (None, "judge", PAIRWISE)
+    if judge and grader not in judged:
         raise InputError("a judge takes the place of the grader; give one of the two")
-    if grader in (None, "judge"):
+    if grader in judged:
         judge = judge or old.judge
         if grader and not judge:
             raise InputError("name the judge, one of the policy's models, with --judge")
-    grader = "judge" if judge else known(grader or old.grader, "grader", GRADERS)
+    if judge:
+        grader = grader or (old.grader if old.judge else "judge")
+    else:
+        grader = known(grader or old.grader, "grader", GRADERS)
     model = identify(known(judge, "model to judge", policy.models)).name if judge else None
     if reference is True:
         reference = policy.routes[-1].name

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kenroute.errors import InputError, suggest
+from kenroute.evaluation.questions.outcomes import UNNAMED
 from kenroute.evaluation.questions.rows import Row
 from kenroute.evaluation.runs.entries import is_priceable
 from kenroute.evaluation.runs.filling import Recorder
@@ -39,7 +40,7 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
         rows.append(
             RunRow(key, name, row.id, messages, documents, list(row.answers), row.set, outcomes, dict(row.settings))
         )
-    strangers = sorted({name for row in given for name in row.outcomes} - set(routes))
+    strangers = sorted({name for row in given for name in row.outcomes} - {*routes, UNNAMED})
     if strangers:
         note(f"the policy has no route '{strangers[0]}', so its outcomes are ignored; {suggest(strangers[0], names)}")
     if not rows:

@@ -14,8 +14,11 @@ _USUAL_ANSWER = 1000  # tokens, where neither the policy nor the log says
 _VERDICT_TOKENS = 200
 
 
-def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> str:
-    """An answer counts as long as the policy's limit, or with none as the answers that the run holds."""
+def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> tuple[float, str]:
+    """The cost, and a line that explains it.
+
+    An answer counts as long as the policy's limit, or with none as the answers that the run holds.
+    """
     run, supplier = recorder.run, recorder.supplier
     counts, cost, is_bounded = {}, 0.0, True
     length = _usual_length(recorder, rows)
@@ -33,10 +36,10 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> str:
         cost += supplier.price(judge, Usage(tokens // calls, _VERDICT_TOKENS)) * calls if calls else 0.0
         work += [f"up to {calls:,} calls to the judge"] if calls else []
     if not work:
-        return f"{len(rows):,} rows; no answer is left to generate"
+        return 0.0, f"{len(rows):,} rows; no answer is left to generate"
     amount = f"about {cost:.3g} {run.policy.cost_unit}"
     amount = f"up to {amount}" if is_bounded else f"{amount}, at {length:,} tokens an answer"
-    return "; ".join([f"{len(rows):,} rows", *work, amount])
+    return cost, "; ".join([f"{len(rows):,} rows", *work, amount])
 
 
 def batch_size(left: float, spent: float, rows_bought: int) -> int:

@@ -60,7 +60,8 @@ class Recorder:
             self._read([key for key in self._before if raw_signal(key.name).needs.source == source], cases)
         todos = {route: {row.query: cases[row.query] for row in self.unanswered(rows, route)} for route in self.routes}
         policy = self.run.policy
-        self._buy({route: todo for route, todo in todos.items() if policy.models[policy.route(route).model].billed})
+        if not self.is_out_of_money:
+            self._buy({route: todo for route, todo in todos.items() if policy.models[policy.route(route).model].billed})
         for route, todo in todos.items():
             if not policy.models[policy.route(route).model].billed:
                 self._generate(route, self._admitted(route, todo))

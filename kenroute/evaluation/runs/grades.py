@@ -99,6 +99,8 @@ class Grader:
                 if isinstance(self.failures.get(key), BudgetError):
                     del self.failures[key]
                     self._judge(judge, {key: case}, _VERDICT)
+                    if isinstance(self.failures.get(key), BudgetError):
+                        break
 
     def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Case:
         """The grade, or what the judge must be asked for it."""
