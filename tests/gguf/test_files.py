@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kenroute import Router
-from kenroute.errors import ModelError
+from kenroute.errors import ModelError, NoMemory
 from kenroute.models.backend import Prompt
 from kenroute.models.gguf import context, lens, loading
 from kenroute.models.gguf.file import GgufFile
@@ -127,7 +127,7 @@ def test_a_file_overwritten_while_in_use_spares_the_process(tiny_gguf, tmp_path,
 def test_memory_is_checked_before_loading(tiny_gguf, monkeypatch):
     monkeypatch.setattr(loading, "free_ram", lambda: 1000)
     monkeypatch.setattr(loading, "Model", None)
-    with pytest.raises(ModelError, match="GB is free; free memory, or use a smaller quantisation"):
+    with pytest.raises(NoMemory, match="GB is free; free memory, or use a smaller quantisation"):
         load(tiny_gguf()["gguf"], gpu_layers=0)
 
 
@@ -209,6 +209,12 @@ def test_users_text_never_becomes_control_tokens(chat, parts):
     assert [token for token in ids if token < 2] == [0, 1, 0, 1, 0]
     assert chat.decode(chat.encode_text(text)) == text
     assert "".join(map(chat.detokenizer(), chat.encode_text(text))) == text
+
+
+def test_a_very_long_word_does_not_overflow_the_tokenizers_stack(checkpoint, tmp_path):
+    chat = GgufChatFormat("tiny", GgufFile(convert(checkpoint(), tmp_path / "tiny.gguf", pre="deepseek-llm")), {})
+    text = "Say " + "a" * 100_000 + " " * 100_000 + "b"
+    assert chat.decode(chat.encode_text(text)) == text
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])

@@ -69,7 +69,7 @@ class GgufFile:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of a sample from every tensor. It tells models apart at once, and outlives a rename or a copy."""
+        """A hash of a sample from every tensor. It tells models apart at once, and is the same for a copy."""
         hashed = hashlib.sha256()
         for name, weight in sorted(self.weights.items()):
             count = min(_SAMPLED_BYTES, weight.size)

@@ -9,7 +9,7 @@ import sys
 
 import psutil
 
-from kenroute.errors import ModelError
+from kenroute.errors import ModelError, NoMemory
 from kenroute.models.chat.chat_format import ChatFormat
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.runner import Chunk, Span
@@ -24,7 +24,7 @@ from kenroute.models.gguf.tokenizer import GgufChatFormat
 from kenroute.models.runtime.memory import free_ram
 from kenroute.storage import cache_folder, digest
 
-log = logging.getLogger("kenroute")
+log = logging.getLogger(__name__)
 # With the caller's import path, so that it loads the same kenroute and the same llama.cpp.
 _TRIAL = "import sys; sys.path[:] = sys.argv[3:]; import kenroute.models.gguf.loading as m; m.trial(*sys.argv[1:3])"
 _REPACKED, _PLAIN = "repacked", "plain"  # how the weights lie in memory: for this CPU's kernels, or as in the file
@@ -35,12 +35,12 @@ def vetted(spec: GgufSpec) -> GgufFile:
     file = GgufFile(spec.fetch())
     if not file.metadata.get("tokenizer.chat_template"):
         raise ModelError(f"{file.path} has no chat template; use a GGUF file of an instruction-tuned model")
-    _check_memory(spec, file)
     paths = [*file.paths, library.FOLDER]
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     marks = cache_folder() / "gguf" / digest([stamps, spec.gpu_layers])
     layout = next((one for one in (_REPACKED, _PLAIN) if os.path.exists(marks.with_suffix(f".{one}"))), None)
     if layout is None:
+        _check_memory(spec, file)
         layout = _working_layout(spec, file)
         with contextlib.suppress(OSError):  # with no place for the mark, each start has its trial
             marks.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +84,7 @@ def trial(spec_json: str, layout: str) -> None:
 def load_engine(spec: GgufSpec, file: GgufFile, chat: ChatFormat) -> Engine:
     assert isinstance(chat, GgufChatFormat)
     _check_memory(spec, file)
+    log.info("loading %s", file.path.name)
     # Read, and not mapped: repacked weights would be in memory twice, and overwriting a mapped file ends the process.
     model = Model(
         os.fsencode(file.path),
@@ -99,7 +100,7 @@ def load_engine(spec: GgufSpec, file: GgufFile, chat: ChatFormat) -> Engine:
     except (LookupError, RuntimeError) as error:
         raise unreadable(file, str(error)) from error
     except MemoryError as error:
-        raise ModelError(f"{file.path.name}: {error}; free memory, or lower gpu_layers") from error
+        raise NoMemory(f"{file.path.name}: {error}; free memory, or lower gpu_layers") from error
     runner.lens.check(chunk.kept[0][0], chunk.logits)
     return Engine(chat.name, chat, runner, chat.ends, file.parameters)
 
@@ -117,7 +118,7 @@ def _on_gpu(spec: GgufSpec) -> bool:
 def _check_memory(spec: GgufSpec, file: GgufFile) -> None:
     free = free_ram()
     if not _on_gpu(spec) and file.size > free:
-        raise ModelError(
+        raise NoMemory(
             f"{file.path.name} needs {file.size / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
             "free memory, or use a smaller quantisation (such as Q4_K_M), a smaller model or a remote one"
         )

@@ -1,5 +1,6 @@
 """How a policy describes a GGUF model. Needs no llama.cpp."""
 
+import logging
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from kenroute.options import FreeForm
 if TYPE_CHECKING:
     from kenroute.models.backend import Backend
 
+_log = logging.getLogger(__name__)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
@@ -73,8 +75,9 @@ class GgufSpec(ModelSpec):
 
         try:
             cached = try_to_load_from_cache(repository, name, revision=self.revision)
-            return Path(
-                cached if isinstance(cached, str) else hf_hub_download(repository, name, revision=self.revision)
-            )
+            if isinstance(cached, str):
+                return Path(cached)
+            _log.info("downloading %s, which is needed only once", name)
+            return Path(hf_hub_download(repository, name, revision=self.revision))
         except Exception as error:  # the hub raises its own, httpx2's and the system's errors
             raise fetch_error(f"{repository}/{name}", error) from error

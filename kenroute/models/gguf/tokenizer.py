@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import chain, pairwise
 from typing import Any
 
 from jinja2 import Template, TemplateError
@@ -19,6 +20,15 @@ from kenroute.models.gguf.library import llama
 from kenroute.models.gguf.runner import fixed_context
 
 _SURROGATES = 0xD800  # no valid text holds one, so they can stand in for other characters
+# Some of llama.cpp's tokenizers recurse on each character of a word, so a very long one would overflow the stack.
+_LONG_RUN = re.compile(r"(?<!\S)\S{1001,}|(?<!\s)\s{1001,}")
+_RUN_PART = 1000  # characters
+
+
+def _in_parts(text: str) -> list[str]:
+    runs = _LONG_RUN.finditer(text)
+    cuts = [cut for run in runs for cut in range(run.start() + _RUN_PART, run.end(), _RUN_PART)]
+    return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
 
 
 @lru_cache(16)
@@ -77,7 +87,7 @@ class GgufChatFormat(ChatFormat):
     def encode_text(self, text: str) -> Ids:
         ids: list[int] = []
         # llama.cpp finds an unmarked token in any text, unless the text is cut inside it.
-        for part in self._inside_unmarked.split(text):
+        for part in chain.from_iterable(map(_in_parts, self._inside_unmarked.split(text))):
             data = part.encode(errors="replace")
             tokens = (llama.llama_token * (len(data) + 4))()
             ids += tokens[: llama.llama_tokenize(self.vocab, data, len(data), tokens, len(tokens), False, False)]
