@@ -1,5 +1,6 @@
 """Telling a model's thinking from its answer, where both come in one text."""
 
+import re
 from collections.abc import Mapping
 
 # Each opening mark, and the mark that ends it.
@@ -15,6 +16,7 @@ MARKS = {
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
 _OPENED_BY_TEMPLATE = "</think>"  # some chat templates end the prompt with <think>, so the reply only closes it
+_JSON_START = re.compile(r'\s*[{[]\s*[{["]')
 
 
 def marks_for(prompt: str) -> Mapping[str, str]:
@@ -30,9 +32,17 @@ def split_thinking(text: str, marks: Mapping[str, str] = MARKS) -> tuple[str, st
 
 
 def starts_inside(text: str, marks: Mapping[str, str] = MARKS) -> bool:
-    """Whether the text closes a block that it did not open. A quoted mark, such as `</think>`, closes nothing."""
-    before, end, _ = text.partition(_OPENED_BY_TEMPLATE)
-    return bool(end) and not before.endswith(("`", '"', "'")) and not any(opening in before for opening in marks)
+    """Whether the text closes a block that it did not open.
+
+    A mark closes nothing in quotes, in code, in JSON, or as a word in a sentence.
+    """
+    before, end, after = text.partition(_OPENED_BY_TEMPLATE)
+    if not end or any(opening in before for opening in marks):
+        return False
+    is_quoted = before.endswith(("`", '"', "'")) or after.startswith(("`", '"', "'", ")", ",", "."))
+    is_in_code = before.count("```") % 2 == 1 or bool(_JSON_START.match(before))
+    is_a_word = before.endswith(" ") and not before.rstrip().endswith((".", "?", "!")) and not after.startswith("\n")
+    return not (is_quoted or is_in_code or is_a_word)
 
 
 class ThinkingSplitter:

@@ -1,28 +1,38 @@
 """Spend caps for a request and for a calendar period. Amounts are in the policy's cost unit."""
 
-import json
+import asyncio
 import logging
 import math
+import os
 import threading
-from collections.abc import Iterator, Mapping
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from filelock import FileLock, Timeout
-
+from kenroute.calls import Call
+from kenroute.cascades.ledger import Books, Ledger
+from kenroute.concurrency import running_loop
 from kenroute.errors import BudgetError, InputError, KenrouteError
-from kenroute.storage import write_text
 
+T = TypeVar("T")
 Period = Literal["hour", "day", "month"]
 Windows = dict[str, str]  # by period, the name of the current one, in UTC
 
-FORMAT_VERSION = 1
 _NAMES = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _SLACK = 1 + 1e-9  # so that 0.1 + 0.2 fits a cap of 0.3
-_LOCK_SECONDS = 10
+_PATIENCE = {False: 30, True: 600}  # seconds to wait while nothing frees up, for a caller and for a row of a batch
+_ABANDONED = 900  # seconds of silence after which a process's reservations are taken as spent
 _log = logging.getLogger(__name__)
+
+
+class Reserved(BudgetError):
+    """The money is set aside for calls under way, which will give most of it back."""
 
 
 class Budget:
@@ -39,8 +49,15 @@ class Budget:
         self.per_request, self.per_period, self.period, self.unit = per_request, per_period, period, unit
         self.ledger = ledger
         self._lock = threading.Lock()
-        # All three periods are counted, so that editing `period` forgets nothing.
-        self._spent: dict[str, float] = {}
+        self._books, self._id = Ledger(ledger, unit), uuid.uuid4().hex[:8]
+        self._granted = 0.0  # when the latest reservation was
+        # Both by process, since a fork keeps neither threads nor loops.
+        self._writers: dict[int, ThreadPoolExecutor] = {}
+        self._queues: dict[int, asyncio.Lock] = {}
+
+    @property
+    def is_capped(self) -> bool:
+        return self.per_request is not None or self.per_period is not None
 
     def open(self) -> "Account":
         """The account of one request."""
@@ -49,25 +66,89 @@ class Budget:
     def spent(self) -> float:
         """What the current period has used, open reservations included. Counted only under a period cap."""
         with self._lock:
-            return self._read().get(_now().strftime(_NAMES[self.period]), 0.0)
+            return self._books.read().spent.get(_now().strftime(_NAMES[self.period]), 0.0)
 
-    def _add(self, amount: float, *, capped: bool = False, reserved_in: Windows | None = None) -> Windows:
-        """Count `amount`. A refund goes only to those periods of its reservation that are still running."""
-        if self.per_period is None or amount == 0:
+    def _add(self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None) -> Windows:
+        """Count `amount`, and a change of `opened` in what is reserved. A new reservation must fit the cap.
+
+        A refund goes only to those periods of its reservation that are still running.
+        """
+        if self.per_period is None or amount == opened == 0:
             return {}
-        with self._lock, self._other_processes_waiting():
-            now = _now()
+        with self._lock, self._books.other_processes_waiting():
+            now, books = _now(), self._books.read()
+            # All three periods are counted, so that editing `period` forgets nothing.
             windows = {period: now.strftime(name) for period, name in _NAMES.items()}
-            stored = self._read()
-            spent = {window: stored.get(window, 0.0) for window in windows.values()}
-            if capped and spent[windows[self.period]] + amount > self.per_period * _SLACK:
-                raise self._refusal(amount, self.per_period - spent[windows[self.period]], self.per_period, now)
+            spent = {window: books.spent.get(window, 0.0) for window in windows.values()}
+            held = {who: entry for who, entry in books.open.items() if now.timestamp() - entry[1] < _ABANDONED}
+            if opened > 0:
+                self._admit(amount, spent[windows[self.period]], sum(entry[0] for entry in held.values()), now)
             for window in spent:
                 if amount > 0 or window in (reserved_in or {}).values():
                     spent[window] = max(spent[window] + amount, 0.0)
+            me = f"{self._id}-{os.getpid()}"
+            if (mine := held.pop(me, (0.0, 0.0))[0] + opened) > 1e-12:
+                held[me] = mine, now.timestamp()
             # Later periods are kept in case this machine's clock has stepped back.
-            self._write({name: total for name, total in stored.items() if name > windows["hour"]} | spent)
+            later = {name: total for name, total in books.spent.items() if name > windows["hour"]}
+            self._books.write(Books(later | spent, held))
             return windows
+
+    def _admit(self, amount: float, spent: float, reserved: float, now: datetime) -> None:
+        assert self.per_period is not None
+        if spent + amount <= self.per_period * _SLACK:
+            self._granted = time.monotonic()
+        elif max(spent - reserved, 0) + amount <= self.per_period * _SLACK:
+            raise Reserved(
+                f"the call may cost {amount:.3g} {self.unit}, and what is left of this {self.period}'s "
+                f"{self.per_period:g} is reserved for calls under way; try again, or raise limits.max_cost_per_period",
+                retryable=True,
+                retry_after=1,
+            )
+        else:
+            raise self._refusal(amount, self.per_period - spent + reserved, self.per_period, now)
+
+    async def _reserve_in_turn(self, amount: float, call: Call) -> Windows:
+        """Waits, in order of arrival, for money that is only reserved."""
+        queue = self._queues.setdefault(os.getpid(), asyncio.Lock())
+        arrived = time.monotonic()
+        # Half of the time is kept for the call itself, or for another route.
+        latest = math.inf if call.in_batch else arrived + call.remaining() / 2
+        with call.queued():
+            async with queue:
+                while True:
+                    try:
+                        return await self._reserve_off_loop(amount)
+                    except Reserved:
+                        if time.monotonic() > min(latest, max(arrived, self._granted) + _PATIENCE[call.in_batch]):
+                            raise
+                    await asyncio.sleep(0.02)  # another process cannot wake this one
+
+    async def _reserve_off_loop(self, amount: float) -> Windows:
+        writing = self._in_order(partial(self._add, amount, amount))
+
+        def give_back() -> None:
+            if not writing.cancelled() and not writing.exception():
+                self._add(-amount, -amount, writing.result())
+
+        try:
+            return writing.result() if writing.done() else await asyncio.wrap_future(writing)
+        except asyncio.CancelledError:
+            self._in_order(give_back)
+            raise
+
+    def _in_order(self, work: Callable[[], T]) -> "Future[T]":
+        """On the ledger's own thread, where an event loop would otherwise wait for the disk."""
+        if self.ledger and running_loop():
+            if os.getpid() not in self._writers:
+                self._writers[os.getpid()] = ThreadPoolExecutor(1, "kenroute-ledger")
+            return self._writers[os.getpid()].submit(work)
+        done: Future[T] = Future()
+        try:
+            done.set_result(work())
+        except KenrouteError as error:
+            done.set_exception(error)
+        return done
 
     def _refusal(self, amount: float, left: float, cap: float, now: datetime) -> BudgetError:
         start = now.replace(minute=0, second=0, microsecond=0)
@@ -77,57 +158,13 @@ class Budget:
             "month": (start.replace(day=1, hour=0) + timedelta(days=32)).replace(day=1),
         }
         fits = amount <= cap * _SLACK
-        fix = f"wait for the next {self.period}" if fits else "lower max_tokens"
+        fix = f"wait for the next {self.period}" if fits else "set a lower max_tokens"
         return BudgetError(
             f"the call may cost {amount:.3g} {self.unit}, and {max(left, 0):.3g} of this {self.period}'s {cap:g} "
             f"is left; {fix} or raise limits.max_cost_per_period",
             retryable=fits,
             retry_after=(ends[self.period] - now).total_seconds() if fits else None,
         )
-
-    @contextmanager
-    def _other_processes_waiting(self) -> Iterator[None]:
-        if self.ledger is None:
-            yield
-            return
-        lock = FileLock(f"{self.ledger}.lock")
-        try:
-            self.ledger.parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=_LOCK_SECONDS, poll_interval=0.005)
-        except Timeout:
-            raise BudgetError(f"another process is holding {self.ledger}; try again", retryable=True) from None
-        except OSError as error:
-            raise BudgetError(f"cannot write {self.ledger}: {error.strerror}. Set limits.ledger elsewhere") from error
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _read(self) -> dict[str, float]:
-        if self.ledger is None:
-            return self._spent
-        try:
-            stored = json.loads(self.ledger.read_bytes())
-            if stored["version"] > FORMAT_VERSION:
-                raise BudgetError(f"{self.ledger} has format version {stored['version']}; upgrade kenroute to read it")
-            if stored["unit"] != self.unit:
-                raise BudgetError(f"{self.ledger} counts {stored['unit']}, not {self.unit}; name another limits.ledger")
-            spent = {window: float(total) for window, total in stored["spent"].items()}
-            if not all(0 <= total < math.inf for total in spent.values()):
-                raise ValueError
-            return spent
-        except FileNotFoundError:
-            return {}
-        except OSError as error:
-            raise BudgetError(f"cannot read {self.ledger}: {error.strerror}. Check limits.ledger") from error
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise BudgetError(f"{self.ledger} is not a spend ledger; restore it, or delete it to start at 0") from None
-
-    def _write(self, spent: dict[str, float]) -> None:
-        if self.ledger is None:
-            self._spent = spent
-        else:
-            write_text(self.ledger, json.dumps({"version": FORMAT_VERSION, "unit": self.unit, "spent": spent}) + "\n")
 
 
 class Account:
@@ -139,19 +176,47 @@ class Account:
         self._lock = threading.Lock()
         self._open: list[tuple[float, Windows]] = []
         self._paid: set[str] = set()  # units of work
+        self._writing: Future[None] | None = None
+
+    @property
+    def is_capped(self) -> bool:
+        return self._budget.is_capped
 
     def reserve(self, amount: float) -> None:
         """Set aside the most that a call can cost, or raise BudgetError. Free work is never refused."""
+        with self._counted(amount):
+            self._open.append((amount, self._budget._add(amount, amount)))
+
+    async def reserve_in_turn(self, amount: float, call: Call) -> None:
+        """`reserve`, but it waits where other calls' reservations are all that is in the way."""
+        if self._budget.per_period is None or amount == 0:
+            return self.reserve(amount)
+        with self._counted(amount):
+            self._open.append((amount, await self._budget._reserve_in_turn(amount, call)))
+
+    async def written(self) -> None:
+        """Wait until the ledger holds all that was settled."""
+        if self._writing and not self._writing.done():
+            await asyncio.shield(asyncio.wrap_future(self._writing))
+
+    @contextmanager
+    def _counted(self, amount: float) -> Iterator[None]:
+        """Against the request's cap, unless the block fails."""
         _check(amount)
         cap = self._budget.per_request
         with self._lock:
             if cap is not None and amount > 0 and self.total + amount > cap * _SLACK:
                 raise BudgetError(
                     f"the call may cost {amount:.3g} {self._budget.unit}, and {max(cap - self.total, 0):.3g} of this "
-                    f"request's {cap:g} is left; lower max_tokens or raise limits.max_cost_per_request"
+                    f"request's {cap:g} is left; set a lower max_tokens or raise limits.max_cost_per_request"
                 )
-            self._open.append((amount, self._budget._add(amount, capped=True)))
             self.total += amount
+        try:
+            yield
+        except BaseException:
+            with self._lock:
+                self.total -= amount
+            raise
 
     def settle(self, reserved: float, spent: float) -> None:
         """Replace a reservation with what the call cost."""
@@ -162,7 +227,7 @@ class Account:
                 raise InputError(f"{reserved!r} was not reserved on this account")
             self._open.remove(entry)
             self.total += spent - reserved
-            self._record(spent - reserved, entry[1])
+            self._record(spent - reserved, -reserved, entry[1])
 
     def settle_all(self, reserved: list[float], spent: float) -> None:
         """Replace these reservations, if there are any, with what their work cost. Empties the list."""
@@ -182,14 +247,18 @@ class Account:
         _check(amount)
         with self._lock:
             self.total += amount
-            self._record(amount, None)
+            self._record(amount, 0.0, None)
 
-    def _record(self, amount: float, reserved_in: Windows | None) -> None:
-        try:
-            self._budget._add(amount, reserved_in=reserved_in)
-        except KenrouteError as error:
-            # The answer is paid for, so it is kept. While the ledger is broken, `reserve` refuses further calls.
-            _log.warning("the spend ledger missed a change of %.3g: %s", amount, error)
+    def _record(self, amount: float, opened: float, reserved_in: Windows | None) -> None:
+        def write() -> None:
+            try:
+                self._budget._add(amount, opened, reserved_in)
+            except KenrouteError as error:
+                # The answer is paid for, so it is kept. While the ledger is broken, `reserve` refuses further calls.
+                _log.warning("the spend ledger missed a change of %.3g: %s", amount, error)
+
+        if self._budget.per_period is not None and (amount or opened):
+            self._writing = self._budget._in_order(write)
 
 
 def _check(amount: float) -> None:

@@ -13,6 +13,7 @@ from kenroute.errors import BudgetError, DeadlineError, InputError, KenrouteErro
 from kenroute.models.remote.failures import KeyRefused, RateLimited, RequestRefused, TimedOut, Unreachable
 from kenroute.records import Result
 
+_STATE = "kenroute_state"  # in additional_kwargs, which survive being stored and merged
 _COUNTERPARTS: tuple[tuple[Any, type[exceptions.ModelError]], ...] = (
     (TooLong, exceptions.ContextOverflowError),
     (InputError | RequestRefused, exceptions.ModelInvalidRequestError),
@@ -59,16 +60,26 @@ def to_query(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
             except ValueError as error:
                 raise InputError(f"a message cannot be read: {str(error)[:300]}") from None
             continue
-        # Only text and tool calls mean anything to another provider; reasoning blocks and the like stay behind.
-        calls = [*message.tool_calls, *message.invalid_tool_calls]
-        functions = [{"id": c["id"], "function": {"name": c["name"], "arguments": c["args"]}} for c in calls]
-        query.append({"role": "assistant", "content": str(message.text), "tool_calls": functions, "name": message.name})
+        # Of another model's message only the text and the calls are kept. Ours also carry their provider's state.
+        own = message.additional_kwargs.get(_STATE, {})
+        calls = [
+            {
+                **own.get("calls", {}).get(c["id"], {}),
+                "id": c["id"],
+                "function": {"name": c["name"], "arguments": c["args"]},
+            }
+            for c in (*message.tool_calls, *message.invalid_tool_calls)
+        ]
+        content = str(message.text) or (None if calls else "")
+        turn = {"role": "assistant", "content": content, "tool_calls": calls, "name": message.name}
+        query.append(own.get("message", {}) | turn)
     return query
 
 
 def to_message(result: Result) -> AIMessage:
-    raw = [{"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in result.tool_calls]
-    valid, invalid = default_tool_parser(raw)
+    valid, invalid = default_tool_parser(
+        [{"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in result.tool_calls]
+    )
     return AIMessage(result.answer, tool_calls=valid, invalid_tool_calls=invalid, **_metadata(result))
 
 
@@ -82,12 +93,29 @@ def last_chunk(result: Result) -> AIMessageChunk:
 
 
 def _metadata(result: Result) -> dict[str, Any]:
-    read, written = result.usage.input_tokens, result.usage.output_tokens
+    usage = result.usage
+    own = {"message": dict(result.state), "calls": {c.id: dict(c.extra) for c in result.tool_calls if c.extra}}
     return {
-        "usage_metadata": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+        "usage_metadata": _filled(
+            input_token_details=_filled(cache_read=usage.cached_tokens, cache_creation=usage.cache_write_tokens),
+            output_token_details=_filled(reasoning=usage.reasoning_tokens),
+        )
+        | {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+        },
+        "additional_kwargs": _filled(
+            reasoning_content=result.thinking, refusal=result.refusal, **{_STATE: _filled(**own)}
+        ),
         "response_metadata": {
             "model_name": result.model or "kenroute",
             "finish_reason": result.finish_reason,
             "kenroute": result.to_dict(),
+            **_filled(logprobs=result.logprobs),
         },
     }
+
+
+def _filled(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

@@ -16,15 +16,19 @@ from pydantic import ConfigDict, Field, PrivateAttr
 
 from kenroute.errors import InputError, suggest
 from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, to_message, to_query
+from kenroute.integrations.chat_profile import profile_of
 from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_choice, parse_structured
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
-from kenroute.queries import parse_settings
+from kenroute.queries import BOOKKEEPING_FIELDS, parse_settings
 from kenroute.records import Decision
 from kenroute.router.router import Router
 from kenroute.storage import digest
 
-_SETTINGS = ("temperature", "max_tokens", "top_p", "seed", "stop")
+_SETTINGS = ("temperature", "max_tokens", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+_SETTINGS += ("reasoning_effort", "extra_body")
+# OpenAI's other request fields, which a call may give by name. Any further ones go in extra_body.
+_PASSED_ON = (*BOOKKEEPING_FIELDS, "verbosity", "logit_bias", "logprobs", "top_logprobs", "web_search_options")
 _METHODS = ("function_calling", "json_schema", "json_mode")
 
 
@@ -45,6 +49,11 @@ class ChatRouter(BaseChatModel):
     top_p: float | None = None
     seed: int | None = None
     stop: list[str] | str | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    reasoning_effort: str | None = None
+    extra_body: dict[str, Any] | None = Field(None, repr=False)
+    stream_usage: bool | None = None  # a stream always ends with its usage
     timeout: float | None = Field(None, gt=0)  # replaces limits.deadline_seconds
     max_retries: int | None = Field(None, ge=0, le=10)  # replaces each URL model's retries
     streaming: bool = False
@@ -57,6 +66,8 @@ class ChatRouter(BaseChatModel):
         # One of LangChain's standard arguments, but a single key must not go to several providers.
         if arguments.pop("api_key", None) is not None:
             warnings.warn("ChatRouter does not use api_key; give each model an api_key_env in the policy", stacklevel=2)
+        if "max_completion_tokens" in arguments:
+            arguments["max_tokens"] = arguments.pop("max_completion_tokens")
         known = type(self).model_fields
         for name in arguments:
             if name not in known:
@@ -72,6 +83,8 @@ class ChatRouter(BaseChatModel):
             max_retries=self.max_retries,
         )
         self._policy_hash, self._parts_hash = self._router.policy.hash, self._parts(self._router.policy)
+        if self.profile is None:
+            self.profile = profile_of(self._router.policy, self.models or {})
 
     def _parts(self, policy: Policy) -> str:
         """What shapes an answer beside the policy. Parts that cannot be described never share a cache entry."""
@@ -189,6 +202,9 @@ class ChatRouter(BaseChatModel):
         """A call's own settings over the constructor's."""
         settings = {name: getattr(self, name) for name in _SETTINGS} | given | ({} if stop is None else {"stop": stop})
         settings.pop("stream", None)
+        settings.pop("stream_usage", None)
+        if others := {name: settings.pop(name) for name in _PASSED_ON if name in settings}:
+            settings["extra_body"] = {**(settings["extra_body"] or {}), **others}
         settings.pop("ls_structured_output_format", None)
         if "max_completion_tokens" in settings:
             settings["max_tokens"] = settings.pop("max_completion_tokens")
@@ -204,6 +220,7 @@ class ChatRouter(BaseChatModel):
     def _identifying_params(self) -> dict[str, Any]:
         """LangChain's cache key, which tracers also see. What might hold a secret goes in as a hash."""
         settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings["extra_body"] = self.extra_body and digest(self.extra_body)
         return {"policy_hash": self._policy_hash, "parts_hash": self._parts_hash, "default_settings": settings}
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:

@@ -59,6 +59,12 @@ def provider_of(name: str, url: str | None = None) -> str | None:
     return found[0].id if found else None
 
 
+def listed_context(name: str, url: str | None = None) -> int | None:
+    """In tokens."""
+    found = _listing(name, url)
+    return found[1].context_window if found else None
+
+
 @lru_cache(maxsize=1024)
 def _listing(name: str, url: str | None) -> tuple[Any, Any] | None:
     from genai_prices.data_snapshot import get_snapshot  # slow to import, and not needed where the policy gives prices

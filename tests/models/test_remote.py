@@ -22,7 +22,8 @@ from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, T
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.remote import transport
 from kenroute.models.remote.backend import RemoteBackend
-from kenroute.models.remote.failures import STRIKES
+from kenroute.models.remote.failures import RateLimited
+from kenroute.models.remote.pacing import STRIKES
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.queries import parse_query
 from kenroute.records import Usage
@@ -166,7 +167,8 @@ def test_a_wait_past_the_deadline_fails_now_and_pauses_the_tier(tier, after):
     backend, server = tier(Fail(429, headers={"retry-after": after}))
     error = ask(backend, call=within(10))
     assert isinstance(error, TierError) and error.retryable and 10 < error.retry_after <= 20
-    assert "cooling down" in str(ask(backend)) and server.count == 1
+    again = ask(backend, call=within(10))
+    assert isinstance(again, RateLimited) and 10 < again.retry_after <= 20 and server.count == 1
 
 
 @pytest.mark.parametrize(
@@ -334,7 +336,7 @@ def test_tool_calls_come_back_whole(tier, on_text):
     assert [(call.name, json.loads(call.arguments)) for call in answer.tool_calls] == [calls[0], ("now", {})]
     assert (answer.text, answer.finish_reason, answer.warnings) == ("", "tool_calls", ())
     assert server.requests[0].body["tools"] == TOOLS and server.requests[0].body["tool_choice"] == "required"
-    assert "raise max_tokens" in str(ask(backend, given={"tools": TOOLS}, on_text=on_text))
+    assert ask(backend, given={"tools": TOOLS}, on_text=on_text).finish_reason == "length"
 
 
 def test_streamed_calls_that_share_an_index_stay_apart(tier):

@@ -1,30 +1,41 @@
-"""A model behind a URL: slots, retries and cooling down."""
+"""A model behind a URL: attempts, and what follows a failed one."""
 
 import asyncio
 import json
-import random
+import re
 import time
+from collections.abc import Hashable
 from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
 
 from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
-from kenroute.models.remote import completions
-from kenroute.models.remote.failures import CoolDown, complaint, scrub
-from kenroute.models.remote.reply import Reply
+from kenroute.models.prices import listed_price
+from kenroute.models.remote import state
+from kenroute.models.remote.adapting import Adapter
+from kenroute.models.remote.failures import RateLimited, StatusError, Unreachable, scrub, status_error
+from kenroute.models.remote.pacing import LONGEST_WAIT, CoolDown, Pace, backoff
+from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.remote.tokens import estimate_input
+from kenroute.models.remote.tokens import Habits, estimate_input
 from kenroute.models.remote.transport import Transport
+from kenroute.storage import digest
 
-LONGEST_WAIT = 30  # seconds; rather than wait out a longer Retry-After, the request takes its next route
+_MOST_CHANGES = 8  # to one request; a server names one refused field at a time
+_MOST_LIMITS = 30  # rate limits that one request waits out
+_ABOUT_STATE = re.compile(r"signature|encrypted|reasoning|thinking|item with id")
 
 
 class RemoteBackend(Backend):
     def __init__(self, spec: RemoteSpec) -> None:
         self.spec, self.name = spec, spec.name
-        self._transport = Transport(spec)
+        self._transport, self._adapter, self._habits = Transport(spec), Adapter(spec), Habits()
         self._label = self._transport.label
+        self._maker = digest([spec.url, spec.name])[:8]
         self._cool_down = CoolDown(self._label, spec.cooldown_seconds)
-        self._slots: dict[object, asyncio.Semaphore] = {}  # by loop, since a fork starts a new one
+        self._paces: dict[object, Pace] = {}  # by loop, since a fork starts a new one
+        _ = spec.rates  # the table takes a moment to load, and a request should not wait for it
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         spec, messages = self.spec, prompt.messages
@@ -50,66 +61,129 @@ class RemoteBackend(Backend):
         if refusal := self.refusal(prompt):
             raise refusal
         self.load()
-        self._cool_down.check()
-        call, retries = prompt.call, 0
-        slots = self._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.spec.concurrency))
+        call, pace, which = prompt.call, self._pace(), _identity(prompt)
+        self._cool_down.check(which)
+        if limit := prompt.settings.max_tokens:
+            prompt = replace(prompt, settings=replace(prompt.settings, max_tokens=limit + self.spec.thinking_tokens))
+        ticket, retries, limits = next(pace.tickets), 0, 0
         while True:
-            with call.queued():
-                await slots.acquire()
-            reply = Reply(prompt, self.name)
-            try:
+            pause = 0.0
+            async with pace.turn(call, ticket):
                 if not retries:
-                    self._cool_down.check()  # again: the model may have died while this row queued
+                    self._cool_down.check(which)  # again: the model may have died while this row queued
+                replies: list[Reply] = []
+                sent = time.monotonic()
                 try:
-                    generation = await self._attempt(reply)
+                    generation = await self._adapted(prompt, replies)
                 except TierError as error:
                     if not error.retryable:
                         raise
-                    backoff = min(0.25 * 2**retries, 8) * random.uniform(0.5, 1)
-                    pause = backoff if error.retry_after is None else error.retry_after
-                    if reply.released or retries == self.spec.retries or pause > min(LONGEST_WAIT, call.remaining()):
-                        self._cool_down.failed(str(error), error.retry_after or 0)
+                    if isinstance(error, RateLimited):
+                        pace.limited(error, sent)
+                        limits += 1
+                        if replies[-1].released or limits > _MOST_LIMITS or not pace.is_patient(call):
+                            raise
+                        if limits > 2:  # the prompt itself may be the cause, so the others go first
+                            ticket = next(pace.tickets)
+                        continue
+                    pause = backoff(retries) if error.retry_after is None else error.retry_after
+                    longest = min(LONGEST_WAIT[call.in_batch], call.remaining())
+                    if replies[-1].released or retries == self.spec.retries or pause > longest:
+                        is_down = isinstance(error, Unreachable) and replies[-1].free  # no prompt's fault
+                        self._cool_down.failed(object() if is_down else which, str(error), error.retry_after or 0)
                         raise
                 else:
+                    pace.succeeded()
                     self._cool_down.succeeded()
-                    return generation
-            finally:
-                slots.release()
+                    return state.marked(generation, self._maker, prompt.messages)
             await asyncio.sleep(pause)
             retries += 1
 
-    async def _attempt(self, reply: Reply) -> Generation:
+    def _pace(self) -> Pace:
+        loop, spec = asyncio.get_running_loop(), self.spec
+        if loop not in self._paces:
+            self._paces[loop] = Pace(spec.concurrency, spec.retries, spec.cooldown_seconds)
+        return self._paces[loop]
+
+    async def _adapted(self, given: Prompt, replies: list[Reply]) -> Generation:
+        """One attempt, sent again at once for as long as a refusal shows what to change. Refusals cost nothing."""
+        prompt = replace(given, messages=state.addressed(given.messages, self._maker))
+        while True:
+            reply = Reply(prompt, self.name, self._habits)
+            replies.append(reply)
+            api, body = self._adapter.api, self._body(reply)
+            try:
+                return await self._attempt(reply, api, body)
+            except StatusError as error:
+                if isinstance(error, RateLimited) or not reply.free or len(replies) > _MOST_CHANGES:
+                    raise
+                self._adapter.learn(error.said, prompt, body)
+                if self._body(reply) == body and not error.retryable and _is_about_state(error.said, prompt):
+                    prompt = replace(given, messages=state.addressed(given.messages, self._maker, keep_unknown=False))
+                if self._body(Reply(prompt, self.name, self._habits)) == body:
+                    raise
+
+    def _body(self, reply: Reply) -> dict[str, Any]:
+        try:
+            return self._adapter.body(reply.prompt, reply.streamed)
+        except (TypeError, LookupError, AttributeError) as error:
+            raise InputError(f"the request has a wrong shape ({error!r}); check its tools and content parts") from None
+
+    async def _attempt(self, reply: Reply, api: Any, body: dict[str, Any]) -> Generation:
         prompt = reply.prompt
         try:
-            body = json.dumps(completions.request(self.spec, prompt, reply.streamed), allow_nan=False).encode()
+            encoded = json.dumps(body, allow_nan=False).encode()
         except (TypeError, ValueError) as error:
             raise InputError(f"the request is not valid JSON ({error}); check its tools and content parts") from None
-        started, whole = time.monotonic(), False
+        started, whole = None, False
         try:
-            async with reply.billed(), aclosing(self._transport.post(completions.PATH, body, reply)) as events:
+            async with reply.billed(), aclosing(self._transport.post(api.PATH, encoded, reply)) as events:
+                started = time.monotonic()
                 async for data, whole in events:
-                    self._read(reply, data, whole)
+                    self._read(reply, api, data, whole)
                     if await reply.stopped():
                         break
-                if not (whole or reply.finish):
+                # Some servers give no finish reason, but only a whole answer is followed by its usage and the end.
+                if not (whole or reply.finish or (reply.ended and (reply.usage or reply.calls))):
                     problem = f"{self._label} ended its stream before the answer was whole; try again"
                     raise TierError(problem, retryable=True)
+                self._price_service_tier(reply)
                 return reply.generation()
         except asyncio.CancelledError:
             # Silence up to the request's deadline is a stall, unless the call only had a moment left.
-            if not reply.heard and prompt.call.remaining() <= 0.01 and time.monotonic() - started > 0.1:
-                self._cool_down.failed("no reply before the request's deadline")
+            if started and not reply.heard and prompt.call.remaining() <= 0.01 and time.monotonic() - started > 0.1:
+                self._cool_down.failed(_identity(prompt), "no reply before the request's deadline")
             raise
 
-    def _read(self, reply: Reply, data: bytes, whole: bool) -> None:
+    def _read(self, reply: Reply, api: Any, data: bytes, whole: bool) -> None:
         try:
             body = json.loads(data)
-            if not body.get("error") and body.get("object") != "error":
-                return completions.read(reply, body, whole)
-            problem = f"reported an error ({scrub(complaint(body), self._transport.key())}); try later"
+            failure = body if body and isinstance(body, list) and "error" in body[0] else api.failure(body)
+            if not failure:
+                return api.read(reply, body, whole)
+            reply.count(failure.get("usage") or body.get("usage") if isinstance(body, dict) else None)
         except KenrouteError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             quotation = scrub(data[:2000].decode(errors="replace"), self._transport.key())
             problem = f"sent something that is not a chat completion ({quotation}); check the url or try again"
-        raise TierError(f"{self._label} {problem}", retryable=True)
+            error: KenrouteError = TierError(f"{self._label} {problem}", retryable=True)
+        else:
+            reply.free = not reply.has_output
+            error = status_error(self._label, 200, {}, failure, self._transport.key())
+        raise error
+
+    def _price_service_tier(self, reply: Reply) -> None:
+        """Flex and priority calls have their own rates in the table, which the token counts cannot show."""
+        usage, tier = reply.usage, reply.service_tier
+        if usage and usage.reported_cost is None and self.spec.price is None and tier in ("flex", "priority", "fast"):
+            rates = listed_price(self.name, self.spec.url, tier)
+            reply.usage = replace(usage, reported_cost=rates.of(usage) if rates else None)
+
+
+def _identity(prompt: Prompt) -> Hashable:
+    return hash(tuple((message.text, len(message.media)) for message in prompt.messages))
+
+
+def _is_about_state(said: str, prompt: Prompt) -> bool:
+    return bool(_ABOUT_STATE.search(said)) or any(name.lower() in said for name in state.state_fields(prompt.messages))

@@ -1,4 +1,4 @@
-"""Reading a server's failures, and remembering them."""
+"""What a server's failure means. Providers give one cause many statuses, so its words count for more."""
 
 import json
 import math
@@ -8,20 +8,52 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from kenroute.errors import KenrouteError, TierError, TooLong
+from kenroute.errors import KenrouteError, TierError, TooLong, Unsupported
 
-STRIKES = 3  # requests in a row that fail after all their retries; fewer would trip on a merely flaky tier
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum context|prompt is too long", re.I)
+# Matched in this order, against the error's message and codes in lower case.
+_NO_CREDIT = re.compile(
+    r"insufficient[_ ](quota|balance|credits?|funds)|credit balance is too low|billing_(hard_limit|not_active|error)"
+    r"|available credits|(out of|more) credits|spending limit|budget (has been )?exceeded|exceeded_current_quota"
+)
+_OVER_ANY_MINUTE = re.compile(r"request too large")  # sent as a rate limit, though no wait would help
+_RATE = re.compile(r"rate[ _-]?limit|too many requests|resource[_ ]exhausted|throttl|per (min|second)|\b[tr]pm\b")
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window|limit)|maximum context|(prompt|input) (is )?too long|maximum (prompt|model) length"
+    r"|maximum number of tokens allowed|input tokens? (count )?.{0,20}exceed|reduce the length of the (messages|prompt)"
+    r"|`inputs` tokens \+|model token limit|range of input length|request_too_large|max_model_len"
+)
+_BAD_KEY = re.compile(r"api[ _-]?key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key")
+_FILTERED = re.compile(
+    r"content[_ ](filter|policy|management policy|exists risk)|was flagged|requires moderation|prohibited_content"
+    r"|data_inspection_failed|usage polic|policy_violation"
+)
+_CANNOT_TAKE = re.compile(
+    r"(image|audio|vision|multimodal)\w*( inputs?| content)? (is|are) (not|only) supported|not a multimodal model"
+    r"|(does not|doesn't|endpoints found that) supports? (image|audio|vision|multimodal|tool(s\b| use| call)|function)"
+    r"|unknown variant `image_url`|tools param requires|tool choice requires --|at most 0 image"
+)
+_WAIT = re.compile(r"(?:try again|retry)(?: in| after|delay\W+) ?(?:(\d+)m(?!s))?([\d.]+) ?(ms|s)")
+_STATUSES = {  # for an error inside a 200, which may have no number
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "invalid_image": 400,
+    "invalid_argument": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "model_not_found": 404,
+}
 _FIXES = {
-    400: "check the settings, or the tier's tools, images, omit and max_tokens_field keys",
+    400: "check the settings, or the tier's api, tools, images and omit keys",
     403: "check what the key is allowed to use",
     404: "check the tier's name, and its url, which usually ends in /v1",
-    429: "lower the tier's concurrency or try later",
 }
 
 
 class StatusError(TierError):
-    """A tier answered with an HTTP error. The kind is in the class, so that it survives a rewording of the message."""
+    """A tier answered with an error. The kind is in the class, so that it survives a rewording of the message."""
+
+    said = ""  # the server's words and codes, in lower case
 
 
 class KeyRefused(StatusError):
@@ -36,21 +68,16 @@ class RequestRefused(StatusError):
     pass
 
 
+class Filtered(RequestRefused):
+    """The provider's content filter refused the prompt."""
+
+
 class Unreachable(TierError):
     pass
 
 
 class TimedOut(TierError):
-    """No whole answer came in time. The model may still have run, and billed."""
-
-
-def kind_of(status: int) -> type[TierError]:
-    kinds = {400: RequestRefused, 401: KeyRefused, 403: KeyRefused, 422: RequestRefused, 429: RateLimited}
-    return TimedOut if status in (504, 524) else kinds.get(status, StatusError)
-
-
-def is_transient(status: int, body: str) -> bool:
-    return (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in body
+    """The model fell silent. It may still have run, and billed."""
 
 
 def scrub(text: str, key: str | None) -> str:
@@ -64,37 +91,91 @@ def scrub(text: str, key: str | None) -> str:
     return quotation if len(quotation) <= 300 else quotation[:300] + "..."
 
 
-def complaint(body: Any) -> str:
-    """The message in an error body of any shape."""
-    while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
-        body = inner
-    return body if isinstance(body, str) else json.dumps(body)
+def complaint(body: Any) -> tuple[str, list[Any]]:
+    """The message in an error body of any shape, and the codes on the way to it."""
+    codes: list[Any] = []
+    while isinstance(body, dict | list) and body:
+        if isinstance(body, list):  # Gemini wraps its error in one, and FastAPI lists its findings
+            body = body[0]
+            continue
+        codes += [body[key] for key in ("code", "status", "type", "param", "loc") if body.get(key)]
+        details = body.get("details")
+        codes += [f"retry in {one['retryDelay']}" for one in details or () if "retryDelay" in str(one)[:200]]
+        raw = body["metadata"].get("raw") if isinstance(body.get("metadata"), dict) else None  # behind OpenRouter
+        inner = _parsed(raw) if isinstance(raw, str) else raw
+        if not (inner := inner or next(filter(None, map(body.get, ("error", "message", "detail", "msg"))), None)):
+            break
+        body = body["message"] if inner == body.get("error") and _is_title(inner, body) else inner
+    return body if isinstance(body, str) else json.dumps(body, default=str), codes
 
 
-def status_error(name: str, status: int, headers: Mapping[str, str], body: bytes, key: str | None) -> KenrouteError:
-    text = body.decode(errors="replace")
+def _is_title(error: object, body: dict[str, Any]) -> bool:
+    """As in {"error": "Bad Request", "message": "the cause"}."""
+    return isinstance(error, str) and isinstance(body.get("message"), str)
+
+
+def _parsed(text: str) -> Any:
     try:
-        said = scrub(complaint(json.loads(text)), key)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        said = scrub(re.sub(r"<[^<>]*>", " ", text[:4000]), key)
-    if status == 413 or (status in (400, 422) and _OVERFLOW.search(text)):
-        return TooLong(f"the prompt is too long for {name} ({said}); shorten it or add a tier with a larger context")
-    retryable = is_transient(status, text) and headers.get("x-should-retry") != "false"
-    fix = _FIXES.get(status, "try later" if retryable else "see the server's log")
-    if status == 401:
-        fix = "check the key in the variable that api_key_env names" if key else "give the tier an api_key_env"
-    elif status < 400:
-        fix = "redirects are not followed, so give the final url"
-    elif status == 402 or "insufficient_quota" in text:
-        fix = "check the account's billing"
-    return kind_of(status)(
-        f"{name} answered HTTP {status}{f' ({said})' if said else ''}; {fix}",
-        retryable=retryable,
-        retry_after=_retry_after(headers) if retryable else None,
-    )
+        return re.sub(r"<[^<>]*>", " ", text[:4000])
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def status_error(name: str, status: int, headers: Mapping[str, str], body: Any, key: str | None) -> KenrouteError:
+    """`body` is bytes, or parsed JSON. With status 200, the error came inside a reply, and its code stands in."""
+    if isinstance(body, bytes):
+        body = _parsed(body.decode(errors="replace"))
+    try:
+        message, codes = complaint(body)
+    except (TypeError, LookupError):
+        message, codes = str(body), []
+    quoted, said = scrub(message, key), " ".join([message[:2000], *map(str, codes)]).lower()
+    told = f"{name} answered HTTP {status}" if status != 200 else f"{name} reported an error"
+    told += f" ({quoted})" if quoted else ""
+    if status == 200:
+        numbers = (int(code) for code in codes if re.fullmatch(r"[45]\d\d", str(code)))
+        status = next(numbers, None) or next((n for word, n in _STATUSES.items() if word in said), 500)
+
+    kind, fix, retryable = _meaning(status, said, bool(key))
+    retryable = retryable and headers.get("x-should-retry") != "false"
+    if kind is TooLong:
+        return TooLong(f"the prompt is too long for {name} ({quoted}); {fix}")
+    wait = _retry_after(headers, said) if retryable else None
+    error = kind(f"{told}; {fix}", retryable=retryable, retry_after=wait)
+    if isinstance(error, StatusError):
+        error.said = " ".join([quoted, scrub(" ".join(map(str, codes)), key)]).lower()
+    return error
+
+
+def _meaning(status: int, said: str, has_key: bool) -> tuple[type[KenrouteError], str, bool]:
+    """The kind, the fix, and whether trying again may help."""
+    shorten = "shorten it or add a tier with a larger context"
+    if status < 400:
+        return StatusError, "redirects are not followed, so give the final url", False
+    if status == 402 or _NO_CREDIT.search(said):
+        return StatusError, "check the account's billing", False
+    if _OVER_ANY_MINUTE.search(said):
+        return TooLong, shorten, False
+    if status == 429 or _RATE.search(said):
+        return RateLimited, "lower the tier's concurrency or try later", True
+    if status == 413 or _OVERFLOW.search(said):
+        return TooLong, shorten, False
+    if status == 401 or _BAD_KEY.search(said):
+        fix = "check the key in the variable that api_key_env names" if has_key else "give the tier an api_key_env"
+        return KeyRefused, fix, False
+    if _FILTERED.search(said):
+        return Filtered, "the provider's content filter refused this prompt", False
+    if _CANNOT_TAKE.search(said):
+        return Unsupported, "set images: false or tools: false on this model to skip it without a call", False
+    if status in (504, 524):
+        return TimedOut, "try later", True
+    if status in (408, 409, 425, 498) or status >= 500:
+        return StatusError, "try later", True
+    kind = {400: RequestRefused, 422: RequestRefused, 403: KeyRefused}.get(status, StatusError)
+    return kind, _FIXES.get(status, "see the server's log"), False
+
+
+def _retry_after(headers: Mapping[str, str], said: str) -> float | None:
     for header, scale in (("retry-after-ms", 1e-3), ("retry-after", 1)):
         try:
             seconds = float(headers.get(header, "")) * scale
@@ -105,26 +186,6 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
                 continue
         if math.isfinite(seconds):
             return max(seconds, 0.0)
+    if (found := _WAIT.search(said)) and re.fullmatch(r"\d{1,6}(\.\d+)?", found[2]):
+        return 60 * int((found[1] or "0")[:6]) + float(found[2]) / (1000 if found[3] == "ms" else 1)
     return None
-
-
-class CoolDown:
-    """Fails fast while a tier looks dead. After the pause, one more failure starts the next and one success ends it."""
-
-    def __init__(self, name: str, seconds: float) -> None:
-        self._name, self._seconds = name, seconds
-        self._strikes, self._until, self._cause = 0, 0.0, ""
-
-    def check(self) -> None:
-        if (left := self._until - time.monotonic()) > 0:
-            message = f"{self._name} is cooling down for {math.ceil(left)} s more. Its last failure: {self._cause}"
-            raise TierError(message, retryable=True, retry_after=left)
-
-    def succeeded(self) -> None:
-        self._strikes, self._until = 0, 0.0
-
-    def failed(self, cause: str, asked_to_wait: float = 0) -> None:
-        self._strikes += 1
-        self._cause = cause
-        pause = self._seconds if self._strikes >= STRIKES else min(asked_to_wait, self._seconds)
-        self._until = max(self._until, time.monotonic() + pause)

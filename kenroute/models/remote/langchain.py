@@ -11,17 +11,20 @@ from typing import Any
 
 from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from langchain_core.messages.ai import AIMessageChunk, add_ai_message_chunks
-from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
 from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
-from kenroute.models.remote import completions
-from kenroute.models.remote.failures import StatusError, TimedOut, Unreachable, is_transient, kind_of, scrub
-from kenroute.models.remote.reply import Reply
-from kenroute.queries import Message
+from kenroute.models.remote import state
+from kenroute.models.remote.adapting import is_ours, names
+from kenroute.models.remote.apis import completions
+from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
+from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
+from kenroute.models.remote.replies.reply import Reply
+from kenroute.models.remote.tokens import Habits
+from kenroute.queries import BOOKKEEPING_FIELDS
+from kenroute.storage import digest
 
 # What the providers' HTTP libraries raise when no connection was made, so that nothing can have been billed.
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror", "ClientConnectorError"}
@@ -29,6 +32,7 @@ _NEVER_SENT = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaie
 _FIELDS = {
     "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict", "max_new_tokens"),
     **{name: (name,) for name in ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")},
+    "reasoning_effort": ("reasoning_effort", "effort", "thinking_level"),
 }
 _STATUSES: dict[type, int] = {
     exceptions.ModelInvalidRequestError: 400,
@@ -54,8 +58,9 @@ class LangChainBackend(Backend):
         generate = getattr(self._core, "_generate", None)
         parameters = inspect.signature(generate).parameters.values() if generate else ()
         self._by_argument = not self._field_of and any(p.kind is p.VAR_KEYWORD for p in parameters)
-        names = (getattr(self._core, field, None) for field in ("model_name", "model", "model_id"))
-        self.name: str = next((name for name in names if name and isinstance(name, str)), type(self._core).__name__)
+        self.name, url = sold_as(chat_model)
+        self._maker, self._habits = digest([type(self._core).__name__, url, self.name])[:8], Habits()
+        self._refused: set[str] = set()  # fields of ours that its provider would not take
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         profile = getattr(self._core, "profile", None) or {}
@@ -81,13 +86,15 @@ class LangChainBackend(Backend):
         changes = {self._field_of[setting]: value for setting, value in wanted.items() if setting in self._field_of}
         if (getattr(self._core, "profile", None) or {}).get("temperature") is False:
             changes.pop("temperature", None)  # reasoning models refuse even the policy's default
-        if prompt.capture.logprobs and "logprobs" in self._fields:
+        if settings.extra_body and "extra_body" in self._fields:
+            changes["extra_body"] = {**(self._core.extra_body or {}), **settings.extra_body}
+        if prompt.capture.logprobs and "logprobs" in self._fields and "logprobs" not in self._refused:
             changes["logprobs"] = True
         if reply.streamed and getattr(self._core, "stream_usage", True) is None:
             changes["stream_usage"] = True
         arguments: dict[str, Any] = {"stop": list(settings.stop)} if settings.stop else {}
         if self._by_argument:
-            arguments |= wanted
+            arguments |= {**wanted, **(settings.extra_body or {})}
         if settings.response_format:
             arguments["response_format"] = settings.response_format
         model = _with_fields(self._model, changes)
@@ -108,20 +115,60 @@ class LangChainBackend(Backend):
     async def answer(self, prompt: Prompt) -> Generation:
         if refusal := self.refusal(prompt):
             raise refusal
-        reply, messages = Reply(prompt, self.name), []
+        prompt = replace(prompt, messages=state.addressed(prompt.messages, self._maker))
+        while True:
+            sent, refused = self._without_ours(prompt), set(self._refused)
+            reply = Reply(sent, self.name, self._habits)
+            reply.own_limit = self._own("max_tokens")
+            try:
+                generation = await self._attempt(reply)
+                break
+            except StatusError as error:
+                given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
+                self._refused |= {n for n, value in given.items() if is_ours(sent, n, value) and names(error.said, n)}
+                if isinstance(error, RateLimited) or not reply.free or self._refused == refused:
+                    raise
+        lost = [name for name in _sampling(sent) if name not in self._field_of]
+        if "extra_body" not in self._fields:
+            lost += [name for name in sent.settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
+        notes = [
+            f"{self.name} has no field for {name}, so it was not applied" for name in lost if not self._by_argument
+        ]
+        generation = replace(generation, warnings=(*generation.warnings, *notes))
+        return state.marked(generation, self._maker, prompt.messages)
+
+    def _without_ours(self, prompt: Prompt) -> Prompt:
+        """A default of ours gives way to the model's own setting, and to its provider's refusal."""
+        unwanted = [
+            name
+            for name, value in _sampling(prompt).items()
+            if (name in prompt.defaults and self._own(name) is not None)
+            or (name in self._refused and is_ours(prompt, name, value))
+        ]
+        return replace(prompt, settings=replace(prompt.settings, **dict.fromkeys(unwanted))) if unwanted else prompt
+
+    def _own(self, setting: str) -> Any:
+        """What the model's owner set, by `bind` or on the model."""
+        model = self._model
+        while model is not self._core:
+            bound = vars(model).get("kwargs", {})
+            if found := [bound[name] for name in _FIELDS[setting] if name in bound]:
+                return found[0]
+            model = vars(model).get("bound", vars(model).get("runnable"))
+        field = self._field_of.get(setting)
+        return getattr(model, field) if field and field in model.model_fields_set else None
+
+    async def _attempt(self, reply: Reply) -> Generation:
+        messages = []
         async with reply.billed(), aclosing(self._outputs(reply)) as outputs:
             async for message in outputs:
                 messages.append(message)
-                reply.write(str(message.text))
-                reply.logprobs += _logprobs(message)
+                read_piece(reply, message)
                 if reply.streamed and await reply.stopped():
                     break
-            else:
-                _complete(reply, messages)
-            generation = reply.generation()
-        lost = [] if self._by_argument else [name for name in _sampling(prompt) if name not in self._field_of]
-        notes = (f"{self.name} has no field for {name}, so it was not applied" for name in lost)
-        return replace(generation, warnings=(*generation.warnings, *notes))
+            if not reply.finish:
+                read_end(reply, messages)
+            return reply.generation()
 
     async def _outputs(self, reply: Reply) -> AsyncGenerator[AIMessage, None]:
         """The model runs as its owner would run it: on an async caller's loop, to which its clients are tied, and
@@ -147,20 +194,25 @@ class LangChainBackend(Backend):
             if task:
                 task.cancel()
         if item is not None:
+            # OpenAI's client raises where structured output was cut off or filtered. The reply is inside the error.
+            if hasattr(completion := getattr(item, "completion", None), "model_dump") and not reply.has_output:
+                completions.read(reply, completion.model_dump(warnings=False), whole=True)
+                reply.state.clear()
+                return
             error = self._translated(item)
-            reply.free = not reply.released and (isinstance(error, StatusError | TooLong) or _never_sent(item))
+            reply.free = not reply.has_output and (isinstance(error, StatusError | Unsupported) or _never_sent(item))
             raise error
 
     async def _acall(self, reply: Reply, send: Callable[[object], None]) -> None:
         """Sends each message or chunk, and then None or the error."""
         try:
             model, arguments = self._prepared(reply)
-            messages = [_to_langchain(message) for message in reply.prompt.messages]
+            messages = [to_langchain(message) for message in reply.prompt.messages]
             if reply.streamed:
                 async for chunk in model.astream(messages, **arguments):
-                    send(_from_model(chunk))
+                    send(from_model(chunk))
             else:
-                send(_from_model(await model.ainvoke(messages, **arguments)))
+                send(from_model(await model.ainvoke(messages, **arguments)))
             send(None)
         except (Exception, asyncio.CancelledError) as error:
             send(error)
@@ -169,15 +221,15 @@ class LangChainBackend(Backend):
         """The same on a thread, which a request past its deadline leaves behind."""
         try:
             model, arguments = self._prepared(reply)
-            messages = [_to_langchain(message) for message in reply.prompt.messages]
+            messages = [to_langchain(message) for message in reply.prompt.messages]
             if reply.streamed:
                 with closing(chunk for chunk in model.stream(messages, **arguments)) as chunks:
                     for chunk in chunks:
                         if unwanted.is_set():
                             break
-                        send(_from_model(chunk))
+                        send(from_model(chunk))
             else:
-                send(_from_model(model.invoke(messages, **arguments)))
+                send(from_model(model.invoke(messages, **arguments)))
             send(None)
         except BaseException as error:
             send(error)
@@ -193,12 +245,24 @@ class LangChainBackend(Backend):
         known = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
         status = getattr(error, "status_code", None) or next(known, 0)
         if isinstance(status, int) and status >= 400:
-            return kind_of(status)(message, retryable=is_transient(status, f"{code} {error}"))
+            headers = getattr(getattr(error, "response", None), "headers", None) or {}
+            return status_error(self.name, status, headers, {"message": said, "code": code}, None)
         # Each provider's client has its own classes for these two.
         for word, kind in (("Timeout", TimedOut), ("Connect", Unreachable)):
             if any(word in parent.__name__ for parent in type(error).__mro__):
                 return kind(message, retryable=True)
         return TierError(message, retryable=bool(getattr(error, "is_retryable", False)))
+
+
+def sold_as(chat_model: Any) -> tuple[str, str | None]:
+    """The model's name and its server's URL, as far as its integration shows them."""
+    core = _core(chat_model) if isinstance(chat_model, Runnable) else chat_model
+
+    def first(*fields: str) -> str | None:
+        return next((value for field in fields if isinstance(value := getattr(core, field, None), str) and value), None)
+
+    url = first("openai_api_base", "azure_endpoint", "anthropic_api_url", "api_base", "base_url")
+    return first("model_name", "model", "model_id") or type(core).__name__, url
 
 
 def _never_sent(error: BaseException) -> bool:
@@ -231,59 +295,3 @@ def _with_fields(model: Any, changes: dict[str, Any]) -> Any:
     fields = getattr(type(model), "model_fields", {})
     update = {name: value for name, value in changes.items() if name in fields and getattr(model, name) != value}
     return model.model_copy(update=update) if update else model
-
-
-def _to_langchain(message: Message) -> BaseMessage:
-    plain = message.to_openai()
-    if message.role == "tool":
-        return ToolMessage(plain["content"], tool_call_id=message.tool_call_id or "", name=message.name)
-    if message.role != "assistant":
-        return (HumanMessage if message.role == "user" else SystemMessage)(plain["content"], name=message.name)
-    valid, invalid = [], []
-    for call in plain.get("tool_calls", ()):
-        try:
-            valid.append(parse_tool_call(call))
-        except exceptions.OutputParserException as error:
-            invalid.append(make_invalid_tool_call(call, str(error)))
-    return AIMessage(plain["content"], tool_calls=valid, invalid_tool_calls=invalid, name=message.name)
-
-
-def _from_model(output: Any) -> AIMessage:
-    if isinstance(output, str):  # a text-completion model
-        return AIMessageChunk(content=output)
-    if not isinstance(output, AIMessage):
-        raise TypeError(f"it returned {type(output).__name__}, not an AIMessage; pass the chat model alone")
-    return output
-
-
-def _complete(reply: Reply, messages: list[Any]) -> None:
-    """Add everything but the text and its log-probabilities, which have already been taken."""
-    if not messages:
-        raise TierError(f"{reply.name} ended its stream with no answer; try again", retryable=True)
-    whole = add_ai_message_chunks(*messages) if len(messages) > 1 else messages[0]
-    metadata = whole.response_metadata
-    if whole.usage_metadata:
-        reply.count(whole.usage_metadata["input_tokens"], whole.usage_metadata["output_tokens"])
-    # A chunk's parsed calls are completed by guesswork where the JSON is cut, so its raw text comes first.
-    calls = getattr(whole, "tool_call_chunks", None) or [*whole.tool_calls, *whole.invalid_tool_calls]
-    message = {
-        "tool_calls": [{"id": c["id"], "function": {"name": c["name"], "arguments": c["args"]}} for c in calls],
-        "refusal": whole.additional_kwargs.get("refusal"),
-    }
-    names = ("finish_reason", "stop_reason", "done_reason", "stopReason")
-    finish = next((metadata[name] for name in names if metadata.get(name)), None)
-    # OpenAI's protocol always ends on a finish reason, but its client accepts a stream that just stops.
-    openai = metadata.get("model_provider") == "openai" and "status" not in metadata
-    if reply.streamed and openai and not finish:
-        raise TierError(f"{reply.name} ended its stream before the answer was whole; try again", retryable=True)
-    choice = {"message": message, "finish_reason": finish or metadata.get("status")}
-    completions.read(reply, {"choices": [choice]}, whole=True)
-
-
-def _logprobs(message: AIMessage) -> list[Any]:
-    entries = message.response_metadata.get("logprobs")
-    if isinstance(entries, dict):
-        entries = entries.get("content")
-    if not isinstance(entries, list):
-        return []
-    return [entry.get("logprob") if isinstance(entry, dict) else None for entry in entries]

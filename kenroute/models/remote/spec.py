@@ -10,6 +10,7 @@ from kenroute.capabilities import Capability
 from kenroute.models.prices import Price, listed_price
 from kenroute.models.specs import ModelSpec
 from kenroute.options import FreeForm
+from kenroute.queries import RESERVED_FIELDS
 
 if TYPE_CHECKING:
     from kenroute.models.backend import Backend
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
 _SECRET = re.compile(r"(.*[-_])?((api|access|auth)?key|token|secret|password|authorization|auth|sig|code)", re.I)
 _KEY_FIELDS = {"key", "apikey", "api_key", "api-key", "token", "authorization", "password", "secret"}
 _USE_ENV = "put the key in an environment variable and give that variable's name as api_key_env"
-# Fields on which parsing or the spend caps depend.
-_OURS = {"model", "messages", "stream", "n", "max_tokens", "max_completion_tokens"}
 
 
 class RemoteSpec(ModelSpec):
@@ -28,7 +27,8 @@ class RemoteSpec(ModelSpec):
     url: str
     name: str = Field(min_length=1)
     api_key_env: str | None = None
-    timeout_seconds: float = Field(60, gt=0)  # for one attempt, from connecting to the last byte
+    api: Literal["chat", "responses"] | None = None  # None: chat, until the server says to use Responses
+    timeout_seconds: float | None = Field(None, gt=0)  # of silence
     retries: int = Field(2, ge=0, le=10)
     cooldown_seconds: float = Field(30, ge=0)
     concurrency: int = Field(32, ge=1, le=1024)
@@ -36,12 +36,13 @@ class RemoteSpec(ModelSpec):
     images: bool = True  # and any other content that is not text
     context_tokens: int | None = Field(None, gt=0)
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    omit: tuple[Literal["temperature", "top_p", "seed", "stop", "stream_options"], ...] = ()
+    thinking_tokens: int = Field(0, ge=0, le=1_000_000)  # added to a token limit, since thinking counts against it
+    omit: tuple[str, ...] = ()
     extra_body: FreeForm = {}
 
     @property
     def gives(self) -> frozenset[Capability]:
-        gives = {Capability.TEXT, Capability.LOGPROBS}
+        gives = {Capability.TEXT, Capability.LOGPROBS, Capability.TOP_K}
         if self.tools:
             gives.add(Capability.TOOLS)
         if self.images:
@@ -95,10 +96,17 @@ class RemoteSpec(ModelSpec):
             raise ValueError(f"this is not the name of a variable, such as LARGE_KEY; {_USE_ENV}")
         return name
 
+    @field_validator("omit")
+    @classmethod
+    def _omittable(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if needed := [name for name in names if name in RESERVED_FIELDS]:
+            raise ValueError(f"'{needed[0]}' cannot be left out, since the reply or the spend caps rest on it")
+        return names
+
     @field_validator("extra_body")
     @classmethod
     def _extra_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
         cls._no_key(body)  # type: ignore[operator]
-        if taken := sorted(_OURS & body.keys()):
+        if taken := sorted(body.keys() & RESERVED_FIELDS):
             raise ValueError(f"kenroute sets '{taken[0]}' itself; remove it from extra_body")
         return body

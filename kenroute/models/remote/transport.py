@@ -15,12 +15,19 @@ import aiohttp
 import certifi
 
 from kenroute.errors import TierError
-from kenroute.models.remote.failures import TimedOut, Unreachable, kind_of, scrub, status_error
-from kenroute.models.remote.reply import Reply
+from kenroute.models.remote.failures import TimedOut, Unreachable, scrub, status_error
+from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
 
 MAX_REPLY_BYTES = 64 * 2**20
-_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)
+_NEVER_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.InvalidURL,
+)
+_CONNECT_SECONDS = 10
+_SHORT_ANSWER = 1024  # tokens
 
 
 class Transport:
@@ -65,10 +72,15 @@ class Transport:
         headers = {"content-type": "application/json"}
         if key:
             headers["authorization"] = f"Bearer {key}"
-        base = self._url.path.rstrip("/").removesuffix("/chat/completions")
+            if "api-version=" in self._url.query:  # Azure's dated URLs
+                headers["api-key"] = key
+        base = self._url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
         url = self._url._replace(path=base + path, fragment="").geturl()
         loop = asyncio.get_running_loop()
-        limit = loop.time() + self.spec.timeout_seconds
+        # A model says nothing while it thinks, or until a reply that is not streamed is whole.
+        is_short = (reply.prompt.settings.max_tokens or _SHORT_ANSWER + 1) <= _SHORT_ANSWER
+        silence = self.spec.timeout_seconds or (60 if is_short else 600)
+        limit = loop.time() + silence
         content = io.BytesIO(body) if len(body) > 2**20 else body  # aiohttp sends a large body in pieces
         try:
             async with asyncio.timeout_at(limit):
@@ -86,30 +98,33 @@ class Transport:
                         raise TierError(f"{self.label} sent over {MAX_REPLY_BYTES:,} bytes; check the url")
                     if not streamed:
                         pieces.append(piece)
+                        if piece.strip():  # blanks and comments only keep the connection open
+                            limit = loop.time() + silence
                         continue
                     for event in events.feed(piece):
                         if event == b"[DONE]":  # wait for the body's end, so that the connection can be used again
-                            limit = loop.time() + 0.05
+                            reply.ended, limit = True, loop.time() + 0.05
                         else:
                             yield event, False
+                            limit = loop.time() + (0.05 if reply.ended else silence)
                 if response.status >= 300:
-                    reply.free = kind_of(response.status) is not TimedOut
+                    reply.free = response.status not in (504, 524)
                     raise status_error(self.label, response.status, response.headers, b"".join(pieces), key)
                 for data in events.feed(b"\n\n") if streamed else [b"".join(pieces)]:
                     if data != b"[DONE]":
                         yield data, not streamed
                 return
-        except TimeoutError:
-            failure: type[TierError] = TimedOut
-            problem = f"gave no whole answer in {self.spec.timeout_seconds:g} s; try later or raise timeout_seconds"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            failure, cause = Unreachable, scrub(getattr(error, "message", "") or str(error), key)
+            failure: type[TierError] = Unreachable
+            cause = scrub(getattr(error, "message", "") or str(error), key)
             if isinstance(error, _NEVER_SENT):
                 reply.free = True
                 problem = f"cannot be reached ({cause}); check the url and that the server is running"
+            elif isinstance(error, TimeoutError):
+                failure, problem = TimedOut, f"was silent for {silence:g} s; try later or raise timeout_seconds"
             else:
                 problem = f"dropped the connection before its answer was whole ({cause}); try again"
-        if not reply.finish:  # past the finish reason, only the usage can be missing
+        if not (reply.finish or reply.ended):  # past the finish reason, only the usage can be missing
             # Raised out here so that it keeps no link to aiohttp's error, which holds the request and its key.
             raise failure(f"{self.label} {problem}", retryable=True)
 
@@ -147,7 +162,9 @@ def _session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
     """One pool for every model, so a router needs no closing. Idle connections end by themselves after 15 s."""
     connector = aiohttp.TCPConnector(limit=0)
     session = aiohttp.ClientSession(
-        connector=connector, timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
     )
     owner = os.getpid()
 

@@ -1,0 +1,1 @@
+"""The wire formats in which a URL model can be called."""

@@ -1,0 +1,135 @@
+"""Tool calls and a provider's own fields, joined from a stream. Servers cut and number the pieces in many ways."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kenroute.records import ToolCall
+from kenroute.textfiles import whole
+
+_TEXTS = {"reasoning", "reasoning_content", "reasoning_text", "thinking", "text", "summary", "transcript", "arguments"}
+_LABELS = {"type", "id", "format", "name", "channel", "thought_signature"}
+
+
+def merge(into: dict[str, Any], more: Mapping[str, Any]) -> None:
+    """Add a chunk's fields to those of the chunks before it."""
+    for key, new in more.items():
+        old = into.get(key)
+        if isinstance(new, Mapping):
+            merge(into.setdefault(key, {}), new)
+        elif isinstance(new, list):
+            for item in new:
+                _extend(into.setdefault(key, []), item)
+        elif isinstance(old, str) and isinstance(new, str) and key not in _LABELS and (key in _TEXTS or new != old):
+            into[key] = old + new
+        elif new is not None and (new != "" or old is None):
+            into[key] = new
+
+
+def _extend(items: list[Any], item: Any) -> None:
+    """An item that has the last one's index and type goes on with it, as in OpenRouter's reasoning_details."""
+    last = items[-1] if items else None
+    if isinstance(item, dict) and isinstance(last, dict) and "index" in item and "data" not in item:
+        is_same = (item["index"], item.get("type")) == (last.get("index"), last.get("type"))
+        if is_same and (not item.get("id") or last.get("id") in (None, "", item["id"])):
+            return merge(last, item)
+    items.append(item)
+
+
+@dataclass
+class _Call:
+    id: str = ""
+    name: str = ""
+    type: str = "function"
+    pieces: list[str] = field(default_factory=list)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def arguments(self) -> str:
+        """The pieces joined, unless only another reading of them is JSON."""
+        joined = "".join(self.pieces)
+        if self.type != "function":
+            return joined
+        if joined.strip() in ("", "null"):
+            return "{}"
+        filled = [piece for piece in self.pieces if piece != "{}"]  # a placeholder before or after the real pieces
+        readings = [joined, joined.removeprefix("{}"), joined.removesuffix("{}")]
+        if filled and (filled[-1] == "".join(filled[:-1]) or all(map(filled[-1].startswith, filled))):
+            readings.append(filled[-1])  # sent again whole at the end, or each piece held all the text so far
+        return next(filter(_is_json, readings), joined)
+
+    def is_whole(self) -> bool:
+        return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and _is_json(self.arguments())
+
+
+class ToolCalls:
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._open: dict[object, _Call] = {}  # the call that each index continues
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, piece: Mapping[str, Any], *, is_whole: bool = False) -> None:
+        """A call, or a part of one, in chat completions' form."""
+        kind = "custom" if piece.get("custom") else "function"
+        body = piece.get(kind) or {}
+        id, name = str(piece.get("id") or ""), str(body.get("name") or "")
+        given = body.get("input" if kind == "custom" else "arguments")
+        text = given if isinstance(given, str) else "" if given is None else json.dumps(given, ensure_ascii=False)
+        extra = {key: value for key, value in piece.items() if key not in ("index", "id", "type", "function", "custom")}
+        call = None if is_whole else self._continued(piece.get("index"), id, name, text)
+        if call is None:
+            if not (is_whole or id or name or text or any(extra.values())):
+                return
+            call = _Call()
+            self._calls.append(call)
+        self._open[piece.get("index")] = call
+        call.id = call.id or id
+        if kind == "custom":
+            call.type = kind
+        if name.startswith(call.name):
+            call.name = name
+        elif not call.pieces:
+            call.name += name
+        if text:
+            call.pieces.append(text)
+        merge(call.extra, extra)
+
+    def _continued(self, index: object, id: str, name: str, text: str) -> _Call | None:
+        known = next((call for call in reversed(self._calls) if id and call.id == id), None)
+        call = self._open.get(index)
+        if call is None:  # a new index starts a call, unless the piece only goes on with an unfinished one
+            last = known or (self._calls[-1] if self._calls and not id else None)
+            goes_on = last and not name and (not text or not last.is_whole())
+            return last if goes_on and (known or not text.startswith('{"') or index is None) else None
+        if known and known is not call and known.name == (name or known.name):
+            return known
+        if not (name and call.name):
+            return call
+        if id and call.id and id != call.id:  # some servers number every call 0; others make up an id for each piece
+            return call if name == call.name and text and not text.startswith("{") else None
+        if id and id == call.id and name == call.name:
+            return call
+        is_next = call.is_whole() and (name != call.name or text.startswith("{"))
+        return None if is_next else call
+
+    def text(self) -> str:
+        return "".join(call.name + "".join(call.pieces) for call in self._calls)
+
+    def finished(self) -> tuple[ToolCall, ...]:
+        """Each with an id of its own, since a tool's result is matched by it."""
+        calls: dict[str, ToolCall] = {}
+        for call in self._calls:
+            id = call.id if call.id and call.id not in calls else f"call_{uuid.uuid4().hex[:24]}"
+            calls[id] = ToolCall(id, call.name, whole(call.arguments()), call.type, call.extra)
+        return tuple(calls.values())
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
