@@ -81,7 +81,7 @@ class RemoteBackend(Backend):
                     if isinstance(error, RateLimited):
                         pace.limited(error, sent)
                         limits += 1
-                        if replies[-1].released or limits > _MOST_LIMITS or not pace.is_patient(call):
+                        if replies[-1].released or limits > _MOST_LIMITS or not pace.can_wait(call):
                             raise
                         if limits > 2:  # the prompt itself may be the cause, so the others go first
                             ticket = next(pace.tickets)

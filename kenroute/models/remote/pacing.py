@@ -35,7 +35,7 @@ class Pace:
         self._has_succeeded = False
         self._rounds = 0  # of refusals since the last success; calls that were in flight together make one
         self._first = self._latest = self._until = -math.inf  # the first and latest round, and the pause's end
-        self._cause = ""
+        self._cause, self._was_asked = "", False  # whether the server named the pause
 
     @asynccontextmanager
     async def turn(self, call: Call, ticket: int) -> AsyncIterator[None]:
@@ -65,21 +65,25 @@ class Pace:
             self._rounds, self._latest = self._rounds + 1, now
             self._slots = max(min(self._slots, self._active) // 2, 1)
         self._until, self._cause = max(self._until, now + (error.retry_after or 0)), str(error)
+        self._was_asked = bool(error.retry_after)
 
-    def is_patient(self, call: Call) -> bool:
+    def can_wait(self, call: Call) -> bool:
         """`retries: 0` asks for the next route at once, but a batch still waits for a model that has answered."""
-        return bool(self._retries) or (call.in_batch and self._has_succeeded)
+        left = self._until - time.monotonic()
+        is_stuck = self._rounds > self._retries and self._until - self._first > _PATIENCE[call.in_batch]
+        is_late = left > LONGEST_WAIT[call.in_batch] or (not call.in_batch and left > call.remaining())
+        return bool(self._retries or (call.in_batch and self._has_succeeded)) and not (is_stuck or is_late)
 
     def _pause(self, call: Call) -> float:
         now = time.monotonic()
-        left = self._until - now
-        if left <= 0 or (left > LONGEST_WAIT[True] and now > self._latest + self._cooldown):
-            return 0.0  # even after "come back tomorrow", a call now and then finds out whether that still holds
-        is_stuck = self._rounds > self._retries and self._until - self._first > _PATIENCE[call.in_batch]
-        is_late = left > LONGEST_WAIT[call.in_batch] or (not call.in_batch and left > call.remaining())
-        if is_stuck or is_late or not self.is_patient(call):
-            raise RateLimited(self._cause, retryable=True, retry_after=left)
-        return left
+        left = max(self._until - now, 0.0)
+        if not left or self.can_wait(call):
+            return left
+        # Even after "come back tomorrow", a call now and then finds out whether that still holds.
+        if now >= self._latest + self._cooldown or not (self._retries or self._was_asked):
+            return 0.0
+        state = f"the model is cooling down for {math.ceil(left)} s more after a rate limit"
+        raise RateLimited(f"{state}: {self._cause}", retryable=True, retry_after=left)
 
     async def _acquire(self, ticket: int) -> None:
         if self._active < self._slots and not self._waiting:
