@@ -291,6 +291,6 @@ def test_drift_behind_advantage_reaches_results_and_metrics(tmp_path, tiny, monk
     assert "drifted" not in str(steady.warnings) and steady.certificate
     assert "route_confidence@small has drifted" in drifted.warnings[-1] and drifted.certificate is None
     assert caplog.text.count("has drifted") == 1
-    text = metrics.text(0, router._drift).decode()
+    text = metrics.text(router, 0).decode()
     assert 'kenroute_drifted{route="small",signal="route_confidence"} 1.0' in text
     assert 'kenroute_confidence_count{route="small",signal="route_confidence"} 40.0' in text

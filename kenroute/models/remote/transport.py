@@ -168,10 +168,15 @@ def _session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
     )
     owner = os.getpid()
 
+    async def end() -> None:
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()  # or a call under way would take the closing for a failure of its model
+        await session.close()
+
     @atexit.register
     def close() -> None:
         if os.getpid() == owner and loop.is_running():
             with suppress(TimeoutError):
-                asyncio.run_coroutine_threadsafe(session.close(), loop).result(1)
+                asyncio.run_coroutine_threadsafe(end(), loop).result(1)
 
     return session
