@@ -33,8 +33,10 @@ def split_at_checkpoint(spent: Spent, route: str, checked_tokens: int) -> Spent:
     *earlier, last = spent[unit]
     usage = last.usage
     rest = max(usage.output_tokens - usage.reasoning_tokens - checked_tokens, 0)
-    start = replace(last, usage=replace(usage, output_tokens=usage.output_tokens - rest))
-    return {**spent, unit: (*earlier, start), rest_unit(route): (Spend(last.model, Usage(0, rest)),)}
+    start, end = replace(usage, output_tokens=usage.output_tokens - rest), Usage(0, rest)
+    if usage.reported_cost is not None:  # the provider's figure is for the whole call, and is counted once
+        end = replace(end, reported_cost=0.0)
+    return {**spent, unit: (*earlier, replace(last, usage=start)), rest_unit(route): (Spend(last.model, end),)}
 
 
 def stopped(draft: Draft, route: str) -> Draft:

@@ -5,11 +5,13 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kenroute.calls import Call
 from kenroute.cascades.budget import Account
 from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint
+from kenroute.cascades.contract import broken, can_break_late
 from kenroute.cascades.costs import price, priced, unpriced
 from kenroute.cascades.needs import Draft, Spent, Work
-from kenroute.errors import KenrouteError
+from kenroute.errors import BudgetError, KenrouteError
 from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Answered, Case, Measured, Spend
 from kenroute.measures.local.capture import capture_for
@@ -17,6 +19,7 @@ from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages
 from kenroute.policies.schema import Route
+from kenroute.queries import BOOKKEEPING_FIELDS
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Retrieved
 from kenroute.signals.registry import raw_signal
@@ -26,14 +29,16 @@ from kenroute.signals.signal import Key
 class Meter:
     """Books what one model reports while it answers."""
 
-    def __init__(self, bench: Workbench, model: str, account: Account) -> None:
-        self._bench, self._model, self._account = bench, model, account
+    def __init__(self, bench: Workbench, model: str, account: Account, call: Call) -> None:
+        self._bench, self._model, self._account, self._call = bench, model, account, call
         self.reserved: list[float] = []
         self.settled: list[Spend] = []  # one for each attempt that was billed
 
     async def reserve(self, worst: Usage) -> None:
         amount = self._price(worst)
-        self._account.reserve(amount)
+        if not amount and self._account.is_capped and (unknown := unpriced(self._bench.policy, self._model)):
+            raise BudgetError(f"no spend cap can hold while {unknown[0]}")
+        await self._account.reserve_in_turn(amount, self._call)
         self.reserved.append(amount)
 
     def settle(self, used: Usage) -> None:
@@ -50,25 +55,21 @@ class Outlet:
 
     def __init__(self, case: Case) -> None:
         self._on_text = case.call.on_text
-        self._held: list[str] | None = []  # None once the text may go out
+        self._held, self._is_open = "", False
         self._lock = threading.Lock()  # a local model writes from its own thread
         self.released = False
 
     def write(self, text: str) -> None:
-        assert self._on_text
         with self._lock:
-            if self._held is None:
-                self.released = True
+            self._held += text
+            # Blanks wait for a word, since an empty answer gives way to the next route.
+            if self._is_open and self._on_text and (self._held if self.released else self._held.strip()):
+                text, self._held, self.released = self._held, "", True
                 self._on_text(text)
-            else:
-                self._held.append(text)
 
     def open(self) -> None:
-        with self._lock:
-            held, self._held = "".join(self._held or ()), None
-            if held and self._on_text:
-                self.released = True
-                self._on_text(held)
+        self._is_open = True
+        self.write("")
 
 
 class Drafting:
@@ -90,18 +91,20 @@ class Drafting:
         self._bench, self._route, self._case = bench, route, case
         self._found, self._account, self._captured = found, account, captured
         self._share = share
-        self._meter, self._outlet = Meter(bench, route.model, account), Outlet(case)
+        self._meter, self._outlet = Meter(bench, route.model, account, case.call), Outlet(case)
         self._unit = f"answer:{route.name}"
         self._search: Spent = {unit: (spend,) for unit, spend in found.work.items()}
         # A tool call or a JSON reply can only be judged whole.
         settings = case.query.settings
-        pauses = route.verify_after and not (settings.tools or settings.response_format)
-        self._checkpoint = Checkpoint() if pauses else None
+        self._checkpoint = Checkpoint() if route.verify_after and not can_break_late(settings) else None
+        is_last = route.name == bench.policy.routes[-1].name
+        self._streams = not route.verify and (is_last or not can_break_late(settings))
         self._rest: asyncio.Task[Draft] | None = None
 
     async def draft(self, *, held: bool = False) -> Draft:
         """The whole draft, or under `verify_after` its start, which then waits for `finish`."""
-        if not (self._route.verify or held):
+        self._streams &= not held
+        if self._streams:
             self._outlet.open()
         if self._checkpoint is None:
             return await self._whole()
@@ -171,7 +174,7 @@ class Drafting:
         return Draft(work=self._priced(spent), spent=spent, error=error, released=self._outlet.released)
 
     def _prompt(self, passages: Sequence[Passage]) -> Prompt:
-        may_stream = self._case.call.on_text and (self._checkpoint or not self._route.verify)
+        may_stream = self._case.call.on_text and (self._checkpoint or self._streams)
         return replace(
             prompt_for(self._bench, self._route, self._case, passages),
             capture=capture_for(self._bench.policy, {raw_signal(key.name).needs for key in self._captured}),
@@ -189,11 +192,15 @@ class Drafting:
             self._account.pay(self._priced(unsettled), self._meter.reserved)
             spent = {**spent, **unsettled}
         self._case.answered[self._route.name] = answered
-        warnings = [*self._found.warnings, *answer.warnings, *unpriced(self._bench.policy, self._route.model)]
+        warnings = [*self._found.warnings, *answer.warnings]
+        if answer.usage.reported_cost is None or self._bench.policy.cost_unit != "usd":
+            warnings += unpriced(self._bench.policy, self._route.model)
         if answer.finish_reason == "length":
             warnings.append(f"the answer was cut off after {answer.usage.output_tokens} tokens; raise max_tokens")
-        if not answer.text.strip() and not answer.tool_calls:
-            warnings.append("the answer is empty")
+        settings = answered.prompt.settings
+        lost = [name for name in settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
+        if lost and not self._bench.policy.models[self._route.model].billed:
+            warnings.append(f"a local model does not apply {', '.join(lost)[:200]}")
         return Draft(
             text=answer.text,
             finish_reason=answer.finish_reason,
@@ -207,6 +214,11 @@ class Drafting:
             warnings=tuple(warnings),
             released=self._outlet.released,
             checked=self._checked(),
+            broken=broken(settings, answer.text, answer.tool_calls, answer.finish_reason),
+            thinking=answer.thinking,
+            refused=answer.refused,
+            state=answer.state,
+            logprobs=answer.raw_logprobs,
         )
 
     def _billed(self) -> Spent:

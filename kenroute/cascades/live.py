@@ -53,6 +53,7 @@ class LiveSupplier:
         finally:
             if drafting := self._latest.pop(case, None):
                 await drafting.abandon()
+                await self._account(case).written()
 
     async def _meet(self, need: Need, case: Case, batch: Batch) -> Any:
         if isinstance(need, Read):
@@ -120,6 +121,8 @@ class LiveSupplier:
                     return await drafting.recorded()
             except KenrouteError as error:
                 return drafting.failed(error)
+            finally:
+                await self._account(case).written()
 
         async def every() -> list[Draft]:
             return await asyncio.gather(*map(one, rows, prepared))

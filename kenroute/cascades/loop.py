@@ -109,7 +109,15 @@ class Walk:
                 self.error = draft.error
             return self._pass_over(route, "skipped", Miss(str(draft.error), draft.error))
 
-        if draft.tool_calls and not self.plan.verifies_calls(route):
+        if fault := draft.fault:
+            # With nowhere to escalate, the caller gets what the model itself would have given.
+            is_cut_call = draft.tool_calls and draft.finish_reason == "length"
+            is_last = route.name == self.plan.policy.routes[-1].name
+            if not (draft.released or (is_last and (is_cut_call or not route.verify))):
+                return self._pass_over(route, "rejected", Miss(fault))
+            reason = f"no route follows, though {fault}"
+            self.warnings.append(fault if fault.startswith("the ") else f"the answer is not as asked: {fault}")
+        elif draft.tool_calls and not self.plan.verifies_calls(route):
             reason = "it calls a tool"
         elif not (route.verify or route.verified_if):
             reason = "it has no `verify`"
@@ -152,8 +160,8 @@ class Walk:
         self.usage += draft.usage
 
     def _verify(self, route: Route, draft: Draft) -> Asking[Miss | None]:
-        if not draft.text.strip() and not draft.tool_calls:
-            return Miss("the answer is empty")
+        if draft.fault:
+            return Miss(draft.fault)
         yield from self._fetch(self.plan.captured(route.name))
         self._report(self.plan.captured(route.name))
         miss = yield from self._test(route.verify, route)

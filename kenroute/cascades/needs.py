@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from kenroute.cascades.contract import EMPTY
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Spend
 from kenroute.records import Passage, ToolCall, Usage
@@ -78,6 +79,16 @@ class Draft:
     released: bool = False  # some of its text has reached the caller, so no other route may follow
     spent: Spent = field(default_factory=dict)
     checked: tuple[int, int] | None = None  # under `verify_after`: the characters and tokens that `verify` sees
+    broken: str | None = None  # how it breaks the request's contract
+    thinking: str = ""
+    refused: bool = False
+    state: Mapping[str, Any] = field(default_factory=dict)
+    logprobs: Mapping[str, Any] | None = None  # for a caller who asked for them
+
+    @property
+    def fault(self) -> str | None:
+        """Why it cannot be served. Logs and older runs hold no `broken`, but an empty answer shows."""
+        return self.broken or (None if self.text.strip() or self.tool_calls else EMPTY)
 
 
 class Supplier(Protocol[Row]):

@@ -66,6 +66,8 @@ class Pipeline:
             loaded, notices = _default_with(models)
         else:
             loaded = load_policy(policy, supplied=models or (), needs_profile=needs_profile)
+        if models:
+            loaded = _with_listed_prices(loaded, models)
         notices += borrowed_thresholds(loaded)
         if docs is not None:
             loaded = _with_docs(loaded, [docs] if isinstance(docs, str | os.PathLike) else docs)
@@ -171,6 +173,13 @@ def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
         f"answers of your model '{name}' are not verified; give a policy that does" for name in sorted(unchecked)
     ]
     return parse_policy(plain, locate(None).parent, "the default policy", supplied=models), notices
+
+
+def _with_listed_prices(policy: Policy, models: Mapping[str, Any]) -> Policy:
+    from kenroute.models.remote.langchain import sold_as
+
+    specs = {name: policy.models[name].sold_as(*sold_as(model)) for name, model in models.items()}
+    return policy.changed(models=policy.models | specs)
 
 
 def _with_docs(policy: Policy, paths: Sequence[PathLike]) -> Policy:

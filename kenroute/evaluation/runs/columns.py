@@ -168,7 +168,7 @@ def _route(run: Run, rows: Sequence[RunRow], name: str, marks: Sequence[bool | N
         graded=np.array([mark is not None for mark in marks]),
         refused=np.array([bool(draft and draft.error) for draft in drafts]),
         correct=np.array([bool(mark) for mark in marks]),
-        broken=np.array([not (draft and (draft.text.strip() or draft.tool_calls)) for draft in drafts]),
+        broken=np.array([not draft or bool(draft.fault) for draft in drafts]),
         calls=np.array([bool(draft and draft.tool_calls) for draft in drafts]),
         output_tokens=np.array([draft.usage.output_tokens if draft else 0 for draft in drafts], float),
         work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),

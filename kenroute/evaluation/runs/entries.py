@@ -11,6 +11,7 @@ from kenroute.evaluation.runs.journal import Entry
 from kenroute.measures.case import Spend
 from kenroute.policies.schema import Policy
 from kenroute.records import Passage, ToolCall, Usage
+from kenroute.thinking import split_thinking
 from kenroute.signals.methods.likelihood import logprob_odds
 
 LOGGED = ("mean_logprob", "logprob_odds", "answer_tokens", "cut_off")  # the answer's signals that a log can give
@@ -50,7 +51,7 @@ def draft_entry(draft: Draft) -> Entry:
         "model": draft.model,
         "usage": [getattr(draft.usage, name) for name in _COUNTS],
         "tokens": [int(token) for token in draft.tokens],
-        **_without_blanks({"checked": draft.checked}),
+        **_without_blanks({"checked": draft.checked, "broken": draft.broken}),
     }
 
 
@@ -69,6 +70,7 @@ def parse_draft(entry: Entry) -> Draft:
         work=work,
         spent=spent,
         checked=tuple(entry["checked"]) if "checked" in entry else None,
+        broken=entry.get("broken"),
     )
 
 
@@ -83,6 +85,7 @@ def logged_draft(policy: Policy, route: str, logged: Mapping[str, Any], *, repri
     text = logged.get("answer")
     if text is None:
         text = "" if logged.get("tool_calls") else "(logged)"
+    text = split_thinking(text)[1]
     return Draft(text, logged.get("finish_reason") or "stop", _tool_calls(logged), usage=usage, work=work, spent=spent)
 
 
