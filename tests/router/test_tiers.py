@@ -2,8 +2,7 @@
 
 import json
 import logging
-import threading
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -96,17 +95,13 @@ def capped(folder, url, **tier):
 
 
 def test_eight_parallel_requests_with_budget_for_one(tmp_path, serve):
-    release = threading.Event()
-    server = serve(Say(usage=(10, 256), hold=release))
+    server = serve(Say(usage=(10, 256), delay=0.1))
     router = Router(capped(tmp_path, server.url))
     with ThreadPoolExecutor(8) as pool:
-        finished = as_completed([pool.submit(router.ask, "Who?") for _ in range(8)], timeout=20)
-        try:
-            refusals = [next(finished).exception() for _ in range(7)]
-        finally:
-            release.set()
-        assert next(finished).result().cost.total == pytest.approx(0.522)
-    assert all(isinstance(error, BudgetError) and error.retry_after > 0 for error in refusals)
+        asked = [pool.submit(router.ask, "Who?") for _ in range(8)]
+    refusals = [one.exception() for one in asked if one.exception()]
+    assert [one.result().cost.total for one in asked if not one.exception()] == [pytest.approx(0.522)]
+    assert all(isinstance(error, BudgetError) and "next month" in str(error) for error in refusals)
     with pytest.raises(BudgetError):
         Router(capped(tmp_path, server.url)).ask("After a restart?")
     assert server.count == 1

@@ -11,8 +11,8 @@ from kenroute.evaluation.runs.journal import Entry
 from kenroute.measures.case import Spend
 from kenroute.policies.schema import Policy
 from kenroute.records import Passage, ToolCall, Usage
-from kenroute.thinking import split_thinking
 from kenroute.signals.methods.likelihood import logprob_odds
+from kenroute.thinking import split_thinking
 
 LOGGED = ("mean_logprob", "logprob_odds", "answer_tokens", "cut_off")  # the answer's signals that a log can give
 _ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalError}

@@ -103,7 +103,8 @@ class Simulation:
 
     def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
         columns = self._table.routes[route.name]
-        if (route.verify or route.verified_if) and columns.broken.any():
+        is_last = route.name == self._plan.policy.routes[-1].name
+        if (route.verify or not is_last) and columns.broken.any():
             rows = rows & ~columns.broken
         if not (route.verify or route.verified_if):
             return rows
