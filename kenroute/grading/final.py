@@ -19,7 +19,7 @@ _FIELD = re.compile(r"""["'](?:final[_ ]?)?(?:answer|result)["']\s*:\s*""", re.I
 _EXPLANATIONS = {"reasoning", "reason", "rationale", "explanation", "thought", "thoughts", "steps", "confidence"}
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
 _STATED = re.compile(r"(?:\banswer(?:\s+is\b[\s*]*:?|[\s*]*:)|^####(?=\s*[-$]?[\d.,/]+\s*$))[\s*]*(.+)", re.I | re.M)
-_OPTION = re.compile(r"(?:[Oo]ption )?(?:\(([A-Ja-j])\)|([A-J])(?:\)|[.:](?![ ]?[A-Z]\.)|$))(?:[\s*].*)?", re.S)
+_OPTION = re.compile(r"(?:[Oo]ption )?(?:\(([A-Ja-j])\)|([A-J])(?:\)|[.:](?![ ]?[A-Z]\.)|$))(?:[\s*].*|\.)?", re.S)
 _YES_OR_NO = re.compile(r"(yes|no|true|false)[*]*(?:[.,!:;]|\s*$|\s*\n)", re.I)
 _NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d{1,40}|(?=\.\d))(?:\.\d{1,40})?(?:/\d{1,40})?"
 _QUANTITY = re.compile(rf"(?:[a-z] ?= ?)?[$€£]?({_NUMBER})(?: ?[%°]|(?: [a-z]{{2,}}){{1,3}})?", re.I)
@@ -27,6 +27,9 @@ _SCALES = re.compile(r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|pi|bce?|[
 _MARKUP = re.compile(r"\\(?:left|right|[,;! ()\[\]])|\^\{?\\circ\}?|\*\*|`|\\?\$(?!\d)")
 _BOLD = re.compile(r"(?<!\S)\*\*([^*\n]*[^*\n:])\*\*(?!:)")
 _CODE = re.compile(r"[\[\]{}\\^=<>_|~@#]|\w\(|^[(,.;:/-]|[,;/-]$")  # or a formula: every character counts
+_DECLINES = re.compile(
+    r"(?:(?:I'm |I am )?sorry,? (?:but )?)?I (?:don.t|do not|can.t|cannot) (?:know|answer|help)", re.I
+)
 _FILLER = set(words_of("is are was were be been it its that this of in on at to by for as and s so with"))
 
 
@@ -46,6 +49,8 @@ def final_answer(text: str, tool_calls: Sequence[ToolCall] = (), question: str =
     for find in (_json_field, _tagged, _boxed):
         if (found := find(text)) is not None:
             return _value(found or "''")
+    if _DECLINES.match(text):
+        return Final("prose", "")
     if stated := _stated(text):
         return _value(stated, question)
     lead = text.lstrip("*")
@@ -65,7 +70,7 @@ def final_answer(text: str, tool_calls: Sequence[ToolCall] = (), question: str =
 
 
 def same_answer(ours: Final, theirs: Final) -> bool:
-    """An empty answer agrees with nothing, and prose only with the same prose."""
+    """An empty answer or an "I don't know" agrees with nothing, and prose only with the same prose."""
     if not ours.text or not theirs.text:
         return False
     if ours.text == theirs.text:
@@ -99,7 +104,7 @@ def _json_field(text: str) -> str | None:
 
 
 def _tagged(text: str) -> str | None:
-    found = _TAGGED.findall(text[-_ENDS:])
+    found = _TAGGED.findall(text[-_ENDS:]) if "</" in text else ()
     return found[-1] if found else None
 
 
@@ -148,7 +153,10 @@ def _asked(question: str) -> frozenset[str]:
     return frozenset(words_of(question[-_ENDS:])) - NEGATIONS
 
 
+@lru_cache(maxsize=1024)
 def _value(text: str, question: str = "") -> Final:
+    if len(text) > _ENDS:
+        return Final("prose", " ".join(text.split()))
     text = re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}", r"\1", _boxed(text) or text)
     text = _MARKUP.sub("", text).replace("\\%", "%").replace("\\$", "$").replace("{,}", ",").replace("\u2212", "-")
     text = re.sub(r"\\[dt]?frac\{(-?\w+)\}\{(\w+)\}", r"\1/\2", text).strip()

@@ -192,3 +192,29 @@ def test_a_route_can_make_its_rejection_final_but_not_its_skipping():
     rejected, skipped = walk({"internal_confidence": 1.0, "glu@direct": -1.0}, {}, routes=routes)
     assert (outcomes(rejected), rejected.route, rejected.error) == (["rejected"], None, None)
     assert outcomes(skipped) == ["skipped", "accepted"]
+
+
+DOWN = Draft(error=TierError("down"))
+
+
+@pytest.mark.parametrize(
+    ("down", "steps"),
+    [
+        (["strong"], "direct skipped, grounded skipped, strong failed, direct skipped, grounded accepted"),
+        (["strong", "grounded"], "strong failed, direct skipped, grounded failed, direct accepted"),
+    ],
+)
+def test_a_failed_route_falls_back_to_the_next_best_that_was_passed_over(down, steps):
+    done = walk(dict.fromkeys(down, DOWN), routes=BEST_BUY)
+    assert ", ".join(f"{step.route} {step.outcome}" for step in done.steps).endswith(steps)
+    assert isinstance(walk(dict.fromkeys(["direct", "grounded", "strong"], DOWN), routes=BEST_BUY).error, TierError)
+
+
+def test_a_route_that_its_own_threshold_skipped_is_no_fallback():
+    assert isinstance(walk({"strong": DOWN}).error, TierError)
+
+
+def test_where_abstaining_is_no_rival_a_hopeless_query_takes_the_best_buy():
+    routes = [*BEST_BUY[:2], {"name": "strong", "model": "l"}]
+    assert walk({}, routes=routes, gate={"cost_weight": 2}).route.name == "strong"
+    assert walk({}, routes=routes, gate={"cost_weight": 2, "may_abstain": False}).route.name == "direct"
