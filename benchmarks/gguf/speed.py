@@ -46,7 +46,7 @@ def llama_server(arguments: argparse.Namespace):
     command = [arguments.llama_server, "--model", arguments.file, *options.split()]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False) as client:
             while not is_ready(client):
                 if process.poll() is not None:
                     sys.exit("llama-server did not start")
@@ -67,7 +67,9 @@ def is_ready(client: httpx.Client) -> bool:
 def ask(client: httpx.Client, question: str, tokens: int) -> int:
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
     body = {"model": "kenroute", "messages": messages, "max_tokens": tokens, "temperature": 0}
-    return client.post("/v1/chat/completions", json=body, timeout=600).json()["usage"]["completion_tokens"]
+    reply = client.post("/chat/completions", json=body, timeout=600)
+    assert reply.is_success, reply.text
+    return reply.json()["usage"]["completion_tokens"]
 
 
 def seconds(client: httpx.Client, about: list[str]) -> float:
