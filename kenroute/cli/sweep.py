@@ -1,11 +1,31 @@
 """`kenroute sweep`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kenroute.cli.console import note, progress
+
+MinAccuracy = Annotated[
+    float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
+]
+MaxCost = Annotated[
+    str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the baseline's, as 60%.")
+]
+EscalateShare = Annotated[
+    float | None, typer.Option(metavar="S", help="Target: at most this share of queries reach a larger model.")
+]
+MaxAbstain = Annotated[
+    float | None, typer.Option(metavar="S", help="Target: at most this share of queries go unanswered.")
+]
+MaxError = Annotated[
+    float | None, typer.Option(metavar="E", help="Target, certified: wrong answers, as a share of the answers.")
+]
+Delta = Annotated[float, typer.Option(metavar="D", help="The chance that the certificate is wrong.")]
+KeepRoutes = Annotated[
+    bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
+]
 
 
 def sweep(
@@ -17,25 +37,13 @@ def sweep(
     test: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Report on this run. Left out, RUN is cross-fitted.")
     ] = None,
-    min_accuracy: Annotated[
-        float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
-    ] = None,
-    max_cost: Annotated[
-        str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the baseline's, as 60%.")
-    ] = None,
-    escalate_share: Annotated[
-        float | None, typer.Option(metavar="S", help="Target: at most this share of queries reach a larger model.")
-    ] = None,
-    max_abstain: Annotated[
-        float | None, typer.Option(metavar="S", help="Target: at most this share of queries go unanswered.")
-    ] = None,
-    max_error: Annotated[
-        float | None, typer.Option(metavar="E", help="Target, certified: wrong answers, as a share of the answers.")
-    ] = None,
-    delta: Annotated[float, typer.Option(metavar="D", help="The chance that the certificate is wrong.")] = 0.1,
-    keep_routes: Annotated[
-        bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
-    ] = False,
+    min_accuracy: MinAccuracy = None,
+    max_cost: MaxCost = None,
+    escalate_share: EscalateShare = None,
+    max_abstain: MaxAbstain = None,
+    max_error: MaxError = None,
+    delta: Delta = 0.1,
+    keep_routes: KeepRoutes = False,
     match: Annotated[
         bool, typer.Option("--match", help="Target: the cheapest policy that is as good as the baseline.")
     ] = False,
@@ -51,7 +59,6 @@ def sweep(
 ) -> None:
     """Chart cost against accuracy on held-out rows, and write the policy that meets a target. Loads no model."""
     from kenroute.evaluation import sweeping
-    from kenroute.evaluation.reports.headline import shown
 
     with progress("sweeping") as advance:
         found = sweeping.sweep(
@@ -71,6 +78,12 @@ def sweep(
             match=match,
             on_progress=advance,
         )
+    show(found, out)
+
+
+def show(found: dict[str, Any], out: Path) -> None:
+    from kenroute.evaluation.reports.headline import shown
+
     for line in found["notes"]:
         note(line)
     print(found["verdict"])
@@ -85,5 +98,6 @@ def sweep(
     if certificate := found["policy"]["certificate"]:
         print(
             f"  certified: error at most {certificate['max_error']:g} at delta {certificate['delta']:g} "
-            f"({certificate['wrong']:,} of {certificate['answered']:,} answers failed the grader)"
+            f"({certificate['wrong']:,} of {certificate['answered']:,} answers failed the grader); "
+            "it covers distinct questions, not their repeats"
         )

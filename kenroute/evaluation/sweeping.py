@@ -10,12 +10,14 @@ import numpy as np
 
 from kenroute.cascades.plan import ADVANTAGES
 from kenroute.errors import InputError, KenrouteError, suggest
-from kenroute.evaluation.reports.headline import verdict
+from kenroute.evaluation.reports.examples import changes, mistakes
+from kenroute.evaluation.reports.headline import curve_pays, one_model, pays, verdict
 from kenroute.evaluation.reports.report import write_report
-from kenroute.evaluation.reports.scorecard import Scorecard, calibrated, figures, latency, mistakes
+from kenroute.evaluation.reports.scorecard import Scorecard, calibrated, figures, latency
 from kenroute.evaluation.runs.columns import FOLDS, Table, tabulate
 from kenroute.evaluation.runs.prices import Prices, read_prices, reprice
 from kenroute.evaluation.runs.run import Run
+from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
 from kenroute.evaluation.search.picking import Picker, pooled
@@ -90,6 +92,7 @@ def sweep(
             "verdict": "",
             "measure": table.run.grading.measure,
             "grader": str(table.run.grading),
+            "logged_grades": _logged_grades(held),
             "unit": table.policy.cost_unit,
             "held_out": "test run" if test else "cross-fitted",
             "fitted_rows": len(table),
@@ -106,7 +109,7 @@ def sweep(
 
         shown = "target" if "target" in trial.picks and not is_matching else "match"
         rows, outcomes, seconds, scores = held, trial.picks[shown], trial.seconds[shown], calibrated(trial)
-        found |= {"policy": None, "unmet": None}
+        found |= {"policy": None, "unmet": None, "one_model": one_model(found)}
         for name in ("policy.yaml", "policy.profile", "predictions.csv"):  # an earlier sweep's
             if not (profile and (folder / name).resolve() == Path(profile).resolve()):
                 (folder / name).unlink(missing_ok=True)
@@ -116,11 +119,18 @@ def sweep(
                 shown, rows = "target", held if test else certifying
                 (outcomes, seconds), scores = picker.replay(policy, rows), picker.predictions(rows, policy)
                 called = picker.simulate([policy], rows)[0].called()
-                found["picks"]["target"] = Scorecard(rows).of(outcomes) | _conditions(policy) | _calls(rows, called)
+                found["picks"]["target"] = (
+                    Scorecard(rows).of_pick(outcomes) | _conditions(policy) | _calls(rows, called)
+                )
                 found["policy"] = write_policy(policy, picker, rows, _aim(target), folder)
             elif is_matching:
                 shown, policy, found["picks"]["target"] = "target", picks["match"], found["picks"]["match"]
-                aim = f"the {found['measure']} of {table.large}, for less"
+                if not (keep_routes or pays(found["picks"]["match"])):  # then a router is only one more thing to run
+                    policy = table.policy.changed(routes=(gated(table.policy.route(found["one_model"])),))
+                    outcomes, seconds = picker.replay(policy, held)
+                    calls = _calls(held, picker.simulate([policy], held)[0].called())
+                    found["picks"]["target"] = Scorecard(held).of_pick(outcomes) | _conditions(policy) | calls
+                aim = f"the {found['measure']} of {table.large}, at the least cost"
                 found["policy"] = write_policy(finished(policy, picker), picker, held, aim, folder)
             elif target.given():
                 policy = target.meeting(picker.search)
@@ -129,6 +139,8 @@ def sweep(
         except Unmet as error:
             found["unmet"] = str(error)
         found |= {"shown": shown, "latency": latency(rows, seconds), "mistakes": mistakes(rows, outcomes, scores)}
+        found["changes"] = changes(rows, outcomes)
+        found["pays"] = pays(found["picks"]["target"]) if found["policy"] else curve_pays(found)
         found["verdict"] = verdict(found)
         write_report(found | {"notes": notes}, folder)
     on_progress(FOLDS + 2, FOLDS + 2)
@@ -169,6 +181,14 @@ def _against(table: Table, baseline: str | None, match: bool) -> Table:
     if reference and route != reference:
         raise InputError(f"the run is graded against {reference}, which is therefore the baseline; leave it out")
     return table.against(route)
+
+
+def _logged_grades(table: Table) -> float:
+    """The share of the grades that came with the rows, and not from the grader."""
+    if table.run.grading.reference:
+        return 0.0
+    logged = sum(row.outcomes.get(name, {}).get("correct") is not None for row in table.rows for name in table.routes)
+    return logged / (len(table) * len(table.routes))
 
 
 def _aim(target: Target) -> str:

@@ -47,7 +47,7 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
     """A certified policy always has a profile, which remembers the models and the index that it was certified with."""
     recorded = policy.changed(routes=tuple(route for route in policy.routes if route.name in table.routes))
     certificate, profile, outcomes = policy.certificate, picker.profile_for(recorded), picker.replay(recorded, table)[0]
-    plan = Plan(policy, profile)
+    plan, called = Plan(policy, profile), picker.simulate([recorded], table)[0].called()
     gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
     if certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named):
         profile.save(folder / "policy.profile")
@@ -68,6 +68,7 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
     return {
         "file": "policy.yaml",
         "hash": policy.hash,
+        "calls": dict(zip(table.routes, called.mean(axis=0).tolist(), strict=True)),
         "certificate": certificate
         and certificate.claims()
         | {"upper_bound": upper_bound(certificate.answered, certificate.wrong, certificate.delta)},

@@ -1,7 +1,7 @@
 """The report's plots, as PNG bytes, drawn from what sweep.json holds."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,9 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kenroute.evaluation.reports.frontier import COLOURS, Found, cost_axis, frontier
 from kenroute.signals.signal import Key
 
-Found = Mapping[str, Any]
-# Okabe and Ito's colours, which stay distinct under colour blindness.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999933")
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -24,18 +22,13 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 8.5,
     "text.parse_math": False,  # a route's name is text, dollar signs and all
 }
-_CURVES = {
-    "routed": ("routed, with 95% band", "-", _COLOURS[0]),
-    "never_abstaining": ("routed, never abstaining", "--", _COLOURS[5]),
-    "internal_confidence": ("Internal Confidence alone", "-.", _COLOURS[3]),
-}
 _CALIBRATED = {"answer_confidence": "-o", "kl_signature": ":^"}  # the gate's signals are dashed
 
 
 def draw(found: Found) -> dict[str, bytes]:
     """By name, the plots for which there is something to show."""
     plots: dict[str, tuple[Callable[[Axes, Found], None], Any]] = {
-        "frontier": (_frontier, True),
+        "frontier": (frontier, True),
         "actions": (_actions, True),
         "latency": (_latency, found["latency"]),
         "risk_coverage": (_risk, found["risk_coverage"]),
@@ -45,7 +38,7 @@ def draw(found: Found) -> dict[str, bytes]:
     with rc_context(_STYLE):
         for name, (plot, data) in plots.items():
             if data:
-                figure, image = Figure((8, 5) if name == "frontier" else (6, 4), layout="constrained"), io.BytesIO()
+                figure, image = Figure((8, 4.6) if name == "frontier" else (6, 4), layout="constrained"), io.BytesIO()
                 plot(figure.subplots(), found)
                 figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
                 images[name] = image.getvalue()
@@ -53,61 +46,22 @@ def draw(found: Found) -> dict[str, bytes]:
 
 
 def _colour(number: int) -> str:
-    return _COLOURS[number % len(_COLOURS)]
-
-
-def _cost_axis(axes: Axes, found: Found) -> str:
-    """Labels the axis, and returns the name of the figure that goes on it."""
-    if found["always"][found["large"]]["cost_share"]["value"] is None:
-        axes.set_xlabel(f"cost of a query ({found['unit']})")
-        return "cost"
-    axes.set_xlabel(f"cost, as a share of always {found['large']}")
-    return "cost_share"
-
-
-def _frontier(axes: Axes, found: Found) -> None:
-    cost, measure = _cost_axis(axes, found), found["measure"]
-
-    def at(point: Found) -> tuple[float, float]:
-        return point[cost]["value"], point[measure]["value"]
-
-    for name, points in found["frontier"].items():
-        label, line, colour = _CURVES[name]
-        if name == "routed" or points != found["frontier"]["routed"]:
-            x, y = np.array([at(point) for point in points]).T
-            axes.plot(x, y, line, color=colour, label=label, marker="o" if name == "routed" else "", markersize=3)
-        if name == "routed":
-            low, high = ([point[measure][side] for point in points] for side in ("low", "high"))
-            axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
-    ends = np.array([at(found["always"][found[name]]) for name in ("small", "large")])
-    axes.plot(*ends.T, ":", color="#666666", label="random mixing")
-    marks = [(f"always {name}", point, "s", "#222222") for name, point in found["always"].items()]
-    marks.append(("oracle", found["oracle"], "*", _COLOURS[1]))
-    if found["policy"]:
-        marks.append(("policy.yaml", found["picks"]["target"], "D", _COLOURS[4]))
-    for label, point, marker, colour in marks:
-        axes.plot(*at(point), marker, color=colour, markersize=12 if marker == "*" else 6, zorder=3)
-        offset = (-8, 8) if marker == "D" else (7, -11)
-        axes.annotate(
-            label, at(point), offset, textcoords="offset points", fontsize=9, ha="right" if marker == "D" else "left"
-        )
-    axes.margins(x=0.12, y=0.08)
-    axes.set_xlim(left=0)
-    axes.set_ylabel(f"{measure} on {found['rows']:,} held-out queries")
-    axes.legend(loc="lower right")
+    return COLOURS[number % len(COLOURS)]
 
 
 def _actions(axes: Axes, found: Found) -> None:
-    cost = _cost_axis(axes, found)
-    points = sorted(found["frontier"]["routed"], key=lambda point: point[cost]["value"])
-    shares = {
-        f"{name} ({action})": [point["mix"][name] for point in points] for name, action in found["actions"].items()
-    }
+    scale = cost_axis(axes, found)
+    points = sorted(found["frontier"]["routed"], key=lambda point: point["cost"]["value"])
+    shares = {name: [point["mix"][name] for point in points] for name in found["actions"]}
+    shares = {name: column for name, column in shares.items() if any(column)}
     colours = [*map(_colour, range(len(shares))), "#cccccc"]
-    shares["abstain"] = [point["abstained"]["value"] for point in points]
-    x = [point[cost]["value"] for point in points]
+    if any(abstained := [point["abstained"]["value"] for point in points]):
+        shares["abstain"] = abstained
+    x = [point["cost"]["value"] * scale for point in points]
     if x[0] == x[-1]:  # one policy is best at every budget
-        x, shares = [x[0] - 0.01, x[0] + 0.01], {name: [column[0]] * 2 for name, column in shares.items()}
+        x, shares = [x[0] * 0.99, x[0] * 1.01 or 0.01], {name: [column[0]] * 2 for name, column in shares.items()}
+    if x[0] == 0:
+        axes.set_xscale("linear")
     axes.stackplot(x, *shares.values(), labels=list(shares), colors=colours)
     axes.set(ylabel="share of queries", ylim=(0, 1), xlim=(x[0], x[-1]))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)

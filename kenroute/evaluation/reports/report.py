@@ -5,14 +5,13 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kenroute.evaluation.reports.headline import shown
+from kenroute.evaluation.reports.headline import per_thousand, shown
 from kenroute.evaluation.reports.plots import draw
 from kenroute.storage import replacing, write_text
 
@@ -30,6 +29,7 @@ def write_report(found: Mapping[str, Any], folder: Path) -> None:
         ],
         "signals": [{"set": name, **signal} for name, part in parts.items() for signal in part["signals"]],
         "mistakes": found["mistakes"],
+        "worse": found["changes"]["examples"],
     }
     if found["policy"]:
         tables["predictions"] = found["policy"]["rows"]
@@ -37,14 +37,47 @@ def write_report(found: Mapping[str, Any], folder: Path) -> None:
         write_text(folder / f"{name}.csv", _csv(rows))
     write_text(folder / "sweep.json", json.dumps(found, indent=1, allow_nan=False) + "\n")
 
-    pages = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    pages = Environment(
+        loader=PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     pages.filters |= {
         "shown": shown,
+        "per_thousand": lambda cost: per_thousand(cost, found["unit"]),
         "yaml": lambda value: yaml.safe_dump(value, sort_keys=False, default_flow_style=None, allow_unicode=True),
     }
-    template = pages.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    template = pages.get_template("report.html")
     encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
-    write_text(folder / "report.html", template.render(found=found, images=encoded, policies=_policies, **found))
+    write_text(
+        folder / "report.html",
+        template.render(
+            found=found, images=encoded, policies=_policies, shares=_shares(found), rules=_rules(found, folder), **found
+        ),
+    )
+
+
+def _rules(found: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """What decides the routing. A written policy may have a route for outages that no recording shows."""
+    if found["policy"]:
+        written = yaml.safe_load((folder / found["policy"]["file"]).read_bytes())
+        return {key: written[key] for key in ("gate", "routes") if key in written}
+    pick = found["picks"][found["shown"]]
+    gate = {} if pick["cost_weight"] is None else {"gate": {"cost_weight": pick["cost_weight"]}}
+    return gate | {"routes": pick["routes"]}
+
+
+def _shares(found: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    """By route, how often it answers and how often it is paid. Each fold's policy may have had other routes."""
+    pick = found["picks"][found["shown"]]
+    answers, calls = pick["mix"], pick["calls"]
+    if found["policy"]:
+        rows, calls = found["policy"]["rows"], found["policy"]["calls"]
+        answers = {name: sum(row["route"] == name for row in rows) / len(rows) for name in answers}
+    used = sorted((name for name in answers if calls[name]), key=lambda name: -answers[name])
+    return {name: {"answers": answers[name], "calls": calls[name]} for name in used}
 
 
 def _policies(part: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
@@ -65,9 +98,11 @@ def _csv(rows: Iterable[Mapping[str, Any]]) -> str:
 def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name, value in row.items():
+        if name in ("routes", "random_mix"):
+            continue
         if isinstance(value, dict):
             cells |= {name if part == "value" else f"{name}_{part}": item for part, item in value.items()}
-        elif name != "routes":
+        else:
             cells[name] = ", ".join(value) if isinstance(value, list) else value
     # A spreadsheet would run such a cell as a formula.
     formula = ("=", "+", "-", "@")

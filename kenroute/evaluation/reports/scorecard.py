@@ -1,7 +1,6 @@
 """The figures of a report, from held-out rows. Every interval is 95%, and paired with the large route's."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,13 @@ from kenroute.evaluation.fitting.statistics import (
     ratio,
     reliability,
 )
+from kenroute.evaluation.reports.mixes import best_mix, best_mix_scores
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.picking import AGREEMENT_GOAL, Trial
 from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.signals.signal import Key
 
 MAX_SETS = 100  # the largest are reported
-_MISTAKES = 20
-_TEXT = 600  # characters of a mistake's texts; a cut is marked
 
 
 class Scorecard:
@@ -35,6 +33,20 @@ class Scorecard:
         self.draws = Bootstrap(table.groups[self._rows])
         self._routes = {name: self._means([r.cost, r.correct]).T for name, r in table.routes.items()}
         self._large_cost, self._large_right = self._routes[table.large]
+
+    def of_pick(self, outcomes: Outcomes) -> dict[str, Any]:
+        """Also beside the best random mix of single routes that costs no more."""
+        cost, right = self._means([outcomes.cost, outcomes.correct]).T
+        mixed = best_mix_scores(list(self._routes.values()), cost[:, None])[:, 0]
+        points = {name: (float(point[0, 0]), float(point[1, 0])) for name, point in self._routes.items()}
+        shares = best_mix(points, float(cost[0]))
+        random_mix = {
+            "shares": shares,
+            "cost": sum(share * points[name][0] for name, share in shares.items()),
+            self.measure: interval(mixed),
+            "gain": interval(mixed - self._large_right),
+        }
+        return self.of(outcomes) | {"over_mixing": interval(right - mixed), "random_mix": random_mix}
 
     def of(self, outcomes: Outcomes) -> dict[str, Any]:
         table, answered = self._table, outcomes.route >= 0
@@ -64,7 +76,7 @@ class Scorecard:
             np.interp(c, x, y, left=np.nan)
             for c, x, y in zip(self._large_cost * (1 + 1e-6), rising, rights, strict=True)
         ]
-        lift = rights - self._mixing(costs)
+        lift = rights - best_mix_scores(list(self._routes.values()), costs)
         # Below the small route's cost a policy only declines, which is not the question.
         within = (costs[0] <= self._large_cost[0] * 1.02) & (costs[0] >= self._routes[self._table.small][0, 0] * 0.98)
         return {
@@ -78,7 +90,7 @@ class Scorecard:
             "rows": len(self._rows),
             **self.frontier(trial.curves["routed"]),
             "never_abstaining": self.frontier(trial.curves["never_abstaining"]),
-            "picks": {name: self.of(outcomes) for name, outcomes in trial.picks.items()},
+            "picks": {name: self.of_pick(outcomes) for name, outcomes in trial.picks.items()},
             "always": {name: self.of(always(self._table, name)) for name in self._table.routes},
             "oracle": self.of(oracle(self._table)),
             "signals": qualities(self._table, trial.scores, np.isin(np.arange(len(self._table)), self._rows)),
@@ -86,17 +98,6 @@ class Scorecard:
 
     def _means(self, columns: Sequence[np.ndarray]) -> np.ndarray:
         return self.draws.means(np.array([column[self._rows] for column in columns], float))
-
-    def _mixing(self, costs: np.ndarray) -> np.ndarray:
-        """The most that any random mix of single routes and declining gets right, for no more than these costs."""
-        points = [np.zeros((2, len(costs), 1)), *(point[..., None] for point in self._routes.values())]
-        best = np.zeros_like(costs)
-        for cost, right in points:
-            best = np.where(cost <= costs * (1 + 1e-5), np.maximum(best, right), best)
-        for (cost_a, right_a), (cost_b, right_b) in combinations(points, 2):
-            share = ratio((costs - cost_a) * np.sign(cost_b - cost_a), np.abs(cost_b - cost_a))
-            best = np.where((share >= 0) & (share <= 1), np.maximum(best, right_a + share * (right_b - right_a)), best)
-        return best
 
 
 def figures(table: Table, trial: Trial) -> dict[str, Any]:
@@ -140,30 +141,6 @@ def latency(table: Table, seconds: np.ndarray) -> dict[str, dict[str, float]]:
         for name, s in series.items()
         if s.any()
     }
-
-
-def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) -> list[dict[str, Any]]:
-    """The wrong answers that were returned with the most confidence."""
-    confidence, names = np.full(len(table), -1.0), list(table.routes)
-    for number, route in enumerate(names):
-        for key in (Key("route_confidence", route), Key("answer_confidence", route)):
-            if key in scores:
-                confidence = np.where((outcomes.route == number) & ~np.isnan(scores[key]), scores[key], confidence)
-    wrong, found = np.flatnonzero((outcomes.route >= 0) & ~outcomes.correct), []
-    for i in wrong[np.argsort(-confidence[wrong], kind="stable")][:_MISTAKES]:
-        row, route = table.rows[i], names[outcomes.route[i]]
-        draft, golds = table.run.draft(row, route), table.run.golds(row) or []
-        texts = {"question": row.question, "answer": draft.text if draft else "", "expected": next(iter(golds), "")}
-        found.append(
-            {
-                "id": row.id,
-                **{name: text if len(text) <= _TEXT else f"{text[:_TEXT]} [...]" for name, text in texts.items()},
-                "route": route,
-                "confidence": float(confidence[i]) if confidence[i] >= 0 else None,
-                "right_routes": [name for name in names if table.routes[name].correct[i]],
-            }
-        )
-    return found
 
 
 def calibrated(trial: Trial) -> dict[Key, np.ndarray]:
