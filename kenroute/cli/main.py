@@ -15,7 +15,7 @@ import typer
 from kenroute.cli.console import note
 from kenroute.errors import InputError, KenrouteError
 
-COMMANDS = ("ask", "decide", "init", "check", "index", "import", "record", "calibrate", "sweep", "serve")
+COMMANDS = ("ask", "decide", "init", "check", "index", "import", "tune", "record", "calibrate", "sweep", "serve")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""From your own questions to a policy with measured figures: `record`, `calibrate`, `sweep`."""
+"""From your logs or questions to a policy with measured figures: `tune`, or its steps one by one."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from kenroute.evaluation.calibration import calibrate
     from kenroute.evaluation.recording import record
     from kenroute.evaluation.sweeping import sweep
+    from kenroute.evaluation.tuning import tune
 
-__all__ = ["calibrate", "record", "sweep"]
+__all__ = ["calibrate", "record", "sweep", "tune"]
 
 # Imported on first use, so that reading a question file loads neither scikit-learn nor the router.
-_HOMES = {"calibrate": "calibration", "record": "recording", "sweep": "sweeping"}
+_HOMES = {"calibrate": "calibration", "record": "recording", "sweep": "sweeping", "tune": "tuning"}
 
 
 def __getattr__(name: str) -> Any:

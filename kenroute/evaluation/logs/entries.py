@@ -85,9 +85,12 @@ def first(record: Any, *names: str) -> Any:
 
 
 def amount(value: Any) -> float | None:
+    """None where it is missing. A spreadsheet's 1,200 could be either of two numbers."""
     try:
-        number = float(value)
+        number = float(value.strip().removeprefix("$") if isinstance(value, str) else value)
     except (TypeError, ValueError):
+        if isinstance(value, str) and any(map(str.isdigit, value)):
+            raise Skip("records with a count or cost that is no plain number, such as 1,200") from None
         return None
     return number if 0 <= number < math.inf else None
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from kenroute.errors import InputError
+from kenroute.evaluation.questions.fields import field_name
 
 if sys.version_info >= (3, 14):
     import zipfile
@@ -110,7 +111,7 @@ def _table(text: IO[str], knows: Knows) -> Iterator[tuple[int, Any]]:
     for skipped in range(1, _HEADER_WITHIN):
         line = text.readline(_CHUNK)
         for delimiter in ",;\t|":
-            header = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            header = [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
             if knows(dict.fromkeys(header, "")):
                 reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
                 for cells in reader:
@@ -118,6 +119,11 @@ def _table(text: IO[str], knows: Knows) -> Iterator[tuple[int, Any]]:
                         fits = len(cells) >= len(header) and not any(cells[len(header) :])
                         yield skipped + reader.line_num, dict(zip(header, cells, strict=False)) if fits else None
                 return
+
+
+def _column(cell: str) -> str:
+    """trace_id, from traceId or Trace ID. A span's attributes keep their dots."""
+    return field_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cell))
 
 
 class _Walker:

@@ -185,8 +185,10 @@ def _read_questions(path: Path, joiner: Joiner, tally: _Tally, reads_text: bool)
     is_bare = all(isinstance(row.query, str) and not row.answers and not row.outcomes for row in rows)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     may_be_bare = suffix in (".csv", ".tsv", ".jsonl", ".json", ".xlsx") or (reads_text and suffix == ".txt")
-    if all(row.error for row in rows) or (is_bare and not may_be_bare):
-        raise _Unknown(f"{path} is in no known format" + (f" ({rows[0].error})" if rows[0].error else ""))
+    if all(row.error for row in rows):
+        raise _Unknown(f"{path} has no usable row ({rows[0].error})")
+    if is_bare and not may_be_bare:
+        raise _Unknown(f"{path} is in no known format")
     tally.formats[QUESTIONS.name] += len(rows)
     for row in rows:
         _add(row_calls(row), joiner, tally, str(Source(path, row.line)))

@@ -119,7 +119,7 @@ def _is_message(item: Any) -> bool:
         return True
     if item.get("type") in ("human", "ai", "system", "tool"):
         return "content" in item or "data" in item
-    return "role" in item and any(key in item for key in ("content", "parts", "tool_calls"))
+    return item.get("role") in ("user", "assistant") or ("role" in item and ("content" in item or "parts" in item))
 
 
 def _messages(items: list[Record]) -> list[Record]:

@@ -1,0 +1,113 @@
+"""`kenroute tune`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kenroute.cli import sweep as options
+from kenroute.cli.console import note, progress
+from kenroute.cli.import_ import PassMarkOption, ScoreOption
+
+_PETTY = 1.0  # dollars that are spent without asking
+
+
+def tune(
+    data: Annotated[list[Path], typer.Argument(help="Logs, evals and question files, or folders of them.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the policy, the report and the answers.")],
+    model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="M", help="A candidate besides the log's: gpt-5-mini, groq/NAME or NAME@URL. Repeatable."),
+    ] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="M", help="Leave out a logged model. Repeatable.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="A gateway that serves all the models, such as LiteLLM.")
+    ] = None,
+    api_key_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable with the gateway's key.")
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="P", help="Take this policy's routes as the candidates.")
+    ] = None,
+    prices: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="{model: {input_per_million, output_per_million}}, in dollars.")
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="M", help="What you use today. Left out: the log's one model, or the most accurate."),
+    ] = None,
+    judge: Annotated[
+        str | None, typer.Option(metavar="M", help="Let this model grade; with no gold answers, beside the baseline.")
+    ] = None,
+    grader: Annotated[str | None, typer.Option(metavar="NAME", help="contains, exact, f1 or number.")] = None,
+    score: ScoreOption = None,
+    pass_mark: PassMarkOption = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="USD", help="The most that this run may spend. 0 only prints the estimate.")
+    ] = None,
+    limit: Annotated[int, typer.Option(metavar="N", help="Use at most N rows, drawn at random.")] = 30_000,
+    min_accuracy: options.MinAccuracy = None,
+    max_cost: options.MaxCost = None,
+    escalate_share: options.EscalateShare = None,
+    max_abstain: options.MaxAbstain = None,
+    max_error: options.MaxError = None,
+    delta: options.Delta = 0.1,
+    keep_routes: options.KeepRoutes = False,
+) -> None:
+    """Go from logs or questions to the cheapest policy that is as good as your model, and a report. It resumes."""
+    from kenroute.evaluation import tuning
+
+    with _Bars() as bars:
+
+        def confirm(estimate: float) -> bool:
+            bars.close()
+            return estimate < _PETTY or typer.confirm(f"This will cost about ${estimate:,.2f}. Go on?", err=True)
+
+        found = tuning.tune(
+            data,
+            out=out,
+            policy=policy,
+            models=model or (),
+            without=without or (),
+            url=url,
+            api_key_env=api_key_env,
+            prices=prices,
+            baseline=baseline,
+            judge=judge,
+            grader=grader,
+            score=score,
+            pass_mark=pass_mark,
+            budget=budget,
+            limit=limit,
+            min_accuracy=min_accuracy,
+            max_cost=max_cost,
+            escalate_share=escalate_share,
+            max_abstain=max_abstain,
+            max_error=max_error,
+            delta=delta,
+            keep_routes=keep_routes,
+            confirm=confirm if budget is None and sys.stdin.isatty() and sys.stderr.isatty() else None,
+            on_note=note,
+            on_progress=bars.advance,
+        )
+    if found["spent"]:
+        note(f"this run spent {found['spent']:.3g} {found['unit']}")
+    options.show(found, out)
+
+
+class _Bars(ExitStack):
+    """One progress bar after another."""
+
+    _step = ""
+    _move: Callable[[int, int], None]
+
+    def advance(self, step: str, done: int, total: int) -> None:
+        if step != self._step:
+            self.close()
+            self._step, self._move = step, self.enter_context(progress(step))
+        self._move(done, total)
