@@ -40,7 +40,7 @@ class Code:
 
     text: str
     term: str
-    bare: bool = False  # a plain number, which a document may also use for something else
+    label: str = ""  # for a plain number, the words that say what it numbers, such as "exit status"
 
 
 def terms(text: str) -> list[str]:
@@ -55,7 +55,7 @@ def codes(question: str) -> list[Code]:
         if _CODE.fullmatch(token):
             found[token] = Code(match[0], joined(token))
         elif re.fullmatch(r"\d[\d./-]*", token) and _LABEL.search(question, max(0, match.start() - 24), match.start()):
-            found[token] = Code(match[0], joined(token), bare=True)
+            found[token] = Code(match[0], joined(token), " ".join(question[: match.start()].split()[-2:]))
     return list(found.values())
 
 
@@ -86,6 +86,7 @@ def _terms(token: str) -> tuple[str, ...]:
         found = _stemmer.stemWords(words)
     if parts != [token]:
         found.append(joined(token))
+        found += [joined(piece) for piece in re.split(r"[./]", token) if "_" in piece]  # schema.journal_mode
     for part in parts:  # so that 8.5 finds 8.5.5
         numbers = part.split(".")[:6]
         found += [".".join(numbers[:end]) for end in range(2, len(numbers))]

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 CITIES = ["Madrid", "Lyon", "Oslo", "Porto", "Milan", "Ghent", "Graz", "Turku", "Cork", "Basel", "Split", "Brno"]
 LEASES = {"birch-lane": 810, "harbour-road": 1250, "mill-street": 940}
 CODES = {6: "Could not resolve host.", 42: "Aborted by callback.", 52: "The server did not reply anything."}
+SCANNER = "The scanner blinks when it is jammed. " + "This has happened since the move. " * 9 + "Lift the lever."
 LEAVE = [("user", "How many days of paid annual leave do full-time employees get?"), ("assistant", "27 days")]
 
 
@@ -36,6 +37,7 @@ def index(tmp_path_factory):
     for n in range(8):
         (docs / f"memo{n}.md").write_text(f"{footer} (form {n}).")
     (docs / "heating.md").write_text("Hold the red button for five seconds to restart the boiler.")
+    (docs / "faults.md").write_text(f"# Scanner\n\n{SCANNER}\n\n# Plants\n\nWater the ferns on Mondays.")
     build_index([docs], docs.parent / "index")
     return IndexRetriever(docs.parent / "index")
 
@@ -79,6 +81,13 @@ def test_an_exit_code_finds_its_own_entry(index, code):
     assert hits.passages[0].text == f"{code}: {CODES[code]}" and hits.coverage >= 0
 
 
+def test_a_list_is_read_whole_unless_one_entry_is_named(index):
+    named, described = index.search(["What is exit code 42?", "Which exit code is for a bad host?"], 1, read_tokens=99)
+    assert [passage.shown for passage in named.passages] == [f"[docs/tool.txt] EXIT CODES: 42: {CODES[42]}"]
+    whole = "\n".join(f"{code}: {text}" for code, text in CODES.items())
+    assert [(passage.title, passage.text) for passage in described.passages] == [("EXIT CODES", whole)]
+
+
 def test_a_files_name_is_searched_and_shown(index, routed):
     router, server = routed({"index": str(index.path), "top_k": 1})
     for name, rent in LEASES.items():
@@ -104,14 +113,11 @@ def test_the_score_stays_the_cosine_whatever_the_rank(index):
 
 
 def test_read_tokens_gives_the_model_and_the_sources_the_text_around_a_hit(index, routed):
-    question = LEAVE[0][1]
-    assert "doctor" not in best(index, question).text
-    router, server = routed({"index": str(index.path), "top_k": 1, "read_tokens": 120})
-    sources = router.ask(question).sources
-    assert "27 days" in sources[0].text and "doctor" in sources[1].text
-    assert sum(load_embedder().count([source.text for source in sources])) <= 120
-    assert {source.source for source in sources} == {"docs/leave.md"}
-    assert all(source.text in server.requests[0].question for source in sources)
+    question = "Why does the scanner blink?"
+    assert "lever" not in best(index, question).text
+    router, server = routed({"index": str(index.path), "top_k": 1, "read_tokens": 512})
+    [source] = router.ask(question).sources  # the next heading has nothing to do with it
+    assert source.text == SCANNER and source.shown in server.requests[0].question
 
 
 @pytest.mark.parametrize(

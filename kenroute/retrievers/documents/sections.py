@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from kenroute.records import Passage
 
@@ -116,8 +115,10 @@ def _has_groups(above: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _spread(groups: Sequence[str], width: int) -> list[str]:
-    padded = [*groups, *[""] * (width - len(groups))]
-    return list(accumulate(padded, lambda left, name: name or left))
+    spread = [*groups, *[""] * (width - len(groups))]
+    for at in range(1, len(spread)):
+        spread[at] = spread[at] or spread[at - 1]
+    return spread
 
 
 def table_blocks(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> list[Block]:

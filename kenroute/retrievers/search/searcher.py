@@ -48,7 +48,7 @@ class Searcher:
                 hits, queries = found, together
         hits = _own_text_first(hits, question)
 
-        held = {code: len(rows) > 0 for code, rows in holders.items()}
+        held = {code: len(each.rows) > 0 for code, each in holders.items()}
         margin, warnings = coverage.with_codes(self._margin(question, hits), question, held, hits[0].exact)
         passages = _of(hits)
         if read_tokens:
@@ -58,6 +58,7 @@ class Searcher:
                 read_tokens,
                 count=lambda text: self.embedder.count([text])[0],
                 cosine=lambda row: float(ranker.vectors.cosines(np.array([row]), queries)[0]),
+                relevant=coverage.threshold(ranker.unrelated),
                 overlaps=self.overlaps,
             )
         return Hits(passages, self.embedder.tflop(embedded, "query"), views.warnings + warnings, margin)
