@@ -73,7 +73,7 @@ class Plan:
         )
 
     def captured_by_route(self) -> dict[str, tuple[Key, ...]]:
-        return {route.name: self.captured(route.name) for route in self.policy.routes}
+        return {route.name: self.captured(route.name) for route in self.policy.all_routes}
 
     def verifies_calls(self, route: Route) -> bool:
         """A server gives no log-probabilities for a tool call, so it takes logits or a second opinion to judge one."""

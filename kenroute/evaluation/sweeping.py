@@ -22,7 +22,7 @@ from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
 from kenroute.evaluation.search.picking import Picker, pooled
 from kenroute.evaluation.search.targets import Target, Unmet
-from kenroute.evaluation.writing import finished, with_idle_routes, write_policy
+from kenroute.evaluation.writing import with_idle_routes, write_policy
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 from kenroute.storage import sole_writer
@@ -131,10 +131,10 @@ def sweep(
                     calls = _calls(held, picker.simulate([policy], held)[0].called())
                     found["picks"]["target"] = Scorecard(held).of_pick(outcomes) | _conditions(policy) | calls
                 aim = f"the {found['measure']} of {table.large}, at the least cost"
-                found["policy"] = write_policy(finished(policy, picker), picker, held, aim, folder)
+                found["policy"] = write_policy(policy, picker, held, aim, folder)
             elif target.given():
                 policy = target.meeting(picker.search)
-                policy = with_idle_routes(policy, picker) if keep_routes else finished(policy, picker)
+                policy = with_idle_routes(policy, picker) if keep_routes else picker.finished(policy)
                 found["policy"] = write_policy(policy, picker, held, _aim(target), folder)
         except Unmet as error:
             found["unmet"] = str(error)

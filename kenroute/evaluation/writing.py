@@ -6,30 +6,12 @@ from typing import Any
 from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import upper_bound
 from kenroute.evaluation.search.picking import Picker
-from kenroute.policies.conditions import Condition
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Calibrated
-
-# An answer may be kept only because no model would do better. That is no reason to call it verified.
-_LIKELY_RIGHT = Condition.model_validate({"answer_confidence": {"at_least": 0.5}})
-_FALLBACK_COST = 2.0  # at most, times the last route's
-
-
-def finished(policy: Policy, picker: Picker) -> Policy:
-    """With what serving needs and a recording cannot show. No row of the run takes another route for it."""
-    routes = [
-        route.model_copy(update={"verified_if": _LIKELY_RIGHT}) if "answer_advantage" in route.verify.names() else route
-        for route in policy.routes
-    ]
-    policy = policy.changed(routes=tuple(routes))
-    if (fallback := _fallback(policy, picker.table)) is None:
-        return policy
-    return _if_fitted(policy.changed(routes=(*routes, gated(picker.table.policy.route(fallback)))), picker) or policy
 
 
 def with_idle_routes(policy: Policy, picker: Picker) -> Policy:
@@ -79,27 +61,3 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
             )
         ],
     }
-
-
-def _fallback(policy: Policy, table: Table) -> str | None:
-    """A hosted route for when the last one is down and no route was passed over that could step in."""
-    *earlier, last = policy.routes
-    columns = table.routes[last.name]
-    if not earlier or last.when or last.verify or columns.refused.any() or columns.broken.any():
-        return None
-    if earlier[-1].when.names() == ("advantage",) and not earlier[-1].verify:
-        return None
-    is_scored = any("advantage" in name for route in policy.routes for name in route.signal_names)
-    if (is_scored and policy.gate.may_abstain) or policy.operations.audit:  # it would be a rival, or the auditor
-        return None
-    taken = {route.model for route in policy.routes}
-    others = [r for r in table.policy.routes if r.model not in taken and policy.models[r.model].billed]
-    names = [r.name for r in others if table.routes[r.name].mean_cost <= _FALLBACK_COST * columns.mean_cost]
-    return max(names, key=lambda name: table.routes[name].correct.mean(), default=None)
-
-
-def _if_fitted(policy: Policy, picker: Picker) -> Policy | None:
-    try:
-        return Plan(policy, picker.profile_for(policy)).policy
-    except PolicyError:
-        return None

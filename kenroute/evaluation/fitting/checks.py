@@ -1,11 +1,12 @@
 """Fits the heads that depend on how routes are arranged: on a route's second opinions, and on its rivals."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from kenroute.evaluation.fitting.heads import FittedHead, Fitter, predict
-from kenroute.evaluation.fitting.selection import Fit, is_learnable, with_quantiles
+from kenroute.evaluation.fitting.selection import Fit, covered, is_learnable, with_quantiles
 from kenroute.evaluation.runs.columns import Table
 from kenroute.policies.fingerprints import signal_fingerprint
 from kenroute.policies.schema import Policy, Route
@@ -18,14 +19,14 @@ class Checks:
     def __init__(self, table: Table, fit: Fit) -> None:
         self._table, self._fit = table, fit
         self._fitters = {table.routes[route].graded.tobytes(): fitter for route, fitter in fit.fitters.items()}
-        self._heads: dict[tuple[str, tuple[str, ...], str], FittedHead] = {}  # by route, opinions and predicted route
+        self._heads: dict[Hashable, FittedHead] = {}
 
     def fit_for(self, policy: Policy) -> Fit:
         base, table = self._fit.profile, self._table.with_opinions(policy)
         fitted: dict[Key, tuple[str, FittedHead]] = {}
         signals = {}
         for number, route in enumerate(policy.routes):
-            inputs = self._inputs(route, table)
+            inputs = self._inputs(policy, route, table)
             if not (route.verify and inputs and is_learnable(table, route.name)):
                 continue
             own, agreement = Key("answer_confidence", route.name), Key("agreement", route.name)
@@ -49,15 +50,20 @@ class Checks:
         left_out = {key: one.left_out for key, (_, one) in fitted.items()}
         return replace(self._fit, profile=with_quantiles(profile, left_out), left_out=self._fit.left_out | left_out)
 
-    def _inputs(self, route: Route, table: Table) -> list[Key]:
-        """What the route's recorded head reads, with the agreement of these opinions in place of the recorded ones."""
+    def _inputs(self, policy: Policy, route: Route, table: Table) -> list[Key]:
+        """What the route's recorded head reads, with what these opinions show in place of the recorded ones."""
         heads, agreement = self._fit.profile.heads, Key("agreement", route.name)
         head = heads.get(Key("answer_confidence", route.name)) or heads.get(Key("route_confidence", route.name))
         inputs = [key for key in (head.inputs if head else ()) if key != agreement and key in table.signals]
-        return [*inputs, agreement] if agreement in table.signals else inputs
+        if agreement not in table.signals:
+            return inputs
+        # How sure an opinion is can be read where it goes by the same name in the policy and in the run.
+        names = [one.name for one in policy.opinions(route) if table.recorded_as(policy, one) == one.name]
+        sureness = [Key("logprob_odds", name) for name in names]
+        return [*inputs, agreement, *covered(table, route.name, sureness)]
 
     def _head(self, table: Table, route: Route, predicted: str, inputs: list[Key]) -> FittedHead:
-        name = route.name, route.second_opinions, predicted
+        name = predicted, route.name, route.second_opinions, tuple(inputs)
         if name not in self._heads:
             rows = table.routes[route.name].graded & table.routes[predicted].graded
             if rows.tobytes() not in self._fitters:

@@ -11,6 +11,7 @@ from kenroute.signals.profile import QUERY_TOKENS, CostHead
 from kenroute.signals.signal import Key
 
 PROMPT_BYTES = Key("prompt_bytes")
+_UNEXPLAINED = 0.1  # the share of a cost's variance that the prompt's size and the output may leave
 
 
 def cost_line(table: Table, route: str, paid: Collection[str]) -> tuple[float, float]:
@@ -34,10 +35,11 @@ def cost_head(
     if sizes is None or not sizes.present[rows].all() or not cost[rows].any():
         return None
     size, length = sizes.values[:, 0], columns.output_tokens
-    if length[rows].any():
-        line = LinearRegression(positive=True).fit(np.column_stack([size, length])[rows], cost[rows])
+    x = np.column_stack([size, length])[rows]
+    line = LinearRegression(positive=True).fit(x, cost[rows])
+    if length[rows].any() and np.var(cost[rows] - line.predict(x)) <= _UNEXPLAINED * np.var(cost[rows]):
         fixed, (per_byte, per_token) = float(line.intercept_), line.coef_.tolist()
-    else:  # a log of costs alone: the head predicts those
+    else:  # a log of costs alone, or of prompts that were longer than it shows: the head predicts the cost
         fixed, per_byte, per_token, length = 0.0, 0.0, 1.0, cost
     fitted = fitter.length(length, [PROMPT_BYTES, *(key for key in inputs if key != PROMPT_BYTES)])
     left_out = np.maximum(fixed + per_byte * size, 0.0) + per_token * fitted[1]

@@ -48,7 +48,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
 
     def add(key: Key, route: str, inputs: Iterable[Key]) -> None:
         if like is None or key in like.heads:
-            chosen = _covered(table, route, like.heads[key].inputs if like else inputs) if route in learnable else []
+            chosen = covered(table, route, like.heads[key].inputs if like else inputs) if route in learnable else []
             heads[key] = route, fit.fitters[route].linear(route, chosen)
 
     sunk = set(table.routes[table.direct].work) if table.direct else set()
@@ -63,13 +63,13 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
         key = Key("expected_cost", route)
         is_billed = table.policy.models[table.policy.route(route).model].billed
         if is_billed and table.routes[route].graded.sum() >= MIN_ROWS and (like is None or key in like.heads):
-            inputs = _covered(table, route, like.heads[key].inputs if like else read)
+            inputs = covered(table, route, like.heads[key].inputs if like else read)
             if costed := cost_head(table, fit.fitters[route], route, inputs, paid):
                 heads[key] = route, costed
     for route in learnable:
         own = set(table.routes[route].work)
         after = [key for key in table.signals if key.scope == route and raw_signal(key.name).stage == "verify"]
-        if after := _covered(table, route, after):
+        if after := covered(table, route, after):
             # A policy may verify without ever asking the gate, so here the gate's signals must earn their cost anew.
             offered = [key for key in before if key in read or key.scope] + after
             chosen = offered if like else _select(table, fit, [route], offered, own)
@@ -117,7 +117,7 @@ def is_learnable(table: Table, route: str, notes: list[str] | None = None, rows:
     return questions >= MIN_ROWS and min(right, wrong) >= MIN_EACH
 
 
-def _covered(table: Table, route: str, keys: Iterable[Key]) -> list[Key]:
+def covered(table: Table, route: str, keys: Iterable[Key]) -> list[Key]:
     graded = table.routes[route].graded
     return [key for key in keys if key in table.signals and table.signals[key].present[graded].mean() >= COVERAGE]
 
@@ -126,12 +126,12 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
     """Backward elimination, a unit of work at a time, by the left-out loss of these routes' heads together."""
 
     def loss(chosen: Sequence[Key]) -> float:
-        return sum(fit.fitters[r].linear(r, _covered(table, r, chosen)).losses.mean() for r in routes)
+        return sum(fit.fitters[r].linear(r, covered(table, r, chosen)).losses.mean() for r in routes)
 
     def units(chosen: Iterable[Key]) -> dict[str, np.ndarray]:
         return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}
 
-    chosen = [key for key in keys if any(_covered(table, route, [key]) for route in routes)]
+    chosen = [key for key in keys if any(covered(table, route, [key]) for route in routes)]
     before_answer = all(raw_signal(key.name).stage == "when" for key in keys)
     head = "route_confidence" if before_answer else f"answer_confidence@{routes[0]}"
     while True:

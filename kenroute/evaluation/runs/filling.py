@@ -100,17 +100,9 @@ class Recorder:
         calls = [
             (route, {query: cases[query]}) for query in queries for route, cases in admitted.items() if query in cases
         ]
-        failed, unaffordable = len(self.failures), []
-
-        def buy(call: tuple[str, Cases]) -> None:
-            if not self._generate(*call):
-                unaffordable.append(call)
-
+        failed = len(self.failures)
         policy = self.run.policy
-        in_threads(buy, [(policy.route(call[0]).model, call) for call in calls], policy)
-        # Calls in flight each hold their worst case, so one that found no room may fit alone.
-        for call in [call for call in calls if call in unaffordable]:
-            self.is_out_of_money = self.is_out_of_money or not self._generate(*call)
+        in_threads(lambda call: self._generate(*call), [(policy.route(call[0]).model, call) for call in calls], policy)
         counts = Counter(what for what, _ in self.failures[failed:])
         for route, cases in admitted.items():
             if counts[f"route {route}"] == len(cases) > BATCH // 2:
@@ -131,14 +123,14 @@ class Recorder:
             return {}
         return admitted
 
-    def _generate(self, route: str, cases: Cases) -> bool:
-        """False if the budget had no room for it."""
+    def _generate(self, route: str, cases: Cases) -> None:
         if not cases:
-            return True
+            return
         start, keys = time.perf_counter(), self._captured[route]
         drafts = dict(zip(cases, self.supplier.answer(route, list(cases.values())), strict=True))
         if all(isinstance(draft.error, BudgetError) for draft in drafts.values()):
-            return False
+            self.is_out_of_money = True
+            return
         good = [query for query in cases if not drafts[query].error]
         readings: dict[str, Mapping[Key, Reading]] = {}
         try:
@@ -148,7 +140,6 @@ class Recorder:
             queries = [query for query in cases if self._lasts(f"route {route}", drafts[query].error, Unsupported)]
             found = [readings.get(query, {}) for query in queries]
             self._store(queries, found, time.perf_counter() - start, route, drafts)
-        return True
 
     def _lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
         """Whether asking again would give the same. If not, it counts as a failure and is not stored."""

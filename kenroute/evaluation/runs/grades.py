@@ -10,7 +10,7 @@ from kenroute.calls import Call
 from kenroute.cascades.budget import Budget
 from kenroute.cascades.drafting import Meter
 from kenroute.cascades.needs import Draft
-from kenroute.errors import BudgetError, InputError, KenrouteError, TierError
+from kenroute.errors import InputError, KenrouteError, TierError
 from kenroute.evaluation.runs.filling import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
 from kenroute.grading.final import final_answer, same_answer
@@ -94,13 +94,6 @@ class Grader:
             in_threads(
                 lambda one: self._judge(judge, one, _VERDICT), [(judge, dict([item])) for item in items], run.policy
             )
-            # Calls in flight each hold their worst case, so one that found no room may fit alone.
-            for key, case in items:
-                if isinstance(self.failures.get(key), BudgetError):
-                    del self.failures[key]
-                    self._judge(judge, {key: case}, _VERDICT)
-                    if isinstance(self.failures.get(key), BudgetError):
-                        break
 
     def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Case:
         """The grade, or what the judge must be asked for it."""

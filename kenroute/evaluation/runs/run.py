@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kenroute.cascades.contract import broken
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import KenrouteError
 from kenroute.evaluation.runs.entries import (
@@ -206,7 +207,11 @@ class Run:
     def draft(self, row: RunRow, route: str) -> Draft | None:
         """The route's answer, logged or generated. None if it is not recorded yet."""
         if logged := row.outcomes.get(route):
-            return logged_draft(self.policy, route, logged, repriced=self.policy.route(route).model in self._repriced)
+            draft = logged_draft(self.policy, route, logged, repriced=self.policy.route(route).model in self._repriced)
+            if row.settings and row.has_text(route):
+                fault = broken(row.parsed().settings, draft.text, draft.tool_calls, draft.finish_reason)
+                return replace(draft, broken=fault)
+            return draft
         return self.drafts[route].get(row.query)
 
     def reading(self, row: RunRow, key: Key) -> Reading | None:

@@ -25,7 +25,7 @@ from kenroute.signals.signal import Key
 
 _WEIGHTS = 32  # tried for each design
 _DOUBTS = (0.0, 0.04)  # by how much an answer must beat asking further; a later check is worth more than its score
-_HOPES = (-0.05, -0.15)  # how far behind a later route a draft may start and still be asked for
+_HOPES = (0.0, -0.06, -0.15)  # how far behind a later route a draft may start and still be asked for
 _FLOORS = np.linspace(0.05, 0.9, 10)  # shares of the last route's answers to withhold
 _ROUNDS = 2
 _MAX_CHECKS = 3
@@ -43,7 +43,7 @@ class Design:
     checks: tuple[Check, ...]
     tail: tuple[str, ...]  # cheapest first
     by_agreement: bool = False  # the opinions alone decide, so no profile is needed
-    skips: bool = False  # the first draft is not asked for where the prompt looks hopeless
+    skips: bool = False  # a draft is not asked for where the prompt looks hopeless for it
     abstains: bool = False
 
     @property
@@ -69,6 +69,7 @@ class Designer:
         singles = [Design((), (name,)) for name in self._pool.routes]
         by_prompt = [Design((), tail) for tail in self._pool.tails]
         self._measure([*singles, *by_prompt, *self._first_checks()])
+        self._measure(self._checked_tails())
         for _ in range(_ROUNDS):
             self._measure(one for design in self._best(1, checked=True) for one in self._variations(design))
         best = [*self._best(_KEPT), *self._best(1, checked=True)]
@@ -86,12 +87,24 @@ class Designer:
                 if last not in check.opinions:
                     yield Design((check,), (last,))
 
+    def _checked_tails(self) -> Iterator[Design]:
+        """The prompt picks where to start, and the cheaper starts are checked."""
+        for tail in self._pool.tails:
+            for count in range(1, min(len(tail), _MAX_CHECKS + 1)):
+                if tail[count - 1] in self._pool.drafters:
+                    yield Design(tuple(map(Check, tail[:count])), tail[count:], skips=True)
+        for design in self._best(1, checked=True):
+            check = design.checks[0]
+            for tail in self._pool.tails:
+                if later := tuple(name for name in tail if self._pool.cost[name] > self._pool.cost[check.route]):
+                    yield Design((check,), tuple(name for name in later if name not in check.opinions) or design.tail)
+
     def _variations(self, design: Design) -> Iterator[Design]:
         """One step from a design: another tail, one more opinion, one more check, or a draft that may be skipped."""
         pool, first, last = self._pool, design.checks[0], design.checks[-1]
         unused = [name for name in pool.routes if name not in design.asked]
         speakers = [name for name in pool.speakers if name in unused]
-        yield replace(design, skips=True)
+        yield replace(design, skips=not design.skips)
         for name in pool.above(last.route):
             if name in unused:
                 yield replace(design, tail=pool.by_cost([*design.tail, name]))
@@ -146,7 +159,7 @@ class Designer:
             if design.checks and not design.abstains:
                 axes[tuple((c.route, "verify", "answer_advantage", "at_least") for c in design.checks)] = _DOUBTS
         if design.skips and not design.by_agreement:
-            axes[(design.checks[0].route, "when", "advantage", "at_least"),] = _HOPES
+            axes[tuple((c.route, "when", "advantage", "at_least") for c in design.checks)] = _HOPES
         if design.abstains:
             sureness = fit.left_out[Key("answer_confidence", design.tail[-1])]
             if np.isnan(sureness).all():
@@ -163,7 +176,7 @@ class Designer:
     def _policy(self, design: Design) -> Policy:
         own, routes = self._table.policy, []
         for check in design.checks:
-            when = "advantage" if design.skips and not design.by_agreement and not routes else None
+            when = "advantage" if design.skips and not design.by_agreement else None
             route = gated(own.route(check.route), when, "answer_advantage")
             update: dict[str, object] = {"second_opinions": tuple(own.route(name).model for name in check.opinions)}
             if design.by_agreement:

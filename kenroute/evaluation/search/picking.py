@@ -14,6 +14,7 @@ from kenroute.evaluation.fitting.selection import Fit, Trees, fit_profile, with_
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
 from kenroute.evaluation.search.design import Designer
+from kenroute.evaluation.search.finishing import finished
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
 from kenroute.evaluation.search.shortlist import Shortlist
@@ -42,7 +43,7 @@ class Trial:
 class Picker:
     def __init__(self, table: Table, given: Profile | None, *, keep_routes: bool, refit: bool = False) -> None:
         """A given profile that has seen these rows is fitted again for its out-of-fold values, or `refit` anew."""
-        self.table = table
+        self.table, self._keep_routes = table, keep_routes
         self.fit = _fit(table, given, refit)
         self.profile, self._checks = self.fit.profile, Checks(table, self.fit)
         left_out = self.fit.left_out
@@ -64,6 +65,9 @@ class Picker:
             self.candidates += designer.tried
             grids += [own] if own else []
         self.search = Search(table, left_out, grids)
+
+    def finished(self, policy: Policy) -> Policy:
+        return policy if self._keep_routes else finished(policy, self.table, self._checks)
 
     def profile_for(self, policy: Policy) -> Profile:
         """The profile, with the heads that this policy's arrangement adds to it."""
@@ -105,7 +109,7 @@ class Picker:
         }
         if target.given() and target.max_error is None:
             targets["target"] = target
-        return {name: self.search.policy(one.pick(self.search)[0]) for name, one in targets.items()}
+        return {name: self.finished(self.search.policy(one.pick(self.search)[0])) for name, one in targets.items()}
 
     def try_on(self, table: Table, target: Target) -> Trial:
         curves = {

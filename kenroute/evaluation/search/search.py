@@ -1,7 +1,8 @@
 """Measures every candidate policy on the fitting rows' out-of-fold predictions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -16,6 +17,7 @@ _CELLS = 1_000_000  # settings x rows at a time, which bounds the memory
 # chance of being right steadies the choice, and so does a small handicap for each threshold.
 GRADE_SHARE = 0.5
 HANDICAP = 0.002
+_CHANCES = ("route_confidence", "answer_confidence")
 _SCREENING_ROWS = 1200
 _FINALISTS = 4  # of each kind
 
@@ -90,19 +92,40 @@ def _amounts(table: Table, route: str, chances: Iterable[np.ndarray | None]) -> 
     return np.hstack([amounts, amounts[:, :2] * (route != table.run.grading.reference)]).astype(np.float32)
 
 
+def _by_evidence(
+    simulation: Simulation, route: str, predictions: Predictions
+) -> Iterator[tuple[np.ndarray, list[np.ndarray | None]]]:
+    """The rows that a route takes, in parts, each with the chances that know all that was seen on the way.
+
+    A row on which a draft was rejected is harder than a head that has not seen the draft can know.
+    """
+    rows, own = simulation.taken[route], [predictions.get(Key(name, route)) for name in _CHANCES]
+    names = list(simulation.taken)
+    earlier = [n for n in names[: names.index(route)] if simulation.opinions[n] or rival_key(n, route) in predictions]
+
+    def unseen_by(check: str, among: Sequence[str]) -> np.ndarray:
+        drafted = [simulation.drafted[name] for name in among if name not in simulation.opinions[check]]
+        return reduce(np.logical_or, drafted, np.zeros((1, 1), bool))
+
+    if route in simulation.checked:
+        blind = rows & unseen_by(route, earlier)
+        yield from ((rows & ~blind, own), (blind, [])) if earlier else [(rows, own)]
+        return
+    while earlier:
+        check = earlier.pop()
+        after = rows & simulation.drafted[check]
+        blind, rows = after & unseen_by(check, earlier), rows & ~after
+        yield after & ~blind, [predictions.get(rival_key(check, route))]
+        if earlier:
+            yield blind, []
+    yield rows, own
+
+
 def _totals(simulation: Simulation, table: Table, predictions: Predictions, settings: int) -> np.ndarray:
-    totals, earlier = np.zeros((settings, 7)), list[str]()
-    for route, rows in simulation.taken.items():
-        own = [predictions.get(Key(name, route)) for name in ("route_confidence", "answer_confidence")]
-        # A row on which an earlier draft was rejected is harder than this route's own heads can know.
-        for rejected in reversed(earlier) if route not in simulation.consulting else ():
-            after = predictions.get(rival_key(rejected, route))
-            if after is not None or rejected in simulation.consulting:
-                seen = rows & simulation.drafted[rejected]
-                totals[:, :5] += seen.astype(np.float32) @ _amounts(table, route, [after])
-                rows = rows & ~seen
-        totals[:, :5] += rows.astype(np.float32) @ _amounts(table, route, own)
-        earlier.append(route)
+    totals = np.zeros((settings, 7))
+    for route in simulation.taken:
+        for rows, chances in _by_evidence(simulation, route, predictions):
+            totals[:, :5] += rows.astype(np.float32) @ _amounts(table, route, chances)
     totals[:, 5] = simulation.escalated.astype(np.float32) @ np.ones(simulation.escalated.shape[1], np.float32)
     for paid, cost in simulation.payments():
         totals[:, 6] += paid.astype(np.float32) @ cost.astype(np.float32)

@@ -45,11 +45,11 @@ class Simulation:
         self._table = table = table.with_opinions(plan.policy)
         # By signal, route, or (route, unit of work): the masks under which it was paid.
         self._asked: dict[Item, list[np.ndarray]] = {}
-        self._opinions = {
+        self.opinions = {
             route.name: [str(table.recorded_as(plan.policy, one)) for one in plan.policy.opinions(route)]
             for route in plan.policy.routes
         }
-        self.consulting = {route for route, opinions in self._opinions.items() if opinions}
+        self.checked = {route.name for route in plan.policy.routes if route.verify}
         self.drafted: dict[str, np.ndarray] = {}  # on its own turn
         self.taken: dict[str, np.ndarray] = {}
         left = np.ones((1, len(table)), bool)
@@ -57,7 +57,7 @@ class Simulation:
         small = table.policy.route(table.small).model
         for route in plan.policy.routes:
             drafted = self._test(route.when, route, (route.name, "when"), left & ~self._refused(route))
-            for name in (route.name, *self._opinions[route.name]):
+            for name in (route.name, *self.opinions[route.name]):
                 self._ask(name, drafted)
                 if table.policy.route(name).model != small:
                     self.escalated = self.escalated | drafted
@@ -99,7 +99,7 @@ class Simulation:
         return Outcomes(route, correct, cost, self.escalated[0])
 
     def _refused(self, route: Route) -> np.ndarray:
-        return np.any([self._table.routes[name].refused for name in (route.name, *self._opinions[route.name])], axis=0)
+        return np.any([self._table.routes[name].refused for name in (route.name, *self.opinions[route.name])], axis=0)
 
     def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
         columns = self._table.routes[route.name]
