@@ -65,7 +65,8 @@ def test_the_sweep_finds_what_pays_and_serving_keeps_its_promise(tmp_path, monke
     pick = found["picks"]["target"]
     assert pick["cost_share"]["value"] < 0.7 and pick["gain"]["value"] > -0.05
     assert found["gain_over_mixing"]["value"] > 0.01
-    assert any("second_opinions" in route for route in pick["routes"]) == (kind == "opinions")
+    # An earlier route's draft is a free opinion, so only the first route's show what is worth paying for.
+    assert ("second_opinions" in pick["routes"][0]) == (kind == "opinions"), pick["routes"]
     assert any("logprobs" in request.body for request in server.requests) == (kind == "logprobs")
     if kind == "prompt":
         assert sum(calls.values()) < 1.1

@@ -120,8 +120,8 @@ class Grader:
     def _judge(self, judge: str, cases: dict[str, Case], settings: Settings) -> None:
         prompts = []
         for messages in (messages for case in cases.values() for messages in case):
-            meter = Meter(self._bench, judge, self._budget.open())
             prompt = Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
+            meter = Meter(self._bench, judge, self._budget.open(), prompt.call)
             prompts.append(replace(prompt, reserve=meter.reserve, settle=meter.settle))
         replies, grades = iter(self._bench.backend(judge).generate(prompts)), {}
         cost = 0.0
