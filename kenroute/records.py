@@ -40,6 +40,21 @@ class Passage:
 
 
 @dataclass(frozen=True)
+class Citation:
+    """One sentence of an answer, `answer[start:end]`, and where it comes from. An unsupported one names no place."""
+
+    text: str
+    start: int
+    end: int
+    supported: bool
+    support: float  # from 0 to 1
+    passage: int | None = None  # the index in the result's `sources`
+    source: str = ""
+    page: int | None = None
+    quote: str = ""  # the passage's own words
+
+
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str
@@ -114,6 +129,7 @@ class Result(Decision):
     answer: str
     verified: bool | None
     sources: tuple[Passage, ...] = ()
+    citations: tuple[Citation, ...] = ()  # where the route's `verify` read `passage_support`
     finish_reason: str = "stop"  # or length, tool_calls, content_filter
     tool_calls: tuple[ToolCall, ...] = ()
     model: str | None = None

@@ -67,16 +67,32 @@ def _deciding_step(outcome: Decision) -> Step | None:
 
 
 def _details(outcome: Decision) -> list[str]:
+    if isinstance(outcome, Result) and outcome.citations:
+        return _cited(outcome)
     if isinstance(outcome, Result):
         return [f"  source: {place}" for place in dict.fromkeys(map(_place, outcome.sources))]
     action = f"{outcome.action} (route {outcome.route})" if outcome.route else outcome.action
     return [action, *(f"  {name} {value:.4g}" for name, value in outcome.signals.items())]
 
 
+def _cited(result: Result) -> list[str]:
+    """Each sentence's place, with the passage's own words. A sentence is repeated only where there are several."""
+    lines = []
+    for citation in result.citations:
+        said = f' for "{_brief(citation.text, 50)}"' if len(result.citations) > 1 else ""
+        if citation.passage is None:
+            lines.append(f'  not supported: "{_brief(citation.text, 200)}"')
+        else:
+            lines += [f"  source{said}: {_place(result.sources[citation.passage])}"]
+            lines += [f'    "{_brief(citation.quote, 200)}"']
+    return lines
+
+
+def _brief(text: str, most: int) -> str:
+    """On one line, and without a document's control characters, which a terminal would obey."""
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return line if len(line) <= most else line[: most - 1] + "…"
+
+
 def _place(passage: Passage) -> str:
-    place = passage.source
-    if passage.page:
-        place += f", page {passage.page}"
-    if passage.title:
-        place += f": {passage.title}"
-    return place
+    return f"{passage.place}: {passage.title}" if passage.title else passage.place

@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core import exceptions
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_openai_messages
+from langchain_core.messages.block_translators import register_translator
 from langchain_core.messages.tool import default_tool_parser, tool_call_chunk
 
 from kenroute.errors import BudgetError, DeadlineError, InputError, KenrouteError, TooLong
@@ -112,6 +113,7 @@ def _metadata(result: Result) -> dict[str, Any]:
             "model_name": result.model or "kenroute",
             "finish_reason": result.finish_reason,
             "kenroute": result.to_dict(),
+            **({"model_provider": "kenroute"} if result.citations else {}),  # which chooses `_cited_blocks`
             **_filled(logprobs=result.logprobs),
         },
     }
@@ -119,3 +121,24 @@ def _metadata(result: Result) -> dict[str, Any]:
 
 def _filled(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
+
+
+def _cited_blocks(message: AIMessage) -> list[Any]:
+    """`content_blocks` with LangChain's standard citations on the text, so that `content` can stay a string."""
+    blocks: list[Any] = message.model_copy(update={"response_metadata": {}}).content_blocks
+    annotations = [_annotation(one) for one in message.response_metadata.get("kenroute", {}).get("citations", ())]
+    text = next((block for block in blocks if block["type"] == "text"), None)
+    if text is None:  # a stream's last chunk
+        return [{"type": "text", "text": "", "annotations": annotations}, *blocks]
+    return [block | {"annotations": annotations} if block is text else block for block in blocks]
+
+
+def _annotation(citation: dict[str, Any]) -> dict[str, Any]:
+    place = {"start_index": citation["start"], "end_index": citation["end"]}
+    if not citation["supported"]:
+        return {"type": "non_standard_annotation", "value": {"supported": False, **place}}
+    extras = {name: citation[name] for name in ("page", "passage", "support")}
+    return {"type": "citation", "title": citation["source"], "cited_text": citation["quote"], "extras": extras, **place}
+
+
+register_translator("kenroute", _cited_blocks, _cited_blocks)

@@ -50,7 +50,7 @@ def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerpr
     """Of a training-free signal. For one read from an answer, the route's fingerprint counts as well."""
     signal = raw_signal(key.name)
     kin = [signal]
-    parts: Fingerprint = {}
+    parts: Fingerprint = {"method": str(signal.method)} if signal.method > 1 else {}
     if signal.needs.needs_gate:
         parts |= {f"gate {name}": value for name, value in _model(policy, policy.gate_model, identify).items()}
     if signal.needs.source == "retrieval":
@@ -89,6 +89,8 @@ def in_policy(policy: Policy, key: Key) -> bool:
 
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """For each part that both name and that differs, a phrase such as "another model (a, now b)"."""
+    if "options" in then and "options" in now:  # of a signal, whose first method goes unnamed
+        then, now = {"method": "1", **then}, {"method": "1", **now}
     return {
         part: f"{'other' if part == 'options' else 'another'} {part}"
         + ("" if part.removeprefix("gate ") in _HASHED else f" ({was}, now {now[part]})")
@@ -99,7 +101,8 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, st
 
 def is_decisive(part: str) -> bool:
     """Whether a change in this part makes fitted weights meaningless, and not only less exact."""
-    return part.removeprefix("gate ") in ("model", "revision", "layout", "probe prompt", "options", "second opinion")
+    decisive = ("model", "revision", "layout", "probe prompt", "options", "method", "second opinion")
+    return part.removeprefix("gate ") in decisive
 
 
 def query_traits(query: Query) -> list[str]:

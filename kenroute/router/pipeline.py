@@ -156,7 +156,7 @@ class Pipeline:
         certificate = self.profile.certificate if self.profile and not caveats else None
         if certificate and decision.route is not None and decision.route == certificate.get("excludes"):
             certificate = None  # the reference route is what the others were graded against
-        return replace(result_of(walk, decision), certificate=certificate)
+        return replace(result_of(walk, decision, case), certificate=certificate)
 
 
 def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:

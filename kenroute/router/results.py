@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kenroute.cascades.loop import Walk
-from kenroute.records import Cost, Decision, Result
+from kenroute.measures.case import Case
+from kenroute.records import Citation, Cost, Decision, Result
+from kenroute.signals.evidence import Support
 
 
 def decision_of(walk: Walk, warnings: Sequence[str], seconds: float) -> Decision:
@@ -19,7 +21,7 @@ def decision_of(walk: Walk, warnings: Sequence[str], seconds: float) -> Decision
     )
 
 
-def result_of(walk: Walk, decision: Decision) -> Result:
+def result_of(walk: Walk, decision: Decision, case: Case) -> Result:
     result = Result(**vars(decision), answer=walk.plan.policy.abstain.message, verified=None, usage=walk.usage)
     if (draft := walk.draft) is None:
         return result
@@ -29,7 +31,13 @@ def result_of(walk: Walk, decision: Decision) -> Result:
         verified=walk.verified,
         checked_tokens=walk.checked_tokens,
         sources=draft.sources,
+        citations=_citations(case, decision.route),
         finish_reason=draft.finish_reason,
         tool_calls=draft.tool_calls,
         model=draft.model,
     )
+
+
+def _citations(case: Case, route: str | None) -> tuple[Citation, ...]:
+    found = case.measured.get((Support, route))
+    return found.evidence.citations if found and isinstance(found.evidence, Support) else ()

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from kenroute.capabilities import Capability
-from kenroute.records import Passage, ToolCall
+from kenroute.records import Citation, Passage, ToolCall
 
 Stage = Literal["when", "verify"]
 # free: at hand. gate: the gate's one forward call. retrieval: a search. embedder: its pass over the question.
@@ -221,4 +221,5 @@ class SampledPairs(Samples):
 @dataclass(frozen=True)
 class Support(Evidence):
     stage, source, needs_passages = "verify", "extra", True
-    entailment: np.ndarray  # [the answer's sentences, stretches of the passages]
+    citations: tuple[Citation, ...]  # one for each sentence that states something
+    relevance: float = 1.0  # how surely those sentences answer the question

@@ -53,6 +53,7 @@ class Signal:
     bounds: tuple[float, float] = (-math.inf, math.inf)
     options: type[Options] = Options
     vector: bool = False
+    method: int = 1  # raised when a release changes its values, which voids what was fitted on the earlier ones
 
     @property
     def stage(self) -> Stage:

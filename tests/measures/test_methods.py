@@ -20,11 +20,10 @@ from kenroute.measures.case import Case
 from kenroute.measures.local.p_true import spellings
 from kenroute.measures.side_models import side_models
 from kenroute.measures.workbench import Workbench
-from kenroute.models.encoders.nli import Nli
 from kenroute.models.engine import reading
 from kenroute.policies.loading import load_policy
 from kenroute.queries import Message, parse_query
-from kenroute.signals.methods.support import MASK, NliSpec
+from kenroute.signals.methods.support import MASK
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder
@@ -284,43 +283,6 @@ def test_samples_are_drawn_only_in_the_doubtful_band(tiny, write_policy, samplin
         routes=[{"name": "r", "model": "m", "verify": verify}],
     )
     assert ("semantic_entropy:r" in Router.from_yaml(policy).ask(QUESTIONS[0]).cost.parts) == sampled
-
-
-PASSAGE = "The shop opens at nine. It closes at five. It is shut on Sundays."
-
-
-@pytest.mark.parametrize(
-    ("answer", "action"),
-    [
-        ("The shop closes at five.", "retrieve"),
-        ("The shop closes at five. It sells excellent bicycles.", "abstain"),
-        ("The shop closes at midnight.", "abstain"),
-        ("...", "abstain"),
-    ],
-)
-def test_an_answer_that_the_passages_do_not_entail_ends_in_abstention(write_policy, answer, action):
-    with Upstream(answer) as server:
-        policy = write_policy(
-            models={"m": {"url": server.url, "name": "large", "parameters": 1}},
-            retrievers={"docs": {}},
-            routes=[{"name": "r", "model": "m", "retriever": "docs", "verify": {"passage_support": {"at_least": 0.5}}}],
-        )
-        assert Router.from_yaml(policy).ask("When does the shop close?", documents=[PASSAGE]).action == action
-
-
-def test_long_passages_and_answers_are_read_whole(write_policy, encoder, monkeypatch):
-    seen, row = [], Nli.row
-    monkeypatch.setattr(Nli, "row", lambda self, pair: (seen.append(pair), row(self, pair))[1])
-    with Upstream("cat " * 200 + "omega") as server:
-        verify = {"passage_support": {"at_least": 0}}
-        policy = write_policy(
-            models={"m": {"url": server.url, "name": "large", "parameters": 1}},
-            retrievers={"docs": {}},
-            signals={"passage_support": {"nli": NliSpec(hf=encoder()).model_dump(mode="json")}},
-            routes=[{"name": "r", "model": "m", "retriever": "docs", "verify": verify}],
-        )
-        assert Router.from_yaml(policy).ask("Who?", documents=["dog " * 600 + "zeta"]).verified
-    assert any(premise.endswith("zeta") and claim.endswith("omega") for premise, claim in seen)
 
 
 def test_the_detector_example_tells_plainly_different_sources_apart(tiny, tmp_path, capsys):

@@ -48,7 +48,7 @@ def test_markers_are_tokens_and_their_names_are_text():
     assert nli.row((f"a dog{TRUNC}", "b")) == nli.row(("a dog", "b"))
     assert nli.row((f"a {MASK} runs", "b")).ids.count(nli.mask) == 1
     assert not set(nli.row(("[MASK] [SEP] [CLS] [PAD]", "b")).ids[1:-3]) & set(nli.special)
-    assert any(module._forward_pre_hooks for module in nli.model.modules()), "DeBERTa's positions are not narrowed"
+    assert nli._quick, "the default model does not take the quick pass"
 
 
 def test_text_past_the_window_is_refused(folder):

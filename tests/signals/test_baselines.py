@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from kenroute.records import Citation
 from kenroute.signals import evidence as e
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.studied.logtoku import token_reliability
@@ -96,6 +97,7 @@ def test_glu_without_length_normalisation():
     assert value("glu", longer) == approx((1 + 1 / (1 + math.log(3))) * -3 / 20)
 
 
-def test_passage_support_is_that_of_the_weakest_sentence():
-    assert value("passage_support", e.Support(np.array([[0.9, 0.1], [0.2, 0.4]]))) == approx(0.4)
-    assert value("passage_support", e.Support(np.zeros((0, 0)))) == 0
+def test_passage_support_needs_every_sentence_and_relevance():
+    cited = tuple(Citation("a", 0, 1, True, support) for support in (0.9, 0.8))
+    assert value("passage_support", e.Support(cited, 0.5)) == approx(0.36)
+    assert value("passage_support", e.Support(())) == 0

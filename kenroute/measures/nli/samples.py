@@ -7,8 +7,8 @@ from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.nli.lockstep import Serve, in_lockstep
+from kenroute.measures.nli.metering import Metered, Rows, serve
 from kenroute.measures.nli.samplers import LocalSampler, MaskedSampler, RemoteSampler, Sampler, masked_model
-from kenroute.measures.nli.support import Metered, Rows, serve
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
 from kenroute.models.encoders.masked import Fill
@@ -17,7 +17,7 @@ from kenroute.models.engine.scheduler import Job
 from kenroute.models.runtime.cache import shared
 from kenroute.signals.evidence import SampledPairs, Samples
 from kenroute.signals.studied.semantic import effective_size
-from kenroute.signals.studied.steering import rates, sample
+from kenroute.signals.studied.steering import is_plain, sample
 
 _ROWS_AT_ONCE = 16  # their caches live between jobs, where the scheduler does not count them
 _LEAST_EFFECTIVE = 0.4
@@ -26,7 +26,7 @@ _LEAST_EFFECTIVE = 0.4
 def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     options, model = bench.policy.options(name), bench.policy.route(route).model
     can_steer = bench.policy.gives(model, Capability.LOGITS) or options.masked is not None
-    if not can_steer and (any(rates(options.steering, False)) or options.steering.answer_rate):
+    if not can_steer and not is_plain(options.steering, False):
         raise SignalError(f"steering needs the logits of '{model}', which it cannot give; set steering.strength to 0")
     nli = shared(serving_nli, options.nli)
     servers: dict[type, Serve] = {Rows: partial(serve, nli)}
@@ -41,8 +41,9 @@ def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequenc
     measured = []
     for start in range(0, len(cases), _ROWS_AT_ONCE):
         rows = [(sampler(bench, route, c, options), Metered(nli, c)) for c in cases[start : start + _ROWS_AT_ONCE]]
+        drawing = partial(sample, turns=turns, can_steer=can_steer)
         tasks = [
-            meter.run(sample(one.draw, meter.question, options, one.prompt.seed, turns=turns, can_steer=can_steer))
+            meter.run(drawing(one.draw, meter.question, options, one.prompt.seed, draw_all=one.together()))
             for one, meter in rows
         ]
         for (one, meter), found in zip(rows, in_lockstep(tasks, servers), strict=True):

@@ -57,6 +57,12 @@ class Encoder:
             ids += self.encode(piece[0]) + self.encode(piece[1:]) if len(piece) > 1 else [token]
         return ids
 
+    def tail(self, text: str, tokens: int) -> str:
+        """The end of a text, in about this many tokens."""
+        text = text[-16 * tokens :]
+        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        return text[offsets[-tokens][0] :] if len(offsets) > tokens else text
+
     def run(self, work: Callable[[], T]) -> T:
         try:
             return compute.run(torch.inference_mode()(work), self.device)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from kenroute.errors import ModelError, SignalError
-from kenroute.models.encoders.deberta import narrow_positions
+from kenroute.models.encoders.deberta import QuickDeberta, quick_deberta
 from kenroute.models.encoders.encoder import Encoder, batches
 from kenroute.models.runtime.kernels import replace_linears
-from kenroute.signals.methods.support import MASK, TRUNC, NliSpec, Pair
+from kenroute.signals.methods.support import MASK, TRUNC, NliSpec, Pair, Precision
 from kenroute.storage import replacing
 
 FORMAT, VERSION = "kenroute.nli_tuning", 1
 MARKERS = {"trunc": TRUNC, "mask": MASK}
+_CLOSE_CALL = 0.2  # between the two likeliest classes; bfloat16 moves a probability by far less
 
 
 class Row(NamedTuple):
@@ -58,7 +59,8 @@ class Nli(Encoder):
         tokens = zip(example.sequence_ids, example.ids, example.type_ids, strict=True)
         self._layout = [(side, list(run)) for side, run in groupby(tokens, key=lambda token: token[0])]
         self.room = self.window - example.sequence_ids.count(None)  # for the two texts
-        narrow_positions(self.model, torch.tensor([example.ids], device=spec.device))
+        self._probe = torch.tensor([example.ids], device=spec.device)
+        self._quick = quick_deberta(self.model, self.window, self._probe)
         if spec.tuning:
             self._load_tuning(spec.tuning)
 
@@ -76,12 +78,6 @@ class Nli(Encoder):
             for name, parameter in self.model.named_parameters()
             if not name.startswith(backbone) or ".pooler." in name or name.endswith(".marker")
         }
-
-    def tail(self, text: str, tokens: int) -> str:
-        """The end of a text, in about this many tokens."""
-        text = text[-16 * tokens :]
-        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
-        return text[offsets[-tokens][0] :] if len(offsets) > tokens else text
 
     def split(self, text: str, tokens: int) -> list[str]:
         """The text in half-overlapping pieces of about this many tokens."""
@@ -104,18 +100,23 @@ class Nli(Encoder):
             )
         return row
 
-    def logits(self, rows: Sequence[Row]) -> Tensor:
+    def logits(self, rows: Sequence[Row], *, rough: bool = False) -> Tensor:
         """[rows, classes], in the order of `labels`."""
         inputs = self.inputs([row.ids for row in rows])
         if getattr(self.model.config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = self.padded([row.types for row in rows], 0)
-        return self.model(**inputs).logits[:, self._order]
+        quick = (rough and self._rough) or self._quick
+        return (quick(**inputs) if quick else self.model(**inputs).logits)[:, self._order]
 
-    def judge(self, rows: Sequence[Row]) -> np.ndarray:
+    def judge(self, rows: Sequence[Row], precision: Precision = "exact") -> np.ndarray:
         """[rows, classes] of probabilities, with entailment first."""
         found = np.zeros((len(rows), len(self.labels)))
         for batch in batches([len(row.ids) for row in rows]):
-            found[batch] = self.run(partial(self._probabilities, [rows[i] for i in batch]))
+            found[batch] = self.run(partial(self._probabilities, [rows[i] for i in batch], precision != "exact"))
+        if precision == "class" and len(rows) and self._rough:
+            ranked = np.sort(found, axis=1)
+            close = np.flatnonzero(ranked[:, -1] - ranked[:, -2] < _CLOSE_CALL)
+            found[close] = self.judge([rows[i] for i in close])
         return found
 
     def save_tuning(self, path: Path) -> None:
@@ -154,12 +155,19 @@ class Nli(Encoder):
             for i in (self._marker_ids[part] if part in self._marker_ids else self.encode(part.rstrip()))
         ]
 
-    def _probabilities(self, rows: Sequence[Row]) -> np.ndarray:
-        return self.logits(rows).softmax(1).cpu().numpy()
+    def _probabilities(self, rows: Sequence[Row], rough: bool) -> np.ndarray:
+        return self.logits(rows, rough=rough).softmax(1).cpu().numpy()
+
+    @cached_property
+    def _rough(self) -> QuickDeberta | None:
+        """The model in bfloat16, on a processor that multiplies those in hardware. Elsewhere it would be slower."""
+        native = self.device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        return quick_deberta(self.model, self.window, self._probe, torch.bfloat16) if native else None
 
 
 def serving_nli(spec: NliSpec) -> Nli:
     """With the faster linear layers, through which no gradient flows."""
     nli = Nli(spec)
-    replace_linears(nli.model.base_model, nli.model, int8=False)
+    if nli._quick is None:
+        replace_linears(nli.model.base_model, nli.model, int8=False)
     return nli

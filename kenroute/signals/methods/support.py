@@ -1,8 +1,9 @@
 """What the methods ask of an NLI model, and `passage_support`."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
@@ -11,10 +12,17 @@ from kenroute.signals.evidence import Support
 from kenroute.signals.signal import PROBABILITY, Signal
 
 DEFAULT_NLI = "cross-encoder/nli-deberta-v3-xsmall"
-_DEFAULT_REVISION = "a150876415327c80daeff35ca6f68f5ed8cf5c24"
+DEFAULT_RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_REVISIONS = {
+    DEFAULT_NLI: "a150876415327c80daeff35ca6f68f5ed8cf5c24",
+    DEFAULT_RANKER: "233902d25c440f23af6f7d6e94d2946bac0bee0a",
+}
+SUPPORTED = 0.5  # the least support of a sentence that is cited
 # Noncharacters stand for the markers, so that "[MASK]" in anyone's text stays text.
 TRUNC, MASK = "\ufdd0", "\ufdd1"
 Pair = tuple[str, str]  # premise, hypothesis
+# What must be exact in a judgement: its probabilities, only its likeliest class, or nothing.
+Precision = Literal["exact", "class", "rough"]
 
 
 def unmarked(text: str) -> str:
@@ -26,6 +34,7 @@ class Judge:
     """A request. The reply is [pairs, classes] of probabilities, with entailment first."""
 
     pairs: tuple[Pair, ...]
+    precision: Precision = "exact"
 
 
 def _hub_name_or_folder(name: str, info: ValidationInfo) -> str:
@@ -43,7 +52,7 @@ class EncoderSpec(Options):
 
     @property
     def pinned(self) -> str | None:
-        return self.revision or (_DEFAULT_REVISION if self.hf == DEFAULT_NLI else None)
+        return self.revision or _REVISIONS.get(self.hf)
 
 
 class NliSpec(EncoderSpec):
@@ -51,14 +60,21 @@ class NliSpec(EncoderSpec):
     tuning: PolicyPath | None = None
 
 
+class RankerSpec(EncoderSpec):
+    hf: EncoderName = DEFAULT_RANKER
+
+
 class SupportOptions(Options):
     nli: NliSpec = NliSpec()
-    sentences: int = Field(2, ge=1)  # of a passage in one premise
+    relevance: RankerSpec | None = RankerSpec()
+    sentences: int = Field(2, ge=1)  # neighbours that are read together
 
 
 def passage_support(support: Support, _: Options) -> float:
-    """The least supported sentence of the answer, by its best premise."""
-    return float(support.entailment.max(axis=1).min()) if support.entailment.size else 0.0
+    """That every sentence is supported, and that they answer the question. 0 for an answer that states nothing."""
+    if not support.citations:
+        return 0.0
+    return math.prod(citation.support for citation in support.citations) * support.relevance
 
 
-SIGNALS = (Signal("passage_support", Support, passage_support, 1, PROBABILITY, SupportOptions),)
+SIGNALS = (Signal("passage_support", Support, passage_support, 1, PROBABILITY, SupportOptions, method=2),)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kenroute.signals.evidence import Samples
-from kenroute.signals.methods.support import TRUNC, Judge, Pair, unmarked
+from kenroute.signals.methods.support import TRUNC, Judge, Pair, Precision, unmarked
 from kenroute.signals.studied.semantic import SamplingOptions, Steering, effective_size, estimate, settled
 
 T = TypeVar("T")
@@ -30,22 +30,23 @@ class Meanings:
 
     def __init__(self, question: str) -> None:
         self._question = question
-        self._known: dict[Pair, np.ndarray] = {}
+        self._known: dict[Precision, dict[Pair, np.ndarray]] = {}
         self._heads: list[str] = []
         self._clusters: dict[str, int] = {}
 
     def similarity(self, texts: Sequence[str], others: Sequence[str]) -> Asking[np.ndarray]:
         """[texts, others]: the mean probability of entailment in the two directions."""
-        judged = yield from self._judge([pair for a in texts for b in others for pair in ((a, b), (b, a))])
+        # It only shapes the proposal, and the weights undo whatever proposal was used.
+        judged = yield from self._judge([pair for a in texts for b in others for pair in ((a, b), (b, a))], "rough")
         return np.reshape([one[0] for one in judged], (len(texts), len(others), 2)).mean(axis=2)
 
     def cluster(self, answer: str) -> Asking[int]:
         """The first cluster whose first member entails this answer and is entailed by it, else a new one."""
         if answer not in self._clusters:
             text = f"{self._question} {answer}"
-            forward = yield from self._judge([(head, text) for head in self._heads])
+            forward = yield from self._judge([(head, text) for head in self._heads], "class")
             likely = [number for number, one in enumerate(forward) if one.argmax() == 0]
-            backward = yield from self._judge([(text, self._heads[number]) for number in likely])
+            backward = yield from self._judge([(text, self._heads[number]) for number in likely], "class")
             matches = [number for number, one in zip(likely, backward, strict=True) if one.argmax() == 0]
             if matches:
                 self._clusters[answer] = matches[0]
@@ -54,11 +55,11 @@ class Meanings:
                 self._heads.append(text)
         return self._clusters[answer]
 
-    def _judge(self, pairs: Sequence[Pair]) -> Asking[list[np.ndarray]]:
-        new = tuple(dict.fromkeys(pair for pair in pairs if pair not in self._known))
-        if new:
-            self._known.update(zip(new, (yield Judge(new)), strict=True))
-        return [self._known[pair] for pair in pairs]
+    def _judge(self, pairs: Sequence[Pair], precision: Precision) -> Asking[list[np.ndarray]]:
+        known = self._known.setdefault(precision, {})
+        if new := tuple(dict.fromkeys(pair for pair in pairs if pair not in known)):
+            known.update(zip(new, (yield Judge(new, precision)), strict=True))
+        return [known[pair] for pair in pairs]
 
 
 @dataclass
@@ -161,6 +162,7 @@ def draw_masked(
 
 
 Draw = Callable[[Trajectory, str | None], Asking[str]]  # (the trajectory, the first answer of a pair) -> an answer
+DrawAll = Callable[[Sequence[Trajectory]], Asking[list[str]]]  # unsteered, so that none needs another's text
 
 
 def rates(steering: Steering, can_steer: bool = True) -> tuple[float, float]:
@@ -173,17 +175,33 @@ def rates(steering: Steering, can_steer: bool = True) -> tuple[float, float]:
     return min(strength, steering.max_strength), rate
 
 
+def is_plain(steering: Steering, can_steer: bool = True) -> bool:
+    return not (any(rates(steering, can_steer)) or steering.answer_rate)
+
+
 def sample(
-    draw: Draw, question: str, options: SamplingOptions, seed: int, *, turns: int = 1, can_steer: bool = True
+    draw: Draw,
+    question: str,
+    options: SamplingOptions,
+    seed: int,
+    *,
+    turns: int = 1,
+    can_steer: bool = True,
+    draw_all: DrawAll | None = None,
 ) -> Asking[Samples]:
-    """Draw answers, or with two `turns` pairs of them, one after another."""
+    """Draw answers, or with two `turns` pairs of them. `draw_all` changes how long that takes, and not the result."""
     steering, meanings, random = options.steering, Meanings(question), np.random.default_rng(seed)
     strength, rate = rates(steering, can_steer)
     texts: list[tuple[str, ...]] = []
     log_weights, controls, clusters, estimates = [], [], [], []
+    plain, drawn = [], []
+    if is_plain(steering, can_steer):
+        plain = [Trajectory(options, meanings, (), 0, 0, own) for own in random.spawn(options.samples)]
+        drawn = (yield from draw_all(plain)) if draw_all else []
     while True:
-        trajectory = Trajectory(options, meanings, list(dict.fromkeys(map(_JOIN.join, texts))), strength, rate, random)
-        answers = [(yield from draw(trajectory, None))]
+        earlier = list(dict.fromkeys(map(_JOIN.join, texts)))
+        trajectory = plain[len(texts)] if plain else Trajectory(options, meanings, earlier, strength, rate, random)
+        answers = [drawn[len(texts)] if drawn else (yield from draw(trajectory, None))]
         if turns == 2:
             trajectory.opening = answers[0] + _JOIN
             answers.append((yield from draw(trajectory, answers[0])))
