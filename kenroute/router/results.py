@@ -35,6 +35,10 @@ def result_of(walk: Walk, decision: Decision, case: Case) -> Result:
         finish_reason=draft.finish_reason,
         tool_calls=draft.tool_calls,
         model=draft.model,
+        thinking=draft.thinking,
+        refusal=draft.text if draft.refused else None,
+        logprobs=draft.logprobs,
+        state=draft.state,
     )
 
 
