@@ -72,6 +72,18 @@ def test_each_row_keeps_its_column_names(read, name):
     assert skipped == []
 
 
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.csv", "Landlord,Acme Ltd\nTenant,Ada Example\nRent,940"),
+        ("a.txt", "Landlord   Acme Ltd\nTenant     Ada Example\nRent       940"),
+        ("a.html", "<table><tr><td>Landlord<td>Acme Ltd<tr><td>Tenant:<td>Ada Example<tr><td>Rent<td>940</table>"),
+    ],
+)
+def test_a_list_of_facts_is_not_taken_for_column_names(read, name, text):
+    assert [row.text for row in read(name, text)[0]] == ["Landlord: Acme Ltd", "Tenant: Ada Example", "Rent: 940"]
+
+
 def test_a_sheet_with_titles_grouped_columns_and_a_second_table(read):
     text = "Limits,,,,\n,2026,,2027,\nCity,Hotel,Taxi,Hotel,Taxi\nLyon,1,2,3,4\n,,,,\nFees,,,,\nItem,Fee,,,\nVisa,80,,,"
     assert [(row.id, row.title, row.text) for row in read("a.csv", text)[0]] == [

@@ -10,6 +10,7 @@ from kenroute.retrievers.documents.sections import (
     TERM,
     Block,
     Skip,
+    heads,
     is_header,
     is_setting,
     record,
@@ -19,7 +20,7 @@ from kenroute.textfiles import read_text
 
 _BROKEN_WORD = re.compile(r"(?<=[a-z])\u2010\n( *)([a-z]\S*) *(\n?)")  # as `man` breaks one
 _UNDERLINE = re.compile(r"([=~^*-])\1{2,}")
-_RULE = re.compile(r"[\s|+:=-]*[=-]{2}[\s|+:=-]*")  # between a table's rows
+_RULE = re.compile(r"(?=.*[=-]{2})[\s|+:=-]*")  # between a table's rows
 _BULLET = re.compile(r"(?:[-*+•·–◦▪o]|\(?(?:\d{1,3}|[a-z])[.)])\s")
 _OPTION = re.compile(r"\s*--?\w\S*(?: \S+)?")
 _ENTRY = re.compile(r"((?:-\w, )?(?:--?\w|\w*\d)\S{0,30})( {2,})(?=\S)")  # "52     The server did not reply"
@@ -147,7 +148,8 @@ def _with_tables(lines: Sequence[Block]) -> Iterator[Block]:
             yield from lines[at:end]
             at = end
             continue
-        names = names if goes_on else first
+        if not goes_on:
+            names = first if heads([_cells(row) for row in rows[:50]]) else [""] * width
         for row in rows:
             if _cells(row) != names:
                 yield Block(record(names, _cells(row)), page=row.page, alone=True)

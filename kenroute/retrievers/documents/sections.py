@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from kenroute.records import Passage
 
@@ -13,6 +14,7 @@ CELL = " | "
 Skip = Callable[[str, str], None]  # told (what, why) of each thing left out
 _SETTING = re.compile(r"(?:--[a-zA-Z][\w-]+|[a-zA-Z][a-zA-Z\d]*(?:[._][a-zA-Z\d]+)*_\w+)(?: \([\w ]{1,20}\))?:?")
 _NUMBER = re.compile(r"[-+($€£]*\d[\d.,:/ -]*[%)$€£]*")
+_USUAL_NAMES = {"description", "meaning", "value", "definition", "answer", "purpose", "note", "name", "text", "detail"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def paragraph(text: str, *, emphasised: bool = False) -> Block:
 
 
 def record(names: Sequence[str], cells: Sequence[str]) -> str:
-    """A row as "City: Madrid | Taxi: 42". Empty cells are left out."""
+    """A row as "City: Madrid | Taxi: 42". Empty cells are left out. With no names, two cells are a pair."""
+    if not any(names) and len(pair := [cell for cell in cells if cell]) == 2:
+        return f"{pair[0].rstrip(':')}: {pair[1]}"
     names = [*names, *[""] * (len(cells) - len(names))]
     pairs = zip(names, cells, strict=False)
     return CELL.join(f"{name.rstrip(':')}: {cell}" if name else cell for name, cell in pairs if cell)
@@ -78,6 +82,21 @@ def is_header(cells: Sequence[str]) -> bool:
     """Whether a row could be column names. Those may be years, but no other numbers."""
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     return all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers) and not re.search(r"^--?\w|:$", cells[0])
+
+
+def heads(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row names the columns, where the format does not say.
+
+    Two columns are as often a list of facts, such as "Landlord, Acme" above "Tenant, Ada". Reading names as a pair
+    loses little, and reading a pair as names garbles every row, so they are names only on good evidence.
+    """
+    columns = [column for column in zip_longest(*rows, fillvalue="") if any(column)]
+    if not is_header(rows[0]) or any(len(name.split()) > 8 for name in rows[0]):
+        return False
+    if len(columns) != 2:
+        return True
+    name, *values = columns[1]
+    return name.lower().rstrip("s") in _USUAL_NAMES or all(re.search(r"\d", value) for value in values if value)
 
 
 def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iterator[tuple[int, str]]:
@@ -92,7 +111,7 @@ def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iter
     if header_rows is None:
         widths = [len(set(row) - {""}) for _, row in filled[:50]]
         start = next((at for at, width in enumerate(widths) if width > max(widths) / 2), 0)
-        header_rows = int(len(filled) > start + 1 and is_header(filled[start][1]))
+        header_rows = int(len(filled) > start + 1 and heads([row for _, row in filled[start : start + 50]]))
         if header_rows and start and _has_groups(filled[start - 1][1], filled[start][1]):
             start, header_rows = start - 1, 2
             filled[start] = (filled[start][0], _spread(filled[start][1], len(filled[start + 1][1])))
@@ -100,11 +119,11 @@ def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iter
         header_rows = 0
     for number, row in filled[:start]:
         yield number, " ".join(dict.fromkeys(filter(None, row)))
-    heads = [row for _, row in filled[start : start + header_rows]]
-    columns = range(max(map(len, heads), default=0))
-    names = [" ".join(dict.fromkeys(row[at] for row in heads if at < len(row) and row[at])) for at in columns]
+    header = [row for _, row in filled[start : start + header_rows]]
+    columns = range(max(map(len, header), default=0))
+    names = [" ".join(dict.fromkeys(row[at] for row in header if at < len(row) and row[at])) for at in columns]
     for number, row in filled[start + header_rows :]:
-        if row not in heads:  # a long table repeats them
+        if row not in header:  # a long table repeats them
             yield number, record(names, row)
 
 
