@@ -17,7 +17,7 @@ from sklearn.cluster import KMeans
 from kenroute.evaluation import record, sweep
 from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.selection import fit_profile
-from kenroute.evaluation.fitting.statistics import auroc
+from kenroute.evaluation.fitting.statistics import auroc, first_reach
 from kenroute.evaluation.reports.headline import shown
 from kenroute.evaluation.reports.scorecard import Scorecard
 from kenroute.evaluation.runs.columns import FOLDS, SignalColumns, Table, tabulate
@@ -75,23 +75,28 @@ def by_heads(train: Table, test: Table, keys: tuple[Key, ...]) -> list[tuple[np.
 
 
 def cross_fitted(table: Table, method, settings) -> tuple[list[Outcomes], np.ndarray]:
-    """A held-out policy for each budget, and the held-out chances under the setting that predicts best."""
+    """A held-out policy for each budget, and the held-out chances under the setting that routes best."""
     folds, known = table.folds(), _known(table)
     routes, chances = np.zeros((len(_BUDGETS), len(table)), int), np.zeros((len(table), len(table.routes)))
     for fold in range(FOLDS):
         train, test = table.take(folds != fold), table.take(folds == fold)
         truth, unit = _known(train), train.baseline_cost
         tried = [method(train, test, setting) for setting in settings]
-        fitted, held = min(tried, key=lambda one: ((one[0][0] - truth[:, 0]) ** 2).mean())
-        picks = [np.array([(chance - w * cost / unit).argmax(1) for w in WEIGHTS]) for chance, cost in (fitted, held)]
-        accuracy, cost = truth[np.arange(len(train)), :, picks[0]].mean(axis=1).T
-        for number, budget in enumerate(_BUDGETS):
-            within = cost <= max(budget * unit, cost.min())
-            routes[number, folds == fold] = picks[1][np.argmax(np.where(within, accuracy, -1))]
+        picked = [_picked(truth, unit, *one) for one in tried]
+        best = int(np.argmax([accuracy for accuracy, _ in picked]))
+        routes[:, folds == fold], held = picked[best][1], tried[best][1]
         chances[folds == fold] = held[0]
     rows = np.arange(len(table))
     curve = [Outcomes(one, known[rows, 0, one] > 0, known[rows, 1, one], np.zeros(len(rows), bool)) for one in routes]
     return curve, chances
+
+
+def _picked(truth: np.ndarray, unit: float, fitted: tuple, held: tuple) -> tuple[float, np.ndarray]:
+    """The mean fitting accuracy over the budgets, and for each budget the held-out rows' routes."""
+    picks = [np.array([(chance - w * cost / unit).argmax(1) for w in WEIGHTS]) for chance, cost in (fitted, held)]
+    accuracy, cost = truth[np.arange(len(truth)), :, picks[0]].mean(axis=1).T
+    best = [np.argmax(np.where(cost <= max(budget * unit, cost.min()), accuracy, -1)) for budget in _BUDGETS]
+    return float(accuracy[best].mean()), picks[1][best]
 
 
 def _known(table: Table) -> np.ndarray:
@@ -99,9 +104,10 @@ def _known(table: Table) -> np.ndarray:
     return np.array([[route.correct, route.cost] for route in table.routes.values()]).T
 
 
-def _line(name: str, figures: dict, area: str = "") -> str:
+def _line(name: str, figures: dict, points: list[dict], area: str = "") -> str:
     match, lift = shown(figures["cost_to_match"], ".2f"), shown(figures["gain_over_mixing"], "+.1f", 100)
-    return f"| {name} | {match} | {lift} | {area} |"
+    costs, gains = (np.array([point[key]["value"] for point in points]) for key in ("cost_share", "gain"))
+    return f"| {name} | {match} | {first_reach(np.maximum.accumulate(costs), gains, -0.01):.2f} | {lift} | {area} |"
 
 
 def main() -> None:
@@ -117,10 +123,10 @@ def main() -> None:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "pool.yaml").write_text(json.dumps(pool_policy(options.prices)))
         record(options.pool, out=run, policy=options.out / "pool.yaml")
-    print("| Router | Cost to match the best model | Points over the best random mix | Mean AUROC |\n|---|---|---|---|")
+    print("| Router | Cost to match | To come within a point | Points over the best random mix | Mean AUROC |")
     if "sweep" in options.only:
         found = sweep(run, out=options.out / "report", match=True)
-        print(_line("kenroute", found), f"\n\n{found['verdict']}\n", flush=True)
+        print(_line("kenroute", found, found["frontier"]["routed"]), f"\n\n{found['verdict']}\n", flush=True)
     table = tabulate(Run.open(run))
     table = table.against(max(table.routes, key=lambda name: table.routes[name].correct.mean()))
     methods = {}
@@ -142,7 +148,7 @@ def main() -> None:
         areas = [
             auroc(c, r.correct, table.groups)["value"] for c, r in zip(chances.T, table.routes.values(), strict=True)
         ]
-        print(_line(name, card.frontier(curve), f"{np.mean(areas):.3f}"), flush=True)
+        print(_line(name, card.frontier(curve), [*map(card.of, curve)], f"{np.mean(areas):.3f}"), flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ _BUDGETS = np.r_[np.linspace(0.05, 1, 20), 1.1, 1.2, 1.35, 1.5, 1.75, 2, 3]  # t
 class Trial:
     """What policies that were picked elsewhere did on a table's rows."""
 
-    picks: Mapping[str, Outcomes]  # replayed through the serving loop
+    picks: Mapping[str, Outcomes]
     seconds: Mapping[str, np.ndarray]  # by pick
     called: Mapping[str, np.ndarray]  # by pick: [rows, routes], whether each was asked
     curves: Mapping[str, Sequence[Outcomes]]  # one policy for each budget
@@ -124,10 +124,13 @@ class Picker:
         policies = {policy.hash: policy for curve in (*curves.values(), picks.values()) for policy in curve}
         simulated = dict(zip(policies, self.simulate(policies.values(), table), strict=True))
         outcomes = {name: simulation.outcomes() for name, simulation in simulated.items()}
-        replayed = {name: self.replay(policies[name], table) for name in {policy.hash for policy in picks.values()}}
+        # The loop takes a millisecond a row, so it is kept for the picks that a report can lead with.
+        leading = {policy.hash for name, policy in picks.items() if name != "same_cost"}
+        replayed = {name: self.replay(policies[name], table) for name in leading}
+        outcomes |= {name: served for name, (served, _) in replayed.items()}
         return Trial(
-            {name: replayed[policy.hash][0] for name, policy in picks.items()},
-            {name: replayed[policy.hash][1] for name, policy in picks.items()},
+            {name: outcomes[policy.hash] for name, policy in picks.items()},
+            {name: replayed[policy.hash][1] for name, policy in picks.items() if name != "same_cost"},
             {name: simulated[policy.hash].called() for name, policy in picks.items()},
             {name: [outcomes[policy.hash] for policy in curve] for name, curve in curves.items()},
             fitted_scores(self.fit, self.table, table) | raw_scores(table, self.table),

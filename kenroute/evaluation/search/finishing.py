@@ -1,0 +1,44 @@
+"""What a picked policy needs in service, and no recording can show to be worth having."""
+
+from kenroute.cascades.plan import ADVANTAGES, Plan
+from kenroute.errors import PolicyError
+from kenroute.evaluation.fitting.checks import Checks
+from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.candidates import gated
+from kenroute.policies.conditions import Condition
+from kenroute.policies.schema import Policy, Route
+
+# An answer may be kept only because no model would do better. That is no reason to call it verified.
+_LIKELY_RIGHT = Condition.model_validate({"answer_confidence": {"at_least": 0.5}})
+_FALLBACK_COST = 2.0  # at most, times the last route's
+
+
+def finished(policy: Policy, table: Table, checks: Checks) -> Policy:
+    routes = [
+        route.model_copy(update={"verified_if": _LIKELY_RIGHT})
+        if "answer_advantage" in route.verify.names() and not route.verified_if
+        else route
+        for route in policy.routes
+    ]
+    policy = policy.changed(routes=tuple(routes))
+    if (fallback := _fallback(policy, table)) is None:
+        return policy
+    longer = policy.changed(routes=(*routes, gated(fallback)))
+    try:
+        return Plan(longer, checks.fit_for(longer).profile).policy
+    except PolicyError:  # too few rows to fit the fallback's heads
+        return policy
+
+
+def _fallback(policy: Policy, table: Table) -> Route | None:
+    """A hosted route for when the last one is down, and no route that was passed over could step in."""
+    *earlier, last = policy.routes
+    if not earlier or last.when or last.verify or not earlier[-1].verify:
+        return None
+    is_scored = any(name in ADVANTAGES for route in policy.routes for name in route.signal_names)
+    if (is_scored and policy.gate.may_abstain) or policy.operations.audit:  # it would be a rival, or the auditor
+        return None
+    taken, limit = {route.model for route in policy.routes}, _FALLBACK_COST * table.routes[last.name].mean_cost
+    others = [route for route in table.policy.routes if route.model not in taken and policy.models[route.model].billed]
+    others = [route for route in others if table.routes[route.name].mean_cost <= limit and not route.retriever]
+    return max(others, key=lambda route: table.routes[route.name].correct.mean(), default=None)
