@@ -27,6 +27,11 @@ def rest_unit(route: str) -> str:
     return f"rest:{route}"
 
 
+def twin_name(route: str) -> str:
+    """In a recording, the same route with its answer checked whole."""
+    return f"{route}+whole"
+
+
 def split_at_checkpoint(spent: Spent, route: str, checked_tokens: int) -> Spent:
     """Move the tokens that were written after the checkpoint into a unit of their own."""
     unit = f"answer:{route}"

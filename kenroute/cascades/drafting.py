@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kenroute.calls import Call
 from kenroute.cascades.budget import Account
-from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint
+from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_name
 from kenroute.cascades.contract import broken, can_break_late
 from kenroute.cascades.costs import price, priced, unpriced
 from kenroute.cascades.needs import Draft, Spent, Work
@@ -132,6 +132,8 @@ class Drafting:
         if self._checkpoint:
             self._checkpoint.keep.set_result(True)
         draft = await self._whole()
+        if self._route.verify_after and not draft.error:
+            self._case.answered[twin_name(self._route.name)] = self._case.answered[self._route.name]
         if not draft.checked:
             return draft
         self._show_start()

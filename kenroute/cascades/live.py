@@ -16,6 +16,7 @@ from kenroute.cascades.costs import price, priced
 from kenroute.cascades.drafting import Drafting
 from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Answer, Consult, Draft, Finish, Need, Read, Reading
+from kenroute.cascades.probing import probes_due, send_probes
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal
@@ -57,6 +58,8 @@ class LiveSupplier:
 
     async def _meet(self, need: Need, case: Case, batch: Batch) -> Any:
         if isinstance(need, Read):
+            if probes_due(self.bench, need.keys, case):
+                await send_probes(self.bench, need.keys, case, self._account(case))
             return await batch.together(need, partial(self.read, need.keys), case)
         if isinstance(need, Finish):
             return await self._latest[case].finish(need.keep)
@@ -99,6 +102,8 @@ class LiveSupplier:
         return [refusal(self.bench, self.bench.policy.route(route), case) for case in rows]
 
     def read(self, keys: Sequence[Key], rows: Sequence[Case]) -> list[dict[Key, Reading]]:
+        if unprobed := [case for case in rows if probes_due(self.bench, keys, case)]:  # only while recording
+            blocking(self._probe(keys, unprobed))
         reserved: list[list[float]] = [[] for _ in rows]
         for case, amounts in zip(rows, reserved, strict=True):
             case.reserve = partial(self._reserve, self._account(case), amounts)
@@ -108,6 +113,9 @@ class LiveSupplier:
             work = {unit: cost for reading in readings.values() for unit, cost in reading.work.items()}
             self._account(case).pay(work, amounts)
         return found
+
+    async def _probe(self, keys: Sequence[Key], rows: Sequence[Case]) -> None:
+        await asyncio.gather(*(send_probes(self.bench, keys, case, self._account(case)) for case in rows))
 
     def answer(self, route: str, rows: Sequence[Case]) -> list[Draft]:
         """The blocking form of `draft`, for recording."""

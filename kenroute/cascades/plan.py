@@ -32,7 +32,8 @@ class Plan:
         self.named = frozenset(key for key, _ in named)
         self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
         gate = [key for key in self.keys if raw_signal(key.name).needs.source == "gate"]
-        if any(raw_signal(key.name).needs is raw_signal("p_yes").needs for key in gate):
+        is_assessed = any(raw_signal(key.name).needs is raw_signal("p_yes").needs for key in gate)
+        if is_assessed and policy.gives(policy.gate_model, Capability.STATES):
             gate += ASSESSMENT
         self.gate = tuple(dict.fromkeys(gate))  # all of it is one forward call
 

@@ -38,6 +38,22 @@ def check(
     for route in loaded.routes:
         tests = [f"{stage} {', '.join(c.names())}" for stage, c in route.conditions.items() if c]
         print(f"  {route.name}: {'; '.join([f'{loaded.action(route)} with {route.model}', *tests])}")
+    for model in loaded.models:
+        print(f"  {model} gives: {', '.join(_signals_from(loaded, model)) or 'no signals of its own'}")
+
+
+def _signals_from(policy: "Policy", model: str) -> list[str]:
+    """Those that are read from the model itself, as the gate or as the one that answers."""
+    from kenroute.signals.registry import REGISTRY, STUDIED
+    from kenroute.signals.signal import Signal
+
+    names = []
+    for name, signal in REGISTRY.items():
+        if isinstance(signal, Signal) and not signal.vector and name not in STUDIED:
+            needed = signal.needs.needs_answerer or signal.needs_gate
+            if needed and policy.gives(model, needed):
+                names.append(name)
+    return names
 
 
 def _doubts(policy: "Policy") -> list[str]:

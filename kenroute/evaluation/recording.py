@@ -19,6 +19,7 @@ from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.filling import BATCH, Recorder
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
+from kenroute.evaluation.runs.twins import with_twins
 from kenroute.grading.words import GRADERS
 from kenroute.measures.pool import query_embedder
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
@@ -70,7 +71,9 @@ def record(
     given, folder = rows_in(Path(data), on_note), Path(out)
     pipeline = Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs, needs_profile=False)
     with closing(pipeline):
-        plan, identify = pipeline.policy, pipeline.bench.identity
+        if not any(row.outcomes for row in given):  # a logged answer has no start to check
+            pipeline.bench.policy = with_twins(pipeline.policy)
+        plan, identify = pipeline.bench.policy, pipeline.bench.identity
         for name in routes:
             known(name, "route", [route.name for route in plan.all_routes])
         chosen = [route for route in plan.all_routes if not routes or route.name in routes]

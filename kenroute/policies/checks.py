@@ -87,11 +87,11 @@ def why_unsuited(policy: Policy, route: Route, signal: Signal | Calibrated) -> s
         return f"{name} needs the whole answer, and verify_after tests only its start; remove one of them"
     if name == "agreement" and not route.second_opinions:
         return "agreement compares this answer with other models'; name them, as in second_opinions: [other]"
-    needed = signal.needs.needs_gate
+    needed = signal.needs_gate
     if needed and not policy.gives(policy.gate_model, needed):
         return (
             f"{name} needs {needed.value} from the gate's model, and '{policy.gate_model}' cannot give that; "
-            "set gate.model to a model with `hf`"
+            "set gate.model to a model with `hf` or `gguf`. A model with `url` gives p_yes and top_k_entropy"
         )
     if signal.needs.needs_passages and route.retriever is None:
         return f"{name} reads the route's passages; give this route a retriever"

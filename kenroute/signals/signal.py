@@ -54,10 +54,15 @@ class Signal:
     options: type[Options] = Options
     vector: bool = False
     method: int = 1  # raised when a release changes its values, which voids what was fitted on the earlier ones
+    top_k_suffices: bool = False  # it reads only the part of its evidence that a server's top_logprobs give
 
     @property
     def stage(self) -> Stage:
         return self.needs.stage
+
+    @property
+    def needs_gate(self) -> Capability | None:
+        return Capability.TOP_K if self.top_k_suffices else self.needs.needs_gate
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
     for name, signal in signals.items():
         if signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry:
             wanted.add(name)
+    if not {"top_k_entropy", "all"} & set(asked):
+        wanted.discard("top_k_entropy")  # a local model gives the whole entropy, and a URL model sends a bill
+    if "p_yes" not in asked and not policy.gives(policy.gate_model, Capability.STATES):
+        wanted.discard("p_yes")
     if "structured" not in asked:
         wanted.discard("structured")  # the same on every row of most runs
     hosted = {route.model for route in policy.all_routes if policy.models[route.model].billed}

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from kenroute.calls import Call
 from kenroute.cascades.budget import Budget
+from kenroute.cascades.checkpoint import rest_unit
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import BudgetError, KenrouteError, SignalError, Unsupported
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
+from kenroute.evaluation.runs.twins import shared_answers, twin_draft
 from kenroute.measures.case import Case
 from kenroute.policies.schema import Policy
 from kenroute.signals.registry import raw_signal
@@ -38,6 +40,7 @@ class Recorder:
         """`retried` are the keys to read again where they could not be computed before."""
         self.run, self.routes = run, routes
         self._retried = set(retried)
+        self._twins = {route: twin for route, twin in shared_answers(run.policy).items() if {route, twin} <= {*routes}}
         self._before = [key for key in keys if raw_signal(key.name).stage == "when"]
         self._after = {r: [k for k in keys if k.scope == r and raw_signal(k.name).stage == "verify"] for r in routes}
         self._captured = {route: [key for key in self._after[route] if not _is_expensive(key)] for route in routes}
@@ -52,6 +55,10 @@ class Recorder:
         """One row for each query that the route has yet to answer. A refusal is asked again, which is free."""
         drafts = self.run.drafts[route]
         todo = [r for r in rows if route not in r.outcomes and (r.query not in drafts or drafts[r.query].error)]
+        for source, twin in self._twins.items():
+            if twin == route:
+                coming = {row.query for row in self.unanswered(rows, source)}
+                todo = [row for row in todo if row.query not in coming]
         return list({row.query: row for row in todo}.values())
 
     def record(self, rows: Sequence[RunRow]) -> None:
@@ -140,6 +147,21 @@ class Recorder:
             queries = [query for query in cases if self._lasts(f"route {route}", drafts[query].error, Unsupported)]
             found = [readings.get(query, {}) for query in queries]
             self._store(queries, found, time.perf_counter() - start, route, drafts)
+        if route in self._twins:
+            self._store_twins(route, {query: cases[query] for query in queries}, drafts)
+
+    def _store_twins(self, route: str, cases: Cases, drafts: Mapping[str, Draft]) -> None:
+        twin, findings = self._twins[route], []
+        for query, case in cases.items():
+            draft, keys = drafts[query], self._captured[twin]
+            if draft.error:
+                findings.append(Finding(query, route=twin, draft=Draft(error=draft.error)))
+                continue
+            (readings,) = self.supplier.read(keys, [case])
+            seconds = sum(self.run.seconds[query].get(unit, 0.0) for unit in (f"answer:{route}", rest_unit(route)))
+            kept = {k: r for k, r in readings.items() if self._lasts(str(k), r.value, Unsupported, SignalError)}
+            findings.append(Finding(query, kept, twin, twin_draft(draft, route), {f"answer:{twin}": seconds}))
+        self.run.add(findings)
 
     def _lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
         """Whether asking again would give the same. If not, it counts as a failure and is not stored."""

@@ -23,11 +23,11 @@ from kenroute.policies.schema import Policy
 from kenroute.queries import Message, Query
 from kenroute.records import Usage
 from kenroute.signals.evidence import Assessment, Evidence, QueryState, QueryTokens, QuickAnswer
+from kenroute.signals.methods.quick_answer import TOP_K
 
 # The texts that a gate may read. Each name is also its unit of work.
 PROMPT, ASSESSMENT, QUICK = "prompt", "gate:assessment", "gate:quick"
 _PROBES = {ASSESSMENT: "internal_confidence", QUICK: "first_token_entropy"}  # whose options word each
-_TOP_TOKENS = 20
 
 
 class Layout:
@@ -95,7 +95,7 @@ def _assessment(layout: Layout) -> Reader:
 def _quick_answer(layout: Layout) -> Reader:
     def finish(parts: list[np.ndarray], readout: Readout) -> QuickAnswer:
         logprobs = log_softmax(readout.logits)
-        top = np.argpartition(-logprobs, _TOP_TOKENS)[:_TOP_TOKENS]
+        top = np.argpartition(-logprobs, TOP_K)[:TOP_K]
         top = top[np.argsort(-logprobs[top])]
         return QuickAnswer(
             entropy=float(-(np.exp(logprobs) * logprobs).sum()),

@@ -8,6 +8,8 @@ from kenroute.signals.methods.overlap import FUNCTION_WORDS, words
 from kenroute.signals.signal import AT_LEAST_ZERO, Signal
 from kenroute.signals.templates import Example, ProbePrompt
 
+TOP_K = 20  # the most that OpenAI's API, vLLM and Ollama list
+
 
 class QuickPrompt(ProbePrompt):
     system: str = "Give only the answer, in a few words."
@@ -19,6 +21,12 @@ class QuickAnswerOptions(Options):
         Example(query="What is the capital of Japan?", answer="Tokyo"),
         Example(query="What gas do plants absorb?", answer="carbon dioxide"),
     )
+
+
+def top_k_entropy(quick: QuickAnswer, _: Options) -> float:
+    """Of the likeliest tokens alone, scaled to add up to 1. It is smaller than the whole vocabulary's."""
+    logprobs = quick.top_logprobs - np.logaddexp.reduce(quick.top_logprobs)
+    return float(-(np.exp(logprobs) * logprobs).sum())
 
 
 def first_token_shape(quick: QuickAnswer, _: Options) -> np.ndarray:
@@ -39,6 +47,7 @@ def first_token_shape(quick: QuickAnswer, _: Options) -> np.ndarray:
 
 SIGNALS = (
     Signal("first_token_entropy", QuickAnswer, lambda q, _: q.entropy, -1, AT_LEAST_ZERO, QuickAnswerOptions),
+    Signal("top_k_entropy", QuickAnswer, top_k_entropy, -1, AT_LEAST_ZERO, top_k_suffices=True),
     Signal("first_token_shape", QuickAnswer, first_token_shape, 0, vector=True),
     Signal("first_token_state", QuickAnswer, lambda q, _: q.state, 0, vector=True),
 )
