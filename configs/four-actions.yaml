@@ -1,7 +1,7 @@
 # All four actions: answer, retrieve, escalate, abstain.
 # It is here to show the papers' method: Internal Confidence decides and GLU verifies, with no training. On a model
 # this small, Internal Confidence is close to chance (docs/results.md), so for real work start from `default`.
-# Each threshold is a quantile measured on SciQ and TriviaQA questions.
+# Each of their thresholds is a quantile measured on SciQ and TriviaQA questions.
 version: 1
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
@@ -9,7 +9,7 @@ models:
   large: {hf: HuggingFaceTB/SmolLM2-1.7B-Instruct, revision: 31b70e2e869a7173562077fd711b654946d38674}
 retrievers:
   # The documents come from --docs PATH. To keep an index, run `kenroute index` and add `index: ./my.index`.
-  docs: {top_k: 2}
+  docs: {top_k: 3, read_tokens: 512}
 gate: {model: small, layout: paper}
 generation:
   # The thresholds below hold for this prompt and these models. After changing either, fit them again with
@@ -31,8 +31,8 @@ routes:
   - name: grounded
     model: small
     retriever: docs
-    when: {retrieval_score: {at_least: 0.45}}  # the 95th percentile of questions that the documents do not cover
-    verify: {glu: {at_least: -0.124}}  # the 10th percentile of those that they do
+    when: {coverage: {at_least: 0}}
+    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.4 GB) on first use
   - name: strong
     model: large
     verify: {glu: {at_least: -0.12}}  # the lower quartile

@@ -37,7 +37,9 @@ NAMES = {
 
 @pytest.mark.parametrize("name", HASHES)
 def test_a_ready_policy_keeps_its_hash(name):
-    assert load_policy(name).hash == HASHES[name]
+    """One that has been changed since is read from a copy of its released file, as `kenroute init` wrote it."""
+    released = FORMATS / "ready-v1" / f"{name}.yaml"
+    assert load_policy(released if released.exists() else name).hash == HASHES[name]
 
 
 def test_a_version_1_policy_keeps_its_hash():
