@@ -38,7 +38,7 @@ class Message:
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def to_openai(self) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": self.role, "content": self._content(), **self.extra}
+        message: dict[str, Any] = {"role": self.role, **self.extra, "content": self._content()}
         if self.tool_calls:
             message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         if self.tool_call_id:
@@ -50,7 +50,7 @@ class Message:
     def _content(self) -> str | list[Mapping[str, Any]] | None:
         if not (self.parts or self.media):
             says_more = self.tool_calls or self.extra.keys() & {"refusal", "function_call", "audio"}
-            return None if says_more and not self.text else self.text
+            return self.extra.get("content") if says_more and not self.text else self.text
         # A policy may have put passages or its system prompt around the caller's text.
         said = _text_of(self.parts)
         before, found, after = self.text.rpartition(said) if said else (self.text, "", "")
@@ -228,6 +228,8 @@ def _message(raw: Any) -> Message:
     extra = _others(raw, _MESSAGE_KEYS)
     if role in ("developer", "function"):
         extra["role"] = role
+    if raw.get("content") == "" and (calls or extra):
+        extra["content"] = ""  # some servers want this beside a call, and others null
     return Message(_ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"), parts, extra)
 
 

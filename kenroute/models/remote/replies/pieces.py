@@ -45,6 +45,7 @@ class _Call:
     type: str = "function"
     pieces: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
+    named_again: bool = False  # after its arguments were whole, so more of them would be a second call's
 
     def arguments(self) -> str:
         """The pieces joined, unless only another reading of them is JSON."""
@@ -85,6 +86,11 @@ class ToolCalls:
                 return
             call = _Call()
             self._calls.append(call)
+        elif (name or call.named_again) and call.is_whole() and call.arguments() != "{}":
+            call.named_again = bool(call.name)
+            if call.name and text.startswith("{") and text not in ("{}", call.arguments()):
+                call = _Call(name=call.name)
+                self._calls.append(call)
         self._open[piece.get("index")] = call
         call.id = call.id or id
         if kind == "custom":
@@ -100,10 +106,8 @@ class ToolCalls:
     def _continued(self, index: object, id: str, name: str, text: str) -> _Call | None:
         known = next((call for call in reversed(self._calls) if id and call.id == id), None)
         call = self._open.get(index)
-        if call is None:  # a new index starts a call, unless the piece only goes on with an unfinished one
-            last = known or (self._calls[-1] if self._calls and not id else None)
-            goes_on = last and not name and (not text or not last.is_whole())
-            return last if goes_on and (known or not text.startswith('{"') or index is None) else None
+        if call is None:
+            return None if name else known
         if known and known is not call and known.name == (name or known.name):
             return known
         if not (name and call.name):
@@ -120,8 +124,16 @@ class ToolCalls:
 
     def finished(self) -> tuple[ToolCall, ...]:
         """Each with an id of its own, since a tool's result is matched by it."""
-        calls: dict[str, ToolCall] = {}
+        joined: list[_Call] = []
         for call in self._calls:
+            if joined and not (call.name or call.id) and not (call.pieces and joined[-1].is_whole()):
+                joined[-1].pieces += call.pieces  # its server gave each piece an index of its own
+                merge(joined[-1].extra, call.extra)
+            else:
+                joined.append(call)
+        self._calls = joined
+        calls: dict[str, ToolCall] = {}
+        for call in joined:
             id = call.id if call.id and call.id not in calls else f"call_{uuid.uuid4().hex[:24]}"
             calls[id] = ToolCall(id, call.name, whole(call.arguments()), call.type, call.extra)
         return tuple(calls.values())

@@ -1,0 +1,116 @@
+"""Rate limits, cool-downs, reservations and timeouts, under several callers at once."""
+
+import asyncio
+import json
+import threading
+import time
+
+import pytest
+
+from kenroute import KenrouteError, Router
+from kenroute.calls import Call
+from kenroute.cascades.budget import Budget, Reserved
+from kenroute.errors import BudgetError
+from tests.serving.harness import until
+from tests.support.tiers import write_policy
+from tests.support.upstream import Fail, Say, Upstream
+
+CAP = {"max_cost_per_period": 5, "period": "month", "ledger": "spend.json"}
+PRICE = {"input_per_million": 10, "output_per_million": 60}  # 4,096 tokens reserve a twentieth of the cap
+
+
+def spent(folder):
+    return max(json.loads((folder / "spend.json").read_text())["spent"].values())
+
+
+def allowing(calls, seconds, says_when=True):
+    times, lock = [], threading.Lock()
+
+    def step(request):
+        with lock:
+            if len(times) >= calls and time.monotonic() - times[-calls] < seconds:
+                return Fail(429, headers={"retry-after-ms": seconds * 1000} if says_when else {})
+            times.append(time.monotonic())
+        return request.question
+
+    return step
+
+
+@pytest.mark.parametrize("says_when", [True, False])
+async def test_a_rate_limit_slows_a_burst_down(tmp_path, says_when):
+    with Upstream(allowing(4, 0.1, says_when)) as server:
+        router = Router(write_policy(tmp_path, {"a": server.url}))
+        results = await asyncio.gather(*(router.aask(str(n)) for n in range(24)))
+    assert [result.answer for result in results] == [str(n) for n in range(24)]
+    assert server.count < 24 * 3  # everyone pauses, so the server is not hammered
+
+
+def test_a_batch_waits_even_with_no_retries(tmp_path):
+    with Upstream(allowing(4, 0.1)) as server:
+        router = Router(write_policy(tmp_path, {"a": {"url": server.url, "retries": 0}}))
+        router.ask("first")
+        assert [result.answer for result in router.ask_many(map(str, range(20)))] == [str(n) for n in range(20)]
+
+
+def test_one_bad_prompt_cools_down_alone(tmp_path):
+    with Upstream(lambda request: Fail(500) if request.question == "bad" else "fine") as server:
+        router = Router(write_policy(tmp_path, {"a": {"url": server.url, "retries": 0}}))
+        for _ in range(6):
+            with pytest.raises(KenrouteError):
+                router.ask("bad")
+        assert server.count == 3 and router.ask("good").answer == "fine"
+
+
+def test_different_prompts_that_fail_cool_the_model_down_for_all(tmp_path):
+    with Upstream(Fail(500)) as server:
+        router = Router(write_policy(tmp_path, {"a": {"url": server.url, "retries": 0}}))
+        errors = [router.ask_many([str(n)])[0] for n in range(5)]
+    assert server.count == 3 and "cooling down" in str(errors[-1])
+
+
+async def test_reservations_that_will_settle_are_waited_for(tmp_path):
+    with Upstream(Say(delay=0.2)) as server:
+        router = Router(write_policy(tmp_path, {"a": {"url": server.url, "price": PRICE}}, limits=CAP))
+        results = await asyncio.gather(*(router.aask("Who?", max_tokens=4096) for _ in range(32)))
+    assert server.peak <= 20 and spent(tmp_path) == pytest.approx(sum(result.cost.total for result in results))
+    assert "open" not in json.loads((tmp_path / "spend.json").read_text())
+
+
+async def test_another_process_reservation_is_waited_for_and_spent_money_is_not(tmp_path):
+    ours, theirs = (Budget(None, 1, "month", tmp_path / "spend.json") for _ in range(2))
+    (other := theirs.open()).reserve(0.9)
+    with pytest.raises(Reserved):
+        await ours.open().reserve_in_turn(0.5, Call(deadline=time.monotonic() + 0.1))
+    waiting = asyncio.create_task(ours.open().reserve_in_turn(0.5, Call()))
+    other.settle(0.9, 0.4)
+    await waiting
+    with pytest.raises(BudgetError, match="next month"):
+        await ours.open().reserve_in_turn(0.7, Call())
+    assert ours.spent() == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("verified", [[], ["a"]])
+def test_a_stopped_stream_is_booked_at_about_what_it_used(tmp_path, verified):
+    with Upstream(Say("word " * 4000, gap=0.01)) as server:
+        tier = {"url": server.url, "price": PRICE}
+        stream = Router(write_policy(tmp_path, {"a": tier}, verified, limits=CAP)).stream("Who?", max_tokens=4096)
+        assert server.arrived.wait(5) and spent(tmp_path) > 0.24
+        stream.close()
+        assert server.dropped.wait(5) and 0 < until(lambda: spent(tmp_path) < 0.02 and spent(tmp_path), 5)
+
+
+def test_thinking_that_is_reported_apart_stops_at_the_cap(tmp_path):
+    usage = {"prompt_tokens": 40, "completion_tokens": 10, "total_tokens": 950}
+    reply = {"choices": [{"message": {"content": "ok"}}], "usage": usage}
+    with Upstream(Fail(200, reply)) as server:
+        tier = {"url": server.url, "price": {"input_per_million": 3, "output_per_million": 15}}
+        router = Router(write_policy(tmp_path, {"a": tier}, limits=CAP | {"max_cost_per_period": 0.05}))
+        assert [router.ask("Who?", max_tokens=1000).cost.total for _ in range(3)] == [pytest.approx(0.01377)] * 3
+        with pytest.raises(BudgetError):
+            router.ask("Who?", max_tokens=1000)
+
+
+def test_a_timeout_is_for_silence_not_length(tmp_path):
+    with Upstream(Say("word " * 60, gap=0.02)) as server:
+        router = Router(write_policy(tmp_path, {"a": {"url": server.url, "timeout_seconds": 0.8}}))
+        assert "".join(router.stream("Who?")) == "word " * 60
