@@ -68,11 +68,12 @@ def _items(message: Message, custom: set[str]) -> Iterator[dict[str, Any]]:
         kind = "custom_tool_call_output" if message.tool_call_id in custom else "function_call_output"
         yield {"type": kind, "call_id": message.tool_call_id, "output": content}
     elif message.role != "assistant":
-        yield {"role": plain["role"], "content": content}
+        yield {"type": "message", "role": plain["role"], "content": content}
     else:
         yield from plain.get("reasoning_items", ())
         if text := message.text or plain.get("refusal"):
-            yield {"role": "assistant", "content": text} | ({"phase": plain["phase"]} if "phase" in plain else {})
+            phase = {"phase": plain["phase"]} if "phase" in plain else {}
+            yield {"type": "message", "role": "assistant", "content": text, **phase}
         for call in message.tool_calls:
             kind = "custom_tool_call" if call.type == "custom" else "function_call"
             own = {key: call.extra[key] for key in _CALL_FIELDS if key in call.extra}
