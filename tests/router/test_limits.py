@@ -96,7 +96,7 @@ def test_a_stopped_stream_is_booked_at_about_what_it_used(tmp_path, verified):
         stream = Router(write_policy(tmp_path, {"a": tier}, verified, limits=CAP)).stream("Who?", max_tokens=4096)
         assert server.arrived.wait(5) and spent(tmp_path) > 0.24
         stream.close()
-        assert server.dropped.wait(5) and 0 < until(lambda: spent(tmp_path) < 0.02 and spent(tmp_path), 5)
+        assert server.dropped.wait(5) and until(lambda: spent(tmp_path) < 0.02 and spent(tmp_path), 5) > 0
 
 
 def test_thinking_that_is_reported_apart_stops_at_the_cap(tmp_path):
