@@ -1,5 +1,6 @@
 """Real servers on loopback: on a thread of this process, or as the command itself."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,8 +19,35 @@ from kenroute.serving.metrics import Metrics
 from kenroute.serving.server import Server, listen
 from kenroute.serving.service import Service
 from kenroute.serving.settings import ServerSettings
+from tests.support.upstream import DONE, Raw, Say, event
 
 ASK = {"model": "anything", "messages": [{"role": "user", "content": "Who wrote Dracula?"}]}
+UNSURE = Say("A wrong draft", logprob=-3)
+QUICK = {"retries": 0, "cooldown_seconds": 0}
+DETAILED_USAGE = {"prompt_tokens": 100, "completion_tokens": 40, "total_tokens": 140} | {
+    "prompt_tokens_details": {"cached_tokens": 60},
+    "completion_tokens_details": {"reasoning_tokens": 30},
+}
+
+
+def saying(message, finish="stop", logprobs=None):
+    """A tier's step that sends exactly this message, whole or as one chunk."""
+
+    def step(request):
+        if request.body.get("stream"):
+            return Raw([event(message, logprobs=logprobs), event(finish=finish), event(usage=DETAILED_USAGE), DONE])
+        choice = {"index": 0, "message": message, "finish_reason": finish, "logprobs": logprobs}
+        return Raw([json.dumps({"choices": [choice], "usage": DETAILED_USAGE}).encode()], "application/json")
+
+    return step
+
+
+def named_events(response):
+    """Each event's data, which must repeat its name."""
+    pairs = re.findall(r"^event: (.+)\ndata: (.+)\n\n", response.text, re.MULTILINE)
+    events = [json.loads(data) for _, data in pairs]
+    assert [name for name, _ in pairs] == [event["type"] for event in events]
+    return events
 
 
 def until(condition, seconds=30):
@@ -35,6 +64,9 @@ class Client:
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=url.removesuffix("/v1"), headers=headers, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=url, api_key=key or "unused", max_retries=0, timeout=120)
+        self.anthropic = anthropic.Anthropic(
+            base_url=url.removesuffix("/v1"), api_key=key or "unused", max_retries=0, timeout=120
+        )
 
     def chat(self, **fields):
         return self.openai.chat.completions.create(**(ASK | fields))
@@ -52,6 +84,7 @@ class Client:
     def close(self):
         self.http.close()
         self.openai.close()
+        self.anthropic.close()
 
 
 @contextmanager

@@ -9,32 +9,11 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from kenroute import Router
-from tests.serving.harness import ASK, serving, until
+from tests.serving.harness import ASK, QUICK, UNSURE, saying, serving, until
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
-UNSURE = Say("A wrong draft", logprob=-3)
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}
-QUICK = {"retries": 0, "cooldown_seconds": 0}
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Upstream() as small, Upstream() as large:
-        tiers = {"small": {"url": small.url, **QUICK}, "large": {"url": large.url, **QUICK}}
-        policy = write_policy(tmp_path_factory.mktemp("api"), tiers, ["small"])
-        with serving(policy, keep_alive_seconds=60) as client:
-            client.small, client.large = small, large
-            yield client
-
-
-@pytest.fixture
-def scripted(shared):
-    def script(small=UNSURE, large="Bram Stoker"):
-        shared.small.steps, shared.large.steps = [small], [large]
-        return shared
-
-    return script
 
 
 def events(response):
@@ -136,6 +115,8 @@ async def test_langchain_openai(scripted):
     assert llm.with_structured_output(Author).invoke("Who wrote Dracula?") == Author(name="Bram Stoker")
     scripted(Say(None, tool_calls=(("Author", {"name": "Stoker"}),)))
     assert llm.bind_tools([Author]).invoke("Who?").tool_calls[0]["args"] == {"name": "Stoker"}
+    llm.root_client.close()
+    await llm.root_async_client.close()
 
 
 def test_decide_generates_nothing(scripted):
@@ -169,6 +150,87 @@ def test_fields_that_cannot_be_served_are_refused_by_name(scripted, field, value
     error = response.json()["error"]
     assert (response.status_code, error["param"], error["type"]) == (400, field, "invalid_request_error")
     assert field in error["message"] and client.small.count == before
+
+
+def test_every_other_field_arrives_in_order(scripted):
+    client = scripted()
+    others = {
+        "zeta": {"b": 1, "a": [None]},
+        "verbosity": "low",
+        "store": True,
+        "moderation": {"model": "m"},
+        "top_k": 5,
+    }
+    assert client.post(reasoning_effort="none", **others).status_code == 200
+    sent = client.large.requests[-1].body
+    assert [(name, value) for name, value in sent.items() if name in others] == list(others.items())
+    assert sent["reasoning_effort"] == "none" and sent["model"] == "large-model"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_usage_details_log_probabilities_and_state_reach_the_caller(scripted, stream):
+    logprobs = {"content": [{"token": "Hi", "logprob": -0.5, "bytes": None, "top_logprobs": []}]}
+    client = scripted(large=saying({"content": "Hi", "reasoning_content": "Hm."}, logprobs=logprobs))
+    if stream:
+        with client.openai.chat.completions.stream(**ASK, logprobs=True, stream_options={"include_usage": True}) as s:
+            reply = s.get_final_completion()
+    else:
+        reply = client.chat(logprobs=True)
+    assert (reply.choices[0].message.content, reply.choices[0].message.reasoning_content) == ("Hi", "Hm.")
+    assert [entry.logprob for entry in reply.choices[0].logprobs.content] == [-0.5]
+    usage = reply.usage  # with the rejected draft's 10 and 5
+    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (110, 60)
+    assert (usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens) == (45, 30)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("cause", ["abstention", "refusal"])
+def test_parse_sees_a_refusal(scripted, abstaining, cause, stream):
+    class Author(BaseModel):
+        name: str
+
+    refusing = saying({"content": None, "refusal": "I cannot."})
+    client = abstaining if cause == "abstention" else scripted(large=refusing)
+    if stream:
+        with client.openai.chat.completions.stream(**ASK, response_format=Author) as chunks:
+            choice = chunks.get_final_completion().choices[0]
+    else:
+        choice = client.openai.chat.completions.parse(**ASK, response_format=Author).choices[0]
+    assert (choice.message.content, choice.message.parsed, choice.finish_reason) == (None, None, "stop")
+    assert choice.message.refusal == ("I don't know." if cause == "abstention" else "I cannot.")
+
+
+def test_a_tool_call_cut_by_the_limit_is_a_reply(scripted):
+    cut = Say(None, tool_calls=(("weather", '{"city": "Os'),), finish="length")
+    choice = scripted(cut, cut).chat(tools=[TOOL], max_tokens=5).choices[0]
+    assert choice.finish_reason == "length"
+
+
+def test_the_older_form_of_tools(scripted):
+    client = scripted(Say(None, tool_calls=(("weather", {"city": "Oslo"}),)))
+    older = {"functions": [TOOL["function"]], "function_call": {"name": "weather"}}
+    choice = client.chat(**older).choices[0]
+    assert (choice.finish_reason, choice.message.function_call.name) == ("function_call", "weather")
+    scripted("Cold.")
+    turns = [*ASK["messages"], choice.message, {"role": "function", "name": "weather", "content": "-3"}]
+    assert client.chat(messages=turns, functions=older["functions"]).choices[0].message.content == "Cold."
+    first, second = (request.body for request in client.small.requests[-2:])
+    assert (first["tools"], first["tool_choice"]) == ([TOOL], {"type": "function", "function": {"name": "weather"}})
+    _, call, result = second["messages"]
+    assert result == {"role": "tool", "content": "-3", "tool_call_id": call["tool_calls"][0]["id"]}
+
+
+def test_a_model_name_pins_a_route(scripted):
+    client = scripted()
+    before = client.small.count
+    assert client.chat(model="kenroute/large").kenroute["steps"][0]["route"] == "large"
+    assert client.small.count == before
+    reply = client.chat(model="kenroute/small")
+    assert (reply.choices[0].message.content, reply.kenroute["verified"]) == ("A wrong draft", None)
+    for ask in (client.chat, client.openai.models.retrieve):
+        with pytest.raises(openai.NotFoundError, match="kenroute/small, kenroute/large") as raised:
+            ask(model="kenroute/huge")
+        assert raised.value.code == "model_not_found"
 
 
 def test_fields_that_ask_for_nothing_are_accepted(scripted):
