@@ -16,7 +16,7 @@ from kenroute.errors import (
     TooLong,
     Unsupported,
 )
-from kenroute.models.remote.failures import RateLimited, RequestRefused, TimedOut
+from kenroute.models.remote.failures import Filtered, RateLimited, RequestRefused, TimedOut
 
 _LONGEST_RETRY = 120  # seconds; a client told to retry after longer would come back too early
 # The first match counts. A provider's 401 is a 502 here, since the caller's own key is not at fault.
@@ -28,6 +28,7 @@ _KINDS: tuple[tuple[Any, int, str], ...] = (
     (BudgetError, 429, "insufficient_quota"),
     (DeadlineError | TimedOut, 504, "timeout"),
     (RateLimited, 429, "tier_rate_limited"),
+    (Filtered, 400, "content_filter"),
     (RequestRefused, 400, "tier_refused_request"),
     (Cancelled, 503, "shutting_down"),  # a caller who left is not there to read it
     (TierError, 502, "tier_failed"),

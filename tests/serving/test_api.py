@@ -262,7 +262,12 @@ def test_a_malformed_body_is_a_400(shared, body):
     [
         (Fail(401), 502, "tier_failed", "false"),
         (Fail(500), 503, "tier_failed", "true"),
-        (Fail(429, headers={"retry-after": "7"}), 429, "tier_rate_limited", "true"),
+        (
+            Fail(400, {"error": {"message": "The prompt was filtered.", "code": "content_filter"}}),
+            400,
+            "content_filter",
+            "false",
+        ),
         (Fail(400), 400, "tier_refused_request", "false"),
         (Fail(504, "<html>gateway</html>"), 504, "timeout", "true"),
     ],
@@ -272,7 +277,14 @@ def test_a_rejected_draft_and_a_failed_tier_is_an_error(scripted, stream, failur
     response = scripted(large=failure).post(stream=stream)
     assert (response.status_code, response.json()["error"]["code"]) == (status, code)
     assert response.headers["x-should-retry"] == retry and "don't know" not in response.text
-    assert response.headers.get("retry-after") == failure.headers.get("retry-after")
+
+
+def test_a_long_rate_limit_is_passed_on(tmp_path):
+    with Upstream(Fail(429, headers={"retry-after": "100"})) as tier:
+        with serving(write_policy(tmp_path, {"only": tier.url})) as client:
+            response = client.post()
+    assert (response.status_code, response.json()["error"]["code"]) == (429, "tier_rate_limited")
+    assert (response.headers["x-should-retry"], response.headers["retry-after"]) == ("true", "100")
 
 
 def test_the_official_client_retries_only_when_it_may_help(scripted):

@@ -20,6 +20,7 @@ class _State(Part):
 def pack(result: Result, state: Mapping[str, Any]) -> str:
     """A provider's fields on the message and its calls, for a format that sends back only one opaque string."""
     calls = {call.id: call.extra for call in result.tool_calls if call.extra}
+    state = {name: value for name, value in state.items() if name != "annotations"}  # they are for the caller
     if not (state or calls):
         return ""
     return _PACKED + base64.urlsafe_b64encode(encoded({"message": state, "calls": calls})).decode()

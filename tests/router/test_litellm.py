@@ -1,0 +1,62 @@
+"""The routing plug-in, on contexts with the fields of LiteLLM's RoutingContext."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from kenroute import register_signal
+from kenroute.errors import PolicyError
+from kenroute.integrations.litellm import RoutingPlugin
+from kenroute.signals.registry import REGISTRY
+from tests.support.tiers import write_policy
+from tests.support.upstream import dead_url
+
+GROUP = ["openai/small-model", "azure/small-model", "openai/large-model", "openai/not-small-model"]
+
+
+@pytest.fixture
+def policy(tmp_path, monkeypatch):
+    monkeypatch.setitem(REGISTRY, "words", None)  # so that it is removed afterwards
+    register_signal("words", lambda query: len(query.text.split()), needs="query")
+    routes = [
+        {"name": "short", "model": "small", "when": {"words": {"below": 3}}},
+        {"name": "long", "model": "large", "when": {"words": {"below": 6}}},
+    ]
+    model = {"url": dead_url(), "api_key_env": "A_KEY_THAT_ONLY_THE_GATEWAY_HAS"}
+    return write_policy(tmp_path, {"small": model, "large": model}, routes=routes)
+
+
+async def run(plugin, text, candidates=GROUP):
+    messages = [{"role": "user", "content": text}]
+    return await plugin.run(
+        SimpleNamespace(structured_messages=messages, candidate_models=list(candidates), signals={})
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "route"),
+    [("Hi", GROUP[:2], "short"), ("Who wrote Dracula?", GROUP[2:3], "long"), ("word " * 9, GROUP[2:3], None)],
+)
+async def test_it_keeps_the_deployments_of_the_chosen_model(policy, text, kept, route):
+    context = await run(RoutingPlugin(policy), text)
+    assert (context.candidate_models, context.signals["kenroute"]["route"]) == (kept, route)
+
+
+async def test_without_a_decision_the_last_route_takes_the_request(policy, caplog):
+    context = await run(RoutingPlugin(policy), " ")
+    assert context.candidate_models == GROUP[2:3] and "the query is empty" in caplog.text
+
+
+async def test_a_group_with_other_names_is_left_alone_unless_they_are_given(policy, caplog):
+    plugin, group = RoutingPlugin(policy), ["azure/mine", "openai/large-model"]
+    assert [(await run(plugin, "Hi", group)).candidate_models for _ in range(2)] == [group, group]
+    assert caplog.text.count("no deployment of 'small-model'") == 1
+    named = RoutingPlugin(policy, deployments={"small": "azure/mine"})
+    assert (await run(named, "Hi", group)).candidate_models == ["azure/mine"]
+    with pytest.raises(PolicyError, match="did you mean 'small'"):
+        RoutingPlugin(policy, deployments={"smal": "azure/mine"})
+
+
+def test_a_policy_that_verifies_is_refused(tmp_path):
+    with pytest.raises(PolicyError, match="route 'small' has `verify`"):
+        RoutingPlugin(write_policy(tmp_path, {"small": dead_url(), "large": dead_url()}, ["small"]))
