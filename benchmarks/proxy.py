@@ -210,6 +210,7 @@ def cpu(options, folder):
                     share = spread([ours / theirs for ours, theirs in zip(*times.values(), strict=True)])
                     report[case]["share"] = share
                     targets[f"{case}: at most {CPU_SHARE} of LiteLLM's CPU time"] = share["median"] <= CPU_SHARE
+                print(f"  measured {case}: {json.dumps(report[case])}", file=sys.stderr, flush=True)
     return report, targets
 
 

@@ -53,6 +53,11 @@ class Walk:
         return sum(self.work.values())
 
     @property
+    def errors(self) -> dict[str, KenrouteError]:
+        """By route, for those that an error made the walk pass over."""
+        return {step.route: error for step, error in zip(self.steps, self._errors, strict=False) if error}
+
+    @property
     def signals(self) -> dict[str, float]:
         """The query's signals, and those of the route that was taken."""
         of_query = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from kenroute.errors import InputError
 from kenroute.models.backend import Identity
 from kenroute.policies.schema import Policy, Route
-from kenroute.queries import Query
+from kenroute.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.retrievers.manifest import describe_index
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
@@ -23,6 +23,7 @@ Identify = Callable[[str], Identity] | None
 _ANSWER_KEYS = {"system", "examples", "with_passages", "max_tokens", "temperature", "stop"}
 _PROMPT_OPTIONS = {"prompt", "examples", "words"}
 _READOUT_OPTIONS = {"centre", "locality"}  # they weigh the evidence, and so touch no other signal
+_HARMLESS_FIELDS = {*BOOKKEEPING_FIELDS, "include", "stream_options", "logprobs", "top_logprobs"}
 _HASHED = {"template", "prompt", "probe prompt", "options", "index"}
 
 
@@ -116,6 +117,8 @@ def query_traits(query: Query) -> list[str]:
         "sampling settings": settings.temperature or settings.frequency_penalty or settings.presence_penalty,
         "length limit": settings.max_tokens or settings.stop,
         "tools or response format": settings.tools or settings.response_format,
+        "reasoning effort": settings.reasoning_effort,
+        "other request fields": {*(settings.extra_body or ()), *(settings.responses_body or ())} - _HARMLESS_FIELDS,
     }
     return [trait for trait, present in brought.items() if present]
 

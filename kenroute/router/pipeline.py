@@ -16,6 +16,7 @@ from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Fitted
 from kenroute.cascades.plan import Plan
+from kenroute.errors import TooLong, Unsupported
 from kenroute.measures.case import Case
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Workbench
@@ -23,7 +24,7 @@ from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.policies.thresholds import borrowed_thresholds
-from kenroute.queries import Query
+from kenroute.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.records import Decision
 from kenroute.router.binding import BoundProfile, bind_profile
 from kenroute.router.results import decision_of, result_of
@@ -148,8 +149,15 @@ class Pipeline:
     def _outcome(self, case: Case, walk: Walk, seconds: float, decide_only: bool) -> Decision:
         caveats = list(walk.caveats)
         if self.profile:
-            caveats += self.profile.query_caveats(case.query, was_read=walk.predicts_success)
-        decision = decision_of(walk, [*self._notices, *walk.warnings, *caveats], seconds)
+            query = case.query
+            if query.settings.max_tokens and not _limit_mattered(case, walk):
+                query = replace(query, settings=replace(query.settings, max_tokens=None))
+            caveats += self.profile.query_caveats(query, was_read=walk.predicts_success)
+            # A route that cannot take a query was skipped in the certified run too. One that failed was not.
+            out = [route for route, error in walk.errors.items() if not isinstance(error, Unsupported)]
+            if out and self.policy.certificate:
+                caveats.append(f"the certificate is for the whole policy, and route '{out[0]}' was out of service")
+        decision = decision_of(walk, [*self._notices, *walk.warnings, *_unused(case, walk), *caveats], seconds)
         decision = replace(decision, request_id=case.call.id, policy_hash=self._policy_hash)
         if decide_only:
             return decision
@@ -157,6 +165,31 @@ class Pipeline:
         if certificate and decision.route is not None and decision.route == certificate.get("excludes"):
             certificate = None  # the reference route is what the others were graded against
         return replace(result_of(walk, decision, case), certificate=certificate)
+
+
+def _unused(case: Case, walk: Walk) -> list[str]:
+    """A warning for the fields that only a remote model gets, where a local one answered."""
+    settings = case.query.settings
+    names = [name[:80] for name in settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
+    if settings.reasoning_effort:
+        names.append("reasoning_effort")
+    if not (names and walk.route and walk.draft) or walk.plan.policy.models[walk.route.model].billed:
+        return []
+    return [f"{walk.draft.model} runs here, and does not use {', '.join(names)}"]
+
+
+def _limit_mattered(case: Case, walk: Walk) -> bool:
+    """Whether the walk might have gone otherwise under the policy's token limits than under the caller's."""
+    policy = walk.plan.policy
+    if any(isinstance(error, TooLong) for error in walk.errors.values()):
+        return True
+    for route in (asked for one in policy.routes for asked in (one, *policy.opinions(one))):
+        own = policy.generation_of(route).max_tokens
+        if route.name in case.answered and own != case.query.settings.max_tokens:
+            answer = case.answered[route.name].generation
+            if answer.finish_reason == "length" or answer.usage.output_tokens > (own or math.inf):
+                return True
+    return False
 
 
 def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:

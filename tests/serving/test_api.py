@@ -280,9 +280,9 @@ def test_a_rejected_draft_and_a_failed_tier_is_an_error(scripted, stream, failur
 
 
 def test_a_long_rate_limit_is_passed_on(tmp_path):
-    with Upstream(Fail(429, headers={"retry-after": "100"})) as tier:
-        with serving(write_policy(tmp_path, {"only": tier.url})) as client:
-            response = client.post()
+    limited = Fail(429, headers={"retry-after": "100"})
+    with Upstream(limited) as tier, serving(write_policy(tmp_path, {"only": tier.url})) as client:
+        response = client.post()
     assert (response.status_code, response.json()["error"]["code"]) == (429, "tier_rate_limited")
     assert (response.headers["x-should-retry"], response.headers["retry-after"]) == ("true", "100")
 

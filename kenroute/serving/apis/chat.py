@@ -1,12 +1,13 @@
 """OpenAI's chat completions."""
 
 from typing import Any
+from urllib.parse import quote
 
 from pydantic import Field
 
 from kenroute.queries import parse_query
-from kenroute.records import Decision, Result
-from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, event
+from kenroute.records import Citation, Decision, Result
+from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, cited, event, place_of
 from kenroute.serving.failures import FieldError
 
 _SETTINGS = (
@@ -87,6 +88,8 @@ class Chat(Wire):
 
     def _beside_text(self, result: Result) -> Json:
         fields = dict(result.state)
+        if annotations := [_annotation(result, citation) for citation in cited(result)]:
+            fields["annotations"] = [*fields.get("annotations", ()), *annotations]
         calls = [call.to_openai() for call in result.tool_calls]
         if calls and self._uses_functions:  # that form has room for one, and the model asks again for the others
             fields["function_call"] = {"name": result.tool_calls[0].name, "arguments": result.tool_calls[0].arguments}
@@ -128,6 +131,13 @@ def _with_tool_calls(messages: list[Any]) -> list[Any]:
             message, call_id = {"role": "tool", "tool_call_id": call_id, "content": message.get("content")}, None
         changed.append(message)
     return changed
+
+
+def _annotation(result: Result, citation: Citation) -> Json:
+    """This format knows only citations of a URL, so the file's path stands as a relative one."""
+    url = quote(citation.source, safe="/:?&=%#") + (f"#page={citation.page}" if citation.page else "")
+    span = {"start_index": citation.start, "end_index": citation.end}
+    return {"type": "url_citation", "url_citation": {**span, "url": url, "title": place_of(result, citation)}}
 
 
 def _usage(result: Result) -> Json:

@@ -8,9 +8,21 @@ from pydantic import Field
 
 from kenroute.errors import TierError
 from kenroute.queries import parse_query
-from kenroute.records import Result, ToolCall, Usage
+from kenroute.records import Citation, Result, ToolCall, Usage
 from kenroute.serving.apis.turns import Turns, is_packed, pack
-from kenroute.serving.apis.wire import MODEL, Body, Json, Part, Refused, Wire, checked, named_event, without_nulls
+from kenroute.serving.apis.wire import (
+    MODEL,
+    Body,
+    Json,
+    Part,
+    Refused,
+    Wire,
+    checked,
+    cited,
+    named_event,
+    place_of,
+    without_nulls,
+)
 from kenroute.serving.failures import FieldError, HttpError
 
 _REFUSED: Refused = {
@@ -170,7 +182,9 @@ class Messages(Wire):
         # The client parses every text block as the format that it asked for.
         is_unparsable = self.refuses(result) and self.query.settings.response_format
         if self._has_text or not (is_unparsable or (result.tool_calls and not result.answer)):
-            blocks.append({"type": "text", "text": result.answer})
+            # One block, not one a sentence as Anthropic sends: callers that asked for no citations read only the first.
+            citations = [_citation(result, citation) for citation in cited(result)]
+            blocks.append({"type": "text", "text": result.answer, **({"citations": citations} if citations else {})})
         for call in result.tool_calls:
             blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call, result)})
         return blocks
@@ -313,6 +327,13 @@ def _input(call: ToolCall, result: Result) -> Json:
         if result.finish_reason == "length":
             return {}
     raise TierError(f"{result.model} called '{call.name}' with arguments that are not a JSON object", retryable=True)
+
+
+def _citation(result: Result, citation: Citation) -> Json:
+    """Each of `kenroute.sources` counts as a search result of one block."""
+    blocks = {"search_result_index": citation.passage, "start_block_index": 0, "end_block_index": 1}
+    source = {"source": citation.source, "title": place_of(result, citation), "cited_text": citation.quote}
+    return {"type": "search_result_location", **blocks, **source}
 
 
 def _usage(used: Usage) -> Json:

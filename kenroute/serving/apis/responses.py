@@ -11,7 +11,7 @@ from kenroute.records import Result, Usage
 from kenroute.serving.apis.responses_input import OWN_REASONING, Tools, conversation, response_format, tool_choice
 from kenroute.serving.apis.stored import Stored
 from kenroute.serving.apis.turns import pack
-from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, named_event, without_nulls
+from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, cited, named_event, without_nulls
 from kenroute.serving.failures import HttpError
 
 _REFUSED: Refused = {
@@ -155,7 +155,8 @@ class Responses(Wire):
         status = "incomplete" if self._why_incomplete(result) else "completed"
         items = self._reasoning(result)
         if result.answer or self._has_text or not result.tool_calls:
-            part = _text_part(result.answer) | {"logprobs": (result.logprobs or {}).get("content") or []}
+            logprobs = (result.logprobs or {}).get("content") or []
+            part = _text_part(result.answer) | {"annotations": _annotations(result), "logprobs": logprobs}
             if self.refuses(result) and not self._has_text:
                 part = {"type": "refusal", "refusal": result.answer}
             items.insert(0 if self._has_text else len(items), self._message(status, [part]))
@@ -230,6 +231,16 @@ class Responses(Wire):
 
 def _text_part(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": []}
+
+
+def _annotations(result: Result) -> list[Json]:
+    """The provider's own, which come in the form of chat completions, then the citations of documents."""
+    given = [one for one in result.state.get("annotations", ()) if isinstance(one, dict)]
+    annotations = [{"type": "url_citation", **one["url_citation"]} if "url_citation" in one else one for one in given]
+    for citation in cited(result):
+        file = {"file_id": citation.source, "filename": citation.source}
+        annotations.append({"type": "file_citation", **file, "index": citation.end})
+    return annotations
 
 
 def _usage(used: Usage) -> Json:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kenroute.errors import InputError
 from kenroute.queries import Query
-from kenroute.records import Result
+from kenroute.records import Citation, Result
 from kenroute.serving.failures import FieldError, HttpError
 
 MODEL = "kenroute"
@@ -110,6 +110,15 @@ def checked(shape: type[P], given: object, place: str) -> P:
         first = error.errors()[0]
         field = ".".join(filter(None, [place, *map(str, first["loc"][:1])]))[:80]
         raise FieldError(field, f"{field}: {first['msg']}") from None
+
+
+def cited(result: Result) -> list[Citation]:
+    """Each format's own field has no way to say "unsupported"; `kenroute.citations` lists those sentences too."""
+    return [citation for citation in result.citations if citation.passage is not None]
+
+
+def place_of(result: Result, citation: Citation) -> str:
+    return result.sources[citation.passage or 0].place
 
 
 def without_nulls(given: Mapping[str, Any]) -> Json:

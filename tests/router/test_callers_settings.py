@@ -1,4 +1,4 @@
-"""Which requests a certificate covers, and requests that are pinned to a route."""
+"""What a caller's own settings do to a certificate and to the warnings, and requests that are pinned to a route."""
 
 import json
 
@@ -64,3 +64,9 @@ def test_a_pinned_route_answers_unchecked_and_is_logged(certified, tmp_path):
     assert [line.get("pinned") for line in lines] == [True, True, None]
     with pytest.raises(InputError, match="did you mean 'large'"):
         router.ask("Who wrote Dracula?", route="larg")
+
+
+def test_a_local_model_names_the_fields_that_it_does_not_use(tiny, write_policy):
+    policy = write_policy(models={"small": {"hf": tiny()}}, routes=[{"name": "direct", "model": "small"}])
+    result = Router(policy).ask("Hi", max_tokens=1, reasoning_effort="low", extra_body={"top_k": 5, "user": "u"})
+    assert any(warning.endswith("does not use top_k, reasoning_effort") for warning in result.warnings)
