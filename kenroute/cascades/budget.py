@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from kenroute.calls import Call
 from kenroute.cascades.ledger import Books, Ledger
@@ -29,6 +29,13 @@ _SLACK = 1 + 1e-9  # so that 0.1 + 0.2 fits a cap of 0.3
 _PATIENCE = {False: 30, True: 600}  # seconds to wait while nothing frees up, for a caller and for a row of a batch
 _ABANDONED = 900  # seconds of silence after which a process's reservations are taken as spent
 _log = logging.getLogger(__name__)
+
+
+class Hold(NamedTuple):
+    """A reservation, as the ledger has it."""
+
+    amount: float
+    windows: Windows
 
 
 class Reserved(BudgetError):
@@ -68,13 +75,14 @@ class Budget:
         with self._lock:
             return self._books.read().spent.get(_now().strftime(_NAMES[self.period]), 0.0)
 
-    def _add(self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None) -> Windows:
-        """Count `amount`, and a change of `opened` in what is reserved. A new reservation must fit the cap.
+    def _add(self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None, wanted: float = 0.0) -> Hold:
+        """Count `amount`, and a change of `opened` in what is reserved.
 
-        A refund goes only to those periods of its reservation that are still running.
+        A new reservation must fit the cap, and grows towards `wanted` as far as unspent money allows. A refund goes
+        only to those periods of its reservation that are still running.
         """
         if self.per_period is None or amount == opened == 0:
-            return {}
+            return Hold(amount, {})
         with self._lock, self._books.other_processes_waiting():
             now, books = _now(), self._books.read()
             # All three periods are counted, so that editing `period` forgets nothing.
@@ -82,7 +90,9 @@ class Budget:
             spent = {window: books.spent.get(window, 0.0) for window in windows.values()}
             held = {who: entry for who, entry in books.open.items() if now.timestamp() - entry[1] < _ABANDONED}
             if opened > 0:
-                self._admit(amount, spent[windows[self.period]], sum(entry[0] for entry in held.values()), now)
+                used, reserved = spent[windows[self.period]], sum(entry[0] for entry in held.values())
+                amount = opened = max(amount, min(wanted, self.per_period - max(used - reserved, 0)))
+                self._admit(amount, used, reserved, now)
             for window in spent:
                 if amount > 0 or window in (reserved_in or {}).values():
                     spent[window] = max(spent[window] + amount, 0.0)
@@ -92,7 +102,7 @@ class Budget:
             # Later periods are kept in case this machine's clock has stepped back.
             later = {name: total for name, total in books.spent.items() if name > windows["hour"]}
             self._books.write(Books(later | spent, held))
-            return windows
+            return Hold(amount, windows)
 
     def _admit(self, amount: float, spent: float, reserved: float, now: datetime) -> None:
         assert self.per_period is not None
@@ -108,7 +118,7 @@ class Budget:
         else:
             raise self._refusal(amount, self.per_period - spent + reserved, self.per_period, now)
 
-    async def _reserve_in_turn(self, amount: float, call: Call) -> Windows:
+    async def _reserve_in_turn(self, amount: float, wanted: float, call: Call) -> Hold:
         """Waits, in order of arrival, for money that is only reserved."""
         queue = self._queues.setdefault(os.getpid(), asyncio.Lock())
         arrived = time.monotonic()
@@ -118,18 +128,19 @@ class Budget:
             async with queue:
                 while True:
                     try:
-                        return await self._reserve_off_loop(amount)
+                        return await self._reserve_off_loop(amount, wanted)
                     except Reserved:
                         if time.monotonic() > min(latest, max(arrived, self._granted) + _PATIENCE[call.in_batch]):
                             raise
                     await asyncio.sleep(0.02)  # another process cannot wake this one
 
-    async def _reserve_off_loop(self, amount: float) -> Windows:
-        writing = self._in_order(partial(self._add, amount, amount))
+    async def _reserve_off_loop(self, amount: float, wanted: float) -> Hold:
+        writing = self._in_order(partial(self._add, amount, amount, wanted=wanted))
 
         def give_back() -> None:
             if not writing.cancelled() and not writing.exception():
-                self._add(-amount, -amount, writing.result())
+                hold = writing.result()
+                self._add(-hold.amount, -hold.amount, hold.windows)
 
         try:
             return writing.result() if writing.done() else await asyncio.wrap_future(writing)
@@ -174,7 +185,7 @@ class Account:
         self.total = 0.0  # spent and reserved
         self._budget = budget
         self._lock = threading.Lock()
-        self._open: list[tuple[float, Windows]] = []
+        self._open: list[tuple[float, Hold]] = []
         self._paid: set[str] = set()  # units of work
         self._writing: Future[None] | None = None
 
@@ -187,12 +198,15 @@ class Account:
         with self._counted(amount):
             self._open.append((amount, self._budget._add(amount, amount)))
 
-    async def reserve_in_turn(self, amount: float, call: Call) -> None:
-        """`reserve`, but it waits where other calls' reservations are all that is in the way."""
+    async def reserve_in_turn(self, amount: float, call: Call, wanted: float = 0.0) -> None:
+        """`reserve`, but it waits where other calls' reservations are all that is in the way.
+
+        Where `amount` is only a guess, up to `wanted` is kept from other calls, so that near the cap they go singly.
+        """
         if self._budget.per_period is None or amount == 0:
             return self.reserve(amount)
         with self._counted(amount):
-            self._open.append((amount, await self._budget._reserve_in_turn(amount, call)))
+            self._open.append((amount, await self._budget._reserve_in_turn(amount, wanted, call)))
 
     async def written(self) -> None:
         """Wait until the ledger holds all that was settled."""
@@ -227,7 +241,8 @@ class Account:
                 raise InputError(f"{reserved!r} was not reserved on this account")
             self._open.remove(entry)
             self.total += spent - reserved
-            self._record(spent - reserved, -reserved, entry[1])
+            hold = entry[1]
+            self._record(spent - hold.amount, -hold.amount, hold.windows)
 
     def settle_all(self, reserved: list[float], spent: float) -> None:
         """Replace these reservations, if there are any, with what their work cost. Empties the list."""

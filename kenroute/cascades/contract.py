@@ -31,7 +31,8 @@ def can_break_late(settings: Settings) -> bool:
 
 
 def _in_calls(settings: Settings, calls: Sequence[ToolCall]) -> str | None:
-    offered = {_definition(tool).get("name"): _definition(tool) for tool in settings.tools}
+    groups = (tool["tools"] if isinstance(tool.get("tools"), list) else [tool] for tool in settings.tools)  # namespaces
+    offered = {_definition(tool).get("name"): _definition(tool) for tools in groups for tool in tools}
     allowed, is_required = _choice(settings.tool_choice)
     if not calls:
         # A provider runs its own tools, such as a search, and shows no call for them.

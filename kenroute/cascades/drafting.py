@@ -25,12 +25,15 @@ from kenroute.signals.evidence import Retrieved
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
+_ROOM = 4  # times the guess, which is held of a period's cap for an answer with no token limit
+
 
 class Meter:
     """Books what one model reports while it answers."""
 
     def __init__(self, bench: Workbench, model: str, account: Account, call: Call) -> None:
         self._bench, self._model, self._account, self._call = bench, model, account, call
+        self.is_unlimited = False  # no token limit is sent, so the most that an attempt can use is a guess
         self.reserved: list[float] = []
         self.settled: list[Spend] = []  # one for each attempt that was billed
 
@@ -38,7 +41,7 @@ class Meter:
         amount = self._price(worst)
         if not amount and self._account.is_capped and (unknown := unpriced(self._bench.policy, self._model)):
             raise BudgetError(f"no spend cap can hold while {unknown[0]}")
-        await self._account.reserve_in_turn(amount, self._call)
+        await self._account.reserve_in_turn(amount, self._call, amount * _ROOM if self.is_unlimited else 0.0)
         self.reserved.append(amount)
 
     def settle(self, used: Usage) -> None:
@@ -163,6 +166,7 @@ class Drafting:
         try:
             prompt = self._prompt(passages)
             self._asked = prompt, passages
+            self._meter.is_unlimited = prompt.settings.max_tokens is None
             with self._case.call.clock.slowed(self._share):
                 answer = await self._bench.backend(self._route.model).answer(prompt)
             return self._finished(Answered(prompt, passages, answer))

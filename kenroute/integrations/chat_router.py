@@ -25,7 +25,15 @@ from kenroute.records import Decision
 from kenroute.router.router import Router
 from kenroute.storage import digest
 
-_SETTINGS = ("temperature", "max_tokens", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+_SETTINGS: tuple[str, ...] = (
+    "temperature",
+    "max_tokens",
+    "top_p",
+    "seed",
+    "stop",
+    "frequency_penalty",
+    "presence_penalty",
+)
 _SETTINGS += ("reasoning_effort", "extra_body")
 # OpenAI's other request fields, which a call may give by name. Any further ones go in extra_body.
 _PASSED_ON = (*BOOKKEEPING_FIELDS, "verbosity", "logit_bias", "logprobs", "top_logprobs", "web_search_options")
@@ -200,7 +208,9 @@ class ChatRouter(BaseChatModel):
 
     def _settings(self, stop: list[str] | None, given: dict[str, Any]) -> dict[str, Any]:
         """A call's own settings over the constructor's."""
-        settings = {name: getattr(self, name) for name in _SETTINGS} | given | ({} if stop is None else {"stop": stop})
+        settings: dict[str, Any] = {name: getattr(self, name) for name in _SETTINGS} | given
+        if stop is not None:
+            settings["stop"] = stop
         settings.pop("stream", None)
         settings.pop("stream_usage", None)
         if others := {name: settings.pop(name) for name in _PASSED_ON if name in settings}:

@@ -76,6 +76,14 @@ async def test_reservations_that_will_settle_are_waited_for(tmp_path):
     assert "open" not in json.loads((tmp_path / "spend.json").read_text())
 
 
+async def test_a_cap_holds_against_long_answers_with_no_token_limit(tmp_path):
+    with Upstream(Say(usage=(10, 15_000), delay=0.05)) as server:  # 0.90 each, where 0.25 is guessed
+        router = Router(write_policy(tmp_path, {"a": {"url": server.url, "price": PRICE}}, limits=CAP, version=2))
+        results = await asyncio.gather(*(router.aask("Who?") for _ in range(32)), return_exceptions=True)
+    assert spent(tmp_path) == pytest.approx(4.5005) and sum(isinstance(one, BudgetError) for one in results) == 27
+    assert not any("max_tokens" in request.body for request in server.requests)
+
+
 async def test_another_process_reservation_is_waited_for_and_spent_money_is_not(tmp_path):
     ours, theirs = (Budget(None, 1, "month", tmp_path / "spend.json") for _ in range(2))
     (other := theirs.open()).reserve(0.9)

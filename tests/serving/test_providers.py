@@ -128,6 +128,20 @@ def test_state_of_unknown_origin_arrives_and_is_dropped_where_it_is_refused(poli
     assert (len(gemini.refusals), len(xai.refusals)) == (0, 1)
 
 
+def test_one_conversation_never_gets_the_state_of_another_with_the_same_call_id(policy):
+    def numbering_from_zero(request):
+        call = {"id": "look:0", "type": "function", "function": {"name": "look", "arguments": '{"n": 1}'}}
+        message = {"tool_calls": [call], "reasoning_content": f"about {request.question}"}
+        return Fail(200, {"choices": [{"message": message}]})
+
+    provider = DeepSeek()
+    router = Router(policy((provider, numbering_from_zero)))
+    calls = {who: router.ask(who, tools=TOOLS).tool_calls[0].to_openai() for who in ("Ann", "Bo")}
+    for who, call in calls.items():
+        router.ask([{"role": "user", "content": who}, {"role": "assistant", "tool_calls": [call]}], tools=TOOLS)
+        assert provider.server.requests[-1].body["messages"][1]["reasoning_content"] == f"about {who}"
+
+
 @pytest.mark.parametrize("kind", PROVIDERS)
 def test_version_1_defaults_and_empty_settings_are_adapted_once(policy, kind):
     provider = kind()

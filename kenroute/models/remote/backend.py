@@ -158,10 +158,11 @@ class RemoteBackend(Backend):
     def _read(self, reply: Reply, api: Any, data: bytes, whole: bool) -> None:
         try:
             body = json.loads(data)
-            failure = body if body and isinstance(body, list) and "error" in body[0] else api.failure(body)
-            if not failure:
+            if isinstance(body, list) and "error" in body[0]:  # Gemini
+                body = body[0]
+            if not (failure := api.failure(body)):
                 return api.read(reply, body, whole)
-            reply.count(failure.get("usage") or body.get("usage") if isinstance(body, dict) else None)
+            reply.count(failure.get("usage") or body.get("usage"))
         except KenrouteError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):

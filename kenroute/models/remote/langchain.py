@@ -139,17 +139,17 @@ class LangChainBackend(Backend):
 
     def _without_ours(self, prompt: Prompt) -> Prompt:
         """A default of ours gives way to the model's own setting, and to its provider's refusal."""
-        unwanted = [
-            name
+        unwanted: dict[str, Any] = {
+            name: None
             for name, value in _sampling(prompt).items()
             if (name in prompt.defaults and self._own(name) is not None)
             or (name in self._refused and is_ours(prompt, name, value))
-        ]
-        return replace(prompt, settings=replace(prompt.settings, **dict.fromkeys(unwanted))) if unwanted else prompt
+        }
+        return replace(prompt, settings=replace(prompt.settings, **unwanted)) if unwanted else prompt
 
     def _own(self, setting: str) -> Any:
         """What the model's owner set, by `bind` or on the model."""
-        model = self._model
+        model: Any = self._model
         while model is not self._core:
             bound = vars(model).get("kwargs", {})
             if found := [bound[name] for name in _FIELDS[setting] if name in bound]:
@@ -195,7 +195,8 @@ class LangChainBackend(Backend):
                 task.cancel()
         if item is not None:
             # OpenAI's client raises where structured output was cut off or filtered. The reply is inside the error.
-            if hasattr(completion := getattr(item, "completion", None), "model_dump") and not reply.has_output:
+            completion: Any = getattr(item, "completion", None)
+            if hasattr(completion, "model_dump") and not reply.has_output:
                 completions.read(reply, completion.model_dump(warnings=False), whole=True)
                 reply.state.clear()
                 return

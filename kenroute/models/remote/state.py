@@ -5,6 +5,7 @@ also remembered here.
 """
 
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from kenroute.storage import digest
 MARK = "kenroute_model"
 _PORTABLE = ("role", "content", "refusal", "function_call", "cache_control", "prefix", "partial")  # not state
 _THINKING_PARTS = ("thinking", "redacted_thinking")
+_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.I)
 _MOST_BYTES = 32 * 2**20
 _TURN_BYTES = 1000  # what an entry takes beside its state
 
@@ -25,7 +27,6 @@ _TURN_BYTES = 1000  # what an entry takes beside its state
 @dataclass(frozen=True)
 class _Turn:
     maker: str
-    question: str  # a digest. Some servers count their call ids from 0, so those alone can be another conversation's.
     state: Mapping[str, Any]
     extras: Mapping[str, Mapping[str, Any]]  # by call id
     size: int
@@ -53,11 +54,11 @@ _memory = _Memory()
 def marked(answer: Generation, maker: str, messages: Sequence[Message]) -> Generation:
     """The answer with its state marked as this model's, and remembered."""
     extras = {call.id: call.extra for call in answer.tool_calls if call.extra}
-    if not (answer.state or extras or answer.thinking):
+    if not (answer.state or answer.tool_calls or answer.thinking):
         return answer
     state = answer.state if answer.tool_calls else {}  # no provider insists on getting a final answer's state back
     size = _TURN_BYTES + len(json.dumps([state, extras], default=str))
-    _memory.add(_key(answer.text, answer.tool_calls), _Turn(maker, _question(messages), state, extras, size))
+    _memory.add(_key(answer.text, answer.tool_calls, messages), _Turn(maker, state, extras, size))
     calls = tuple(
         replace(call, extra={**call.extra, MARK: maker}) if call.extra else call for call in answer.tool_calls
     )
@@ -72,10 +73,10 @@ def addressed(messages: Sequence[Message], maker: str, *, keep_unknown: bool = T
     for number, message in enumerate(messages):
         if message.role != "assistant" or not (message.extra or message.parts or message.tool_calls):
             continue
-        known = _memory.turns.get(_key(message.text, message.tool_calls))
+        known = _memory.turns.get(_key(message.text, message.tool_calls, messages[:number]))
         marks = (fields.get(MARK) for fields in (message.extra, *(call.extra for call in message.tool_calls)))
         origin = next(filter(None, marks), known and known.maker)
-        if origin == maker and known and known.maker == maker and known.question == _question(messages[:number]):
+        if origin == maker and known and known.maker == maker:
             turns[number] = _with_state(message, known.state, known.extras)
         elif origin == maker or (origin is None and keep_unknown):
             turns[number] = _with_state(message, {}, {})
@@ -115,10 +116,10 @@ def _state_in(fields: Mapping[str, Any]) -> list[str]:
     return [key for key in fields if key not in _PORTABLE and key != "annotations"]
 
 
-def _key(text: str, calls: Sequence[ToolCall]) -> str:
+def _key(text: str, calls: Sequence[ToolCall], before: Sequence[Message]) -> str:
     """Arguments are left out, since clients parse them and write them again."""
-    return digest([calls[0].id, calls[0].name] if calls else text.strip())
-
-
-def _question(messages: Sequence[Message]) -> str:
-    return digest([message.text for message in messages if message.role in ("system", "user")])
+    if not calls:
+        return digest(text.strip())
+    # Some servers count their ids from 0, and one conversation must never get another's state.
+    place = [] if _RANDOM.search(calls[0].id) else [message.text for message in before if message.role != "assistant"]
+    return digest([calls[0].id, calls[0].name, place])

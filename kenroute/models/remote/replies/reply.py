@@ -59,6 +59,9 @@ class Reply:
         """Reserve the most that the attempt can use, and settle whatever becomes of it."""
         worst = self._worst_case()
         await self.prompt.reserve(worst)
+        while (now := self._worst_case()).output_tokens > 1.5 * worst.output_tokens:  # longer answers came meanwhile
+            self.prompt.settle(Usage())
+            await self.prompt.reserve(worst := now)
         try:
             yield
         finally:
