@@ -194,6 +194,20 @@ def test_the_plain_engine_samples_alike_and_refuses_attention(answered, tiny, sa
     assert isinstance(slow.read("rauq")[0].value, SignalError)
 
 
+@pytest.mark.parametrize("temperature", [1e-4, 0.05, 1])
+def test_plain_samples_drawn_together_are_those_drawn_one_by_one(answered, tiny, sampling, monkeypatch, temperature):
+    options = sampling | {"samples": 8, "max_tokens": 6, "temperature": temperature, "steering": {"strength": 0}}
+    run = answered(questions=QUESTIONS[:1], semantic_entropy=options)
+    slow = answered(questions=QUESTIONS[:1], model={"hf": tiny("llama"), "engine": "plain"}, semantic_entropy=options)
+    runner, calls = run.bench.local().engine.runner, []
+    forward = runner.run
+    monkeypatch.setattr(runner, "run", lambda chunks: (calls.append(len(chunks)), forward(chunks)))
+    ours, theirs = run.evidence("semantic_entropy"), slow.evidence("semantic_entropy")
+    assert ours.texts == theirs.texts and ours.controls == approx(theirs.controls, abs=1e-2)
+    assert len(calls) <= 1 + 6  # the prompt, then one call a step
+    assert (max(calls) == 1) == (len(set(ours.texts)) == 1)  # samples that agree share a row
+
+
 def test_cold_samples_are_the_greedy_answer(answered, sampling):
     run = answered(semantic_entropy=sampling | {"temperature": 1e-4, "max_tokens": 64})
     assert set(run.evidence("semantic_entropy").texts) == {(run.cases[0].answered["r"].generation.text.strip(),)}

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kenroute.errors import InputError, ModelError, SignalError
 from kenroute.evaluation.nli_tuning import Labelled, corrupted, is_right, main, read_pairs, tune
+from kenroute.models.encoders.deberta import quick_deberta
 from kenroute.models.encoders.nli import FORMAT, Nli, serving_nli
 from kenroute.signals.methods.support import MASK, TRUNC, NliSpec
 from tests.support.encoders import tiny_encoder
@@ -39,6 +40,7 @@ def test_batched_judgements_equal_those_of_transformers(tmp_path, family):
     with torch.no_grad():
         expected = torch.cat([model(**tokenizer(*pair, return_tensors="pt")).logits for pair in pairs]).softmax(1)
     assert judge(nli, *pairs) == approx(expected[:, [1, 0, 2]].numpy(), abs=1e-4)
+    assert bool(nli._quick) == (family == "deberta-v2")
     for pair, one in zip(pairs, expected, strict=True):
         assert judge(nli, pair)[0, 0] == approx(float(one[1]), abs=1e-4)
 
@@ -124,3 +126,15 @@ def test_the_command(folder, tmp_path, capsys):
     data.write_text('\n{"premise": "a", "hypothesis": "b", "label": 0}')
     with pytest.raises(InputError, match="line 2"):
         read_pairs(data)
+
+
+def test_rough_judgements_are_close_and_close_calls_are_exact():
+    nli = serving_nli(NliSpec())
+    nli._rough = quick_deberta(nli.model, nli.window, nli._probe, torch.bfloat16)  # on any processor
+    texts = ["Paris", "It is Paris, France.", "Lyon", "a large city"]
+    rows = [nli.row((a, b)) for a in texts for b in texts]
+    exact, rough = nli.judge(rows), nli.judge(rows, "rough")
+    assert 0 < abs(rough - exact).max() < 0.1
+    assert (nli.judge(rows, "class").argmax(1) == exact.argmax(1)).all()
+    nli._rough = lambda input_ids, **_: torch.zeros(len(input_ids), 3)  # every call is close
+    assert nli.judge(rows, "class") == approx(exact, abs=1e-5)

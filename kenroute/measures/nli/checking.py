@@ -15,7 +15,7 @@ from kenroute.signals.methods.support import SUPPORTED, Judge, Pair, unmarked
 from kenroute.signals.studied.steering import Asking
 
 _FEW = 3  # terms beyond the question's. A claim with no more states one fact, and shared words prove nothing of it
-_SURE = 0.9  # an entailment after which no wider premise is tried
+_SURE = 0.95  # the support at which no wider premise is tried
 _HOPELESS = 0.02  # a score by words at which the NLI model is not asked
 _CLOSE = 0.75  # the share of a claim's terms in one sentence at which a contradiction is believed
 _SHORT = 3  # sentences. A longer answer rests on too many places for any one of them to answer the question
@@ -82,7 +82,7 @@ def check(question: str, answer: str, passages: Sequence[Passage], stretch: int)
         judged = yield from judgements.of([(one.premises[len(one.judged)], one.statement) for one in todo])
         for one, row in zip(todo, judged, strict=True):
             one.judged.append(row[::-1] if one.claim.denied else row)
-        todo = [one for one in todo if one.judged[-1][0] < _SURE and len(one.judged) < len(one.premises)]
+        todo = [one for one in todo if one.support < _SURE and len(one.judged) < len(one.premises)]
     yield from _compare_with_rivals(checks, terms(question), shortlist, judgements)
 
     citations = tuple(_citation(one, answer, passages, shortlist) for one in checks)

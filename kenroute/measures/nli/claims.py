@@ -63,6 +63,7 @@ _SHORT_FLAG = re.compile(r"(?<![\w-])-[A-Za-z]\b")
 _WHOLE = re.compile(r"(?<![\w/-])(?:-[A-Za-z]\b|--[A-Za-z][\w-]*|(?:/[\w.-]*\w){2,}|[^\W_]+_\w+)")
 _PRONOUN = re.compile(r"\b(?:one['’]s|(?<=the )one|one(?= (?:should|can|may|must)\b))", re.IGNORECASE)
 _CAMEL = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
+_HEADING = 2  # terms
 _TIMES = {"twice": "2", "thrice": "3"}
 _TURN = re.compile(r"\b(?:but|however|though|although)\b,?|[;:]", re.IGNORECASE)
 _YES_OR_NO = re.compile(
@@ -107,7 +108,7 @@ def claims(answer: str, question: str) -> list[Claim]:
             if terms(text):
                 found.append(Claim(at + start, at + end, text, terms(text), bool(bare and bare["no"])))
         at += len(line)
-    return found if len(found) == 1 else [claim for claim in found if claim.terms - SIGNPOSTS]
+    return found if len(found) == 1 else [claim for claim in found if not _only_leads_on(claim)]
 
 
 def spans(text: str) -> Iterator[tuple[int, int]]:
@@ -116,6 +117,11 @@ def spans(text: str) -> Iterator[tuple[int, int]]:
     for sentence in sentences(text):
         yield at + len(sentence) - len(sentence.lstrip()), at + len(sentence.rstrip())
         at += len(sentence)
+
+
+def _only_leads_on(claim: Claim) -> bool:
+    """Such as "Here are the steps", or a short heading."""
+    return len(claim.terms - SIGNPOSTS) <= (_HEADING if claim.text.endswith(":") else 0)
 
 
 def _stated(sentence: str) -> str:

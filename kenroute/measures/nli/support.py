@@ -51,7 +51,7 @@ def _judged(nli: Nli, request: Judge, meter: Metered) -> Asking[np.ndarray]:
     """
     cut = [(nli.split(premise, nli.room * 5 // 8), nli.split(claim, nli.room // 4)) for premise, claim in request.pairs]
     pairs = tuple((premise, claim) for premises, claims in cut for claim in claims for premise in premises)
-    judged = yield from meter.judge(Judge(pairs))
+    judged = yield from meter.judge(Judge(pairs, "rough"))
     against = judged[:, nli.labels.index("contradiction")] if "contradiction" in nli.labels else np.zeros(len(judged))
     rows = zip(judged[:, 0], against, strict=True)
     return np.array([min(max(islice(rows, len(premises))) for _ in claims) for premises, claims in cut])

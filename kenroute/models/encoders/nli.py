@@ -105,8 +105,13 @@ class Nli(Encoder):
         inputs = self.inputs([row.ids for row in rows])
         if getattr(self.model.config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = self.padded([row.types for row in rows], 0)
-        quick = (rough and self._rough) or self._quick
-        return (quick(**inputs) if quick else self.model(**inputs).logits)[:, self._order]
+        if rough and self._rough:
+            # A bfloat16 kernel is compiled for each new shape, so there should be few shapes.
+            width = inputs["input_ids"].shape[1]
+            spare = min(-width % 8, self.window - width)
+            inputs = {name: nn.functional.pad(values, (0, spare)) for name, values in inputs.items()}
+            return self._rough(**inputs)[:, self._order]
+        return (self._quick(**inputs) if self._quick else self.model(**inputs).logits)[:, self._order]
 
     def judge(self, rows: Sequence[Row], precision: Precision = "exact") -> np.ndarray:
         """[rows, classes] of probabilities, with entailment first."""

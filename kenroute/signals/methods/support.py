@@ -12,9 +12,11 @@ from kenroute.signals.evidence import Support
 from kenroute.signals.signal import PROBABILITY, Signal
 
 DEFAULT_NLI = "cross-encoder/nli-deberta-v3-xsmall"
+SUPPORT_NLI = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"  # four times the work, and far fewer swaps get past it
 DEFAULT_RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _REVISIONS = {
     DEFAULT_NLI: "a150876415327c80daeff35ca6f68f5ed8cf5c24",
+    SUPPORT_NLI: "6f5cf0a2b59cabb106aca4c287eed12e357e90eb",
     DEFAULT_RANKER: "233902d25c440f23af6f7d6e94d2946bac0bee0a",
 }
 SUPPORTED = 0.5  # the least support of a sentence that is cited
@@ -60,12 +62,16 @@ class NliSpec(EncoderSpec):
     tuning: PolicyPath | None = None
 
 
+class SupportNliSpec(NliSpec):
+    hf: EncoderName = SUPPORT_NLI
+
+
 class RankerSpec(EncoderSpec):
     hf: EncoderName = DEFAULT_RANKER
 
 
 class SupportOptions(Options):
-    nli: NliSpec = NliSpec()
+    nli: SupportNliSpec = SupportNliSpec()
     relevance: RankerSpec | None = RankerSpec()
     sentences: int = Field(2, ge=1)  # neighbours that are read together
 
