@@ -25,6 +25,8 @@ _LABEL = re.compile(
     r"|record|issue|bug|contract|account|room|form)s?(?: number| no\.?| id)?:? ?#?$|\bno\. ?$|#$",
     re.IGNORECASE,
 )
+_COUNTED = re.compile(r" (?!(?:does|means|fails|occurs|status|details)\b)[a-z]{3,}s\b")  # "Can I order 5 laptops?"
+_DATE = re.compile(r"\d\d?\.\d\d?\.(?:19|20)\d\d")
 _CODE = re.compile(
     r"[a-z]+[-_/]?\d{2,}.*|[a-z]\d+[a-z]\d.*|0x[\da-f]+"  # INV-2024-0103, E42, 0x80070005
     r"|[a-z]+(?:-[a-z]+)+-\d.*|\d+[a-z]+\d.*|\d{3,}-\d{3,}-.*"  # PO-EU-17, 7F3A, 100-200-30
@@ -52,11 +54,16 @@ def codes(question: str) -> list[Code]:
     question, found = _normal(question), {}
     for match in _TOKEN.finditer(question):
         token = match[0].lower()
-        if _CODE.fullmatch(token):
+        labelled = _LABEL.search(question, max(0, match.start() - 24), match.start())
+        if _CODE.fullmatch(token) and not _DATE.fullmatch(token):
             found[token] = Code(match[0], joined(token))
-        elif re.fullmatch(r"\d[\d./-]*", token) and _LABEL.search(question, max(0, match.start() - 24), match.start()):
+        elif labelled and re.fullmatch(r"\d[\d./-]*", token) and not _is_amount(question, match):
             found[token] = Code(match[0], joined(token), " ".join(question[: match.start()].split()[-2:]))
     return list(found.values())
+
+
+def _is_amount(question: str, number: re.Match[str]) -> bool:
+    return len(number[0]) < 4 and bool(_COUNTED.match(question, number.end()))
 
 
 def joined(token: str) -> str:

@@ -109,8 +109,9 @@ def test_accents_symbols_and_a_foreign_name_do_not_stop_a_search(handbook):
     assert "Heron" in hits.passages[0].text and hits.warnings == ()
 
 
-def test_a_version_1_index_opens_whole():
-    path = ROOT / "tests" / "formats" / "index-v1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_index_opens_whole(version):
+    path = ROOT / "tests" / "formats" / f"index-v{version}"
     info = describe_index(path)
     assert (info.revision, info.passages, info.chunk_tokens) == (DEFAULT_REVISION, 2, 48)
     [hits] = IndexRetriever(path).search(["Owls\nOwls hunt mice at night."], 5)

@@ -2,6 +2,7 @@ import asyncio
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from langchain_core.runnables import RunnableLambda
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.integrations.faiss_retriever import FaissRetriever
+from kenroute.queries import parse_documents
 from kenroute.records import Passage
 from kenroute.retrievers.foreign import ForeignRetriever, score_passages
 from kenroute.retrievers.index import IndexRetriever, describe_index
@@ -160,7 +162,16 @@ def test_hits_grow_within_the_budget_and_repeat_nothing(tmp_path, counter, overl
         ("What do error 0x80070005, exit code 52 and --dry-run mean?", ["0x80070005", "52", "--dry-run"]),
         ("What is max_connections?", ["max_connections"]),
         ("Is a 30-day part-time stay in 2027 over 1.5 times 400 euros?", []),
+        ("Can I order 5 laptops by 14.05.2027?", []),
+        ("Why is it that order 1042 was late, and what is order 7 status?", ["1042", "7"]),
     ],
 )
 def test_codes_are_names_and_not_amounts(question, named):
     assert [code.text for code in codes(question)] == named
+
+
+def test_a_langchain_document_keeps_its_sheet_and_gives_it_back(tmp_path, counter):
+    build_index([Path(__file__).parent / "saved" / "orders.xlsx"], tmp_path / "out")
+    documents = FaissRetriever(index=tmp_path / "out", top_k=1, read_tokens=500).invoke("order 00102")
+    [passage] = parse_documents(documents)
+    assert passage.place == "orders.xlsx, sheet Orders" and passage.id == "row 5"
