@@ -1,10 +1,10 @@
 """The spend ledger against the bill that five strict stand-ins for hosted providers keep themselves.
 
-    python -m benchmarks.ledger [--requests 2000] [--clients 32] [--seed 0]
+    python -m benchmarks.ledger [--requests 2000] [--clients 32] [--seed 1]
 
 Clients send mixed requests through `kenroute serve`: plain, streamed, with tools or JSON, with thinking and cached
 prompts. The stand-ins fail some calls, and the clients leave some streams. The policy gives each model only a url, a
-name and a key. The second run has a cap of half the first one's bill.
+name and a key. The last run has a cap of half the bill.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from tests.support.upstream import Fail, Upstream
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 SYSTEMS = [f"You are helper {n}. " + "Keep to the handbook, and answer in plain words. " * 30 * n for n in range(1, 5)]
+NO_CAP = 1000.0  # the ledger is kept only under a cap
 FAILURES = [
     Fail(500),
     Fail(503, headers={"retry-after": "0"}),
@@ -95,26 +96,32 @@ def run(requests, clients, cap, seed):
     return outcomes, ledger, bills, reported
 
 
+def report(outcomes, ledger, bills, reported):
+    total = sum(dollars for _, dollars, _ in bills)
+    whole, booked = sum(dollars for question, dollars, _ in bills if question in reported), sum(reported.values())
+    print(f"  {dict(outcomes)}; {len(bills)} billed calls")
+    rows = [("the ledger", ledger, total), ("answered requests", booked, whole)]
+    if outcomes["left"]:
+        rows.append(("the rest", ledger - booked, total - whole))
+    for name, ours, theirs in rows:
+        print(f"  {name:18} ${ours:.6f}, billed ${theirs:.6f} ({ours / theirs - 1:+.3%})", flush=True)
+    return total
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in (("requests", 2000), ("clients", 32), ("seed", 0)):
+    for name, default in (("requests", 2000), ("clients", 32), ("seed", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     os.environ["NO_PROXY"] = "127.0.0.1"
     dice = random.Random(given.seed)
     requests = [mixed(number, dice) for number in range(given.requests)]
-    cap = 1000.0
-    for _ in range(2):
-        outcomes, ledger, bills, reported = run(requests, given.clients, cap, given.seed)
-        total = sum(dollars for _, dollars, _ in bills)
-        whole = sum(dollars for question, dollars, _ in bills if question in reported)
-        booked = sum(reported.values())
-        print(f"cap ${cap:.4f}: {dict(outcomes)}; {len(bills)} billed calls")
-        for name, ours, theirs in (("all", ledger, total), ("answered", booked, whole)):
-            print(f"  {name:9} booked ${ours:.6f}, billed ${theirs:.6f} ({ours / theirs - 1:+.3%})")
-        ours, theirs = ledger - booked, total - whole
-        print(f"  the rest  booked ${ours:.6f}, billed ${theirs:.6f} ({ours / theirs - 1:+.3%}): mostly left streams")
-        cap = total / 2
+    print("No client leaves:")
+    report(*run([(body, None) for body, _ in requests], given.clients, NO_CAP, given.seed))
+    print("A tenth of the clients leave their streams:")
+    bill = report(*run(requests, given.clients, NO_CAP, given.seed))
+    print(f"The same under a cap of ${bill / 2:.4f}:")
+    report(*run(requests, given.clients, bill / 2, given.seed))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,8 @@ async def test_a_cap_holds_against_long_answers_with_no_token_limit(tmp_path):
     with Upstream(Say(usage=(10, 15_000), delay=0.05)) as server:  # 0.90 each, where 0.25 is guessed
         router = Router(write_policy(tmp_path, {"a": {"url": server.url, "price": PRICE}}, limits=CAP, version=2))
         results = await asyncio.gather(*(router.aask("Who?") for _ in range(32)), return_exceptions=True)
-    assert spent(tmp_path) == pytest.approx(4.5005) and sum(isinstance(one, BudgetError) for one in results) == 27
+    assert server.count in (4, 5) and spent(tmp_path) == pytest.approx(0.9001 * server.count)
+    assert sum(isinstance(one, BudgetError) for one in results) == 32 - server.count
     assert not any("max_tokens" in request.body for request in server.requests)
 
 

@@ -29,6 +29,7 @@ class Habits:
 
     starts_inside_thinking: bool = False  # its chat template opens the block, so a reply only closes it
     hidden_tokens: float = 0.0  # the thinking that it bills and does not show, as a running mean
+    cached_share: float = 0.0  # of its input, as a running mean
     _longest: float = 0.0  # of its outputs with no limit, fading
     _overrun: float = 0.0  # past a limit, fading: xAI's leaves out the thinking, and some servers ignore it
     _input_ratio: float = 1.0  # counted over estimated
@@ -39,6 +40,7 @@ class Habits:
         weight, limit = max(1 / self._replies, 0.05), prompt.settings.max_tokens
         hidden = min(usage.reasoning_tokens, max(usage.output_tokens - seen_tokens, 0))
         self.hidden_tokens += weight * (hidden - self.hidden_tokens)
+        self.cached_share += weight * (usage.cached_tokens / usage.input_tokens - self.cached_share)
         if not any(message.media for message in prompt.messages):
             ratio = min(max(usage.input_tokens / estimate_input(prompt), 0.5), 2)
             self._input_ratio += weight * (ratio - self._input_ratio)

@@ -183,7 +183,8 @@ class Reply:
         if self.prompt.settings.max_tokens:
             written = min(written, self._worst_case().output_tokens)
         thought = min(round(hidden) + estimate_tokens(self.thinking + self._splitter.thinking), written)
-        return Usage(self._habits.input_tokens(self.prompt), written, reasoning_tokens=thought)
+        read = self._habits.input_tokens(self.prompt)
+        return Usage(read, written, int(read * self._habits.cached_share), reasoning_tokens=thought)
 
 
 def _looks_cut(read: int, estimated: int) -> bool:
