@@ -127,7 +127,7 @@ def test_the_report_and_the_policy(runs, tmp_path):
     done = kenroute("sweep", runs[0], "--test", runs[1], "--profile", profile, "--out", out, "--max-cost", "45%")
     found = json.loads((out / "sweep.json").read_text())
     assert done.code == 0 and done.out.startswith(found["verdict"]) and found["pays"]
-    assert f"or {found['picks']['target']['cost_share']['value']:.0%} (" in found["verdict"]  # the written policy's
+    assert f"costs {found['picks']['target']['cost_share']['value']:.0%} (" in found["verdict"]  # the written policy's
     assert found["cost_to_match"]["low"] < found["cost_to_match"]["value"] < found["cost_to_match"]["high"] < 1
     assert found["always"]["strong"]["gain"] == {"value": 0, "low": 0, "high": 0}
     assert set(found["frontier"]) == {"routed", "never_abstaining", "internal_confidence"}

@@ -1,1 +1,1 @@
-"""What `record` settles before it calls a model: the rows, the signals and the spend."""
+"""What `tune` and `record` settle before they call a model: the candidates, the rows, the signals and the spend."""

@@ -79,7 +79,11 @@ def with_costs(row: RunRow, policy: Policy, recorder: Recorder) -> RunRow:
         model, cost = policy.route(route).model, logged["cost"]
         has_tokens = logged["input_tokens"] is not None and logged["output_tokens"] is not None
         estimated = cost is None and not has_tokens
-        if estimated:
+        if estimated and logged["answer"] is not None:
+            # Where the policy sets no limit, the answer's own length is the only guide.
+            length = len(logged["answer"] + str(logged["tool_calls"] or "")) // 3 + 1
+            cost = recorder.supplier.estimate(route, Case(row.parsed()), length)
+        elif estimated:
             cost = recorder.supplier.estimate(route, Case(row.parsed()))
         elif cost is None and not is_priceable(policy, model):
             cost = recorder.supplier.price(model, Usage(logged["input_tokens"], logged["output_tokens"]))

@@ -71,7 +71,8 @@ def nested(value: Any) -> Any:
 def at(value: Any, *keys: str | int) -> Any:
     """value[a][b]..., or None where the path ends early."""
     for key in keys:
-        value = nested(value)
+        if isinstance(value, str):
+            value = nested(value)
         if isinstance(key, int):
             value = value[key] if isinstance(value, list) and value else None
         else:
@@ -81,7 +82,11 @@ def at(value: Any, *keys: str | int) -> Any:
 
 def first(record: Any, *names: str) -> Any:
     """The first of these fields that is filled in."""
-    return next((value for name in names if (value := at(record, name)) not in (None, "")), None)
+    record = nested(record)
+    for name in names if isinstance(record, dict) else ():
+        if (value := record.get(name)) is not None and value != "":
+            return value
+    return None
 
 
 def amount(value: Any) -> float | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kenroute.evaluation.logs.entries import (
     CACHED,
+    CUT,
     FAILED,
     NO_CHAT,
     NO_TEXT,
@@ -42,7 +43,9 @@ def spend_log(record: Record, source: Source) -> Iterator[Call]:
     _check(record)
     request = nested(record.get("proxy_server_request"))
     request = at(request, "body") or request or {"messages": nested(record.get("messages"))}
-    if "litellm_truncated" not in str(request) and not first(request, "messages", "input", "prompt"):
+    if isinstance(request, str) and "litellm_truncated" in request:
+        raise Skip(CUT)
+    if not first(request, "messages", "input", "prompt"):
         raise Skip(f"{NO_TEXT} (turn on store_prompts_in_spend_logs)")
     yield _litellm_call(record, request, record.get("spend"))
 

@@ -25,6 +25,7 @@ from kenroute.textfiles import counted, whole
 
 PathLike = str | os.PathLike[str]
 Note = Callable[[str], None]
+TUNED = "candidates.yaml"  # marks a folder that `tune` wrote, whose tables would read as questions
 _SNIFFED = 20  # records
 _REASONS = 40  # kinds of trouble that are told apart
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".eval", ".log")  # of the files that are read in a folder
@@ -132,7 +133,8 @@ class _Unknown(Exception):
 def _files(given: Sequence[Path]) -> Iterator[Path]:
     for path in dict.fromkeys(given):
         if path.is_dir():
-            inside = sorted(file for file in path.rglob("[!.]*") if file.is_file())
+            ours = {file.parent for file in path.rglob(TUNED)} - {path}
+            inside = sorted(f for f in path.rglob("[!.]*") if f.is_file() and ours.isdisjoint(f.parents))
             yield from (file for file in inside if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
         elif path.is_file():
             yield path

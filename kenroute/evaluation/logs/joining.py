@@ -16,6 +16,7 @@ from kenroute.storage import digest
 _SCHEMA = """
 pragma journal_mode = off;
 pragma synchronous = off;
+pragma cache_size = -16000;
 create table bodies (body text);
 create table prompts (prompt text unique, question text, body integer);
 create table calls (id text unique, prompt text, model text, outcome text, about text, request text, source text);

@@ -86,11 +86,11 @@ def _against_baseline(found: Found, one: Found) -> str:
     before = found["always"][large]["cost"]["value"]
     if one["cost_share"]["value"] and found["policy"] and found["policy"]["certificate"]:
         before = one["cost"]["value"] / one["cost_share"]["value"]  # on the rows that certified it
-    share = "" if one["cost_share"]["value"] is None else f", or {shown(one['cost_share'], '.0%')} of the bill"
-    text = (
-        f"costs {per_thousand(one['cost']['value'], unit)} per 1,000 requests instead of "
-        f"{per_thousand(before, unit)} for {large}{share}, and "
-    )
+    money = f"{per_thousand(one['cost']['value'], unit)} instead of {per_thousand(before, unit)} per 1,000 requests"
+    if one["cost_share"]["value"] is None:
+        text = f"costs {money} beside {large}, and "
+    else:
+        text = f"costs {shown(one['cost_share'], '.0%')} as much as {large}, {money}, and "
     if measure == "agreement":
         text += f"{shown(one[measure], '.1%')} of its answers pass beside that model's"
     else:

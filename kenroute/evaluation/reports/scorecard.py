@@ -131,7 +131,9 @@ def oracle(table: Table) -> Outcomes:
 
 
 def latency(table: Table, seconds: np.ndarray) -> dict[str, dict[str, float]]:
-    """Each query's share of the recording's batches. Logged answers have no time."""
+    """Each query's share of the recording's batches. Logged answers have no time, so with any there is no figure."""
+    if any(row.outcomes for row in table.rows):
+        return {}
     series = {"policy": seconds}
     for name, route in table.routes.items():
         times = [sum(table.run.seconds[row.query].get(unit, 0.0) for unit in route.work) for row in table.rows]

@@ -22,7 +22,10 @@ def complete_rows(table: Table, notes: list[str]) -> Table:
     if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
         notes.append(f"{folder.name} has no graded answer from {', '.join(ignored)}, so no policy here uses it")
     if any(logged["estimated"] for row in table.rows for logged in row.outcomes.values()):
-        notes.append(f"logged outcomes in {folder.name} give no cost or tokens, so their cost is an upper estimate")
+        notes.append(
+            f"logged outcomes in {folder.name} give no cost or tokens, so their cost is an upper estimate "
+            "that leaves out any hidden thinking"
+        )
     if any(row.documents for row in table.rows):
         notes.append(
             f"rows of {folder.name} bring documents, and serving tries such a query's retrieving routes first; "

@@ -26,6 +26,7 @@ class Pool:
         self.logged = Counter(name for row in rows for name in row.get("outcomes", ()) if name != UNNAMED)
         self.models: dict[str, Entry] = {}  # by their names in the log, or else as they were given
         self.candidates: list[str] = []  # all but a judge that is only that
+        self.unfillable: set[int] = set()  # the rows that lack the answer of a model with no known server
 
     def add_logged(self, without: Sequence[str]) -> None:
         dropped = {self.known(name, self.logged, "logged model") for name in without}
@@ -111,12 +112,15 @@ class Pool:
         return price
 
     def check_servers(self, judge: str | None) -> None:
-        """A model that must be called needs a known server."""
+        """A model that must be called needs a known server. A few gaps only cost their rows."""
         for name, entry in self.models.items():
-            gaps = len(self._rows) - self.logged[name]
-            if "name" in entry and "url" not in entry and (name == judge or gaps):
-                why = "is the judge" if name == judge else f"has {counted(gaps, 'row')} to answer"
+            if "name" not in entry or "url" in entry:
+                continue
+            gaps = {n for n, row in enumerate(self._rows) if name not in row["outcomes"]}
+            if name == judge or len(gaps) > _RARE * len(self._rows):
+                why = "is the judge" if name == judge else f"has {counted(len(gaps), 'row')} to answer"
                 raise InputError(f"{name} {why}, and its provider is not known. {FORMS}. For a gateway, give --url")
+            self.unfillable |= gaps
 
     def policy(self) -> Record:
         """One plain route for each candidate, the cheapest first."""
