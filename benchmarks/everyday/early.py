@@ -54,7 +54,7 @@ async def generate(pipeline, name, row, path):
 
     prompt = prompt_for(pipeline.bench, route.model_copy(update={"generation": LONG}), case)
     capture = capture_for(pipeline.policy, {raw_signal(one.name).needs for one in inputs})
-    prompt = replace(prompt, capture=capture, watch=watch, watch_after=route.verify_after)
+    prompt = replace(prompt, capture=replace(capture, past_watch=True), watch=watch, watch_after=route.verify_after)
     answer = await pipeline.bench.backend(route.model).answer(prompt)
     found |= {"id": row["id"], "whole": signals(answer), "tokens": len(answer.tokens), "answer": answer.text}
     with path.open("a") as file:

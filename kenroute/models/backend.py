@@ -23,7 +23,7 @@ class Capture:
     states: bool = False
     # Each turns the finished `Trace` into one kind of evidence, so that the states need not outlive the row.
     readers: Mapping[type, Callable[[Any], object]] = field(default_factory=dict)
-    until_watch: bool = False  # no reader is needed once `Prompt.watch` has passed
+    past_watch: bool = False  # keep capturing once `Prompt.watch` has passed
 
 
 async def _no_budget(worst: Usage) -> None:

@@ -16,7 +16,7 @@ from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Fitted
 from kenroute.cascades.plan import Plan
-from kenroute.errors import TooLong, Unsupported
+from kenroute.errors import NoMemory, TooLong, Unsupported
 from kenroute.measures.case import Case
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Workbench
@@ -117,8 +117,15 @@ class Pipeline:
         models = [route.model for route in self.policy.all_routes]
         if any(raw_signal(key.name).needs.needs_gate for key in self.plan.keys):
             models.append(self.policy.gate_model)
+        left_out = []
         for model in dict.fromkeys(models):
-            self.bench.backend(model).load()
+            try:
+                self.bench.backend(model).load()
+            except NoMemory as error:  # its routes are skipped, and the others are the service
+                left_out.append(error)
+                if len(left_out) == len(set(models)):
+                    raise
+                logging.getLogger("kenroute").warning(str(error))
         for retriever in filter(self.bench.has_retriever, self.policy.retrievers):
             self.bench.retriever(retriever).load()
         load_side_models(self.policy, [key.name for key in self.plan.keys])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from kenroute import Router
 from kenroute.calls import Call
 from kenroute.errors import ModelError, NoMemory
 from kenroute.models import local
@@ -139,3 +140,11 @@ def test_a_short_request_ends_while_a_long_prompt_is_still_being_read(tiny, monk
     calls, seen = forward_calls(tier, monkeypatch), []
     tier.generate([prompt("#" * 3000, 1), prompt("Who?", 12, on_text=lambda _: seen.append(len(calls)))])
     assert max(start for call in calls[: seen[-1]] for start, _ in call) < 2800
+
+
+def test_a_router_loads_and_serves_without_the_model_that_cannot_fit(tiny, write_policy, caplog):
+    models = {"large": {"hf": tiny("qwen"), "parameters": "1T"}, "small": {"hf": tiny()}}
+    with Router(write_policy(models=models, routes=[{"name": name, "model": name} for name in models])) as router:
+        router.load()
+        result = router.ask("Who?", max_tokens=2)
+    assert result.route == "small" and "GB is free" in result.warnings[0] and "GB is free" in caplog.text

@@ -164,6 +164,7 @@ def test_a_watcher_sees_the_start_and_may_use_the_engine(tiny, monkeypatch, fami
     np.testing.assert_allclose(seen[0].logprobs, whole.logprobs[:5], atol=1e-5)
     np.testing.assert_allclose(seen[0].evidence[dict], whole.evidence[dict][:5], atol=1e-4)
     assert (answer.tokens, answer.finish_reason) == ((whole.tokens, "length") if go_on else (seen[0].tokens, "stopped"))
+    assert (dict in answer.evidence) != go_on  # no states are kept once the check has passed
     tier.generate([prompt("Who?", 5, watch=watch, watch_after=5)])
     assert len(seen) == 1  # an answer that has ended is not watched
 

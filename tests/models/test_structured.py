@@ -1,11 +1,12 @@
 """Tools, JSON and thinking on local models. A random model obeys nothing but the grammar."""
 
 import json
+from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 from kenroute import ChatRouter, Router
 from kenroute.errors import Unsupported
@@ -81,6 +82,11 @@ def test_what_cannot_be_followed_is_refused_before_loading(tiny, settings, cause
     tier = backend(tiny())
     refusal = tier.refusal(prompt("Who?", settings=settings))
     assert isinstance(refusal, Unsupported) and cause in str(refusal) and tier._engine is None
+
+
+def test_pydantics_sets_and_paths_are_taken(tiny):
+    schema = create_model("Files", sizes=(set[int], ...), place=(Path, ...)).model_json_schema()
+    assert backend(tiny()).refusal(prompt("Who?", settings={"response_format": form(schema)})) is None
 
 
 def test_thinking_is_kept_from_the_stream_and_from_stop_strings():

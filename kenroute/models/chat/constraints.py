@@ -15,6 +15,8 @@ from kenroute.queries import Settings
 _MAX_CALLS = 8  # in one reply; a small model can repeat a call for ever
 # One line, since free whitespace is another way never to finish.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Rules that no grammar can hold, such as uniqueItems, are left to the route loop's check of the finished draft.
+_LENIENT = {"lenient": True, "coerce_one_of": True}
 
 
 def grammar_for(settings: Settings, tag_tokens: Mapping[str, int]) -> str | None:
@@ -49,7 +51,7 @@ def grammar_for(settings: Settings, tag_tokens: Mapping[str, int]) -> str | None
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**_closed(schema), "x-guidance": _LAYOUT})
+    return "%json " + json.dumps({**_closed(schema), "x-guidance": _LAYOUT | _LENIENT})
 
 
 def _closed(schema: Any) -> Any:

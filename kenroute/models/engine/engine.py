@@ -67,7 +67,7 @@ class Engine:
         answer = await self._scheduler.arun(self.job(decoding.steps(pause_at), prompt.call, *sizes))
         # Between the two jobs the row holds no place, since the watcher may need this engine.
         if prompt.watch and answer.finish_reason == "stopped" and await prompt.watch(answer):
-            if prompt.capture.until_watch:
+            if not prompt.capture.past_watch:
                 decoding.stop_capturing()
             answer = await self._scheduler.arun(self.job(decoding.steps(), prompt.call, *sizes), first=True)
         return answer
