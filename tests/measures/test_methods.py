@@ -250,9 +250,9 @@ def test_a_model_that_is_no_nli_model_is_named(answered, sampling, encoder):
     assert isinstance(found.value, ModelError) and "lacks" in str(found.value)
 
 
-def remote_policy(write_policy, url, name, options):
+def remote_policy(write_policy, url, name, options, **route):
     model = {"url": url, "name": "large", "retries": 0, "price": {"input_per_million": 1e6, "output_per_million": 0}}
-    routes = [{"name": "r", "model": "m", "verify": {name: {"below": 10}}}]
+    routes = [{"name": "r", "model": "m", "verify": {name: {"below": 10}}, **route}]
     return write_policy(cost_unit="usd", models={"m": model}, signals={name: options}, routes=routes)
 
 
@@ -265,6 +265,12 @@ def test_a_remote_tier_is_sampled_plainly_and_billed(write_policy, sampling):
     first, again = ([request.body for request in server.requests[start : start + 3]] for start in (1, 5))
     assert first == again and len({body["seed"] for body in first}) == 3
     assert {(body["temperature"], body["max_tokens"]) for body in first} == {(1.0, 3)}
+
+
+def test_samples_do_not_stop_at_the_checkpoint_of_their_answer(write_policy, sampling):
+    with Upstream("the dog runs and the cat sleeps") as server:
+        policy = remote_policy(write_policy, server.url, "semantic_entropy", sampling, verify_after=2)
+        assert Router.from_yaml(policy).ask("Who?").signals["semantic_entropy"] == approx(0)
 
 
 def test_the_second_prompt_shows_the_first_answer(write_policy, sampling):

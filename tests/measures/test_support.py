@@ -48,6 +48,7 @@ def test_a_bare_no_denies_the_question():
 
 def test_terms_join_spellings_and_keep_options_apart():
     assert terms("Twelve running dogs") == terms("12 dogs run")
+    assert terms("the 3rd of May, LOG_LEVEL") == terms("3 May, log_level")
     assert terms("use -r") != terms("use -R") and "read_timeout" in terms("Set `read_timeout`.")
 
 

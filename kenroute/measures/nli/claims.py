@@ -63,6 +63,7 @@ _SHORT_FLAG = re.compile(r"(?<![\w-])-[A-Za-z]\b")
 _WHOLE = re.compile(r"(?<![\w/-])(?:-[A-Za-z]\b|--[A-Za-z][\w-]*|(?:/[\w.-]*\w){2,}|[^\W_]+_\w+)")
 _PRONOUN = re.compile(r"\b(?:one['’]s|(?<=the )one|one(?= (?:should|can|may|must)\b))", re.IGNORECASE)
 _CAMEL = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
+_ORDINAL = re.compile(r"(?<=\d)(?:st|nd|rd|th)\b")
 _HEADING = 2  # terms
 _TIMES = {"twice": "2", "thrice": "3"}
 _TURN = re.compile(r"\b(?:but|however|though|although)\b,?|[;:]", re.IGNORECASE)
@@ -82,8 +83,9 @@ SIGNPOSTS = frozenset(_stems(_SIGNPOSTS.split()))
 def terms(text: str) -> frozenset[str]:
     """The stems of the words that carry facts. A number is one term however it is written."""
     plain = _CAMEL.sub(" ", _PRONOUN.sub(" ", _SHORT_FLAG.sub(" ", text)))
-    words = [_TIMES.get(word, word) for word in words_of(plain) if word not in _GRAMMAR_WORDS]
-    return frozenset(_stems(words)) | frozenset(_WHOLE.findall(text))
+    words = [_TIMES.get(word, word) for word in words_of(_ORDINAL.sub("", plain)) if word not in _GRAMMAR_WORDS]
+    whole = [found if found.startswith("-") else found.casefold() for found in _WHOLE.findall(text)]
+    return frozenset([*_stems(words), *whole])
 
 
 @dataclass(frozen=True)

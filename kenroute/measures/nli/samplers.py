@@ -191,6 +191,8 @@ class RemoteSampler(Sampler):
             settings=settings,
             capture=Capture(),
             on_text=None,
+            watch=None,
+            watch_after=0,
             reserve=reserve,
             settle=settle,
         )

@@ -1,7 +1,6 @@
 """Numbers, codes and names: the words whose swap changes a fact and leaves the wording."""
 
 import re
-from collections.abc import Iterator
 
 from kenroute.measures.nli.claims import terms
 
@@ -24,17 +23,20 @@ def exact_terms(text: str) -> frozenset[str]:
 
 def rivals(statement: str, premise: str, asked: frozenset[str]) -> list[str]:
     """The statement with one of its values replaced by another of the same kind, the nearest in the premise first."""
-    stated, found = terms(statement), []
-    for own in _values(statement):
-        at = next((value.start() for value in _values(premise) if value[0] == own[0]), None)
-        if at is None or terms(own[0]) <= asked:
-            continue
-        for other in _values(premise):
-            between = premise[min(at + len(own[0]), other.end()) : max(at, other.start())]
-            if other.lastgroup == own.lastgroup and not terms(other[0]) <= stated and not _LISTED.fullmatch(between):
-                found.append((abs(other.start() - at), statement[: own.start()] + other[0] + statement[own.end() :]))
-    return list(dict.fromkeys(text for _, text in sorted(found)))[:_MOST_RIVALS]
+    stated, given = terms(statement), _values(premise)
+    others = [other for other in given.values() if not terms(other[0]) <= stated]
+    found = []
+    for text, own in _values(statement).items():
+        if text in given and not terms(text) <= asked:
+            place = given[text]
+            for other in others:
+                gap = min(place.end(), other.end()), max(place.start(), other.start())
+                if other.lastgroup == own.lastgroup and not _LISTED.fullmatch(premise, *gap):
+                    found.append((abs(other.start() - place.start()), own.start(), own.end(), other[0]))
+    return [statement[:start] + text + statement[end:] for _, start, end, text in sorted(found)[:_MOST_RIVALS]]
 
 
-def _values(text: str) -> Iterator[re.Match[str]]:
-    return (value for value in _VALUE.finditer(text) if terms(value[0]))
+def _values(text: str) -> dict[str, re.Match[str]]:
+    """Where each first stands."""
+    first = {value[0]: value for value in reversed(list(_VALUE.finditer(text)))}
+    return {word: value for word, value in first.items() if terms(word)}

@@ -173,6 +173,6 @@ class Nli(Encoder):
 def serving_nli(spec: NliSpec) -> Nli:
     """With the faster linear layers, through which no gradient flows."""
     nli = Nli(spec)
-    if nli._quick is None:
+    if not (nli._rough or nli._quick):  # which makes the bfloat16 copy now, and not during a query
         replace_linears(nli.model.base_model, nli.model, int8=False)
     return nli
