@@ -30,5 +30,5 @@ routes:
     model: small
     retriever: docs
     when: {coverage: {at_least: 0}}
-    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.4 GB) on first use
+    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.5 GB) on first use
 abstain: {message: "I don't know."}

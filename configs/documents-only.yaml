@@ -18,5 +18,5 @@ routes:
     model: small
     retriever: docs
     when: {coverage: {at_least: 0}}  # unrelated questions are declined before an answer is paid for
-    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.4 GB) on first use
+    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.5 GB) on first use
 abstain: {message: "I could not find that in the documents."}

@@ -32,7 +32,7 @@ routes:
     model: small
     retriever: docs
     when: {coverage: {at_least: 0}}
-    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.4 GB) on first use
+    verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.5 GB) on first use
   - name: strong
     model: large
     verify: {glu: {at_least: -0.12}}  # the lower quartile
