@@ -214,3 +214,12 @@ def test_the_responses_api_gets_parts_tools_and_a_schema_in_its_own_form(tier):
     assert sent["tool_choice"] == {"type": "function", "name": "add"}
     assert sent["text"] == {"format": {"type": "json_schema", "name": "a", "schema": {"type": "object"}}}
     assert sent["reasoning"] == {"summary": "auto", "effort": "low"}
+
+
+def test_a_default_that_an_error_only_quotes_is_sent_again_afterwards(tier, monkeypatch):
+    monkeypatch.setenv("PLACEHOLDER_KEY", "t")
+    quoting = Fail(400, error("Invalid image in {'temperature': 0}"))
+    backend, server = tier(quoting, quoting, "ok", api_key_env="PLACEHOLDER_KEY")
+    assert isinstance(ask(backend, defaults=frozenset({"temperature"})), RequestRefused)
+    assert ask(backend, defaults=frozenset({"temperature"})).text == "ok"
+    assert ["temperature" in request.body for request in server.requests] == [True, False, True]

@@ -20,8 +20,10 @@ _REFUSED = re.compile(
     r"unsupported|support|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed|enabled|available|accepted)"
     r"|\bonly\b|invalid|deprecated|extra|forbidden|cannot|can't|must"
 )
+_UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
 _ADDED = ("stream_options", "include", "store")  # by the wire formats
 _NEW_NAME_HOSTS = ("api.openai.com", ".openai.azure.com")
+_NEW_NAME_MODELS = re.compile(r"gpt-[5-9]|o[1-9]\b")
 # What Google and DeepSeek accept on a turn that another model made.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _NO_REASONING = " "
@@ -37,7 +39,7 @@ class Adapter:
     def __init__(self, spec: RemoteSpec) -> None:
         self._spec = spec
         self.api: Any = responses if spec.api == "responses" else completions
-        is_new = (urlsplit(spec.url).hostname or "").endswith(_NEW_NAME_HOSTS)
+        is_new = (urlsplit(spec.url).hostname or "").endswith(_NEW_NAME_HOSTS) or _NEW_NAME_MODELS.match(spec.name)
         chosen = "max_tokens_field" in spec.model_fields_set
         self._limit_name = "max_completion_tokens" if is_new and not chosen else spec.max_tokens_field
         self._refused: set[tuple[str, bool]] = set()  # a field, and whether the request had tools
@@ -55,12 +57,18 @@ class Adapter:
                 del body[name]
         return body
 
-    def learn(self, said: str, prompt: Prompt, body: dict[str, Any]) -> None:
-        """Take note of a refusal of `body`. The next body differs if there was anything to learn."""
+    def learn(self, said: str, prompt: Prompt, body: dict[str, Any]) -> set[tuple[str, bool]]:
+        """Take note of a refusal of `body`. The next body differs if there was anything to learn.
+
+        Returns the fields that are newly left out, for `forget`.
+        """
+        known = set(self._refused)
         if "messages" in body and re.search(r"/responses|responses api", said) and self._spec.api is None:
             self.api = responses
         elif "max_tokens" in body and "max_completion_tokens" in said and re.search(r"instead|support|deprec", said):
             self._limit_name = "max_completion_tokens"
+        elif "max_completion_tokens" in body and "max_completion_tokens" in said and _UNKNOWN.search(said):
+            self._limit_name = "max_tokens"
         elif re.search(r"thought.?signature", said) and re.search(r"missing|required", said):
             self._needs.add("signature")
         elif "reasoning_content" in said and re.search(r"missing|required|passed back", said):
@@ -76,6 +84,11 @@ class Adapter:
             for name, value in sent.items():
                 if is_ours(prompt, name, value) and names(said, name):
                     self._refused.add((name, bool(prompt.settings.tools)))
+        return self._refused - known
+
+    def forget(self, fields: set[tuple[str, bool]]) -> None:
+        """Leaving these out did not help, so they were not the cause: some servers quote the whole request."""
+        self._refused -= fields
 
     def _fields(self, prompt: Prompt) -> dict[str, Any]:
         """The caller's over the policy's, and those over our defaults."""

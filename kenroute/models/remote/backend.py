@@ -90,7 +90,8 @@ class RemoteBackend(Backend):
                     longest = min(LONGEST_WAIT[call.in_batch], call.remaining())
                     if replies[-1].released or retries == self.spec.retries or pause > longest:
                         is_down = isinstance(error, Unreachable) and replies[-1].free  # no prompt's fault
-                        self._cool_down.failed(object() if is_down else which, str(error), error.retry_after or 0)
+                        unwaited = error.retry_after if error.retry_after and pause > longest else 0
+                        self._cool_down.failed(object() if is_down else which, str(error), unwaited)
                         raise
                 else:
                     pace.succeeded()
@@ -108,6 +109,7 @@ class RemoteBackend(Backend):
     async def _adapted(self, given: Prompt, replies: list[Reply]) -> Generation:
         """One attempt, sent again at once for as long as a refusal shows what to change. Refusals cost nothing."""
         prompt = replace(given, messages=state.addressed(given.messages, self._maker))
+        left_out: set[tuple[str, bool]] = set()
         while True:
             reply = Reply(prompt, self.name, self._habits)
             replies.append(reply)
@@ -117,10 +119,12 @@ class RemoteBackend(Backend):
             except StatusError as error:
                 if isinstance(error, RateLimited) or not reply.free or len(replies) > _MOST_CHANGES:
                     raise
-                self._adapter.learn(error.said, prompt, body)
+                left_out |= self._adapter.learn(error.said, prompt, body)
                 if self._body(reply) == body and not error.retryable and _is_about_state(error.said, prompt):
                     prompt = replace(given, messages=state.addressed(given.messages, self._maker, keep_unknown=False))
                 if self._body(Reply(prompt, self.name, self._habits)) == body:
+                    if not error.retryable:
+                        self._adapter.forget(left_out)
                     raise
 
     def _body(self, reply: Reply) -> dict[str, Any]:

@@ -143,7 +143,9 @@ def status_error(name: str, status: int, headers: Mapping[str, str], body: Any, 
     wait = _retry_after(headers, said) if retryable else None
     error = kind(f"{told}; {fix}", retryable=retryable, retry_after=wait)
     if isinstance(error, StatusError):
-        error.said = " ".join([quoted, scrub(" ".join(map(str, codes)), key)]).lower()
+        # Not `quoted`: scrubbing a placeholder key such as "x" takes the fields' names with it.
+        words = " ".join([message[:600], *map(str, codes)])
+        error.said = (scrub(words, key) if key and len(key) > 12 else words).lower()
     return error
 
 

@@ -58,7 +58,7 @@ def marked(answer: Generation, maker: str, messages: Sequence[Message]) -> Gener
         return answer
     state = answer.state if answer.tool_calls else {}  # no provider insists on getting a final answer's state back
     size = _TURN_BYTES + len(json.dumps([state, extras], default=str))
-    _memory.add(_key(answer.text, answer.tool_calls, messages), _Turn(maker, state, extras, size))
+    _memory.add(_key(answer.text, answer.tool_calls, _places(messages)[-1]), _Turn(maker, state, extras, size))
     calls = tuple(
         replace(call, extra={**call.extra, MARK: maker}) if call.extra else call for call in answer.tool_calls
     )
@@ -69,11 +69,11 @@ def marked(answer: Generation, maker: str, messages: Sequence[Message]) -> Gener
 
 def addressed(messages: Sequence[Message], maker: str, *, keep_unknown: bool = True) -> tuple[Message, ...]:
     """The conversation as this model should see it. State of unknown origin is the caller's, and arrives as sent."""
-    turns = list(messages)
+    turns, places = list(messages), _places(messages)
     for number, message in enumerate(messages):
         if message.role != "assistant" or not (message.extra or message.parts or message.tool_calls):
             continue
-        known = _memory.turns.get(_key(message.text, message.tool_calls, messages[:number]))
+        known = _memory.turns.get(_key(message.text, message.tool_calls, places[number]))
         marks = (fields.get(MARK) for fields in (message.extra, *(call.extra for call in message.tool_calls)))
         origin = next(filter(None, marks), known and known.maker)
         if origin == maker and known and known.maker == maker:
@@ -116,10 +116,17 @@ def _state_in(fields: Mapping[str, Any]) -> list[str]:
     return [key for key in fields if key not in _PORTABLE and key != "annotations"]
 
 
-def _key(text: str, calls: Sequence[ToolCall], before: Sequence[Message]) -> str:
+def _key(text: str, calls: Sequence[ToolCall], place: int) -> str:
     """Arguments are left out, since clients parse them and write them again."""
     if not calls:
         return digest(text.strip())
     # Some servers count their ids from 0, and one conversation must never get another's state.
-    place = [] if _RANDOM.search(calls[0].id) else [message.text for message in before if message.role != "assistant"]
-    return digest([calls[0].id, calls[0].name, place])
+    return digest([calls[0].id, calls[0].name, None if _RANDOM.search(calls[0].id) else place])
+
+
+def _places(messages: Sequence[Message]) -> list[int]:
+    """For each position, and for the end, a hash of what the model was told before it."""
+    places = [0]
+    for message in messages:
+        places.append(places[-1] if message.role == "assistant" else hash((places[-1], message.text)))
+    return places
