@@ -20,10 +20,11 @@ _starting = threading.Lock()
 _spawned: set[object] = set()
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
+def shared_loop(make: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop) -> asyncio.AbstractEventLoop:
+    """`make` counts only on a process's first call."""
     with _starting:
         if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            loop = _loops[os.getpid()] = make()
             threading.Thread(target=loop.run_forever, name="kenroute-loop", daemon=True).start()
         return _loops[os.getpid()]
 

@@ -8,6 +8,7 @@ import typer
 
 from kenroute.cli import answering
 from kenroute.cli.console import note
+from kenroute.concurrency import shared_loop
 from kenroute.errors import InputError, KenrouteError
 from kenroute.router.operations.cluster import joins_a_cluster, require_ray
 from kenroute.serving.settings import ServerSettings, key_digest
@@ -28,7 +29,7 @@ def serve(
     replicas: Annotated[int | None, typer.Option(min=1, help="Run this many replicas on Ray Serve.")] = None,
     max_replicas: Annotated[int | None, typer.Option(min=1, help="Add replicas under load, up to this many.")] = None,
 ) -> None:
-    """Serve a policy as an OpenAI-compatible API."""
+    """Serve a policy behind OpenAI's chat completions and Responses APIs and Anthropic's Messages API."""
     on_ray = bool(replicas or max_replicas)
     if max_replicas and max_replicas < (replicas or 1):
         raise InputError(f"--max-replicas {max_replicas} is below --replicas {replicas}; raise it or leave it out")
@@ -45,6 +46,10 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     settings = ServerSettings(digest, max_body_bytes, max_queue, drain_seconds)
     if not on_ray:
+        if find_spec("uvloop"):  # the extra has it everywhere but on Windows
+            import uvloop
+
+            shared_loop(uvloop.new_event_loop)
         with listen(host, port) as listener:  # first, so that a port in use is reported before anything slow
             metrics = Metrics()
             router = answering.open_router(policy, docs, _observer=metrics)

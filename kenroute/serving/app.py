@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kenroute.serving.apis.chat import Chat, Decide
 from kenroute.serving.apis.messages import Messages
@@ -77,3 +78,15 @@ def create_app(service: Service) -> FastAPI:
         return response
 
     return app
+
+
+def with_shortcut(app: FastAPI) -> ASGIApp:
+    """Queries go straight to their endpoint, which needs none of the framework's middleware."""
+    routes = [route for route in app.routes if isinstance(route, Route)]
+    endpoints = {route.path: route.endpoint for route in routes if isinstance(route.endpoint, Endpoint)}
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        handler = endpoints.get(scope["path"], app) if scope.get("method") == "POST" else app
+        await handler(scope, receive, send)
+
+    return dispatch

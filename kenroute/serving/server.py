@@ -11,7 +11,7 @@ import uvicorn
 
 from kenroute.concurrency import in_thread, submit
 from kenroute.errors import InputError
-from kenroute.serving.app import create_app
+from kenroute.serving.app import create_app, with_shortcut
 from kenroute.serving.service import Service
 from kenroute.serving.settings import url_of
 
@@ -35,12 +35,13 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, listener: socket.socket, note: Callable[[str], None]) -> None:
         super().__init__(
             uvicorn.Config(
-                create_app(service),
+                with_shortcut(create_app(service)),
                 lifespan="off",
                 ws="none",
                 log_level="warning",
                 access_log=False,
                 server_header=False,
+                proxy_headers=False,
                 timeout_keep_alive=_IDLE_SECONDS,
             )
         )

@@ -41,8 +41,10 @@ def read_usage(block: Any) -> Usage | None:
 
 
 def _count(block: Mapping[str, Any], *names: str) -> int:
-    values = (block.get(name) for name in names)
-    return next((int(value) for value in values if _is_amount(value) and 0 < value < 2**40), 0)  # type: ignore
+    for name in names:
+        if name in block and _is_amount(block[name]) and 0 < block[name] < 2**40:
+            return int(block[name])
+    return 0
 
 
 def _details(block: Mapping[str, Any], *names: str) -> Mapping[str, Any]:
