@@ -139,3 +139,23 @@ def test_a_model_with_no_known_price_never_passes_a_cap(tmp_path, servers):
     model = ChatOpenAI(model="unlisted", base_url=servers[0].url, api_key=KEY)
     with pytest.raises(BudgetError, match="give it `price`"):
         Router(path, models={"a": model}).ask("Who?")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_langchain_model_gets_its_own_reasoning_back(tmp_path, streaming):
+    tool = {"type": "function", "function": {"name": "look", "description": "", "parameters": {"type": "object"}}}
+    with Upstream(provider := OpenAI()) as server:
+        own = {"use_responses_api": True, "include": ["reasoning.encrypted_content"], "max_retries": 0}
+        model = ChatOpenAI(model=provider.name, base_url=server.url, api_key=KEY, disable_streaming=True, **own)
+        path = write_policy(tmp_path, {"a": ""}, version=2, models={"a": {}})
+        llm, messages = ChatRouter(policy=path, models={"a": model}, streaming=streaming).bind_tools([tool]), ["Where?"]
+        while (reply := llm.invoke(messages)).tool_calls:
+            messages += [reply, {"role": "tool", "content": "r", "tool_call_id": reply.tool_calls[0]["id"]}]
+    assert reply.text == "Lisbon. r r" and provider.refusals == []
+
+
+def test_structured_output_that_the_client_will_not_parse_still_escalates(cascade, servers, tmp_path):
+    policy = cascade(Say('{"port": "Le', finish="length"), LEITH).policy
+    model = ChatOpenAI(model="cheap", base_url=servers[0].url, api_key=KEY, max_retries=0)
+    result = Router(policy, models={"cheap": model}).ask("Which port?", **SCHEMA)
+    assert result.steps[0].outcome == "rejected" and (result.answer, result.cost.total) == (LEITH, pytest.approx(0.04))
