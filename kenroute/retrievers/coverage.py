@@ -11,8 +11,8 @@ import numpy as np
 from kenroute.models.encoders.embedder import Embedder
 from kenroute.retrievers.terms import Code
 
-GIVEN_DOCUMENTS = 0.35  # for passages that come with a query, under the default embedder
-_PART = 0.25
+GIVEN_DOCUMENTS = 0.3  # for passages that come with a query, under the default embedder
+_PART = 0.2  # chosen on XQuAD beside quiz questions; a higher one turns away loosely worded questions
 _SHORT = 25  # words. A longer question names codes in passing, such as the asker's version or a line of a log
 _UNRELATED = """\
 Why do flamingos stand on one leg?
