@@ -75,7 +75,7 @@ def quick_deberta(model: Any, window: int, probe: Tensor, dtype: torch.dtype = t
     """None for another kind of model, or unless the logits on the ids `probe` are those of transformers."""
     config = model.config
     fits = config.model_type == "deberta-v2" and config.relative_attention and getattr(config, "share_att_key", False)
-    if not fits or set(config.pos_att_type or ()) != {"c2p", "p2c"} or getattr(config, "conv_kernel_size", 0):
+    if not fits or set(config.pos_att_type or ()) != {"c2p", "p2c"} or model.deberta.encoder.conv is not None:
         return None
     try:
         with torch.no_grad():

@@ -121,7 +121,7 @@ class Nli(Encoder):
         if precision == "class" and len(rows) and self._rough:
             ranked = np.sort(found, axis=1)
             close = np.flatnonzero(ranked[:, -1] - ranked[:, -2] < _CLOSE_CALL)
-            found[close] = self.judge([rows[i] for i in close])
+            found[close] = self.judge([rows[i] for i in close.tolist()])
         return found
 
     def save_tuning(self, path: Path) -> None:
