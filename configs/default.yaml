@@ -1,44 +1,63 @@
-# The default: a small model answers when it is likely to be right, a larger one when it is not, and otherwise the
-# router abstains. It needs no key and runs on a CPU. Its profile was fitted on TriviaQA and Natural Questions.
-version: 1
+# The default: a general assistant that needs no key and runs on a CPU. A question of fact is checked, and may end in
+# "I don't know." Writing, summaries, code and chat are never refused, and never called verified.
+version: 2
+cost_unit: tflop
 models:
-  small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
-  # Downloaded (3.4 GB) and loaded on the first escalation.
-  large: {hf: HuggingFaceTB/SmolLM2-1.7B-Instruct, revision: 31b70e2e869a7173562077fd711b654946d38674}
+  small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951, dtype: bfloat16}
+  # Downloaded (6.2 GB) and loaded when first needed. With under 7 GB of memory free, the small model serves alone.
+  large:
+    hf: HuggingFaceTB/SmolLM3-3B
+    revision: fcdab600285a1a9288ed2b08a38e2499bb9cca79
+    dtype: bfloat16
+    parameters: 3.075B
 retrievers:
   # The documents come from --docs PATH. To keep an index, run `kenroute index` and add `index: ./my.index`.
-  docs: {top_k: 2}
+  docs: {top_k: 3, read_tokens: 512}
 gate: {model: small, layout: shared, profile: ./default.profile}
+# The profile was fitted for these models and this prompt, which the gate and the two routes for facts use.
 generation:
-  # The thresholds below hold for this prompt and these models. After changing either, fit them again with
-  # `kenroute record`, `calibrate` and `sweep`.
-  system: Give only the answer, in a few words.
-  examples:  # the passages are shown only on routes that retrieve
-    - query: What is the capital of Japan?
-      answer: Tokyo
-      passage: Japan is an island country in East Asia. Its capital and largest city is Tokyo.
-    - query: What gas do plants absorb?
-      answer: carbon dioxide
-      passage: During photosynthesis, plants take in carbon dioxide and release oxygen.
-  max_tokens: 64
+  system: You are a helpful assistant. Answer in one short sentence.
+  max_tokens: 1024
 routes:
-  # These two are skipped unless there are documents. The second is not verified.
-  - name: grounded
-    model: small
-    retriever: docs
-    when: {retrieval_score: {at_least: 0.45}}  # the 95th percentile of questions that the documents do not cover
-    verify: {glu: {at_least: -0.124}}  # the 10th percentile of those that they do
-  - name: grounded-strong
+  # These two are skipped unless there are documents that cover the request.
+  - &grounded
+    name: grounded
     model: large
     retriever: docs
-    when: {retrieval_score: {at_least: 0.45}}  # the 95th percentile of questions that the documents do not cover
-  # `confidence` and `answer_confidence` are probabilities of being right, before and after answering. They
-  # were fitted on hard questions, so they run low. Raise the thresholds to abstain more and err less.
-  - name: direct
+    when: {coverage: {at_least: 0}}
+    verify:
+      any:
+        - {structured: {at_least: 1}}
+        - {passage_support: {at_least: 0.5}}
+        - {factual: {below: 0.5}}
+    verified_if: {passage_support: {at_least: 0.5}}
+    if_rejected: abstain  # the model's memory knows no better than your documents
+    generation:
+      system: You are a helpful assistant. Answer from the passages, in whole sentences, and keep it concise.
+  - {<<: *grounded, name: grounded-small, model: small}
+
+  # `confidence` and `answer_confidence` are probabilities of being right, before and after answering.
+  # Raise the thresholds to abstain more and err less.
+  - name: easy-fact
     model: small
-    when: {confidence: {at_least: 0.156}}  # the upper quartile
-    verify: {answer_confidence: {at_least: 0.325}}  # the 90th percentile
-  - name: strong
+    when: {structured: {below: 1}, factual: {at_least: 0.5}, confidence: {at_least: 0.5}}
+    verify: {answer_confidence: {at_least: 0.85}}
+    verify_after: 32
+  - name: fact
     model: large
-    verify: {answer_confidence: {at_least: 0.242}}  # the median
+    when: {structured: {below: 1}, factual: {at_least: 0.5}}
+    verify: {answer_confidence: {at_least: 0.5}}
+    verified_if: {answer_confidence: {at_least: 0.75}}
+    verify_after: 32
+    if_rejected: abstain
+
+  # Everything else, tool calls and JSON included.
+  - name: open
+    model: large
+    generation: &open
+      system: You are a helpful assistant. Do what is asked, with no preamble, and keep it concise.
+  - name: open-small  # where the large model does not fit in memory
+    model: small
+    when: {any: [{structured: {at_least: 1}}, {factual: {below: 0.5}}]}
+    generation: *open
 abstain: {message: "I don't know."}

@@ -11,7 +11,7 @@ from kenroute.retrievers.store.building import build_index
 from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("KENROUTE_TEST_READY"), reason="downloads 4 GB; set KENROUTE_TEST_READY=1 to run it"
+    not os.environ.get("KENROUTE_TEST_READY"), reason="downloads 11 GB; set KENROUTE_TEST_READY=1 to run it"
 )
 QUESTIONS = [
     "How many days of paid annual leave do full-time employees get?",
@@ -42,7 +42,8 @@ def index(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "actions"),
     [
-        ("default", {"answer", "retrieve", "escalate", "abstain"}),
+        ("default", {"answer", "escalate", "abstain"}),
+        ("short-answers", {"answer", "retrieve", "escalate", "abstain"}),
         ("four-actions", {"answer", "retrieve", "escalate", "abstain"}),
         ("adaptive-rag", {"answer", "retrieve", "abstain"}),
         ("cascade", {"answer", "escalate", "abstain"}),

@@ -15,7 +15,7 @@ FORMATS = Path(__file__).parent / "formats"
 HASHES = {
     "adaptive-rag": "17cbc7eeb6770b56",
     "cascade": "cfabeeeb9423e074",
-    "default": "0b3618fcde496b39",
+    "short-answers": "0b3618fcde496b39",
     "documents-only": "1aede69f2366a111",
     "doubtful-band": "b756e32094d99cc8",
     "four-actions": "df2d2d011f4e8445",

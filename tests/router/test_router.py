@@ -399,5 +399,6 @@ def test_the_default_policy_takes_the_callers_large_model_and_drops_only_its_che
     with Router(models={"large": FakeListChatModel(responses=["x"])}) as router:
         routes = router.policy.routes
     assert any(route.verify for route in ready.routes if route.model == "large")
-    assert not any(route.verify for route in routes if route.model == "large")
+    own = [route for route in routes if route.model == "large"]
+    assert not any("answer_confidence" in route.signal_names or route.generation.system for route in own)
     assert [r for r in routes if r.model != "large"] == [r for r in ready.routes if r.model != "large"]
