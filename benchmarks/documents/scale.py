@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("manuals", type=Path)
     parser.add_argument("--passages", type=int, default=10_000)
-    parser.add_argument("--embed", type=int, default=1024)
+    parser.add_argument("--embed", type=int, default=512)
     given = parser.parse_args()
     embedder, seconds, real, noise = load_embedder(), Counter(), [], np.random.default_rng(0)
     embed = embedder.embed

@@ -22,6 +22,8 @@ def chunk(section: Passage, embedder: Embedder, size: int, overlap: int) -> list
     if heading:
         room -= embedder.count([heading])[0] + 2  # joining can change how the first word is split
     size = min(size, room)
+    if len(section.text) < 10 * size and 0 < embedder.count([section.text])[0] <= size:  # most rows and records
+        return [section]
     if _ROW.fullmatch(section.text):
         packed = _row_parts(section.text, embedder, room)
     else:
