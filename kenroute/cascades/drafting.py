@@ -112,7 +112,8 @@ class Drafting:
         if self._checkpoint is None:
             return await self._whole()
         self._rest = asyncio.create_task(self._whole())
-        await asyncio.wait([self._rest, self._checkpoint.reached], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future] = [self._rest, self._checkpoint.reached]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if self._rest.done():
             return self._rest.result()
         start = self._show_start()

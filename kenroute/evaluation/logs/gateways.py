@@ -1,6 +1,7 @@
 """LiteLLM's two logs, and OpenAI's Batch files."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from kenroute.evaluation.logs.entries import (
     CACHED,
@@ -41,7 +42,7 @@ def is_spend_log(record: Record) -> bool:
 
 def spend_log(record: Record, source: Source) -> Iterator[Call]:
     _check(record)
-    request = nested(record.get("proxy_server_request"))
+    request: Any = nested(record.get("proxy_server_request"))
     request = at(request, "body") or request or {"messages": nested(record.get("messages"))}
     if isinstance(request, str) and "litellm_truncated" in request:
         raise Skip(CUT)

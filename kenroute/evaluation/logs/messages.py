@@ -33,7 +33,7 @@ def prompt_of(request: Any, system: Any = None) -> list[Record]:
 
 def settings_of(request: Any) -> Record:
     """The tools and the output format, in OpenAI's chat form."""
-    settings = {}
+    settings: dict[str, Any] = {}
     if tools := [_tool(tool) for tool in nested(at(request, "tools")) or () if isinstance(tool, dict)]:
         settings["tools"] = tools
         choice = at(request, "tool_choice")

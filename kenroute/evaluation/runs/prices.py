@@ -26,8 +26,10 @@ def read_prices(given: Prices) -> dict[str, Price]:
     for model, price in plain.items():
         try:
             prices[str(model)] = Price.model_validate(price)
-        except (ValidationError, InputError) as error:
-            fault = error.errors()[0] if isinstance(error, ValidationError) else {"loc": (), "msg": error}
+        except InputError as error:
+            raise InputError(f"{name}: {model}: {error}. Give prices as {_FORM}") from None
+        except ValidationError as error:
+            fault = error.errors()[0]
             place = ".".join(map(str, (model, *fault["loc"])))
             raise InputError(f"{name}: {place}: {fault['msg']}. Give prices as {_FORM}") from None
     return prices

@@ -231,7 +231,14 @@ class Run:
         draft, golds, grading = self.draft(row, route), self.golds(row), self.grading
         if draft is None or draft.error or golds is None:
             return None
-        basis = [grading.grader, grading.judge_model, bool(grading.reference), row.query, draft.text, golds]
+        basis: list[object] = [
+            grading.grader,
+            grading.judge_model,
+            bool(grading.reference),
+            row.query,
+            draft.text,
+            golds,
+        ]
         reference = self.draft(row, grading.reference) if grading.reference else None
         if reference and (draft.tool_calls or reference.tool_calls):
             basis.append([[[call.name, call.arguments] for call in one.tool_calls] for one in (draft, reference)])

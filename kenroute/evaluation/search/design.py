@@ -153,7 +153,7 @@ class Designer:
             return None
         if not is_recorded(self._table, plan):
             return None
-        axes: dict[tuple[Place, ...], Sequence[float]] = {}  # the places of one axis share their value
+        axes: dict[tuple[Place, ...], Sequence[float] | np.ndarray] = {}  # the places of one axis share their value
         if not design.by_agreement and len(design.routes) > 1:
             axes[COST_WEIGHT,] = self._weights(design, plan, fit.left_out)
             if design.checks and not design.abstains:

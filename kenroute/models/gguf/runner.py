@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kenroute.models.engine.lens import Lens
 from kenroute.models.engine.runner import Chunk, Span
 from kenroute.models.gguf.context import BATCH_TOKENS, Context, Model
 from kenroute.models.gguf.file import GgufFile
@@ -48,7 +49,7 @@ class LlamaRunner:
     def __init__(self, file: GgufFile, model: Model, threads: int, lane: str) -> None:
         self._model, self._threads, self.lane = model, threads, lane
         pointer = model.pointer
-        self.lens = GgufLens(file, llama.llama_model_n_layer(pointer))
+        self.lens: Lens = GgufLens(file, llama.llama_model_n_layer(pointer))
         # A recurrent state cannot be cut back to an earlier token.
         self.can_branch = not (llama.llama_model_is_recurrent(pointer) or llama.llama_model_is_hybrid(pointer))
         self._most_cells = fixed_context(file)
@@ -148,7 +149,8 @@ class LlamaRunner:
                 llama.llama_memory_seq_cp(memory, parent.sequence, cache.sequence, 0, chunk.start)
             else:
                 computed = 0
-        self._owners[cache.sequence] = self._owners.pop(cache.sequence, None) or weakref.ref(cache)
+        owner = self._owners.pop(cache.sequence, weakref.ref(cache))
+        self._owners[cache.sequence] = owner  # now at the end, as the last one used
         return computed
 
     def _free_sequence(self, busy: set[LlamaCache]) -> int:

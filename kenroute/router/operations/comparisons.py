@@ -58,10 +58,11 @@ class Shadow:
         routes = tuple(r.model_copy(update=_UNCHECKED) if r.name == served.route else r for r in policy.routes)
         plan = await in_thread(Plan, policy.changed(routes=routes), pipeline.fitted)
         supplier, walk = _Reusing(pipeline, plan, served), Walk(plan)
-        await supplier.drive(walk, Case(query, replace(call, deadline=started + pipeline.timeout)), Batch())
+        case = Case(query, replace(call, deadline=started + pipeline.timeout))
+        await supplier.drive(walk, case, Batch())
         if walk.error:
             raise walk.error
-        would = result_of(walk, decision_of(walk, [*walk.warnings, *walk.caveats], call.clock.now() - started))
+        would = result_of(walk, decision_of(walk, [*walk.warnings, *walk.caveats], call.clock.now() - started), case)
         reused = supplier.work if would.route == served.route else {}
         spent = sum(cost for unit, cost in walk.work.items() if unit not in reused)
         is_cheap = would.route not in (self._route, served.route)
