@@ -186,3 +186,45 @@ def test_a_langchain_agent_carries_the_state_in_its_messages(policy, kind, monke
     assert answer.usage_metadata["output_token_details"] == {"reasoning": 90}
     assert answer.usage_metadata["input_token_details"]["cache_read"] > 100
     assert "low" in json.dumps(provider.server.requests[-1].body) and model.profile["tool_calling"]
+
+
+def responses_turn(client, history, stream):
+    tool = {"type": "function", "name": "count", "parameters": {"type": "object"}}
+    ask = {"model": "any", "input": history, "instructions": "Be brief.", "tools": [tool], "store": False}
+    if stream:
+        with client.openai.responses.stream(**ask) as events:
+            response = events.get_final_response()
+    else:
+        response = client.openai.responses.create(**ask)
+    calls = [item for item in response.output if item.type == "function_call"]
+    history += [
+        *response.output,
+        *({"type": "function_call_output", "call_id": c.call_id, "output": "ok"} for c in calls),
+    ]
+    return response.output_text
+
+
+def messages_turn(client, history, stream):
+    tool = {"name": "count", "input_schema": {"type": "object"}}
+    system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    ask = {"model": "any", "max_tokens": 1000, "messages": history, "system": system, "tools": [tool]}
+    if stream:
+        with client.anthropic.messages.stream(**ask) as events:
+            content = events.get_final_message().content
+    else:
+        content = client.anthropic.messages.create(**ask).content
+    results = [{"type": "tool_result", "tool_use_id": b.id, "content": "ok"} for b in content if b.type == "tool_use"]
+    history += [{"role": "assistant", "content": content}, {"role": "user", "content": results}]
+    return "".join(block.text for block in content if block.type == "text")
+
+
+@pytest.mark.parametrize("kind", PROVIDERS)
+def test_the_other_two_apis_carry_each_providers_state_themselves(policy, kind, monkeypatch):
+    with serving(policy(kind())) as client:
+        for turn in (responses_turn, messages_turn):
+            for stream in (False, True):
+                history, answers = [{"role": "user", "content": "Which city?"}], []
+                for _ in range(3):
+                    monkeypatch.setattr(state, "_memory", state._Memory())  # as on another replica
+                    answers.append(turn(client, history, stream))
+                assert answers == ["", "", "Lisbon. ok ok"]
