@@ -73,6 +73,8 @@ class Turns:
     def messages(self) -> list[Json]:
         self._show()
         for message in self._messages:
+            if "tool_calls" in message or "refusal" in message:
+                message["content"] = message["content"] or None  # some providers refuse an empty text
             if "tool_calls" in message:
                 message["tool_calls"] = [self._call_state.get(call["id"], {}) | call for call in message["tool_calls"]]
         return self._messages
