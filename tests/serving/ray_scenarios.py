@@ -36,6 +36,8 @@ def replicas(folder, policy):
     with command(folder, *options, env={"KENROUTE_API_KEY": "a-key"}, seconds=400) as client:
         expected = client.chat().choices[0].message.content
         assert expected == "".join(chunk.choices[0].delta.content or "" for chunk in client.chat(stream=True))
+        assert expected == client.openai.responses.create(model="any", input=ASK["messages"]).output_text
+        assert expected == client.anthropic.messages.create(**ASK, max_tokens=8).content[0].text
         assert client.http.get("/health").json() == {"status": "ready"}
         assert client.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
         assert client.post(n=2).json()["error"]["param"] == "n"
