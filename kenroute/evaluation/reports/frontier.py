@@ -66,9 +66,14 @@ def frontier(axes: Axes, found: Found) -> None:
     along = np.union1d(x, np.geomspace(x[0], x[-1], 200)) if is_log else x  # a mix is straight in cost, not in its log
     axes.plot(along, np.interp(along, x, y), ":", color="#555555", label="best random mix")
 
-    marks = [("policy.yaml", at(found["picks"]["target"]), "D", COLOURS[4])] if found["policy"] else []
+    marks = []
+    if found["policy"]:
+        ours = at(found["picks"]["target"])
+        same = next((name for name, point in singles.items() if np.allclose(point, ours)), None)
+        marks.append((f"policy.yaml: {same}" if same else "policy.yaml", ours, "D", COLOURS[4]))
+        singles.pop(same or "", None)
     marks += [(name, point, "s", "#222222") for name, point in singles.items()]
-    if len(singles) <= 4:  # among many routes some one is nearly always right, by luck alone
+    if len(found["always"]) <= 4:  # among many routes some one is nearly always right, by luck alone
         marks.append(("oracle", at(found["oracle"]), "*", COLOURS[1]))
     for number, (_, point, marker, colour) in enumerate(marks):
         axes.plot(*point, marker, color=colour, markersize={"*": 12, "D": 8}.get(marker, 5), zorder=4 - bool(number))
@@ -87,7 +92,8 @@ def _label(axes: Axes, marks: list[tuple[str, Point, str, str]]) -> None:
     figure = axes.get_figure(root=True)
     assert figure is not None
     figure.draw_without_rendering()
-    taken = [line.get_window_extent() for line in axes.lines if len(line.get_xydata()) == 1]
+    taken = [line.get_window_extent() for line in axes.lines if len(line.get_path()) == 1]
+    curves = [axes.transData.transform_path(line.get_path()) for line in axes.lines if len(line.get_path()) > 1]
     frame = axes.get_window_extent()
     for text, point, marker, colour in marks:
         style: dict[str, Any] = {"color": colour, "weight": "bold"} if marker == "D" else {}
@@ -98,7 +104,8 @@ def _label(axes: Axes, marks: list[tuple[str, Point, str, str]]) -> None:
             label.set(position=(x, y), horizontalalignment=align)
             box = label.get_window_extent()
             is_outside = box.x0 < frame.x0 or box.x1 > frame.x1
-            tries.append((box.count_overlaps(taken) + 2 * is_outside, len(tries), x, y, align))
+            crossed = sum(curve.intersects_bbox(box, filled=False) for curve in curves)
+            tries.append((2 * box.count_overlaps(taken) + crossed + 4 * is_outside, len(tries), x, y, align))
         _, _, x, y, align = min(tries)
         label.set(position=(x, y), horizontalalignment=align)
         taken.append(label.get_window_extent())

@@ -7,6 +7,7 @@ from kenroute.evaluation.search.picking import AGREEMENT_GOAL
 
 Found = Mapping[str, Any]
 _NOISE = 1e-6
+_FEW_ROWS = 100  # a bootstrap never draws a failure that the rows do not hold
 
 
 def shown(figure: Mapping[str, float | None], form: str, scale: float = 1.0) -> str:
@@ -49,14 +50,23 @@ def one_model(found: Found) -> str:
 
 
 def verdict(found: Found) -> str:
-    if not found["policy"]:
-        return _of_the_curve(found)
+    text = _of_the_policy(found) if found["policy"] else _of_the_curve(found)
+    if found["rows"] < _FEW_ROWS:
+        text += f" On only {found['rows']} rows, even the intervals are rough."
+    return text
+
+
+def _of_the_policy(found: Found) -> str:
     pick = found["picks"]["target"]
     if found["pays"]:
         return f"Routing pays: the policy {_against_baseline(found, pick)}."
     if not _routes_anything(pick) and pick["routes"][0]["name"] == found["one_model"]:
         advice = f"Routing does not pay here: use {found['one_model']} alone, as the policy does."
-        return " ".join([advice, *_of_one_model(found)])
+        sentences = [advice, *_of_one_model(found)]
+        if curve_pays(found):
+            gain = shown(found["gain_over_mixing"], "+.1f", 100)
+            sentences.append(f"At other budgets routing does beat random mixes, by {gain} points: see --max-cost.")
+        return " ".join(sentences)
     return (
         f"Routing does not pay here: the policy is not shown to beat a random mix of the models. It "
         f"{_against_baseline(found, pick)}. Without a router, use {found['one_model']}: "
@@ -90,7 +100,8 @@ def _against_baseline(found: Found, one: Found) -> str:
     if one["cost_share"]["value"] is None:
         text = f"costs {money} beside {large}, and "
     else:
-        text = f"costs {shown(one['cost_share'], '.0%')} as much as {large}, {money}, and "
+        share = shown(one["cost_share"], ".0%" if one["cost_share"]["value"] >= 0.03 else ".1%")
+        text = f"costs {share} as much as {large}, {money}, and "
     if measure == "agreement":
         text += f"{shown(one[measure], '.1%')} of its answers pass beside that model's"
     else:
