@@ -70,6 +70,6 @@ FORMATS = (
 def format_of(record: Any) -> Format | None:
     if not isinstance(record, dict):
         return None
-    if "outcomes" in record or "question" in record:  # whatever other columns it has
+    if "outcomes" in record or any(isinstance(record.get(key), str) for key in QUESTION_KEYS):  # whatever else it has
         return QUESTIONS
     return next((one for one in FORMATS if one.knows(record)), None)

@@ -62,7 +62,7 @@ def _check(record: Record) -> None:
         raise Skip(REDACTED)
 
 
-def _litellm_call(record: Record, request: Record, cost: object) -> Call:
+def _litellm_call(record: Record, request: object, cost: object) -> Call:
     if not nested(first(request, "messages", "input", "prompt")):
         raise Skip(NO_TEXT)
     usage = {name: record.get(name) for name in ("prompt_tokens", "completion_tokens")}

@@ -99,7 +99,7 @@ def _label(axes: Axes, marks: list[tuple[str, Point, str, str]]) -> None:
         style: dict[str, Any] = {"color": colour, "weight": "bold"} if marker == "D" else {}
         label = axes.annotate(text, point, (0, 0), textcoords="offset points", fontsize=8.5, va="center", **style)
         label.set_in_layout(False)
-        tries = []
+        tries: list[tuple[int, int, int, int, str]] = []
         for x, y, align in _PLACES[::-1] if marker == "D" else _PLACES:
             label.set(position=(x, y), horizontalalignment=align)
             box = label.get_window_extent()

@@ -333,6 +333,11 @@ def test_record_reads_a_log_as_its_rows():
     assert rows_in(WRITTEN / "litellm.jsonl", lambda note: None)[0].outcomes["gpt-4o"].output_tokens == 7
 
 
+def test_a_question_file_with_a_logs_field_names_is_no_log(tmp_path):
+    (tmp_path / "q.jsonl").write_text('{"prompt": "Who?", "type": "trivia", "trace_id": "t", "answer": "Me"}')
+    assert [(row.query, row.answers) for row in rows_in(tmp_path / "q.jsonl", print)] == [("Who?", ("Me",))]
+
+
 def test_the_command(tmp_path):
     done = kenroute("import", WRITTEN / "litellm.jsonl", WRITTEN / "inspect", "--out", tmp_path / "rows.jsonl")
     assert done.code == 0 and "6 rows, 2 with a gold answer" in done.out and "left out failed calls: 3" in done.err
