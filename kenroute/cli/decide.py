@@ -55,7 +55,7 @@ def _draw(bench: "Workbench", query: Query, path: Path) -> None:
     figure = Figure(figsize=(9, 1.8 + 0.3 * len(p)), layout="constrained")
     axes = figure.subplots()
     figure.colorbar(axes.imshow(p, vmin=0, vmax=1, cmap="RdBu", aspect="auto"), label="P(Yes)")
-    axes.set_yticks(range(len(p)), [repr(engine.chat.tokenizer.decode([i]))[1:-1] for i in ids], parse_math=False)
+    axes.set_yticks(range(len(p)), [repr(engine.chat.token_text(i))[1:-1] for i in ids], parse_math=False)
     axes.set(xlabel="hidden state (0 is the embedding)", ylabel="last tokens of the prompt")
     axes.set_title(f"{' '.join(query.question.split())[:80]}\nInternal Confidence {score:.3f}", parse_math=False)
     with replacing(path) as file:

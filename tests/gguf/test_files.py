@@ -221,4 +221,5 @@ def test_a_very_long_word_does_not_overflow_the_tokenizers_stack(checkpoint, tmp
 def test_the_files_template_gives_the_checkpoints_ids(checkpoint, tiny_gguf, family, no_trial):
     messages = (Message("system", "Be <b>brief</b>."), Message("user", "Wie heißt 日本?\n"), Message("assistant", "No"))
     ours, theirs = GgufSpec(**tiny_gguf(family)).open().chat, LocalSpec(hf=checkpoint(family)).open().chat
+    assert [*map(ours.token_text, ours.encode(messages))] == [*map(theirs.token_text, theirs.encode(messages))]
     assert ours.encode(messages) == theirs.encode(messages) and ours.first_token("Yes") == theirs.first_token("Yes")

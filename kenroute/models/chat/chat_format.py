@@ -86,6 +86,10 @@ class ChatFormat(ABC):
         """Leaves out control tokens."""
 
     @abstractmethod
+    def token_text(self, token: int) -> str:
+        """For display, so a control token is spelled out."""
+
+    @abstractmethod
     def detokenizer(self) -> Callable[[int], str]:
         """A function from each next token to the text that it completes. It holds back half of a character."""
 

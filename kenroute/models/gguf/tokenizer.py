@@ -96,6 +96,9 @@ class GgufChatFormat(ChatFormat):
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._piece, ids)).decode(errors="replace")
 
+    def token_text(self, token: int) -> str:
+        return self.decode([token]) or self._spelling(token)
+
     def detokenizer(self) -> Callable[[int], str]:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         return lambda token: decoder.decode(self._piece(token))

@@ -39,6 +39,10 @@ class HfChatFormat(ChatFormat):
         with self._lock:
             return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def token_text(self, token: int) -> str:
+        with self._lock:
+            return self.tokenizer.decode([token])
+
     def detokenizer(self) -> Callable[[int], str]:
         stream = DecodeStream(skip_special_tokens=True)
 
