@@ -5,6 +5,7 @@ import pytest
 from kenroute import Router
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import tune
+from kenroute.evaluation.reports import report
 from kenroute.grading.judge import parse_preference
 from kenroute.policies.loading import load_policy
 from tests.support.commands import kenroute
@@ -22,6 +23,12 @@ ESSAY = " ".join(["There is much to say about this, and here is some of it."] * 
 def no_provider(monkeypatch):
     for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """They take longer than all the rest, and the sweep's tests draw them."""
+    monkeypatch.setattr(report, "draw", lambda found: {})
 
 
 def question(n):
