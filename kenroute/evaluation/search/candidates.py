@@ -119,7 +119,8 @@ def rounded(values: Iterable[float]) -> list[float]:
 def gated(route: Route, when: str | None = None, verify: str | None = None) -> Route:
     """The route with a lower bound on these signals, and no other condition."""
     keys = route.model_dump(include={"name", "model", "retriever", "generation", "verify_after"}, exclude_unset=True)
-    return Route.model_validate(keys).model_copy(update={"when": _at_least(when), "verify": _at_least(verify)})
+    keys |= {stage: _at_least(name) for stage, name in (("when", when), ("verify", verify)) if name}
+    return Route.model_validate(keys)
 
 
 def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator[Sequence[Route]]:

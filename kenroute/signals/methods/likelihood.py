@@ -12,7 +12,8 @@ def mean_logprob(answer: AnswerLogprobs | ProxyReading, _: object) -> float:
 
 def logprob_odds(mean: float) -> float:
     """The log-odds of a typical token. Sure answers crowd just below 0, and -0.001 differs from -0.05 only here."""
-    return float(mean - np.log(1e-6 - np.expm1(min(mean, 0.0))))
+    mean = min(max(mean, -20.0), 0.0)  # OpenAI writes -9999 for a token that it calls impossible
+    return float(mean - np.log(1e-6 - np.expm1(mean)))
 
 
 def logprob_shape(answer: AnswerLogprobs, _: object) -> np.ndarray:
