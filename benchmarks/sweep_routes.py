@@ -44,7 +44,9 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 run, start = make_run(Path(folder, "run"), kind, routes, options.rows), time.process_time()
                 found = sweep(run, out=Path(folder, "out"), max_cost="60%")
-                print(f"| {kind} | {routes} | {time.process_time() - start:.0f} | {found['candidates']:,} |", flush=True)
+                print(
+                    f"| {kind} | {routes} | {time.process_time() - start:.0f} | {found['candidates']:,} |", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from kenroute.evaluation.reports import report
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.picking import Picker
+from kenroute.evaluation.search.targets import Target
 from kenroute.policies.loading import load_policy
 from kenroute.signals.signal import Key
 from tests.support.upstream import Say, Upstream, dead_url
@@ -173,3 +174,12 @@ def test_a_certificate_is_refused_where_repeats_break_it(tmp_path):
     certificate = sweep(run, out=tmp_path / "out", max_error=0.1, max_abstain=0)["policy"]["certificate"]
     assert certificate["covers"].startswith("distinct questions")
     assert certificate["error_with_repeats"] == pytest.approx(4 / 300, abs=1e-4)
+
+
+def test_a_large_run_is_designed_on_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("kenroute.evaluation.search.picking._DESIGN_ROWS", 45)
+    picker = Picker(tabulate(Run.open(recorded(tmp_path, *make_pool("opinions", 99))[0])), None, keep_routes=False)
+    policy = picker.picks(Target(max_abstain=0))["match"]
+    served = picker.replay(policy, picker.table)[0]
+    assert served.cost.mean() < 0.8 * picker.table.baseline_cost and any(r.second_opinions for r in policy.routes)
+    assert served.correct.mean() >= picker.table.routes["model-3"].correct.mean()

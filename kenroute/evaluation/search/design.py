@@ -65,7 +65,7 @@ class Designer:
     def tried(self) -> int:
         return sum(len(grid) for grid in self._grids.values() if grid)
 
-    def designs(self) -> list[Candidates]:
+    def designs(self) -> list[Design]:
         singles = [Design((), (name,)) for name in self._pool.routes]
         by_prompt = [Design((), tail) for tail in self._pool.tails]
         self._measure([*singles, *by_prompt, *self._first_checks()])
@@ -75,8 +75,10 @@ class Designer:
         best = [*self._best(_KEPT), *self._best(1, checked=True)]
         plain = [replace(design, by_agreement=True, tail=design.tail[-1:]) for design in best if _consults(design)]
         careful = [replace(design, abstains=True) for design in self._best(1)]
-        found = (self._grid(design) for design in dict.fromkeys([*singles, *by_prompt, *best, *plain, *careful]))
-        return [grid for grid in found if grid]
+        return list(dict.fromkeys([*singles, *by_prompt, *best, *plain, *careful]))
+
+    def grids(self, designs: Iterable[Design]) -> list[Candidates]:
+        return [grid for grid in map(self._grid, designs) if grid]
 
     def _first_checks(self) -> Iterator[Design]:
         pool = self._pool

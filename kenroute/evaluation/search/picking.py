@@ -26,6 +26,7 @@ from kenroute.signals.signal import Key, routes_of
 
 AGREEMENT_GOAL = 0.95  # a reference agrees with itself, so matching it outright would mean always calling it
 _ALL_SUBSETS = 4  # routes
+_DESIGN_ROWS = 4000
 _BUDGETS = np.r_[np.linspace(0.05, 1, 20), 1.1, 1.2, 1.35, 1.5, 1.75, 2, 3]  # times the large route's mean cost
 
 
@@ -61,8 +62,9 @@ class Picker:
         self.candidates, grids = sum(map(len, found)), [*screened(table, left_out, found)]
         if len(shortlist.routes) > 1 and (_is_hosted(table) or len(table.routes) > _ALL_SUBSETS):
             designer = Designer(table, self._checks, left_out, shortlist)
-            grids += designer.designs()
-            self.candidates += designer.tried
+            scout = designer if len(table) < 2 * _DESIGN_ROWS else self._scout(shortlist)
+            grids += designer.grids(scout.designs())
+            self.candidates += scout.tried
             grids += [own] if own else []
         self.search = Search(table, left_out, grids)
 
@@ -91,6 +93,12 @@ class Picker:
 
     def replay(self, policy: Policy, table: Table) -> tuple[Outcomes, np.ndarray]:
         return replay(policy, self.profile_for(policy), table)
+
+    def _scout(self, shortlist: Shortlist) -> Designer:
+        """On a large run, designs are grown on a sample, and only the best of them are measured on all rows."""
+        sample = self.table.groups <= np.sort(self.table.groups)[_DESIGN_ROWS]
+        table, left_out = self.table.take(sample), {key: values[sample] for key, values in self.fit.left_out.items()}
+        return Designer(table, Checks(table, Fit(self.profile, left_out)), left_out, shortlist)
 
     def _as_written(self) -> Candidates | None:
         written = {route.name for route in self.table.run.policy.routes}
