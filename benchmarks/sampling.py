@@ -49,7 +49,7 @@ def serve(model: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", type=Path, help="the folder of the other checkout")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--questions", type=int, default=len(QUESTIONS))
     parser.add_argument("--cases", nargs="+", default=["plain,a few words", "steered,a few words", "plain,free"])
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
