@@ -56,3 +56,12 @@ def test_a_version_1_profile_and_seal():
     assert profile.signals[entropy]["layout"] == "shared" and profile.routes["direct"]["model"] == "made-up/small"
     certificate = Certificate(max_error=0.1, delta=0.1, grader="contains", rows=50, answered=30, wrong=0)
     assert certificate.seal_for("policy", profile.fingerprint) == "v1-af3561a6e90dd62a"
+
+
+def test_a_version_2_profile():
+    profile = Profile.load(FORMATS / "profile-v2.profile")
+    cost = profile.predict(Key("expected_cost", "strong"), {Key("prompt_bytes"): 3.0})
+    assert cost == pytest.approx(0.25 + 0.5 * 3 + 0.125 * np.exp(2) * (1 + 3))
+    assert profile.predict(Key("rival_confidence", "cheap@strong"), {Key("agreement", "cheap"): 1.0}) == pytest.approx(
+        expit(2)
+    )
