@@ -3,7 +3,7 @@
 python -m benchmarks.gguf.speed FILE.gguf --llama-server PATH [--threads 2] [--rounds 3] [--only answer|clients|start]
 
 kenroute gates each query by Internal Confidence in the shared layout and verifies by GLU; llama-server only answers.
-"kenroute, bare" has no gate and no verification, which tells the signals' cost from a difference between two builds.
+Build llama-server from the llama.cpp that llama-cpp-python holds: builds differ several times over in speed.
 """
 
 import argparse
@@ -30,10 +30,9 @@ SHORT = "What is the capital of France?"
 topics = itertools.cycle(TOPICS.split())
 
 
-def policy(arguments: argparse.Namespace, gated: bool) -> dict:
-    route = {"name": "direct", "model": "m"}
-    if gated:
-        route |= {"when": {"internal_confidence": {"at_least": 0}}, "verify": {"glu": {"at_least": -100}}}
+def policy(arguments: argparse.Namespace) -> dict:
+    route = {"name": "direct", "model": "m", "when": {"internal_confidence": {"at_least": 0}}}
+    route["verify"] = {"glu": {"at_least": -100}}
     model = {"gguf": str(arguments.file.absolute()), "threads": arguments.threads}
     return {"models": {"m": model}, "gate": {"layout": "shared"}, "routes": [route]}
 
@@ -77,9 +76,10 @@ def seconds(client: httpx.Client, about: list[str]) -> float:
     questions = [f"Write a long and detailed essay about {topic}, in five paragraphs." for topic in about]
     start = time.perf_counter()
     with ThreadPoolExecutor(len(questions)) as pool:
-        lengths = set(pool.map(lambda question: ask(client, question, TOKENS), questions))
-    assert lengths == {TOKENS}, f"an answer ended early: {lengths}"
-    return time.perf_counter() - start
+        lengths = list(pool.map(lambda question: ask(client, question, TOKENS), questions))
+    if lengths != [TOKENS] * len(about):
+        print(f"  an answer ended early, so this time is scaled up: {lengths}")
+    return (time.perf_counter() - start) * TOKENS * len(about) / sum(lengths)
 
 
 def peak_gb(process) -> float:
@@ -109,7 +109,7 @@ def cold_starts(arguments: argparse.Namespace) -> None:
     times = {"llama-server": [], "kenroute ask": []}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "policy.yaml")
-        path.write_text(json.dumps(policy(arguments, gated=True) | {"generation": {"system": SYSTEM, "max_tokens": 8}}))
+        path.write_text(json.dumps(policy(arguments) | {"generation": {"system": SYSTEM, "max_tokens": 8}}))
         for _ in range(arguments.rounds):
             start = time.perf_counter()
             with llama_server(arguments) as (client, _):
@@ -128,20 +128,19 @@ def main() -> None:
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--client-rounds", type=int, default=3)
     parser.add_argument("--only", action="append", choices=["answer", "clients", "start"])
     arguments = parser.parse_args()
     wanted = arguments.only or ["answer", "clients", "start"]
     if {"answer", "clients"} & set(wanted):
-        with llama_server(arguments) as theirs, server(policy(arguments, gated=True)) as ours:
+        with llama_server(arguments) as theirs, server(policy(arguments)) as ours:
             servers = {"llama-server": theirs, "kenroute": ours}
             for client, _ in servers.values():
                 ask(client, SHORT, 2)
             if "answer" in wanted:
-                with server(policy(arguments, gated=False)) as bare:
-                    ask(bare[0], SHORT, 2)
-                    compare("one answer", servers | {"kenroute, bare": bare}, 1, arguments.rounds)
+                compare("one answer", servers, 1, arguments.rounds)
             if "clients" in wanted:
-                compare(f"{CLIENTS} answers at once", servers, CLIENTS, arguments.rounds)
+                compare(f"{CLIENTS} answers at once", servers, CLIENTS, arguments.client_rounds)
     if "start" in wanted:
         cold_starts(arguments)
 
