@@ -189,7 +189,8 @@ def test_documents_come_before_memory(load):
 def test_ready_policies_load_and_pin_their_models(name):
     policy = load_policy(name)
     unpinned = [key for key, spec in policy.models.items() if not spec.billed and len(spec.revision or "") != 40]
-    assert unpinned == (list(policy.models) if name == "papers-gpu" else [])  # the reader chooses that one's models
+    # The reader chooses the papers' models, and the GGUF thresholds were measured on a local conversion.
+    assert unpinned == (list(policy.models) if name in ("papers-gpu", "gguf") else [])
 
 
 def test_a_version_1_policy_opens_whole():

@@ -1,0 +1,25 @@
+# Two quantised models on llama.cpp, for short questions of fact. Needs: pip install "kenroute[gguf]"
+# The small model answers where it is sure, and the large one otherwise. docs/gguf.md has the measurements.
+version: 2
+cost_unit: tflop
+models:
+  small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct-GGUF, gguf: smollm2-360m-instruct-q8_0.gguf}  # 0.4 GB
+  # Downloaded (1.9 GB) and loaded on the first escalation. No threshold rests on it, so any GGUF file can replace it.
+  large: {hf: ggml-org/SmolLM3-3B-GGUF, gguf: SmolLM3-Q4_K_M.gguf, parameters: 3.075B}
+gate: {model: small, layout: shared}
+generation:
+  # The thresholds below hold for this prompt and the small model at 8 bits. After changing either, fit them again
+  # with `kenroute record` and `sweep`.
+  system: Give only the answer, in a few words.
+  examples:
+    - {query: "What is the capital of Japan?", answer: Tokyo}
+    - {query: "What gas do plants absorb?", answer: carbon dioxide}
+  max_tokens: 64
+routes:
+  # Both signals come with the answer's own forward calls. Internal Confidence costs more, and is near chance here.
+  - name: direct
+    model: small
+    when: {first_token_entropy: {below: 3.65}}  # the median on SciQ and TriviaQA questions
+    verify: {glu: {at_least: -0.081}}  # the upper quartile
+  - name: strong
+    model: large
