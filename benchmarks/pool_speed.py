@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("prices", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rows", type=int, default=3000)
-    parser.add_argument("--random-embeddings", action="store_true", help="skip the embedder, whose time is linear")
+    parser.add_argument("--reuse-embeddings", action="store_true", help="embed a repeated question only once")
     options = parser.parse_args()
     options.out.mkdir(parents=True)
     with gzip.open(options.pool) as file:
@@ -37,16 +37,23 @@ def main() -> None:
     start, used = time.perf_counter(), time.process_time()
     from kenroute.evaluation import tune
 
-    if options.random_embeddings:
+    if options.reuse_embeddings:
         from kenroute.models.encoders.embedder import Embedder
 
-        rng = np.random.default_rng(0)
-        Embedder.embed = lambda self, texts, kind: rng.normal(size=(len(texts), self.dimension)).astype(np.float32)
+        embed, known = Embedder.embed, {}
+
+        def embed_once(embedder: Embedder, texts: list[str], kind: str) -> np.ndarray:
+            names = [text.partition(". ")[2][:400] for text in texts]
+            new = {name: text for name, text in zip(names, texts, strict=True) if name not in known}
+            known.update(zip(new, embed(embedder, list(new.values()), kind), strict=True))
+            return np.array([known[name] for name in names])
+
+        Embedder.embed = embed_once
     found = tune(options.out / "rows.jsonl", out=options.out / "tuned", prices=options.prices, limit=options.rows)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
     seconds, cpu = time.perf_counter() - start, time.process_time() - used
     print(f"{options.rows:,} rows: {seconds:.0f} s, {cpu:.0f} CPU s, {peak:.2f} GB. {found['verdict']}", flush=True)
-    if not options.random_embeddings:
+    if not options.reuse_embeddings:
         decisions(options.out, options.prices)
 
 
