@@ -37,6 +37,8 @@ def check(
     print(f"{policy} is valid")
     for route in loaded.routes:
         tests = [f"{stage} {', '.join(c.names())}" for stage, c in route.conditions.items() if c]
+        if route.second_opinions:
+            tests.insert(0, f"second opinions from {', '.join(route.second_opinions)}")
         print(f"  {route.name}: {'; '.join([f'{loaded.action(route)} with {route.model}', *tests])}")
     for model in loaded.models:
         print(f"  {model} gives: {', '.join(_signals_from(loaded, model)) or 'no signals of its own'}")
@@ -66,7 +68,9 @@ def _doubts(policy: "Policy") -> list[str]:
         if not spec.key:
             doubts.append(f"model '{name}' has neither `hf` nor `url`, so Python code must supply it")
     for route, following in zip(policy.routes, policy.routes[1:], strict=False):
-        if not (route.when or route.verify or route.retriever or following.when):
+        # As a sweep writes it: a cascade, its last resort, and then a plain fallback.
+        is_meant = route is not policy.routes[0] and following is policy.routes[-1] and not following.signal_names
+        if not (route.when or route.verify or route.retriever or following.when or is_meant):
             doubts.append(f"route '{route.name}' has no conditions, so '{following.name}' is only a fallback")
     for route in policy.routes:
         if route.second_opinions and not {"agreement", "answer_confidence", "answer_advantage"} & {

@@ -144,7 +144,7 @@ def test_prices_and_the_baseline_are_chosen_when_sweeping(tmp_path):
         ({"baseline": "model-7"}, "did you mean"),
         ({"prices": {"modle-1": dearer["model-1"]}}, "did you mean 'model-1'"),
         ({"prices": {"model-1": {"input_per_million": 1}}}, "model-1.output_per_million"),
-        ({"prices": tmp_path / "none.json"}, "cannot read the prices"),
+        ({"prices": tmp_path / "none.json"}, "cannot read .*none.json"),
     ]:
         with pytest.raises(InputError, match=fix):
             sweep(run, out=tmp_path / "out", **options)

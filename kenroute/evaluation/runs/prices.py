@@ -12,8 +12,10 @@ from kenroute.errors import InputError, suggest
 from kenroute.evaluation.runs.run import Run
 from kenroute.models.specs import Price
 from kenroute.policies.fingerprints import route_fingerprint
+from kenroute.textfiles import read_text
 
 Prices = str | os.PathLike[str] | Mapping[str, Any]
+_MAX_BYTES = 10_000_000
 _FORM = '{"MODEL": {"input_per_million": 0.15, "output_per_million": 0.6}}'
 
 
@@ -60,9 +62,9 @@ def reprice(run: Run, prices: Mapping[str, Price], notes: list[str]) -> None:
 
 
 def _loaded(path: Path) -> Any:
+    text = read_text(path, _MAX_BYTES)
     try:
-        return yaml.safe_load(path.read_bytes().replace(b"\t", b" "))  # JSON may be indented by tabs, and YAML not
-    except OSError as error:
-        raise InputError(f"cannot read the prices {path}: {error.strerror}") from None
+        # JSON may be indented by tabs, and YAML may not.
+        return yaml.safe_load(text.replace("\t", " "))
     except yaml.YAMLError:
         raise InputError(f"{path} is neither JSON nor YAML; give prices as {_FORM}") from None
