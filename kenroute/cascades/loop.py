@@ -114,30 +114,37 @@ class Walk:
                 self.error = draft.error
             return self._pass_over(route, "skipped", Miss(str(draft.error), draft.error))
 
-        if fault := draft.fault:
-            # With nowhere to escalate, the caller gets what the model itself would have given.
-            is_cut_call = draft.tool_calls and draft.finish_reason == "length"
-            is_last = route.name == self.plan.policy.routes[-1].name
-            if not (draft.released or (is_last and (is_cut_call or not route.verify))):
-                return self._pass_over(route, "rejected", Miss(fault))
-            reason = f"no route follows, though {fault}"
-            self.warnings.append(fault if fault.startswith("the ") else f"the answer is not as asked: {fault}")
-        elif draft.tool_calls and not self.plan.verifies_calls(route):
-            reason = "it calls a tool"
-        elif not (route.verify or route.verified_if):
-            reason = "it has no `verify`"
-        elif draft.checked:
-            self.verified, self.checked_tokens = True, draft.checked[1]
+        if draft.fault:
+            return self._take_broken(route, draft, draft.fault)
+        if draft.tool_calls and not self.plan.verifies_calls(route):
+            return self._serve(route, draft, "it calls a tool")
+        if not (route.verify or route.verified_if):
+            return self._serve(route, draft, "it has no `verify`")
+
+        if draft.checked:
+            self.checked_tokens = draft.checked[1]
             reason = f"`verify` holds on the first {self.checked_tokens} tokens"
         elif miss := (yield from self._verify(route, draft)):
             return self._pass_over(route, "rejected", miss)
         else:
-            self.verified, self.checked_tokens = True, draft.usage.output_tokens - draft.usage.reasoning_tokens
+            self.checked_tokens = draft.usage.output_tokens - draft.usage.reasoning_tokens
             reason = "`verify` holds" if route.verify else "`verified_if` holds"
             doubt = yield from self._test(route.verified_if, route)
-        if doubt:
-            self.verified, reason = False, f"served unverified: {doubt.reason}"
-            self.warnings += [doubt.reason] if doubt.error else []
+        self.verified = doubt is None
+        if doubt and doubt.error:
+            self.warnings.append(doubt.reason)
+        return self._serve(route, draft, f"served unverified: {doubt.reason}" if doubt else reason)
+
+    def _take_broken(self, route: Route, draft: Draft, fault: str) -> bool:
+        """With nowhere to escalate, the caller gets what the model itself would have given."""
+        is_cut_call = draft.tool_calls and draft.finish_reason == "length"
+        is_last = route.name == self.plan.policy.routes[-1].name
+        if not (draft.released or (is_last and (is_cut_call or not route.verify))):
+            return self._pass_over(route, "rejected", Miss(fault))
+        self.warnings.append(fault if fault.startswith("the ") else f"the answer is not as asked: {fault}")
+        return self._serve(route, draft, f"no route follows, though {fault}")
+
+    def _serve(self, route: Route, draft: Draft, reason: str) -> bool:
         self.draft = draft
         self.warnings += draft.warnings
         return self._accept(route, reason)

@@ -21,6 +21,7 @@ from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
 from kenroute.evaluation.search.picking import Picker, pooled
+from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.evaluation.writing import with_idle_routes, write_policy
 from kenroute.policies.schema import Policy
@@ -56,7 +57,8 @@ def sweep(
     `max_abstain` says so, the baseline defaults to the most accurate route, and with no target the policy is the
     cheapest that is as good as the baseline.
 
-    Returns what sweep.json holds. If no policy meets the target, the report is written and a KenrouteError says why.
+    Returns what sweep.json holds. If no policy meets the target, the report is written and a KenrouteError says why;
+    with `match`, so is a policy of the one model that comes nearest.
     """
     if not 0 < delta < 1:
         raise InputError(f"delta is {delta:g}; give a chance between 0 and 1, such as 0.1")
@@ -126,10 +128,9 @@ def sweep(
             elif is_matching:
                 shown, policy, found["picks"]["target"] = "target", picks["match"], found["picks"]["match"]
                 if not (keep_routes or pays(found["picks"]["match"])):  # then a router is only one more thing to run
-                    policy = table.policy.changed(routes=(gated(table.policy.route(found["one_model"])),))
-                    outcomes, seconds = picker.replay(policy, held)
-                    calls = _calls(held, picker.simulate([policy], held)[0].called())
-                    found["picks"]["target"] = Scorecard(held).of_pick(outcomes) | _conditions(policy) | calls
+                    policy, outcomes, seconds, found["picks"]["target"] = _alone(
+                        found["one_model"], picker, table, held
+                    )
                 aim = f"the {found['measure']} of {table.large}, at the least cost"
                 found["policy"] = write_policy(policy, picker, held, aim, folder)
             elif target.given():
@@ -138,6 +139,10 @@ def sweep(
                 found["policy"] = write_policy(policy, picker, held, _aim(target), folder)
         except Unmet as error:
             found["unmet"] = str(error)
+            if match:
+                policy, outcomes, seconds, found["picks"]["target"] = _alone(found["one_model"], picker, table, held)
+                aim = f"one model, since no policy reaches {_aim(target)}"
+                shown, found["policy"] = "target", write_policy(policy, picker, held, aim, folder)
         found |= {"shown": shown, "latency": latency(rows, seconds), "mistakes": mistakes(rows, outcomes, scores)}
         found["changes"] = changes(rows, outcomes)
         found["pays"] = pays(found["picks"]["target"]) if found["policy"] else curve_pays(found)
@@ -145,8 +150,21 @@ def sweep(
         write_report(found | {"notes": notes}, folder)
     on_progress(FOLDS + 2, FOLDS + 2)
     if found["unmet"]:
-        raise KenrouteError(f"no policy was written: {found['unmet']}. The report is {folder / 'report.html'}")
+        what = (
+            f"policy.yaml uses {found['one_model']} alone and misses the target" if match else "no policy was written"
+        )
+        raise KenrouteError(f"{what}: {found['unmet']}. The report is {folder / 'report.html'}")
     return found | {"notes": notes}
+
+
+def _alone(
+    route: str, picker: Picker, table: Table, held: Table
+) -> tuple[Policy, Outcomes, np.ndarray, dict[str, Any]]:
+    """The policy of one route, with its outcomes, seconds and figures on the held-out rows."""
+    policy = table.policy.changed(routes=(gated(table.policy.route(route)),))
+    outcomes, seconds = picker.replay(policy, held)
+    calls = _calls(held, picker.simulate([policy], held)[0].called())
+    return policy, outcomes, seconds, Scorecard(held).of_pick(outcomes) | _conditions(policy) | calls
 
 
 def _cost(given: float | str | None, table: Table) -> float | None:

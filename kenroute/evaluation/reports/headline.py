@@ -58,6 +58,10 @@ def verdict(found: Found) -> str:
 
 def _of_the_policy(found: Found) -> str:
     pick = found["picks"]["target"]
+    if found["unmet"]:
+        return " ".join(
+            [f"No policy meets the target, so this one uses {found['one_model']} alone.", *_of_one_model(found)]
+        )
     if found["pays"]:
         return f"Routing pays: the policy {_against_baseline(found, pick)}."
     if not _routes_anything(pick) and pick["routes"][0]["name"] == found["one_model"]:

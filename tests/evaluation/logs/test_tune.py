@@ -224,3 +224,11 @@ def test_a_policy_of_the_users_own_is_not_replaced(tmp_path):
     (tmp_path / "policy.yaml").write_text("mine")
     with pytest.raises(InputError, match="of your own"):
         tune(log(tmp_path), out=tmp_path, models=["small"])
+
+
+def test_a_target_out_of_reach_still_gives_a_policy_and_says_so(tmp_path):
+    rows = graded_rows(tmp_path, {"big": lambda n: n % 4 > 0, "small": lambda n: n % 4 > 1})
+    with pytest.raises(KenrouteError, match="uses big alone and misses the target"):
+        tune(rows, out=tmp_path / "out", prices=PRICES, min_accuracy=0.95)
+    assert routes(tmp_path / "out") == ["big"]
+    assert "The target is not met" in (tmp_path / "out" / "report.html").read_text()
