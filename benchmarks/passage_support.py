@@ -1,117 +1,124 @@
-"""Whether the `documents-only` policy, by `passage_support`, abstains on questions that the documents cannot answer.
+"""How well `passage_support` tells supported answers from others, and how long it takes.
 
-    python benchmarks/passage_support.py xquad.jsonl paragraphs.jsonl --work support.work
+    python benchmarks/passage_support.py ragtruth ragtruth_qa.jsonl.gz --work support.work
+    python benchmarks/passage_support.py pairs benchmarks/contrast_pairs.jsonl --work support.work
 
-Questions have `answers` and `passage_id`; paragraphs have `id`, `title` and `text`. Every second paragraph is left
-out of the index. The first rows are reported, and the thresholds are fitted on the last.
+RAGTruth's rows have `group`, `question`, `passages`, `answer`, `supported` and `spans`. Every second group is in the
+part `choose`, on which the check was designed; the others are reported. The pairs name their part themselves.
 """
 
 import argparse
+import gzip
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
+import time
 from pathlib import Path
 
 import numpy as np
-import yaml
-from reporting import ask_all, figure, kept, markdown, read_jsonl, share
+from reporting import difference, figure, kept, markdown, read_jsonl, share
+from sklearn.metrics import roc_auc_score
 
-from kenroute import Router
 from kenroute.evaluation.fitting.statistics import auroc
-from kenroute.grading.words import contains
+from kenroute.measures.case import Answered, Case
+from kenroute.measures.nli.support import support
+from kenroute.measures.side_models import load_side_models
+from kenroute.measures.workbench import Workbench
+from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.loading import load_policy
-from kenroute.retrievers.store.building import build_index
-from kenroute.storage import write_text
-
-# Bounds that always hold, so that every signal is reported. They are also the value of a signal that is missing.
-FLOORS = {"passage_support": 0, "passage_overlap": 0, "glu": -100, "retrieval_score": -1}
-RULES = (["passage_support"], ["retrieval_score"], ["retrieval_score", "passage_support"])
-GRID = np.arange(0, 1, 0.05).round(2)
+from kenroute.queries import parse_query
+from kenroute.records import Passage, Usage
+from kenroute.signals.methods.overlap import words
+from kenroute.signals.methods.support import SUPPORTED, passage_support
 
 
-@dataclass(frozen=True)
-class Answers:
-    scores: dict[str, np.ndarray]
-    covered: np.ndarray  # the question's paragraph is in the index
-    correct: np.ndarray
-    groups: np.ndarray
-    words: np.ndarray
+def checked(rows: list[dict], given: argparse.Namespace) -> list[dict]:
+    """One answer at a time, as when serving."""
+    options = {"nli": {"hf": given.nli}} if given.nli else {}
+    policy = load_policy("documents-only").changed(signals={"passage_support": options})
+    load_side_models(policy, ["passage_support"])
 
-    def passes(self, bounds: dict[str, float]) -> np.ndarray:
-        return np.all([self.words > 0, *(self.scores[name] >= least for name, least in bounds.items())], axis=0)
+    def one(row: dict) -> dict:
+        case = Case(query := parse_query(row["question"]))
+        answer, passages = Generation(row["answer"], "stop", Usage()), tuple(map(Passage, row["passages"]))
+        case.answered["r"] = Answered(Prompt(query.messages, query.settings), passages, answer)
+        started = time.perf_counter()
+        (found,) = support(Workbench(policy), "r", [case])
+        return {
+            "seconds": time.perf_counter() - started,
+            "value": passage_support(found.evidence, policy.options("passage_support")),
+            "sentences": [(citation.start, citation.end, citation.support) for citation in found.evidence.citations],
+        }
 
-    def best_bounds(self, names: Sequence[str]) -> dict[str, float]:
-        """Those that serve the most right answers less wrong ones."""
-        tried = [dict(zip(names, bounds, strict=True)) for bounds in product(GRID, repeat=len(names))]
-        return max(tried, key=lambda bounds: (2 * self.correct[self.passes(bounds)] - 1).sum())
-
-
-def policy(model: str | None, top_k: int) -> dict:
-    verify = {name: {"at_least": floor} for name, floor in FLOORS.items()}
-    when = {"retrieval_score": verify.pop("retrieval_score")}
-    plain = load_policy("documents-only").to_dict()
-    plain["routes"][0] |= {"when": when, "verify": verify}
-    plain["models"] |= {"small": {"hf": model}} if model else {}
-    return plain | {"retrievers": {"docs": {"index": "index", "top_k": top_k}}}
+    return kept(given.work, options, rows, lambda some: list(map(one, some)), 10)
 
 
-def answer(rows: list[dict], indexed: list[dict], given: argparse.Namespace) -> Answers:
-    write_text(given.work / "policy.yaml", yaml.safe_dump(setting := policy(given.model, given.top_k)))
-
-    def ask(some: list[dict]) -> list[dict]:
-        return [{"answer": r.answer if r.verified else "", **FLOORS, **r.signals} for r in ask_all(router, some)]
-
-    with Router.from_yaml(given.work / "policy.yaml") as router:
-        found = kept(given.work, [setting, indexed], rows, ask, 50)
-    groups = np.array([row["passage_id"] for row in rows])
-    return Answers(
-        scores={name: np.array([one[name] for one in found]) for name in FLOORS},
-        covered=np.isin(groups, [paragraph["id"] for paragraph in indexed]),
-        correct=np.array([contains(one["answer"], row["answers"]) for one, row in zip(found, rows, strict=True)]),
-        groups=groups,
-        words=np.array([len(one["answer"].split()) for one in found]),
-    )
-
-
-def report(fit: Answers, test: Answers) -> str:
-    rules = []
-    for bounds in ({}, *map(fit.best_bounds, RULES)):
-        name, ok = " and ".join(f"`{name}` {least:g}" for name, least in bounds.items()), test.passes(bounds)
-        rules.append([name or "none", share(~ok[~test.covered]), share(~ok[test.covered]), share(test.correct[ok])])
-    signals = [
-        [f"`{name}`", *(figure(auroc(scores, truth, test.groups)) for truth in (test.covered, test.correct))]
-        for name, scores in test.scores.items()
+def ragtruth(given: argparse.Namespace) -> str:
+    with gzip.open(given.file, "rt", encoding="utf-8") as file:
+        rows = list(map(json.loads, file))
+    names = sorted({row["group"] for row in rows})[given.part == "report" :: 2]
+    rows = [row for row in rows if row["group"] in names][: given.rows]
+    found = checked(rows, given)
+    truth, groups = (np.array([row[name] for row in rows]) for name in ("supported", "group"))
+    ours, seconds = (np.array([one[name] for one in found]) for name in ("value", "seconds"))
+    others = {
+        "the count of words that are in no passage": [
+            -len(words(row["answer"]) - words(" ".join(row["passages"]))) for row in rows
+        ],
+        "length alone": [-len(row["answer"]) for row in rows],
+    }
+    table = [["`passage_support`", figure(auroc(ours, truth, groups), ".3f"), ""]]
+    for name, scores in others.items():
+        gap = difference(roc_auc_score, truth, ours, np.array(scores), groups)
+        table.append([name, figure(auroc(np.array(scores), truth, groups), ".3f"), gap])
+    sentences = [
+        (value, not any(span["start"] < end and span["end"] > start for span in row["spans"]), row["group"])
+        for row, one in zip(rows, found, strict=True)
+        for start, end, value in one["sentences"]
     ]
+    values, sound, owners = map(np.array, zip(*sentences, strict=True))
     return "\n".join(
         [
-            f"{len(test.words)} questions, of which {(~test.covered).sum()} have lost their paragraph. The median "
-            f"answer has {np.median(test.words):g} words.\nThe thresholds were fitted on {len(fit.words)} others.\n",
-            markdown(
-                ["At least", "Abstains, paragraph absent", "Abstains, present", "Right, of those answered"], rules
-            ),
-            markdown(["Signal", "AUROC: paragraph is present", "AUROC: answer is right"], signals),
+            f"{len(rows)} answers to {len(set(groups))} questions; {truth.sum()} are supported.\n",
+            markdown(["Score", "AUROC", "`passage_support` less it"], table),
+            f"At {SUPPORTED}, it passes {share(ours[truth] >= SUPPORTED)} of the supported answers and "
+            f"{share(ours[~truth] >= SUPPORTED)} of the others.",
+            f"Of {len(values)} sentences (AUROC {figure(auroc(values, sound, owners))}), it marks "
+            f"{share(values[~sound] < SUPPORTED)} of the unsupported and "
+            f"{share(values[sound] < SUPPORTED)} of the rest.",
+            f"Seconds an answer: mean {seconds.mean():.2f}, median {np.median(seconds):.2f}, most {seconds.max():.2f}.",
         ]
     )
 
 
+def pairs(given: argparse.Namespace) -> str:
+    rows = [
+        pair | {"passages": [row["passage"]]}
+        for row in read_jsonl(given.file)
+        for pair in row["pairs"]
+        if row["part"] == given.part
+    ][: given.rows]
+    right, wrong = (
+        np.array([one["value"] for one in checked([row | {"answer": row[side]} for row in rows], given)])
+        for side in ("right", "wrong")
+    )
+    kinds = np.array([row["kind"] for row in rows])
+    table = [
+        [kind, of.sum(), share((right > wrong)[of]), share(right[of] >= SUPPORTED), share(wrong[of] < SUPPORTED)]
+        for kind in ("all", *dict.fromkeys(kinds))
+        for of in [(kinds == kind) | (kind == "all")]
+    ]
+    return markdown(["Swap", "Pairs", "The right one scores higher", "It passes", "The wrong one fails"], table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("questions", type=Path)
-    parser.add_argument("paragraphs", type=Path)
-    parser.add_argument("--work", type=Path, required=True, help="a folder that keeps the index and the answers")
-    parser.add_argument("--rows", type=int, default=200, help="to report")
-    parser.add_argument("--fit-rows", type=int, default=150)
-    parser.add_argument("--top-k", type=int, default=1)
-    parser.add_argument("--model", help="in place of the policy's")
+    parser.add_argument("study", choices=["ragtruth", "pairs"])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--work", type=Path, required=True, help="a folder that keeps the scores")
+    parser.add_argument("--part", choices=["choose", "report"], default="report")
+    parser.add_argument("--rows", type=int, help="only the first so many")
+    parser.add_argument("--nli", help="in place of the default NLI model")
     given = parser.parse_args()
-
-    rows, indexed = read_jsonl(given.questions), read_jsonl(given.paragraphs)[::2]
-    if min(given.rows, given.fit_rows) < 1 or given.rows + given.fit_rows > len(rows):
-        parser.error(f"--rows and --fit-rows must each be 1 or more, and together at most {len(rows)}")
-    write_text(given.work / "half.jsonl", "".join(json.dumps(paragraph) + "\n" for paragraph in indexed))
-    build_index([given.work / "half.jsonl"], given.work / "index")
-    print(report(answer(rows[-given.fit_rows :], indexed, given), answer(rows[: given.rows], indexed, given)))
+    print({"ragtruth": ragtruth, "pairs": pairs}[given.study](given))
 
 
 if __name__ == "__main__":
