@@ -46,6 +46,10 @@ def test_a_version_1_policy_keeps_its_hash():
     assert load_policy(FORMATS / "policy-v1.yaml", needs_profile=False).hash == "0cade171ed7e1b5b"
 
 
+def test_a_version_2_policy_keeps_its_hash():
+    assert load_policy(FORMATS / "policy-v2.yaml").hash == "1f8185effdd5e32b"
+
+
 def test_a_version_1_certificate_still_holds():
     policy = load_policy(FORMATS / "certified-v1" / "policy.yaml")
     assert policy.hash == "c438448b375c0a5f"

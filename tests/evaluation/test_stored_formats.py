@@ -1,4 +1,4 @@
-"""The samples were written by the first release. Never write them again: every later release must read them."""
+"""Never write the samples again: every later release must read them as their own release wrote them."""
 
 from pathlib import Path
 
@@ -65,3 +65,21 @@ def test_a_version_2_profile():
     assert profile.predict(Key("rival_confidence", "cheap@strong"), {Key("agreement", "cheap"): 1.0}) == pytest.approx(
         expit(2)
     )
+
+
+def test_a_version_2_run():
+    run = Run.open(FORMATS / "run-v2")
+    (row,) = run.rows
+    early = run.draft(row, "early")
+    assert (early.text, early.checked) == ("It is quite blue", (5, 2))
+    assert early.usage == Usage(10, 7, cached_tokens=4, reasoning_tokens=3)
+    assert early.work == pytest.approx({"answer:early": 0.0164, "rest:early": 0.004})
+    costs = {route: sum(run.draft(row, route).work.values()) for route in run.routes}
+    assert costs == pytest.approx({"early": 0.0204, "early+whole": 0.0204, "agreed": 0.0204, "flash": 0.0085})
+    assert [run.reading(row, Key("mean_logprob", route)).value for route in ("early", "early+whole")] == [
+        -0.375,
+        -0.625,
+    ]
+    assert all(run.grade(row, route) for route in run.routes)
+    for route in run.policy.all_routes:
+        assert route_fingerprint(run.policy, route, None).items() <= run.routes[route.name].items()
