@@ -289,7 +289,7 @@ def test_remote_sampling_that_cannot_be_done_is_an_error(write_policy, sampling,
 
 @pytest.mark.parametrize("name", ["p_true", "rauq", "bte", "logtoku", "passage_support"])
 def test_signals_that_a_bare_remote_route_cannot_give_are_refused_at_load(write_policy, name):
-    with pytest.raises(PolicyError, match="not local|retriever"):
+    with pytest.raises(PolicyError, match=f"{name} (needs .* cannot give that|reads the route)"):
         load_policy(remote_policy(write_policy, "http://127.0.0.1:9/v1", name, {}))
 
 
