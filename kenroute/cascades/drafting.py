@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kenroute.calls import Call
-from kenroute.cascades.budget import Account
 from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_name
 from kenroute.cascades.contract import broken, can_break_late
 from kenroute.cascades.costs import price, priced, unpriced
 from kenroute.cascades.needs import Draft, Spent, Work
+from kenroute.cascades.spending.budget import Account
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Answered, Case, Measured, Spend

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kenroute.capabilities import Capability
-from kenroute.cascades.budget import Account
 from kenroute.cascades.drafting import Meter
+from kenroute.cascades.spending.budget import Account
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.http_gate import PROBES

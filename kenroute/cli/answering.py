@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kenroute.cli.console import model_status, note, progress
-from kenroute.cli.piped import with_piped_text
-from kenroute.cli.showing import show_row, show_stream
+from kenroute.cli.terminal.console import model_status, note, progress
+from kenroute.cli.terminal.piped import with_piped_text
+from kenroute.cli.terminal.showing import show_row, show_stream
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import Query, parse_query
 from kenroute.records import Decision

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kenroute.cli.console import note, progress
+from kenroute.cli.terminal.console import note, progress
 
 
 def calibrate(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kenroute.cli.console import note
+from kenroute.cli.terminal.console import note
 
 if TYPE_CHECKING:
     from kenroute.policies.schema import Policy

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kenroute.cli.console import note, progress
+from kenroute.cli.terminal.console import note, progress
 from kenroute.textfiles import counted
 
 ScoreOption = Annotated[str | None, typer.Option(metavar="NAME", help="The logged score that grades an answer.")]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kenroute.cli.console import note
+from kenroute.cli.terminal.console import note
 from kenroute.errors import InputError, suggest
 from kenroute.storage import write_text
 

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from kenroute.cli.console import note
+from kenroute.cli.terminal.console import note
 from kenroute.errors import InputError, KenrouteError
 
 COMMANDS = ("ask", "decide", "init", "check", "index", "import", "tune", "record", "calibrate", "sweep", "serve")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kenroute.cli import answering
-from kenroute.cli.console import note
+from kenroute.cli.terminal.console import note
 from kenroute.concurrency import shared_loop
 from kenroute.errors import InputError, KenrouteError
 from kenroute.router.operations.cluster import joins_a_cluster, require_ray

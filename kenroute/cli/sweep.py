@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kenroute.cli.console import note, progress
+from kenroute.cli.terminal.console import note, progress
 
 MinAccuracy = Annotated[
     float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from kenroute.cli import sweep as options
-from kenroute.cli.console import note, progress
 from kenroute.cli.import_ import PassMarkOption, ScoreOption
+from kenroute.cli.terminal.console import note, progress
 
 _PETTY = 1.0  # dollars that are spent without asking
 

@@ -8,8 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from kenroute.cascades.budget import Budget
 from kenroute.cascades.costs import unpriced
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, InputError, KenrouteError, ModelError
 from kenroute.evaluation.intake.keys import EMBEDDING, known, read_by, recorded_keys
 from kenroute.evaluation.intake.rows import run_rows, with_costs

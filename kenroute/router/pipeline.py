@@ -11,11 +11,11 @@ from typing import Any
 
 from kenroute.calls import Call
 from kenroute.cascades.batching import Batch
-from kenroute.cascades.budget import Budget
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Fitted
 from kenroute.cascades.plan import Plan
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import NoMemory, TooLong, Unsupported
 from kenroute.measures.case import Case
 from kenroute.measures.side_models import load_side_models

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from kenroute.cascades import budget as module
-from kenroute.cascades.budget import Budget
+from kenroute.cascades.spending import budget as module
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, InputError
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "ledger-1.json"
@@ -60,7 +60,7 @@ def test_threads_cannot_overspend(clock, ledger, stored):
 def test_processes_cannot_overspend_and_a_crash_keeps_its_reservations(clock, ledger):
     script = f"""
 import datetime, os, pathlib, sys
-from kenroute.cascades import budget
+from kenroute.cascades.spending import budget
 budget._now = lambda: {clock[0]!r}
 shared, count = budget.Budget(per_period=60, ledger=pathlib.Path(sys.argv[1])), 0
 print(flush=True)

@@ -13,8 +13,8 @@ from scipy.spatial.distance import jensenshannon
 from transformers import AutoModelForCausalLM
 
 from kenroute import Router
-from kenroute.cascades.budget import Budget
 from kenroute.cascades.live import LiveSupplier
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
 from kenroute.measures.case import Case
 from kenroute.measures.local.p_true import spellings

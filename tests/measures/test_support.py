@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 from kenroute import ChatRouter, Router
-from kenroute.cli.showing import show_stream
+from kenroute.cli.terminal.showing import show_stream
 from kenroute.errors import ModelError
 from kenroute.measures.nli import questions, swaps
 from kenroute.measures.nli.checking import Rank, check

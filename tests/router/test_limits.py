@@ -9,7 +9,7 @@ import pytest
 
 from kenroute import KenrouteError, Router
 from kenroute.calls import Call
-from kenroute.cascades.budget import Budget, Reserved
+from kenroute.cascades.spending.budget import Budget, Reserved
 from kenroute.errors import BudgetError
 from tests.serving.harness import until
 from tests.support.tiers import write_policy

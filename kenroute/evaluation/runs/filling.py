@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kenroute.calls import Call
-from kenroute.cascades.budget import Budget
 from kenroute.cascades.checkpoint import rest_unit
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, KenrouteError, SignalError, Unsupported
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.evaluation.runs.twins import shared_answers, twin_draft

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from kenroute.calls import Call
-from kenroute.cascades.budget import Budget
 from kenroute.cascades.drafting import Meter
 from kenroute.cascades.needs import Draft
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError, TierError
 from kenroute.evaluation.runs.filling import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow

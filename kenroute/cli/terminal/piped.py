@@ -5,7 +5,7 @@ import stat
 import sys
 import threading
 
-from kenroute.cli.console import aside
+from kenroute.cli.terminal.console import aside
 from kenroute.errors import InputError
 from kenroute.queries import MAX_CHARACTERS
 from kenroute.textfiles import decode

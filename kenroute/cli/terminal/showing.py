@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from kenroute.cli.console import aside, clear_status, note
+from kenroute.cli.terminal.console import aside, clear_status, note
 from kenroute.errors import KenrouteError
 from kenroute.records import Decision, Passage, Result, Step
 

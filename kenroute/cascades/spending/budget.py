@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from kenroute.calls import Call
-from kenroute.cascades.ledger import Books, Ledger
+from kenroute.cascades.spending.ledger import Books, Ledger
 from kenroute.concurrency import running_loop
 from kenroute.errors import BudgetError, InputError, KenrouteError
 

@@ -1,0 +1,1 @@
+"""Spend caps, and the ledger that keeps them across processes and restarts."""

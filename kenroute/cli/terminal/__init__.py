@@ -1,0 +1,1 @@
+"""What the commands read from a terminal or a pipe, and what they show there."""
