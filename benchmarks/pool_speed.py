@@ -76,11 +76,12 @@ def decisions(out: Path, prices: Path) -> None:
         ("a long one", "Tom has three more pens. " * 400),
     ):
         times = []
-        for number in range(105):
-            start = time.perf_counter()
+        for number in range(55):
+            start = np.array([time.perf_counter(), time.process_time()])
             router.decide(f"{number}. {question}")
-            times.append(1000 * (time.perf_counter() - start))
-        print(f"A decision on {name}: median {np.median(times[5:]):.1f} ms, 95% {np.quantile(times[5:], 0.95):.1f} ms")
+            times.append(1000 * (np.array([time.perf_counter(), time.process_time()]) - start))
+        wall, cpu = np.median(times[5:], axis=0)
+        print(f"A decision on {name}: median {wall:.1f} ms, {cpu:.1f} ms of CPU", flush=True)
     router.close()
 
 
