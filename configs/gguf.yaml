@@ -1,5 +1,5 @@
 # Two quantised models on llama.cpp, for short questions of fact. Needs: pip install "kenroute[gguf]"
-# The small model answers where it is sure, and the large one otherwise. docs/gguf.md has the measurements.
+# The small model answers where it is sure, and the large one otherwise. That costs some accuracy: see docs/results.md.
 version: 2
 cost_unit: tflop
 models:
