@@ -1,10 +1,10 @@
 """The spend ledger against the bill that five strict stand-ins for hosted providers keep themselves.
 
-    python -m benchmarks.ledger [--requests 2000] [--clients 32] [--seed 1]
+    python -m benchmarks.ledger [--requests 2000] [--clients 32] [--seed 1] [--cap USD] [--stay]
 
 Clients send mixed requests through `kenroute serve`: plain, streamed, with tools or JSON, with thinking and cached
 prompts. The stand-ins fail some calls, and the clients leave some streams. The policy gives each model only a url, a
-name and a key. The last run has a cap of half the bill.
+name and a key.
 """
 
 import argparse
@@ -26,7 +26,6 @@ from tests.support.upstream import Fail, Upstream
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 SYSTEMS = [f"You are helper {n}. " + "Keep to the handbook, and answer in plain words. " * 30 * n for n in range(1, 5)]
-NO_CAP = 1000.0  # the ledger is kept only under a cap
 FAILURES = [
     Fail(500),
     Fail(503, headers={"retry-after": "0"}),
@@ -69,7 +68,7 @@ async def send(url, requests, clients):
             for record in (json.loads(line)["kenroute"] for line in lines if b'"kenroute":' in line):
                 reported[body["messages"][1]["content"]] = record["cost"]["total"]
 
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
         await asyncio.gather(*(client(session) for _ in range(clients)))
     return outcomes, reported
 
@@ -105,23 +104,21 @@ def report(outcomes, ledger, bills, reported):
         rows.append(("the rest", ledger - booked, total - whole))
     for name, ours, theirs in rows:
         print(f"  {name:18} ${ours:.6f}, billed ${theirs:.6f} ({ours / theirs - 1:+.3%})", flush=True)
-    return total
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name, default in (("requests", 2000), ("clients", 32), ("seed", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--cap", type=float, default=1000.0, help="in dollars")
+    parser.add_argument("--stay", action="store_true", help="no client leaves its stream")
     given = parser.parse_args()
     os.environ["NO_PROXY"] = "127.0.0.1"
     dice = random.Random(given.seed)
     requests = [mixed(number, dice) for number in range(given.requests)]
-    print("No client leaves:")
-    report(*run([(body, None) for body, _ in requests], given.clients, NO_CAP, given.seed))
-    print("A tenth of the clients leave their streams:")
-    bill = report(*run(requests, given.clients, NO_CAP, given.seed))
-    print(f"The same under a cap of ${bill / 2:.4f}:")
-    report(*run(requests, given.clients, bill / 2, given.seed))
+    if given.stay:
+        requests = [(body, None) for body, _ in requests]
+    report(*run(requests, given.clients, given.cap, given.seed))
 
 
 if __name__ == "__main__":
