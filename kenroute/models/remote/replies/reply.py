@@ -15,6 +15,7 @@ from kenroute.records import Usage
 from kenroute.textfiles import whole
 from kenroute.thinking import ThinkingSplitter, marks_for, split_thinking, starts_inside
 
+_STOPPED_MARGIN = 1.4
 _FINISHES = {
     "stop": "stop eos eos_token end_turn stop_sequence complete completed tool_calls tool_call tool_use function_call",
     "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete",
@@ -68,7 +69,7 @@ class Reply:
             if self.usage or self.free:
                 self.prompt.settle(self.usage or Usage())
             else:  # a closed stream stops the model; a whole reply may be written to its end for nobody
-                self.prompt.settle(self._estimate() if self.streamed else worst)
+                self.prompt.settle(self._stopped_at(worst) if self.streamed else worst)
 
     @property
     def has_output(self) -> bool:
@@ -175,6 +176,12 @@ class Reply:
 
     def _seen_tokens(self) -> int:
         return estimate_tokens(self._content + self.thinking + self.refusal + self.calls.text())
+
+    def _stopped_at(self, worst: Usage) -> Usage:
+        """A cap has to hold against the real bill, so this errs high: a model writes on until it sees the close."""
+        usage = self._estimate()
+        written = min(round(usage.output_tokens * _STOPPED_MARGIN), max(worst.output_tokens, usage.output_tokens))
+        return replace(usage, output_tokens=written)
 
     def _estimate(self) -> Usage:
         """What has come so far, and the thinking that this model usually keeps to itself."""
