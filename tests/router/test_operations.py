@@ -281,7 +281,7 @@ def test_drift_behind_advantage_reaches_results_and_metrics(tmp_path, tiny, monk
     claim = Certificate(max_error=0.1, delta=0.1, grader="contains", rows=50, answered=40, wrong=0)
     seal = claim.seal_for(load_policy(path).hash, profile.fingerprint)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"certificate": claim.model_dump() | {"seal": seal}}))
-    metrics = Metrics(load_policy(path))
+    metrics = Metrics()
     router = Router(path, _observer=metrics)
 
     def last(numbers):
