@@ -56,10 +56,12 @@ class Runner(Protocol):
     can_branch: bool
     gives_attention: bool
     reads_whole: bool  # a prompt must be one chunk
-    lens: Lens
     lane: str  # the compute thread that calls it
     cache_bytes: int  # for each token
     memory: int  # the bytes that jobs may hold at once
+
+    @property
+    def lens(self) -> Lens: ...
 
     def new_cache(self) -> KVCache: ...
 

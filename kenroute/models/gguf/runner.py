@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kenroute.models.engine.lens import Lens
 from kenroute.models.engine.runner import Chunk, Span
 from kenroute.models.gguf.context import BATCH_TOKENS, Context, Model
 from kenroute.models.gguf.file import GgufFile
@@ -49,7 +48,7 @@ class LlamaRunner:
     def __init__(self, file: GgufFile, model: Model, threads: int, lane: str) -> None:
         self._model, self._threads, self.lane = model, threads, lane
         pointer = model.pointer
-        self.lens: Lens = GgufLens(file, llama.llama_model_n_layer(pointer))
+        self.lens = GgufLens(file, llama.llama_model_n_layer(pointer))
         # A recurrent state cannot be cut back to an earlier token.
         self.can_branch = not (llama.llama_model_is_recurrent(pointer) or llama.llama_model_is_hybrid(pointer))
         self._most_cells = fixed_context(file)
