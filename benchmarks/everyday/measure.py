@@ -76,9 +76,10 @@ def report_trivia(pairs):
 
 def report_signals(name, results, right):
     print(f"{name}: right {share(right)}")
-    for signal in SIGNALS if SIGNALS[0] in results[0]["signals"] else ():
-        scores = np.array([result["signals"][signal] for result in results])
-        print(f"  {signal} AUROC {figure(auroc(scores, right, np.arange(len(right))))}")
+    rows = np.flatnonzero([SIGNALS[0] in result["signals"] for result in results])  # a tool call reports none here
+    for signal in SIGNALS if len(rows) else ():
+        scores = np.array([results[row]["signals"][signal] for row in rows])
+        print(f"  {signal} AUROC {figure(auroc(scores, right[rows], rows))}")
 
 
 def report_structured(pairs):
