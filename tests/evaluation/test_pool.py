@@ -137,7 +137,7 @@ def test_prices_and_the_baseline_are_chosen_when_sweeping(tmp_path):
     found = sweep(run, out=tmp_path / "out", prices=dearer, baseline="model-0", match=True)
     assert found["large"] == "model-0" and found["always"]["model-1"]["cost"]["value"] == pytest.approx(0.6)
     assert found["policy"] and (tmp_path / "out/policy.yaml").exists()
-    with pytest.raises(KenrouteError, match="no policy was written"):
+    with pytest.raises(KenrouteError, match="alone and misses the target"):
         sweep(run, out=tmp_path / "out", max_cost=0, match=True)
     assert not (tmp_path / "out/policy.yaml").exists()
     for options, fix in [
