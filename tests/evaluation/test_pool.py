@@ -139,6 +139,9 @@ def test_prices_and_the_baseline_are_chosen_when_sweeping(tmp_path):
     assert found["policy"] and (tmp_path / "out/policy.yaml").exists()
     with pytest.raises(KenrouteError, match="alone and misses the target"):
         sweep(run, out=tmp_path / "out", max_cost=0, match=True)
+    assert "no policy reaches" in (tmp_path / "out/policy.yaml").read_text()
+    with pytest.raises(KenrouteError, match="no policy was written"):
+        sweep(run, out=tmp_path / "out", max_cost=0, max_abstain=0)
     assert not (tmp_path / "out/policy.yaml").exists()
     for options, fix in [
         ({"baseline": "model-7"}, "did you mean"),
