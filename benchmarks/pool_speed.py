@@ -40,20 +40,25 @@ def main() -> None:
     if options.reuse_embeddings:
         from kenroute.models.encoders.embedder import Embedder
 
-        embed, known = Embedder.embed, {}
+        embed, known, embedding = Embedder.embed, {}, [0.0]
 
         def embed_once(embedder: Embedder, texts: list[str], kind: str) -> np.ndarray:
             names = [text.partition(". ")[2][:400] for text in texts]
             new = {name: text for name, text in zip(names, texts, strict=True) if name not in known}
+            began = time.perf_counter()
             known.update(zip(new, embed(embedder, list(new.values()), kind), strict=True))
+            embedding[0] += time.perf_counter() - began
             return np.array([known[name] for name in names])
 
         Embedder.embed = embed_once
-    found = tune(options.out / "rows.jsonl", out=options.out / "tuned", prices=options.prices, limit=options.rows)
+    rows, out = options.out / "rows.jsonl", options.out / "tuned"
+    found = tune(rows, out=out, prices=options.prices, limit=options.rows, on_note=print)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
     seconds, cpu = time.perf_counter() - start, time.process_time() - used
     print(f"{options.rows:,} rows: {seconds:.0f} s, {cpu:.0f} CPU s, {peak:.2f} GB. {found['verdict']}", flush=True)
-    if not options.reuse_embeddings:
+    if options.reuse_embeddings:
+        print(f"{embedding[0]:.0f} s of that went on embedding {len(known):,} distinct questions")
+    else:
         decisions(options.out, options.prices)
 
 

@@ -13,6 +13,7 @@ from kenroute.errors import ModelError
 # Half of float16's smallest step: a bfloat16 or float16 checkpoint survives the round trip within this.
 _LOSSLESS = 2.0**-25
 _ROTATION = 64
+_WIDEST_MLP = 8  # times the model's width; a wider layer is the head
 
 
 class HalfStoredLinear(nn.Module):
@@ -32,14 +33,12 @@ class Bfloat16Linear(nn.Module):
     def __init__(self, linear: nn.Linear, *, native: bool) -> None:
         super().__init__()
         self.weight, self.bias, self._native = linear.weight, linear.bias, native
+        self._widens = 2 <= linear.out_features / linear.in_features <= _WIDEST_MLP
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.numel() // x.shape[-1]
         if self._native:
-            # oneDNN rearranges its right operand on every call, so the weights go on the left. It takes longer for
-            # one column than for two, and compiles a kernel for each new width.
-            columns = nn.functional.pad(x.reshape(rows, -1), (0, 0, 0, -rows % 16 if rows > 2 else 2 - rows)).T
-            y = (self.weight @ columns).T[:rows].contiguous().view(*x.shape[:-1], -1)
+            y = self._by_columns(x.reshape(rows, -1)).view(*x.shape[:-1], -1)
             return y if self.bias is None else y + self.bias
         if rows <= 4:
             return nn.functional.linear(x, self.weight, self.bias)
@@ -47,6 +46,16 @@ class Bfloat16Linear(nn.Module):
         wide = x.float()
         y = torch.cat([nn.functional.linear(wide, block.float()) for block in self.weight.split(256)], dim=-1)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+    def _by_columns(self, x: Tensor) -> Tensor:
+        """oneDNN rearranges its right operand on every call, so the weights go on the left."""
+        # It takes longer for one column than for two, and compiles a kernel for each new width.
+        rows = len(x)
+        spare = -rows % 16 if rows > 2 else 2 - rows
+        columns = nn.functional.pad(x.T, (0, spare)) if x.stride(0) == 1 else nn.functional.pad(x, (0, 0, 0, spare)).T
+        y = (self.weight @ columns).T[:rows]
+        # Transposing costs half as much as the product. An MLP's wide middle can stay in columns for its next layer.
+        return y if self._widens and rows > 2 else y.contiguous()
 
 
 class Int8Linear(nn.Module):
