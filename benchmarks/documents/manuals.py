@@ -36,7 +36,7 @@ def main() -> None:
         def answer(some: list[dict]) -> list[dict]:
             return [result.to_dict() for result in ask_all(router, some)]
 
-        results = kept(given.work, router.policy.hash, rows, answer, batch=3)
+        results = kept(given.work, router.policy.hash, rows, answer, batch=20)
     answerable = np.array([bool(row["answers"]) for row in rows])
     declined = np.array([result["action"] == "abstain" for result in results])
     verified = np.array([bool(result["verified"]) for result in results])
