@@ -18,7 +18,7 @@ from kenroute.evaluation import record
 from kenroute.storage import write_text
 
 GENERATION = yaml.safe_load((Path(__file__).parents[1] / "benchmark.yaml").read_text())["generation"]
-STEP = 32  # rows
+STEP = 64  # rows
 
 
 def write_policy(folder: Path, model: str, layout: str) -> Path:

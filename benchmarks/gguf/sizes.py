@@ -2,7 +2,7 @@
 
 python -m benchmarks.gguf.sizes OUT [--plot docs/sizes.png]
 
-Each OUT/FILE.gguf/bench is reported. Its calibrated signals are fitted on OUT/FILE.gguf/fit, if that exists.
+Each OUT/FILE.gguf/bench is reported. Its calibrated signals are cross-fitted in five folds.
 """
 
 import argparse
@@ -28,16 +28,18 @@ BILLIONS = {"360M": 0.36, "1.7B": 1.7, "3B": 3.1}
 BITS = {"Q8_0": 8, "Q4_0": 4}
 
 
-def scores_of(folder: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def scores_of(folder: Path, calibrated: bool = False) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The grades of the reporting rows, and each signal on them: higher for right, and NaN where not recorded."""
     table = tabulate(Run.open(folder / "bench" / "run"))
     scores = {f"`{Key.parse(name).name}`": values for (name, _, _), values in raw_scores(table).items()}
     scores[SHARED] = scores["`internal_confidence`"]
     separate = json.loads((folder / "bench" / "paper.json").read_text())
     scores[PAPER] = np.array([separate.get(row.id, np.nan) for row in table.rows])
-    if (folder / "fit").exists():
-        heads = fit_profile(tabulate(Run.open(folder / "fit" / "run"))).profile.heads
-        scores |= {f"`{key.name}`": predict(head, table) for key, head in heads.items() if head.inputs}
+    folds = table.folds()
+    for fold in np.unique(folds) if calibrated else ():
+        for key, head in fit_profile(table.take(folds != fold)).profile.heads.items():
+            values = scores.setdefault(f"`{key.name}`", np.full(len(table), np.nan))
+            values[folds == fold] = predict(head, table.take(folds == fold))
     graded = table.routes["direct"].graded
     return table.routes["direct"].correct[graded], {name: values[graded] for name, values in scores.items()}
 
@@ -81,16 +83,11 @@ def main() -> None:
     for size in BILLIONS:
         for kind, bits in BITS.items():
             for folder in arguments.out.glob(f"*-{size}-*{kind}.gguf"):
-                correct, scores = scores_of(folder)
+                correct, scores = scores_of(folder, calibrated=True)
                 areas[size, bits] = {name: area(correct, scores.get(name)) for name in (*BEFORE, *AFTER)}
-                fitted = len(Run.open(folder / "fit" / "run").rows) if (folder / "fit").exists() else 0
                 cells = [figure(found) if found else "" for found in areas[size, bits].values()]
-                columns[f"{size}, {bits} bits"] = [len(correct), share(correct), *cells, fitted]
-    print(
-        markdown(
-            ["", *columns], zip(["Rows", "Right", *BEFORE, *AFTER, "Fitting rows"], *columns.values(), strict=True)
-        )
-    )
+                columns[f"{size}, {bits} bits"] = [len(correct), share(correct), *cells]
+    print(markdown(["", *columns], zip(["Rows", "Right", *BEFORE, *AFTER], *columns.values(), strict=True)))
     if arguments.plot:
         draw(areas, arguments.plot)
 
