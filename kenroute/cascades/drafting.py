@@ -226,6 +226,7 @@ class Drafting:
             refused=answer.refused,
             state=answer.state,
             logprobs=answer.raw_logprobs,
+            version=answer.version,
         )
 
     def _billed(self) -> Spent:

@@ -84,6 +84,7 @@ class Draft:
     refused: bool = False
     state: Mapping[str, Any] = field(default_factory=dict)
     logprobs: Mapping[str, Any] | None = None  # for a caller who asked for them
+    version: str = ""  # the model behind the alias `model`, where its server names one
 
     @property
     def fault(self) -> str | None:

@@ -66,6 +66,7 @@ class Generation:
     raw_logprobs: Mapping[str, Any] | None = None  # in OpenAI's form, if the caller asked for them
     refused: bool = False  # `text` is the model's refusal
     state: Mapping[str, Any] = field(default_factory=dict)  # the provider's own fields on its message
+    version: str = ""  # the model that a server says has answered, where that is not the name that it was asked by
 
 
 @dataclass(frozen=True)

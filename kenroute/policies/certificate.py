@@ -20,10 +20,11 @@ class Certificate(Options):
     excludes: str | None = None  # a reference route, whose own answers nothing checked
     covers: str | None = None  # says that a repeated question counts once
     error_with_repeats: float | None = Field(default=None, ge=0, le=1)  # as seen on the whole run; no guarantee
+    versions: dict[str, list[str]] | None = None  # by model: what its server said had answered for that alias
     seal: str = ""  # a digest of the policy, its profile and the keys above
 
     def claims(self) -> dict[str, Any]:
-        unset = {name for name in ("covers", "error_with_repeats") if getattr(self, name) is None}
+        unset = {name for name in ("covers", "error_with_repeats", "versions") if getattr(self, name) is None}
         return self.model_dump(exclude={"seal", *unset})  # so that an older certificate keeps its seal
 
     def seal_for(self, policy_hash: str, profile_fingerprint: str) -> str:

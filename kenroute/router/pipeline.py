@@ -164,6 +164,7 @@ class Pipeline:
             out = [route for route, error in walk.errors.items() if not isinstance(error, Unsupported)]
             if out and self.policy.certificate:
                 caveats.append(f"the certificate is for the whole policy, and route '{out[0]}' was out of service")
+            caveats += _moved_aliases(case, self.policy)
         decision = decision_of(walk, [*self._notices, *walk.warnings, *_unused(case, walk), *caveats], seconds)
         decision = replace(decision, request_id=case.call.id, policy_hash=self._policy_hash)
         if decide_only:
@@ -183,6 +184,22 @@ def _unused(case: Case, walk: Walk) -> list[str]:
     if not (names and walk.route and walk.draft) or walk.plan.policy.models[walk.route.model].billed:
         return []
     return [f"{walk.draft.model} runs here, and does not use {', '.join(names)}"]
+
+
+def _moved_aliases(case: Case, policy: Policy) -> list[str]:
+    """A rejected draft counts too, since it decided the route."""
+    if not (policy.certificate and policy.certificate.versions):
+        return []
+    caveats = []
+    for route in policy.all_routes:
+        then = policy.certificate.versions.get(route.model)
+        now = case.answered[route.name].generation.version if route.name in case.answered else ""
+        if then and now and now not in then:
+            caveats.append(
+                f"the certificate was made with {', '.join(then)}, and '{route.model}' is now {now}; "
+                "name the dated model in the policy, or record a new run and sweep again"
+            )
+    return caveats
 
 
 def _limit_mattered(case: Case, walk: Walk) -> bool:

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from langchain_core.language_models.fake_chat_models import FakeListChatModel
 
+from kenroute import Router
 from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation import record
+from kenroute.evaluation import record, sweep
 from kenroute.evaluation.recording import recorded_keys
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
@@ -330,3 +331,24 @@ def test_a_local_run_takes_more_signals_without_generating(tiny, tmp_path, write
     glu = [table.signals[Key("glu", "direct")] for table in (before, after)]
     assert glu[1].present.all() and not np.allclose(glu[0].values, glu[1].values)
     assert glu[1].work.keys() == glu[0].work.keys()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_moved_alias_takes_the_certificate_away(serve, streamed):
+    dated = ["s-2026-01"]
+    setup = serve(small=lambda request: Say(doubled(request), model=dated[0]))
+    setup.record(rows(60))
+    sweep(setup.out, out=setup.folder / "report", max_error=0.2, max_abstain=0)
+
+    def ask(router):
+        if not streamed:
+            return router.ask("What is 4 doubled?")
+        stream = router.stream("What is 4 doubled?")
+        assert "".join(stream) == "8"
+        return stream.result
+
+    with Router(setup.folder / "report/policy.yaml") as router:
+        assert ask(router).certificate["versions"] == {"small": ["s-2026-01"]}
+        dated[0] = "s-2026-06"
+        moved = ask(router)
+    assert moved.certificate is None and "made with s-2026-01, and 'small' is now s-2026-06" in moved.warnings[0]

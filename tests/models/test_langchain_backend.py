@@ -206,3 +206,15 @@ def test_a_bare_model_works_and_says_what_it_lacks():
     assert isinstance(ask(model, given={"response_format": {"type": "json_object"}}), Unsupported)
     with pytest.raises(InputError, match="LangChain chat model"):
         LangChainBackend("gpt")
+
+
+@pytest.mark.parametrize("in_batch", [True, False])
+def test_a_rate_limit_slows_a_batch_and_sends_a_waiting_caller_on(server, in_batch):
+    limited = Fail(429, {"error": {"message": "Rate limit reached"}}, {"retry-after-ms": "20"})
+    server.steps = ["first", limited, limited, "second"]
+    backend, query = LangChainBackend(chat(server.url)), parse_query("Hi")
+    first, second = (
+        backend.generate([Prompt(query.messages, query.settings, Call(in_batch=in_batch))])[0] for _ in "12"
+    )
+    assert first.text == "first"
+    assert (second.text, server.count) == ("second", 4) if in_batch else second.retryable and server.count == 2

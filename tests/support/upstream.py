@@ -45,6 +45,7 @@ class Say:
     cut_after: int | None = None  # drop the connection after this many of a stream's events
     usage_on_every_chunk: bool = False
     hold: threading.Event | None = None  # reply only once this is set
+    model: str | None = None  # the name in the reply, in place of the request's
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Stall:
 def event(delta=None, finish=None, logprobs=None, **top):
     """One streamed chunk, as bytes. With neither a delta nor a finish reason it has no choices."""
     choice = {"index": 0, "delta": delta or {}, "finish_reason": finish, "logprobs": logprobs}
-    chunk = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "scripted"}
+    chunk = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": ""}
     chunk |= {"choices": [choice] if delta or finish else [], **top}
     return b"data: " + json.dumps(chunk, ensure_ascii=False).encode(errors="backslashreplace") + b"\n\n"
 
@@ -201,7 +202,7 @@ class _Handler(BaseHTTPRequestHandler):
 
         words = re.findall(r"\s*\S+|\s+", say.text or "")
         finish = say.finish or ("tool_calls" if say.tool_calls else "stop")
-        usage = {}
+        model, usage = say.model or body.get("model"), {}
         if say.usage:
             read, written = say.usage
             usage["usage"] = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
@@ -213,9 +214,9 @@ class _Handler(BaseHTTPRequestHandler):
         if not body.get("stream"):
             message = {"role": "assistant", "content": say.text} | ({"tool_calls": calls} if calls else {})
             choice = {"index": 0, "message": message, "finish_reason": finish, "logprobs": logprobs(words)}
-            head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": body.get("model")}
+            head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": model}
             return self._send(200, head | {"choices": [choice]} | usage, {})
-        each = usage if say.usage_on_every_chunk else {}
+        each = {"model": model} | (usage if say.usage_on_every_chunk else {})
         pieces = [event({"role": "assistant", "content": ""})]
         pieces += [event({"content": word}, logprobs=logprobs([word]), **each) for word in words]
         for index, call in enumerate(calls):

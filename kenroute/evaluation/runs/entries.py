@@ -51,7 +51,7 @@ def draft_entry(draft: Draft) -> Entry:
         "model": draft.model,
         "usage": [getattr(draft.usage, name) for name in _COUNTS],
         "tokens": [int(token) for token in draft.tokens],
-        **_without_blanks({"checked": draft.checked, "broken": draft.broken}),
+        **_without_blanks({"checked": draft.checked, "broken": draft.broken, "version": draft.version}),
     }
 
 
@@ -71,6 +71,7 @@ def parse_draft(entry: Entry) -> Draft:
         spent=spent,
         checked=tuple(entry["checked"]) if "checked" in entry else None,
         broken=entry.get("broken"),
+        version=entry.get("version", ""),
     )
 
 

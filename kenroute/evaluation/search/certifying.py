@@ -107,7 +107,18 @@ def certified(
     claims |= {"answered": answered, "wrong": wrong, "covers": COVERS, "error_with_repeats": with_repeats}
     if grading.reference:
         claims["excludes"] = grading.reference
-    return policies[passed - 1].changed(certificate=Certificate.model_validate(claims)), picker, rows
+    policy = policies[passed - 1]
+    claims["versions"] = _versions(policy, table) or None
+    return policy.changed(certificate=Certificate.model_validate(claims)), picker, rows
+
+
+def _versions(policy: Policy, table: Table) -> dict[str, list[str]]:
+    used = {route.model for route in policy.all_routes}
+    found: dict[str, set[str]] = {model: set() for model in sorted(used)}
+    for route in table.run.policy.all_routes:
+        if route.model in used:
+            found[route.model] |= {draft.version for draft in table.run.drafts[route.name].values() if draft.version}
+    return {model: sorted(names) for model, names in found.items() if names}
 
 
 def count(outcomes: Outcomes, table: Table) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from kenroute.models.prices import listed_price
 from kenroute.models.remote import state
 from kenroute.models.remote.adapting import Adapter
 from kenroute.models.remote.failures import RateLimited, StatusError, Unreachable, scrub, status_error
-from kenroute.models.remote.pacing import LONGEST_WAIT, CoolDown, Pace, backoff
+from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, CoolDown, Pace, backoff
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.remote.tokens import Habits, estimate_input
@@ -23,7 +23,6 @@ from kenroute.models.remote.transport import Transport
 from kenroute.storage import digest
 
 _MOST_CHANGES = 8  # to one request; a server names one refused field at a time
-_MOST_LIMITS = 30  # rate limits that one request waits out
 _ABOUT_STATE = re.compile(r"signature|encrypted|reasoning|thinking|item with id")
 
 
@@ -81,7 +80,7 @@ class RemoteBackend(Backend):
                     if isinstance(error, RateLimited):
                         pace.limited(error, sent)
                         limits += 1
-                        if replies[-1].released or limits > _MOST_LIMITS or not pace.can_wait(call):
+                        if replies[-1].released or limits > MOST_LIMITS or not pace.can_wait(call):
                             raise
                         if limits > 2:  # the prompt itself may be the cause, so the others go first
                             ticket = next(pace.tickets)

@@ -3,10 +3,14 @@
 import asyncio
 import contextvars
 import inspect
+import sys
 import threading
+import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from langchain_core import exceptions
@@ -21,6 +25,7 @@ from kenroute.models.remote.adapting import is_ours, names
 from kenroute.models.remote.apis import completions
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
+from kenroute.models.remote.pacing import MOST_LIMITS, Pace
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.tokens import Habits
 from kenroute.queries import BOOKKEEPING_FIELDS
@@ -61,6 +66,8 @@ class LangChainBackend(Backend):
         self.name, url = sold_as(chat_model)
         self._maker, self._habits = digest([type(self._core).__name__, url, self.name])[:8], Habits()
         self._refused: set[str] = set()  # fields of ours that its provider would not take
+        # By loop, since a fork starts a new one.
+        self._paces: dict[object, Pace] = defaultdict(partial(Pace, sys.maxsize, retries=0, cooldown=30))
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         profile = getattr(self._core, "profile", None) or {}
@@ -116,18 +123,30 @@ class LangChainBackend(Backend):
         if refusal := self.refusal(prompt):
             raise refusal
         prompt = replace(prompt, messages=state.addressed(prompt.messages, self._maker))
+        pace = self._paces[asyncio.get_running_loop()]
+        ticket, limits = next(pace.tickets), 0
         while True:
             sent, refused = self._without_ours(prompt), set(self._refused)
             reply = Reply(sent, self.name, self._habits)
             reply.own_limit = self._own("max_tokens")
-            try:
-                generation = await self._attempt(reply)
-                break
-            except StatusError as error:
-                given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
-                self._refused |= {n for n, value in given.items() if is_ours(sent, n, value) and names(error.said, n)}
-                if isinstance(error, RateLimited) or not reply.free or self._refused == refused:
-                    raise
+            # A caller who waits has had the model's own retries, and takes the next route. A batch slows down.
+            async with pace.turn(prompt.call, ticket) if prompt.call.in_batch else nullcontext():
+                began = time.monotonic()
+                try:
+                    generation = await self._attempt(reply)
+                except RateLimited as error:
+                    pace.limited(error, began)
+                    limits += 1
+                    if reply.released or limits > MOST_LIMITS or not pace.can_wait(prompt.call):
+                        raise
+                except StatusError as error:
+                    given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
+                    self._refused |= {n for n, v in given.items() if is_ours(sent, n, v) and names(error.said, n)}
+                    if not reply.free or self._refused == refused:
+                        raise
+                else:
+                    pace.succeeded()
+                    break
         lost = [name for name in _sampling(sent) if name not in self._field_of]
         if "extra_body" not in self._fields:
             lost += [name for name in sent.settings.extra_body or () if name not in BOOKKEEPING_FIELDS]

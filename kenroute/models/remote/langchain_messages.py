@@ -48,6 +48,7 @@ def from_model(output: Any) -> AIMessage:
 
 def read_piece(reply: Reply, message: AIMessage) -> None:
     """The text, the thinking and the log-probabilities of a chunk or a whole message."""
+    reply.made_by(message.response_metadata.get("model_name"))
     entries = message.response_metadata.get("logprobs")
     if isinstance(entries, dict):
         entries = entries.get("content")

@@ -17,6 +17,7 @@ STRIKES = 3  # requests in a row that fail after all their retries; fewer would 
 # In seconds, for a caller who waits and for a row of a batch. Past these, the request takes its next route.
 LONGEST_WAIT = {False: 30, True: 120}  # one pause
 _PATIENCE = {False: 10, True: 90}  # refusals with no success between them
+MOST_LIMITS = 30  # rate limits that one request waits out
 _REMEMBERED_PROMPTS = 1000
 
 

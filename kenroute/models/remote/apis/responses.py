@@ -112,6 +112,7 @@ def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
         response = body if whole else body["response"]
         reply.count(response.get("usage"))
         reply.service_tier = response.get("service_tier")
+        reply.made_by(response.get("model"))
         has_thinking = bool(reply.thinking)
         # Some servers leave the last event's output empty, and others send no event for each item.
         for item in response["output"] if whole else response.get("output") or reply.items:

@@ -16,6 +16,7 @@ from kenroute.textfiles import whole
 from kenroute.thinking import ThinkingSplitter, marks_for, split_thinking, starts_inside
 
 _STOPPED_MARGIN = 1.4
+_LONGEST_NAME = 300
 _FINISHES = {
     "stop": "stop eos eos_token end_turn stop_sequence complete completed tool_calls tool_call tool_use function_call",
     "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete",
@@ -37,6 +38,7 @@ class Reply:
         self.finish: str | None = None
         self.usage: Usage | None = None
         self.service_tier: str | None = None
+        self._version = ""
         self.logprobs: list[Any] = []  # entries in OpenAI's form
         self.calls = ToolCalls()
         self.state: dict[str, Any] = {}
@@ -80,6 +82,11 @@ class Reply:
         if usage := read_usage(block):
             self.usage = usage if usage.input_tokens else replace(usage, input_tokens=estimate_input(self.prompt))
 
+    def made_by(self, model: object) -> None:
+        """A provider answers for an alias such as gpt-4o under the dated name of the model behind it."""
+        if isinstance(model, str) and model and model != self.name:
+            self._version = whole(model[:_LONGEST_NAME])
+
     def write(self, text: str, *, final: bool = False) -> None:
         text, self._half = self._half + text, ""
         if "\ud800" <= text[-1:] <= "\udbff" and not final:
@@ -105,7 +112,8 @@ class Reply:
         watch, self._watch = self._watch, None
         self.released = True  # a retry would be watched a second time
         usage = replace(usage, output_tokens=usage.reasoning_tokens + seen)
-        if not await watch(Generation(self._text, "stopped", usage, logprobs=logprobs.values(entries))):
+        start = Generation(self._text, "stopped", usage, logprobs=logprobs.values(entries), version=self._version)
+        if not await watch(start):
             self.finish = "stopped"
         return self.finish == "stopped"
 
@@ -135,6 +143,7 @@ class Reply:
             raw_logprobs={"content": self.logprobs} if self._caller_wants_logprobs() else None,
             refused=bool(self.refusal),
             state=self.state,
+            version=self._version,
         )
         answer = replace(answer, warnings=self._warnings(answer, said))
         if self.usage:
