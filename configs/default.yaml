@@ -19,13 +19,18 @@ generation:
   system: You are a helpful assistant. Answer in one short sentence.
   max_tokens: 1024
 routes:
-  # These two are skipped unless there are documents that cover the request.
+  # These two are skipped unless there are documents on the request's subject.
   - &grounded
     name: grounded
     model: large
     retriever: docs
-    when: {coverage: {at_least: 0}}
+    when:
+      any:
+        - {coverage: {at_least: 0}}
+        # A question on their subject that names a code which they lack. It fails `verify`, so nothing is made up.
+        - {coverage: {below: -0.99}, retrieval_score: {at_least: 0.5}, structured: {below: 1}, factual: {at_least: 0.05}}
     verify:
+      coverage: {at_least: 0}
       any:
         - {structured: {at_least: 1}}
         - {passage_support: {at_least: 0.5}}

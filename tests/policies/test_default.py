@@ -41,6 +41,7 @@ class Script:
 
 
 FACT, COVERED, SHORT = {"factual": 1}, {"coverage": 1}, {"short of memory": 1}
+UNKNOWN_CODE = {"coverage": -1, "retrieval_score": 0.8}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,9 @@ FACT, COVERED, SHORT = {"factual": 1}, {"coverage": 1}, {"short of memory": 1}
         (COVERED | FACT | {"answer_confidence": 1, "confidence": 1}, None, None),
         (COVERED, "grounded", False),
         (FACT | {"coverage": -1, "answer_confidence": 1}, "fact", True),
+        (UNKNOWN_CODE | {"factual": 0.2, "passage_support": 1}, None, None),
+        (UNKNOWN_CODE, "open", None),  # a request to write, which may name any code
+        (UNKNOWN_CODE | FACT | {"structured": 1}, "open", None),
         (SHORT, "open-small", None),
         (SHORT | FACT, None, None),
         (SHORT | COVERED | {"passage_support": 1}, "grounded-small", True),
