@@ -59,7 +59,7 @@ def requests():
         rows.append({"id": f"arithmetic-{number}", "messages": messages(text), "value": value})
     for number, (job, *_) in enumerate(FUNCTIONS):
         text = f"Write a Python function f that {job}. Code only, no comments."
-        rows.append({"id": f"code-{number}", "messages": messages(text)})
+        rows.append({"id": f"code-{number}", "messages": messages(text), "settings": {"max_tokens": 200}})
     for number, (topic, rule) in enumerate((topic, rule) for topic in TOPICS for rule in RULES):
         text = f"Write one short sentence about {topic} {rule}."
         rows.append({"id": f"writing-{number}", "messages": messages(text), "rule": rule})
@@ -74,7 +74,7 @@ def is_right(row, answer):
         return RULES[row["rule"]](re.findall(r"[\w']+", answer.lower()) or [""])
     # This runs the model's code, so read the answers first.
     _, call, value = FUNCTIONS[int(number)]
-    code = next(iter(re.findall(r"```(?:python)?\n(.*?)```", answer, re.DOTALL)), answer)
+    code = next(iter(re.findall(r"```(?:python)?\n(.*?)(?:```|\Z)", answer, re.DOTALL)), answer)
     name = next(iter(re.findall(r"^def (\w+)", code, re.MULTILINE)[::-1]), "f")
     program = f"{code}\nf = globals().get('f', {name})\nassert {call} == {value!r}"
     try:

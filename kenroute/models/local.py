@@ -68,20 +68,20 @@ class LocalBackend(EngineBackend):
 @torch.inference_mode()
 def _choose_runner(spec: LocalSpec, model: Any, check_ids: Ids) -> PlainRunner:
     """The packed runner, if a trunk and a branch in one call give what separate plain passes give."""
-    lens = TorchLens(spec.hf, model, check_ids)
+    branch = check_ids[:2] + check_ids[::-1]
+    lens = TorchLens(spec.hf, model, branch)
     plain = PlainRunner(model, lens, device_of(spec))
     if spec.engine == "plain":
         return plain
     reason = obstacle(model)
     if reason is None:
         packed = PackedRunner(model, lens, device_of(spec))
-        texts = [Text(check_ids), Text(check_ids[:2] + check_ids[::-1], branch=True, wants_logits=True)]
-        expected = model(torch.tensor([texts[1].ids], device=model.device), use_cache=False).logits[0, -1]
+        texts = [Text(check_ids), Text(branch, branch=True, wants_logits=True)]
         try:
             for chunks in read(packed, texts):
                 packed.run(chunks)
                 found = torch.from_numpy(chunks[-1].logits)
-            if is_close(found, expected.to("cpu", model.dtype)):
+            if is_close(found, lens.checked_logits):
                 return packed
             reason = "its branches differ from separate passes"
         except Exception as error:  # whatever an unforeseen architecture makes of a packed row

@@ -12,7 +12,8 @@ from kenroute import ChatRouter, Router
 from kenroute.errors import Unsupported
 from kenroute.models.backend import Capture
 from kenroute.models.chat.reply import Reply
-from kenroute.queries import Settings
+from kenroute.models.chat.tools import instructed
+from kenroute.queries import Message, Settings
 from tests.models.test_engine import backend, prompt
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -118,3 +119,14 @@ def test_a_doubtful_call_escalates(tiny, write_policy):
         result = router.ask("Order two.", tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False)
     assert [step.outcome for step in result.steps] == ["rejected", "accepted"]
     assert result.tool_calls[0].name == "order"
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_the_model_is_told_the_form_of_date_that_it_will_be_held_to(as_tool):
+    def told(schema):
+        tool = {"type": "function", "function": {"name": "book", "parameters": schema}}
+        settings = Settings(tools=(tool,)) if as_tool else Settings(response_format=form(schema))
+        return " ".join(turn.text for turn in instructed([Message("user", "19 May")], settings, list_tools=False))
+
+    dated = told({"type": "object", "properties": {"day": {"type": "string", "format": "date"}}})
+    assert "YYYY-MM-DD." in dated and "HH:MM" not in dated and "YYYY" not in told(SCHEMA)

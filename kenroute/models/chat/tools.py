@@ -20,6 +20,11 @@ _TOOLS = (
     + '\n{{"name": <function-name>, "arguments": <args-json-object>}}\n'
     + CLOSING
 )
+_FORMATS = {
+    "date": "Write a date as YYYY-MM-DD.",
+    "time": "Write a time as HH:MM:SSZ, on a 24-hour clock.",
+    "date-time": "Write a date and time as YYYY-MM-DDTHH:MM:SSZ, on a 24-hour clock.",
+}
 
 
 def offered(settings: Settings) -> list[Mapping[str, Any]]:
@@ -67,6 +72,9 @@ def instructed(messages: Sequence[Message], settings: Settings, *, list_tools: b
             told.append(_TOOLS.format(tools="\n".join(_json(tool["function"]) for tool in tools)))
     if schema := reply_schema(settings):
         told.append(f"Reply with only JSON, on one line, that fits this schema: {_json(schema)}")
+    # The grammar holds a model to these forms. One that sets out to write "19 May" would be bent into the year 1905.
+    schemas = _json([schema, tools])
+    told += [hint for name, hint in _FORMATS.items() if f'"format": "{name}"' in schemas]
     at = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
     return (*messages[:at], *(Message("system", text) for text in told), *messages[at:])
 

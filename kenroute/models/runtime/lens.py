@@ -50,6 +50,7 @@ class TorchLens(Lens):
         bare = self._plain_head(self.final_norm(raw[-1])).float()
         self._finish = min(_finishes(config), key=lambda finish: float((finish(bare) - output.logits).norm()))
         expected = output.logits.to(states[-1].dtype)
+        self.checked_logits = expected[0, -1].cpu()  # after `check_ids`, as transformers gives them
         if not is_close(self._finish(bare), expected) or not is_close(self.head(states[-1]), expected):
             raise ModelError(refusal)
 
