@@ -125,6 +125,17 @@ def test_a_saved_workbook_reads_as_it_is_shown(read):
     assert skipped == [("a.xlsx, sheet Scratch", "hidden")]
 
 
+@pytest.mark.parametrize(
+    "value, form, shown", [(12.5, "0", "13"), (2.675, "0.00", "2.68"), (-0.125, "0.00", "-0.13"), (0.145, "0%", "15%")]
+)
+def test_a_cell_is_rounded_as_excel_shows_it(read, value, form, shown):
+    book = openpyxl.Workbook()
+    book.active.append(["Item", "Count", "Price"])
+    book.active.append(["Tea", 2, value])
+    book.active["C2"].number_format = form
+    assert read("a.xlsx", saved(book))[0][0].text == f"Item: Tea | Count: 2 | Price: {shown}"
+
+
 def test_a_formula_with_no_stored_result_is_named(read):
     book = openpyxl.Workbook()
     book.active.append(["Count", "Double"])

@@ -107,7 +107,7 @@ def inspect(record: Record, source: Source) -> Iterator[Call]:
     read, cached, stored = (
         amount(at(counts, f"input_tokens{part}")) or 0 for part in ("", "_cache_read", "_cache_write")
     )
-    usage = {"input_tokens": read + cached + stored, "cached_tokens": cached, "cache_creation": stored}
+    usage = {"input_tokens": read + cached + stored, "cached_tokens": cached, "cache_write_tokens": stored}
     usage |= {name: at(counts, name) for name in ("output_tokens", "reasoning_tokens")}
     reply = {"choices": output.get("choices") or [{"text": output["completion"]}]}
     scores = {name: at(score, "value") for name, score in (record.get("scores") or {}).items()}

@@ -4,13 +4,15 @@ import json
 from typing import Any
 
 from kenroute.evaluation.logs.entries import FAILED, NO_TEXT, Record, Skip, amount, at, first, nested
-from kenroute.evaluation.questions.outcomes import tool_calls
+from kenroute.evaluation.questions.outcomes import COUNTS, tool_calls
+from kenroute.models.remote.replies import logprobs
+from kenroute.models.remote.replies.finishes import finish_of
+from kenroute.models.remote.replies.usage import read_usage
+from kenroute.thinking import split_thinking
 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system"}
 _TEXTS = ("text", "input_text", "output_text")
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
-_FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "model_length": "length"}
-_FINISHES |= {"tool_use": "tool_calls", "tool_call": "tool_calls"}
 
 
 def prompt_of(request: Any, system: Any = None) -> list[Record]:
@@ -70,42 +72,44 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
             items = [{"role": "assistant", "content": _as_text(reply)}]
     message = next((one for one in reversed(_messages(items)) if one["role"] == "assistant"), {})
     content = message.get("content") or ""
-    finish = first(choice or items[-1], "finish_reason", "stop_reason")
-    if finish == "error":
+    answer = content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    said = first(choice or items[-1], "finish_reason", "stop_reason") or at(body, "incomplete_details", "reason")
+    finish = finish_of(str(said))
+    if finish == "broken":
         raise Skip(FAILED)
-    logprobs = [token["logprob"] for token in at(choice, "logprobs", "content") or ()]
+    calls, billed = tool_calls(message.get("tool_calls")), read_usage(at(body, "usage"))
     outcome = {
-        "answer": content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content),
-        "tool_calls": tool_calls(message.get("tool_calls")),
-        "finish_reason": _FINISHES.get(finish, finish),
-        "mean_logprob": min(0.0, sum(logprobs) / len(logprobs)) if logprobs else None,
-        "cost": amount(cost) or amount(at(body, "usage", "cost")) or None,
+        "answer": answer,
+        "tool_calls": calls,
+        "finish_reason": None if finish == "stop" else finish,
+        "mean_logprob": None if calls else _mean_logprob(choice, items[-1], answer),
+        "cost": amount(cost) or (billed and billed.reported_cost) or None,
     }
-    if outcome["finish_reason"] in ("stop", "tool_calls", "unknown"):
-        del outcome["finish_reason"]
-    tokens = tokens_of(at(body, "usage")) | tokens_of(usage)
+    # The provider's own block wins, since a log's columns leave out thinking that is billed apart.
+    tokens = tokens_of(usage) | tokens_of(at(body, "usage"))
     return {name: value for name, value in outcome.items() if value is not None} | tokens
 
 
+def _mean_logprob(choice: Any, item: Record, text: str) -> float | None:
+    """Over the answer's own tokens, as when the model is served."""
+    entries = at(choice, "logprobs", "content") or at(item, "content", 0, "logprobs") or []
+    thinking, answer = split_thinking(text)
+    if thinking or first(item, "reasoning", "reasoning_content"):
+        entries = logprobs.of_answer(entries, answer) if answer.strip() else []
+    found = logprobs.values(entries)
+    return None if found is None else float(found.mean())
+
+
 def tokens_of(usage: Any) -> Record:
-    """Cached tokens are counted among the input, and reasoning among the output."""
+    """Counted as a live reply's are. A table's cells hold the numbers as text."""
     usage = nested(usage)
-    read, written = (
-        amount(first(usage, *names))
-        for names in (("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens"))
-    )
-    if not read or written is None:  # no call reads nothing: the log has no counts
+    if not isinstance(usage, dict) or first(usage, "completion_tokens", "output_tokens") is None:
         return {}
-    inputs = first(usage, "prompt_tokens_details", "input_tokens_details", "input_token_details") or usage
-    outputs = first(usage, "completion_tokens_details", "output_tokens_details", "output_token_details") or usage
-    cached = amount(first(inputs, "cached_tokens", "cache_read", "cache_read_input_tokens")) or 0
-    stored = amount(first(usage, "cache_creation_input_tokens")) or amount(first(inputs, "cache_creation")) or 0
-    if "cache_read_input_tokens" in usage and "prompt_tokens" not in usage:  # Anthropic counts them apart
-        read += cached + stored
-    written = max(written, (amount(at(usage, "total_tokens")) or 0) - read)  # some bill thinking only in the total
-    reasoning = amount(first(outputs, "reasoning_tokens", "reasoning"))
-    parts = {"cached_tokens": cached, "cache_write_tokens": stored, "reasoning_tokens": reasoning}
-    return {"input_tokens": int(read), "output_tokens": int(written)} | {k: int(n) for k, n in parts.items() if n}
+    block = {name: amount(value) if name.endswith("tokens") else nested(value) for name, value in usage.items()}
+    counts = read_usage(block)
+    if not counts or not counts.input_tokens:  # no call reads nothing: the log has no counts
+        return {}
+    return {name: getattr(counts, name) for name in COUNTS if getattr(counts, name) or name == "output_tokens"}
 
 
 def _as_text(value: Any) -> str:

@@ -58,7 +58,7 @@ def _langfuse_usage(details: Record) -> Record:
         "input_tokens": total("input"),
         "output_tokens": total("output"),
         "cached_tokens": total("cached", "cache_read"),
-        "cache_creation": total("cache_creation"),
+        "cache_write_tokens": total("cache_creation"),
         "reasoning_tokens": total("reasoning"),
     }
 
@@ -91,7 +91,7 @@ def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
     generation = at(outputs, "generations", 0, 0) or at(outputs, "generations", 0)
     reply = first(generation, "message", "text") if generation else at(outputs, "messages", -1) or outputs
     usage = at(reply, "kwargs", "usage_metadata") or at(outputs, "usage_metadata")
-    usage = tokens_of(usage or at(outputs, "llm_output", "token_usage")) | tokens_of(record)
+    usage = tokens_of(record) | tokens_of(usage or at(outputs, "llm_output", "token_usage"))
     outcome = outcome_of(reply, None, record.get("total_cost")) | usage
     if at(generation, "generation_info", "finish_reason") == "length":
         outcome["finish_reason"] = "length"
@@ -132,7 +132,8 @@ def span(record: Record, source: Source) -> Iterator[Call | Score]:
     if not found.get("input.messages") or not found.get("output.messages"):
         raise Skip(f"{NO_TEXT} (turn on the capture of message content)")
     usage = {name: found.get(f"usage.{name}") for name in ("input_tokens", "output_tokens")}
-    usage |= {name: found.get(f"usage.{name}.input_tokens") for name in ("cache_read", "cache_creation")}
+    usage["cached_tokens"] = found.get("usage.cache_read.input_tokens")
+    usage["cache_write_tokens"] = found.get("usage.cache_creation.input_tokens")
     usage["reasoning_tokens"] = found.get("usage.reasoning.output_tokens")
     yield Call(
         prompt_of(found["input.messages"], found.get("system_instructions")),

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,8 @@ def _shown(value: object, form: str) -> str:
     if "%" in re.sub(r'"[^"]*"|\\.', "", form):
         value *= 100
     decimals = len(digits[4] or "") + len(digits[5] or "")
-    number = f"{abs(value):.{decimals}f}".zfill(len(digits[3]))
+    with localcontext(rounding=ROUND_HALF_UP):  # as Excel does, from the 15 digits that it keeps
+        number = f"{Decimal(f'{abs(value):.15g}'):.{decimals}f}".zfill(len(digits[3]))
     return f"{'-' if value < 0 else ''}{before}{number}{after}"
 
 

@@ -264,6 +264,52 @@ def test_anthropic_and_responses_bodies_give_the_same_prompt(imported):
     assert row.outcomes["gpt"].answer == "b"
 
 
+def scored(text, tokens, **message):
+    entries = [{"token": token, "logprob": logprob} for token, logprob in tokens]
+    return {
+        "choices": [{"message": {"role": "assistant", "content": text, **message}, "logprobs": {"content": entries}}]
+    }
+
+
+THOUGHT = [("<think>", -0.05), ("hm", -0.05), ("</think>", -0.05), ("Paris", -3.0)]
+SAID = {"type": "output_text", "text": "Paris", "logprobs": [{"token": "Paris", "logprob": -3.0}]}
+
+
+@pytest.mark.parametrize(
+    "response, mean",
+    [
+        (scored("Paris", [("Par", -1.0), ("is", -2.0)]), -1.5),
+        (scored("<think>hm</think>Paris", THOUGHT), -3.0),
+        (scored("Paris", THOUGHT, reasoning_content="hm"), -3.0),
+        (scored("Paris", [("Paris", 17.5)]), None),  # raw logits
+        (scored("", [("f", -1.0)], tool_calls=[{"function": {"name": "f", "arguments": "{}"}}]), None),
+        ({"output": [{"role": "assistant", "content": [SAID]}]}, -3.0),
+    ],
+)
+def test_a_logged_mean_logprob_is_the_one_that_serving_would_read(imported, response, mean):
+    [row] = imported([call("q", "", response=response)])
+    assert row.outcomes["m"].mean_logprob == mean
+
+
+def test_logged_tokens_and_costs_are_counted_as_live_ones_are(imported):
+    apart = {"prompt_tokens": 40, "completion_tokens": 10, "total_tokens": 950, "cost_in_usd_ticks": 137_700_000}
+    cached = {"prompt_tokens": 40, "completion_tokens": 10, "prompt_cache_hit_tokens": 32}
+    columns = {"prompt_tokens": 40, "completion_tokens": 10, "response_cost": 0}
+    log = [call("q", "", m, response=reply("a") | {"usage": u}, **columns) for m, u in (("x", apart), ("d", cached))]
+    [row] = imported(log)
+    thinker = row.outcomes["x"]
+    assert (thinker.output_tokens, thinker.reasoning_tokens, thinker.cost) == (910, 900, 0.01377)
+    assert row.outcomes["d"].cached_tokens == 32
+
+
+def test_a_logged_reply_that_was_cut_or_broken_off_is_known_in_any_wording(imported):
+    cut = {"output": [{"role": "assistant", "content": [SAID]}], "incomplete_details": {"reason": "max_output_tokens"}}
+    replies = {"a": cut, "b": reply("Par", finish_reason="MAX_TOKENS"), "c": reply("Par", finish_reason="abort")}
+    [row] = imported([call("q", "", model, response=response) for model, response in replies.items()])
+    assert {model: one.finish_reason for model, one in row.outcomes.items()} == {"a": "length", "b": "length"}
+    assert imported.summary["skipped"] == {"failed calls": 1}
+
+
 def test_repeats_stay_and_copies_go(imported):
     log = [call("q", "1", id="x"), call("q", "2", id="y"), call("q", "3", "other", id="x")]
     assert answers(imported(log, log)) == [("q", {"m": "1", "other": "3"}), ("q", {"m": "2", "other": "3"})]

@@ -8,6 +8,7 @@ from typing import Any
 from kenroute.errors import TierError
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.replies import logprobs
+from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.pieces import ToolCalls
 from kenroute.models.remote.replies.usage import read_usage
 from kenroute.models.remote.tokens import Habits, estimate_input, estimate_tokens
@@ -17,14 +18,6 @@ from kenroute.thinking import ThinkingSplitter, marks_for, split_thinking, start
 
 _STOPPED_MARGIN = 1.4
 _LONGEST_NAME = 300
-_FINISHES = {
-    "stop": "stop eos eos_token end_turn stop_sequence complete completed tool_calls tool_call tool_use function_call",
-    "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete",
-    "content_filter": "content_filter refusal safety recitation guardrail_intervened prohibited_content blocklist spii",
-    "stopped": "stopped",
-    "broken": "error abort aborted cancelled canceled failed timeout insufficient_system_resource",
-}
-_FINISH = {word: finish for finish, words in _FINISHES.items() for word in words.split()}
 
 
 class Reply:
@@ -120,7 +113,7 @@ class Reply:
     def generation(self) -> Generation:
         """The finished answer. Raises TierError where the server says that it is not whole."""
         said = (self.finish or "stop").lower()
-        finish = "content_filter" if self.refusal else _FINISH.get(said.partition(":")[0], "stop")
+        finish = "content_filter" if self.refusal else finish_of(said) or "stop"
         if finish == "broken":
             raise TierError(f"{self.name} broke off its answer (finish reason '{said}'); try again", retryable=True)
         self.write("", final=True)
@@ -153,7 +146,7 @@ class Reply:
 
     def _warnings(self, answer: Generation, said: str) -> tuple[str, ...]:
         warnings = []
-        if said.partition(":")[0] not in _FINISH:
+        if finish_of(said) is None:
             warnings.append("gave an unknown finish reason, so its answer may not be whole")
         if not answer.text and not answer.tool_calls:
             hint = "; a reasoning model may need thinking_tokens" if answer.finish_reason == "length" else ""

@@ -23,7 +23,7 @@ def read_usage(block: Any) -> Usage | None:
     cached = cached or _count(block, "prompt_cache_hit_tokens", "cache_read_input_tokens", "cached_tokens")
     stored = _count(inputs, "cache_write_tokens", "cache_creation_tokens", "cache_creation_input_tokens")
     stored = stored or _count(inputs, "cache_creation", "flex_cache_creation", "priority_cache_creation")
-    stored = stored or _count(block, "cache_creation_input_tokens")
+    stored = stored or _count(block, "cache_creation_input_tokens", "cache_write_tokens")
     thought = _count(outputs, "reasoning_tokens", "reasoning", "flex_reasoning", "priority_reasoning")
     thought = thought or _count(block, "reasoning_tokens")
 
