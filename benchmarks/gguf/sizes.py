@@ -25,7 +25,7 @@ PAPER, SHARED = "Internal Confidence, `paper`", "Internal Confidence, `shared`"
 BEFORE = (PAPER, SHARED, "`first_token_entropy`", "`confidence`")
 AFTER = ("`glu`", "`mean_logprob`", "`answer_confidence`")
 BILLIONS = {"360M": 0.36, "1.7B": 1.7, "3B": 3.1}
-BITS = {"Q8_0": 8, "Q4_0": 4}
+BITS = {"Q8_0": 8, "Q4_K_M": 4, "Q4_0": 4}
 
 
 def scores_of(folder: Path, calibrated: bool = False) -> tuple[np.ndarray, dict[str, np.ndarray]]:
