@@ -146,6 +146,8 @@ def error(message, **fields):
         (403, error("Rate limit reached. Please try again in 1m2.5s."), RateLimited, 62.5),
         (429, error("Please try again in 250ms."), RateLimited, 0.25),
         (422, {"detail": [{"msg": "Field required", "input": "what is a rate limit?"}]}, RequestRefused, None),
+        (400, error("'msg': 'Field required', 'input': 'Convert 5 metres per second'"), RequestRefused, None),
+        (400, error("Input should be a list [input_value='my invalid API key']"), RequestRefused, None),
     ],
 )
 def test_errors_are_told_by_their_meaning(status, body, kind, retry):

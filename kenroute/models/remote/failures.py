@@ -32,6 +32,7 @@ _CANNOT_TAKE = re.compile(
     r"|(does not|doesn't|endpoints found that) supports? (image|audio|vision|multimodal|tool(s\b| use| call)|function)"
     r"|unknown variant `image_url`|tools param requires|tool choice requires --|at most 0 image"
 )
+_ECHO = re.compile(r"""["']input["']: |input_value=""")  # pydantic quotes the request, whose words mean nothing here
 _WAIT = re.compile(r"(?:try again|retry)(?: in| after|delay\W+) ?(?:(\d+)m(?!s))?([\d.]+) ?(ms|s)")
 _STATUSES = {  # for an error inside a 200, which may have no number
     "invalid_request_error": 400,
@@ -129,7 +130,8 @@ def status_error(name: str, status: int, headers: Mapping[str, str], body: Any, 
         message, codes = complaint(body)
     except (TypeError, LookupError):
         message, codes = str(body), []
-    quoted, said = scrub(message, key), " ".join([message[:2000], *map(str, codes)]).lower()
+    own_words = _ECHO.split(message[:2000])[0]
+    quoted, said = scrub(message, key), " ".join([own_words, *map(str, codes)]).lower()
     told = f"{name} answered HTTP {status}" if status != 200 else f"{name} reported an error"
     told += f" ({quoted})" if quoted else ""
     if status == 200:
