@@ -31,13 +31,13 @@ def main() -> None:
     small, large = (table.routes["direct"] for table in tables)
     rows = np.arange(len(tables[0]))
 
-    waiting, right, cost = np.ones(len(rows), bool), np.zeros(len(rows), bool), np.zeros(len(rows))
-    for route, table in zip(load_policy("gguf").routes, tables, strict=True):
+    policy, gate = load_policy("gguf"), tables[0]
+    waiting, right, cost = np.ones(len(rows), bool), np.zeros(len(rows), bool), small.work["prompt"].copy()
+    for route, table in zip(policy.routes, tables, strict=True):
         alone = table.routes["direct"]
-        tried = waiting & holds(route.when, table)
+        tried = waiting & holds(route.when, gate)
         served = tried & holds(route.verify, table)
-        # A route's `when` reads its prompt, and its answer goes on from there.
-        cost += waiting * alone.work["prompt"] + tried * alone.work["answer:direct"]
+        cost += tried * (alone.work["answer:direct"] if table is gate else alone.cost)  # the gate has read its prompt
         right |= served & alone.correct
         waiting &= ~served
         print(f"{route.name} serves {share(served)}, and is right on {share(alone.correct[served])} of those")
@@ -46,8 +46,14 @@ def main() -> None:
         relative = resampled(lambda weights: weights @ cost / (weights @ large.cost), rows)
         return [name, share(right), share(answered & ~right), share(right[answered]), figure(relative)]
 
-    lines = [line(name, one.graded, one.correct, one.cost) for name, one in (("small", small), ("large", large))]
-    print(markdown(["", "Right", "Wrong", "Right, of answers", "Cost"], [*lines, line("gguf", ~waiting, right, cost)]))
+    checked = holds(policy.routes[-1].verify, tables[-1])
+    lines = [
+        line("small", small.graded, small.correct, small.cost),
+        line("large", large.graded, large.correct, large.cost),
+        line("large, verified", checked, checked & large.correct, large.cost),
+        line("gguf", ~waiting, right, cost),
+    ]
+    print(markdown(["", "Right", "Wrong", "Right, of answers", "Cost"], lines))
 
 
 if __name__ == "__main__":
