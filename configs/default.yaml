@@ -19,18 +19,13 @@ generation:
   system: You are a helpful assistant. Answer in one short sentence.
   max_tokens: 1024
 routes:
-  # These two are skipped unless there are documents on the request's subject.
+  # These three are skipped unless there are documents on the request's subject.
   - &grounded
     name: grounded
     model: large
     retriever: docs
-    when:
-      any:
-        - {coverage: {at_least: 0}}
-        # A question on their subject that names a code which they lack. It fails `verify`, so nothing is made up.
-        - {coverage: {below: -0.99}, retrieval_score: {at_least: 0.5}, structured: {below: 1}, factual: {at_least: 0.05}}
+    when: {coverage: {at_least: 0}}
     verify:
-      coverage: {at_least: 0}
       any:
         - {structured: {at_least: 1}}
         - {passage_support: {at_least: 0.5}}
@@ -40,6 +35,14 @@ routes:
     generation:
       system: You are a helpful assistant. Answer from the passages, in whole sentences, and keep it concise.
   - {<<: *grounded, name: grounded-small, model: small}
+  # A question on their subject that names a code which they lack. It always fails `verify`, so nothing is made up.
+  - name: unknown-code
+    model: small
+    retriever: docs
+    when: {coverage: {below: -0.99}, retrieval_score: {at_least: 0.5}, structured: {below: 1}, factual: {at_least: 0.05}}
+    verify: {coverage: {at_least: 0}}
+    if_rejected: abstain
+    generation: {max_tokens: 4}
 
   # `confidence` and `answer_confidence` are probabilities of being right, before and after answering.
   # Raise the thresholds to abstain more and err less.

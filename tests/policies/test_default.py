@@ -21,7 +21,7 @@ class Script:
         self.row = row
 
     def admit(self, route, rows):
-        return [Unsupported("no documents") if "grounded" in route and "coverage" not in self.row else None]
+        return [Unsupported("no documents") if POLICY.route(route).retriever and "coverage" not in self.row else None]
 
     def read(self, keys, rows):
         return [{key: Reading(self.predict(key, {}), {}) for key in keys}]
