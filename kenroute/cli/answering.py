@@ -9,7 +9,7 @@ import typer
 
 from kenroute.cli.terminal.console import model_status, note, progress
 from kenroute.cli.terminal.piped import with_piped_text
-from kenroute.cli.terminal.showing import show_row, show_stream
+from kenroute.cli.terminal.showing import show_row, show_stream, show_warning
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import Query, parse_query
 from kenroute.records import Decision
@@ -82,6 +82,7 @@ def _run_file(router: "Router", rows: Rows, as_json: bool, decide_only: bool) ->
 
     run: Callable[[Any], Sequence[Decision | KenrouteError]] = router.decide_many if decide_only else router.ask_many
     errors: list[KenrouteError] = []
+    warned: dict[str, list[str | None]] = {}  # the rows of each warning, since one about the policy comes with all
     with progress("questions") as advance:
         advance(0, len(rows))
         for start in range(0, len(rows), BATCH):
@@ -89,9 +90,14 @@ def _run_file(router: "Router", rows: Rows, as_json: bool, decide_only: bool) ->
             for row_id, outcome in zip(ids, run(queries), strict=True):
                 if isinstance(outcome, KenrouteError):
                     errors.append(outcome)
+                elif not as_json:
+                    for warning in outcome.warnings:
+                        warned.setdefault(warning, []).append(row_id)
                 show_row(row_id, outcome, as_json)
             sys.stdout.flush()
             advance(start + len(ids), len(rows))
+    for warning, row_ids in warned.items():
+        show_warning(warning, row_ids)
     if errors:
         kind = InputError if all(isinstance(error, InputError) for error in errors) else KenrouteError
         raise kind(f"{len(errors)} of {len(rows)} rows failed; the first: {errors[0]}")

@@ -26,6 +26,15 @@ def test_one_line_gives_the_route_the_reason_and_the_cost(tmp_path):
     assert line.startswith("route large, not verified; small rejected: mean_logprob -3 is below -0.5; 0.04 usd")
 
 
+def test_a_warning_that_rows_share_is_said_once(tmp_path):
+    (questions := tmp_path / "questions.txt").write_text("".join(f"Question {n}?\n" for n in range(12)))
+    with Upstream(Say("Bram", finish="length")) as tier:
+        done = kenroute("ask", "--input", questions, "--policy", remote_policy(tmp_path, {"only": tier.url}))
+    (warning,) = [line for line in done.err.splitlines() if line.startswith("warning")]
+    assert len(done.out.splitlines()) == 12
+    assert warning.startswith("warning: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 and 2 more: ")
+
+
 def test_the_first_words_are_shown_before_the_last_are_written(tmp_path):
     with Upstream(Say("First " + "word " * 3000, gap=0.02)) as tier:
         with subprocess.Popen(

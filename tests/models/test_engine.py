@@ -141,8 +141,9 @@ def test_rows_share_forward_calls_on_no_thread_of_their_own_and_finished_rows_le
 
 def test_rows_start_in_the_order_of_arrival(tiny, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_JOBS", 1)
-    started = {}
-    backend(tiny()).generate([prompt("#" * (9 - n), on_text=lambda _, n=n: started.setdefault(n)) for n in range(6)])
+    started, tier = {}, backend(tiny())
+    tier.generate([prompt("#")])  # rows join the queue once their fixed prompt has been read
+    tier.generate([prompt("#" * (9 - n), on_text=lambda _, n=n: started.setdefault(n)) for n in range(6)])
     assert list(started) == [0, 1, 2, 3, 4, 5]
 
 

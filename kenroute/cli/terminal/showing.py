@@ -41,8 +41,11 @@ def show_row(row_id: str | None, outcome: Decision | KenrouteError, as_json: boo
     else:
         last = " ".join(outcome.answer.split()) if isinstance(outcome, Result) else outcome.route or ""
         print(f"{row_id}\t{outcome.action}\t{last}")
-        for warning in outcome.warnings:
-            note(f"warning: {row_id}: {warning}")
+
+
+def show_warning(warning: str, row_ids: list[str | None]) -> None:
+    more = f" and {len(row_ids) - 10:,} more" if len(row_ids) > 10 else ""
+    note(f"warning: {', '.join(map(str, row_ids[:10]))}{more}: {warning}")
 
 
 def summary(outcome: Decision) -> str:

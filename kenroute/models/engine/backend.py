@@ -66,13 +66,16 @@ class EngineBackend(Backend, ABC):
         return None
 
     async def answer(self, prompt: Prompt) -> Generation:
-        engine = self._engine or await self._loaded()
+        engine = await self._loaded()
         ids = self.ids(prompt)  # `refusal` has tokenized it, off the loop
         await prompt.reserve(Usage(len(ids), prompt.settings.max_tokens or self.chat.context - len(ids)))
         return await engine.answer(ids, prompt)
 
     async def _loaded(self) -> Engine:
+        # The loading thread sets `_engine` before the waiting rows wake, and later rows must not pass them.
         if self._load is None or self._load.done():
+            if self._engine:
+                return self._engine
             self._load = asyncio.create_task(in_thread(lambda: self.engine))
         return await asyncio.shield(self._load)
 
