@@ -66,7 +66,7 @@ def draw(areas: dict[tuple[str, int], dict], path: Path) -> None:
                 fill = colour if bits == 4 else "white"
                 axes.errorbar(x, y, [y - low, high - y], fmt=style, c=colour, mfc=fill, elinewidth=0.7, label=label)
         axes.axhline(0.5, color="grey", linewidth=0.8)
-        axes.set(title=title, xscale="log", xlabel="Parameters", ylim=(0.2, 1))
+        axes.set(title=title, xscale="log", xlabel="Parameters", ylim=(0.3, 0.9))
         axes.set_xticks(list(BILLIONS.values()), list(BILLIONS))
         axes.minorticks_off()
         axes.legend(fontsize=7, loc="lower center", ncols=2, frameon=False)
@@ -86,8 +86,14 @@ def main() -> None:
                 correct, scores = scores_of(folder, calibrated=True)
                 areas[size, bits] = {name: area(correct, scores.get(name)) for name in (*BEFORE, *AFTER)}
                 cells = [figure(found) if found else "" for found in areas[size, bits].values()]
-                columns[f"{size}, {bits} bits"] = [len(correct), share(correct), *cells]
-    print(markdown(["", *columns], zip(["Rows", "Right", *BEFORE, *AFTER], *columns.values(), strict=True)))
+                columns[f"{size}, {bits} bits"] = [
+                    len(correct),
+                    int(np.isfinite(scores[PAPER]).sum()),
+                    share(correct),
+                    *cells,
+                ]
+    names = ["Rows", "Rows in the `paper` layout", "Right", *BEFORE, *AFTER]
+    print(markdown(["", *columns], zip(names, *columns.values(), strict=True)))
     if arguments.plot:
         draw(areas, arguments.plot)
 
