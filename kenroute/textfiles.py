@@ -1,5 +1,6 @@
 """Reading the files that users bring, within a size limit."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from kenroute.errors import InputError
@@ -44,3 +45,9 @@ def whole(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(items: Sequence[object]) -> str:
+    """The first ten, and how many more there are."""
+    more = f" and {len(items) - 10:,} more" if len(items) > 10 else ""
+    return ", ".join(map(str, items[:10])) + more

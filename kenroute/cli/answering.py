@@ -9,10 +9,11 @@ import typer
 
 from kenroute.cli.terminal.console import model_status, note, progress
 from kenroute.cli.terminal.piped import with_piped_text
-from kenroute.cli.terminal.showing import show_row, show_stream, show_warning
+from kenroute.cli.terminal.showing import show_row, show_stream
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import Query, parse_query
 from kenroute.records import Decision
+from kenroute.textfiles import listed
 
 if TYPE_CHECKING:
     from kenroute.router.router import Router
@@ -97,7 +98,7 @@ def _run_file(router: "Router", rows: Rows, as_json: bool, decide_only: bool) ->
             sys.stdout.flush()
             advance(start + len(ids), len(rows))
     for warning, row_ids in warned.items():
-        show_warning(warning, row_ids)
+        note(f"warning: {listed(row_ids)}: {warning}")
     if errors:
         kind = InputError if all(isinstance(error, InputError) for error in errors) else KenrouteError
         raise kind(f"{len(errors)} of {len(rows)} rows failed; the first: {errors[0]}")

@@ -43,11 +43,6 @@ def show_row(row_id: str | None, outcome: Decision | KenrouteError, as_json: boo
         print(f"{row_id}\t{outcome.action}\t{last}")
 
 
-def show_warning(warning: str, row_ids: list[str | None]) -> None:
-    more = f" and {len(row_ids) - 10:,} more" if len(row_ids) > 10 else ""
-    note(f"warning: {', '.join(map(str, row_ids[:10]))}{more}: {warning}")
-
-
 def summary(outcome: Decision) -> str:
     """The route, the reason and the cost, in one line."""
     parts = [f"route {outcome.route}" if outcome.route else "abstained"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from kenroute.records import Passage
+from kenroute.textfiles import listed
 
 MAX_FILE_BYTES = 100_000_000
 MAX_TITLE = 300  # characters; every passage repeats its title
@@ -148,5 +149,4 @@ def places(source: str, unit: str, numbers: Sequence[int]) -> str:
     """Such as "notes.jsonl, lines 2, 7", for a notice of what was skipped."""
     if len(numbers) == 1:
         return f"{source}, {unit} {numbers[0]}"
-    more = f" and {len(numbers) - 10:,} more" if len(numbers) > 10 else ""
-    return f"{source}, {unit}s {', '.join(map(str, numbers[:10]))}{more}"
+    return f"{source}, {unit}s {listed(numbers)}"
