@@ -42,6 +42,22 @@ def test_the_proposal_leaves_the_tail_alone(penalties, strength):
     assert q[2] == P[2] and q.sum() == approx(1) and (q > 0).all()
 
 
+def test_tokens_follow_the_proposal_and_only_a_candidate_costs_nli_pairs():
+    options, random, chosen = SamplingOptions(steering={"candidates": 2}), np.random.default_rng(0), []
+    q = tilted(P, np.arange(2), np.array([0.9, 0.1]), 2)
+
+    def nli(a, b):
+        return [0.9, 0.1] if "0" in a + b else [0.1, 0.9]
+
+    for _ in range(2000):
+        path, asked = Trajectory(options, Meanings("?"), ["z"], 2, 0, random), []
+        (token,) = run(path.choose(np.log(P), str), nli=nli, asked=asked)
+        assert bool(asked) == (token != 2)
+        assert path.log_weight == approx(np.log(P[token] / q[token]))
+        chosen.append(token)
+    assert np.bincount(chosen) / len(chosen) == approx(q, abs=0.03)
+
+
 def test_weighted_entropy_and_control_variate():
     w, x = np.array([2, 1, 0.5, 0.5]), np.array([1.0, 2, 4, 5])
     drawn = samples(w, [0, 0, 1, 2], x - 2.2)
@@ -85,8 +101,9 @@ def test_default_rates():
 )
 def test_the_weighted_estimate_converges_to_the_exact_entropy(draw, exact):
     # The earlier samples are held fixed: a set that came to hold every answer would steer nowhere.
+    # The tilt is mild, since a strong one gives a few huge weights, and more noise than the bounds below allow.
     options, meanings, random = SamplingOptions(steering={"candidates": 2}), Meanings("?"), np.random.default_rng(0)
-    paths = [Trajectory(options, meanings, ["a", "aaa"], 3.0, 0.5, random) for _ in range(3000)]
+    paths = [Trajectory(options, meanings, ["a", "aaa"], 1.25, 0.1, random) for _ in range(3000)]
     texts = run(*(draw(path, None) for path in paths))
     clusters = [run(meanings.cluster(text))[0] for text in texts]
     w, controls = np.exp([path.log_weight for path in paths]), np.array([path.control for path in paths])
@@ -98,7 +115,7 @@ def test_the_weighted_estimate_converges_to_the_exact_entropy(draw, exact):
         assert estimate(samples(w, clusters, controls), control_variate) == approx(entropy(exact), abs=0.06)
     commonest = np.array([letters(text) == {"a"} for text in texts])
     assert w @ commonest / w.sum() == approx(exact[letters("a")], abs=0.04)
-    assert commonest.mean() < exact[letters("a")] - 0.15  # steered away from, and restored by the weights
+    assert commonest.mean() < exact[letters("a")] - 0.1  # steered away from, and restored by the weights
 
 
 @pytest.mark.parametrize(("draw", "exact"), [(autoregressive, exact_autoregressive()), (masked(1), exact_masked(1))])

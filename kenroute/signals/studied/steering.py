@@ -79,17 +79,17 @@ class Trajectory:
     def choose(self, logits: np.ndarray, text_with: Callable[[int], str]) -> Asking[int]:
         """`text_with` gives the text as it would be with a token here."""
         steering, z = self.options.steering, (logits.astype(np.float64) - logits.max()) / self.options.temperature
-        q = p = np.exp(z)
-        total = p.sum()
-        p /= total
+        p = np.exp(z)
+        p /= p.sum()
+        token = _pick(p, self.random)
         if self.earlier and self.strength:
             candidates = _candidates(p, steering)
-            if len(candidates) > 1:
-                penalties = yield from self._penalties([text_with(token) for token in candidates.tolist()])
+            # Steering only moves weight among the candidates, so any other token stands, and costs no NLI pair.
+            if len(candidates) > 1 and token in candidates:
+                penalties = yield from self._penalties([text_with(one) for one in candidates.tolist()])
                 q = tilted(p, candidates, penalties, self.strength)
-        ladder = q.cumsum()
-        token = int(np.searchsorted(ladder, self.random.random() * ladder[-1], side="right"))
-        self.log_weight += float(np.log(p[token] / q[token]))
+                token = int(candidates[_pick(q[candidates], self.random)])
+                self.log_weight += float(np.log(p[token] / q[token]))
         self.control += float((p * np.where(p > 0, z, 0)).sum() - z[token])  # surprisal minus entropy
         return token
 
@@ -104,6 +104,11 @@ class Trajectory:
     def _penalties(self, texts: Sequence[str]) -> Asking[np.ndarray]:
         similarity = yield from self.meanings.similarity([self.opening + text for text in texts], self.earlier)
         return _PENALTIES[self.options.steering.penalty](similarity, axis=1)
+
+
+def _pick(weights: np.ndarray, random: np.random.Generator) -> int:
+    ladder = weights.cumsum()
+    return int(np.searchsorted(ladder, random.random() * ladder[-1], side="right"))
 
 
 def _candidates(p: np.ndarray, steering: Steering) -> np.ndarray:
