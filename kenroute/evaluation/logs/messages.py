@@ -78,23 +78,23 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
     if finish == "broken":
         raise Skip(FAILED)
     calls, billed = tool_calls(message.get("tool_calls")), read_usage(at(body, "usage"))
+    # The provider's own block wins, since a log's columns leave out thinking that is billed apart.
+    tokens = tokens_of(usage) | tokens_of(at(body, "usage"))
     outcome = {
         "answer": answer,
         "tool_calls": calls,
         "finish_reason": None if finish == "stop" else finish,
-        "mean_logprob": None if calls else _mean_logprob(choice, items[-1], answer),
+        "mean_logprob": None if calls else _mean_logprob(choice, items[-1], answer, tokens),
         "cost": amount(cost) or (billed and billed.reported_cost) or None,
     }
-    # The provider's own block wins, since a log's columns leave out thinking that is billed apart.
-    tokens = tokens_of(usage) | tokens_of(at(body, "usage"))
     return {name: value for name, value in outcome.items() if value is not None} | tokens
 
 
-def _mean_logprob(choice: Any, item: Record, text: str) -> float | None:
+def _mean_logprob(choice: Any, item: Record, text: str, tokens: Record) -> float | None:
     """Over the answer's own tokens, as when the model is served."""
     entries = at(choice, "logprobs", "content") or at(item, "content", 0, "logprobs") or []
     thinking, answer = split_thinking(text)
-    if thinking or first(item, "reasoning", "reasoning_content"):
+    if thinking or first(item, "reasoning", "reasoning_content") or tokens.get("reasoning_tokens"):
         entries = logprobs.of_answer(entries, answer) if answer.strip() else []
     found = logprobs.values(entries)
     return None if found is None else float(found.mean())

@@ -281,6 +281,7 @@ SAID = {"type": "output_text", "text": "Paris", "logprobs": [{"token": "Paris", 
         (scored("Paris", [("Par", -1.0), ("is", -2.0)]), -1.5),
         (scored("<think>hm</think>Paris", THOUGHT), -3.0),
         (scored("Paris", THOUGHT, reasoning_content="hm"), -3.0),
+        (scored("Paris", THOUGHT) | {"usage": {"input_tokens": 9, "output_tokens": 4, "reasoning_tokens": 3}}, -3.0),
         (scored("Paris", [("Paris", 17.5)]), None),  # raw logits
         (scored("", [("f", -1.0)], tool_calls=[{"function": {"name": "f", "arguments": "{}"}}]), None),
         ({"output": [{"role": "assistant", "content": [SAID]}]}, -3.0),
