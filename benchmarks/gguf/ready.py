@@ -20,6 +20,8 @@ def holds(condition: Condition, table: Table) -> np.ndarray:
     passes = np.ones(len(table), bool)
     for name, bound in condition.bounds.items():
         passes &= [bound.complaint(name, value) is None for value in values[name]]
+    if condition.any:
+        passes &= np.any([holds(alternative, table) for alternative in condition.any], axis=0)
     return passes
 
 
