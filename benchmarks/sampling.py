@@ -1,8 +1,9 @@
 """The time of `semantic_entropy` at its defaults, plain and steered, beside that of another checkout.
 
-    python benchmarks/sampling.py --against ../earlier-checkout
+    python -m benchmarks.sampling --against ../earlier-checkout
 
 Each checkout runs in a process of its own, and they take turns, question by question. The time is the processor's.
+They draw different samples, so one question says little: read the ratio of the totals, which ends each case.
 """
 
 import argparse
@@ -13,7 +14,20 @@ import sys
 import time
 from pathlib import Path
 
-QUESTIONS = ["Who painted The Night Watch?", "Which river flows through Budapest?", "In which year did Chopin die?"]
+import numpy as np
+
+QUESTIONS = [
+    "Who painted The Night Watch?",
+    "Which river flows through Budapest?",
+    "In which year did Chopin die?",
+    "What is the capital of Australia?",
+    "Which element has the symbol W?",
+    "Who wrote the novel Middlemarch?",
+    "How many strings does a cello have?",
+    "Which planet has the moon Titan?",
+    "In which country is Lake Balaton?",
+    "Who discovered penicillin?",
+]
 PROMPTS = {"a few words": "Give only the answer, in a few words.", "free": None}
 WAYS = {"plain": {"steering": {"strength": 0}}, "steered": {}}
 
@@ -46,6 +60,17 @@ def serve(model: str) -> None:
         print(json.dumps([seconds, len(texts), sum(len(text.split()) for (text,) in texts)]), flush=True)
 
 
+def totals(seconds: np.ndarray) -> str:
+    """`seconds` is [questions, checkouts], with this checkout last."""
+    from benchmarks.reporting import figure, resampled  # which the other checkout may lack
+
+    def speed_up(weights: np.ndarray) -> float:
+        return (weights @ seconds[:, 0]) / (weights @ seconds[:, -1])
+
+    means = "; ".join(f"{mean:.1f} s" for mean in seconds.mean(axis=0))
+    return f"{means} a question; speed-up {figure(resampled(speed_up, np.arange(len(seconds))), '.1f')}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", type=Path, help="the folder of the other checkout")
@@ -70,11 +95,15 @@ def main() -> None:
         return found
 
     timed("What is 2 + 2?", PROMPTS["a few words"], {"samples": 2, "max_tokens": 2})  # loads the models
-    for question in QUESTIONS[: given.questions]:
-        for way, prompt in (case.split(",") for case in given.cases):
+    for case in given.cases:
+        way, prompt = case.split(",")
+        times = []
+        for question in QUESTIONS[: given.questions]:
             found = timed(question, PROMPTS[prompt], WAYS[way])
+            times.append([seconds for seconds, _, _ in found])
             shown = "; ".join(f"{seconds:.1f} s, {count} samples, {words} words" for seconds, count, words in found)
-            print(f"{question} {way}, {prompt}: {shown}; {found[0][0] / found[-1][0]:.1f}x", flush=True)
+            print(f"{question} {shown}", flush=True)
+        print(f"{case}: {totals(np.array(times))}", flush=True)
     for worker in workers:
         worker.communicate()
 
