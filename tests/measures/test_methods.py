@@ -215,15 +215,16 @@ def test_cold_samples_are_the_greedy_answer(answered, sampling):
 
 
 def test_all_samples_but_the_first_are_steered(answered, sampling):
-    drawn = answered(semantic_entropy=sampling).evidence("semantic_entropy")
-    assert drawn.log_weights[0] == 0 and drawn.log_weights[1:].any()
+    # A random model is nearly flat: only when it is cold do the candidates hold enough probability to be drawn.
+    drawn = answered(semantic_entropy=sampling | {"temperature": 0.1}).evidence("semantic_entropy")
+    assert drawn.log_weights[0] == 0 and (abs(drawn.log_weights[1:]) > 0.01).all()
 
 
 def test_a_masked_model_is_steered_too(answered, sampling, encoder):
-    options = sampling | {"masked": {"hf": encoder("masked"), "length": 3, "per_step": 2}}
+    options = sampling | {"temperature": 0.05, "masked": {"hf": encoder("masked"), "length": 3, "per_step": 2}}
     run = answered(questions=[QUESTIONS[1], "dog " * 300], semantic_entropy=options, mutual_information=options)
     drawn = run.evidence("semantic_entropy")
-    assert drawn.log_weights[1:].any() and all(text and MASK not in text for (text,) in drawn.texts)
+    assert abs(drawn.log_weights[1:]).max() > 0.01 and all(text and MASK not in text for (text,) in drawn.texts)
     assert run.read("mutual_information")[0].value >= 0
     assert [spec.hf for spec in side_models(run.bench.policy, ["semantic_shape", "glu"])] == [
         encoder(),
