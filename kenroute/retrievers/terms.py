@@ -19,6 +19,7 @@ _LETTER = rf"[^\W_{_UNSPACED}]"
 _TOKEN = re.compile(rf"[{_UNSPACED}]|(?:(?<![\w-])--?(?=[a-zA-Z]))?{_LETTER}+(?:(?:_+|[-./]){_LETTER}+)*")
 _PART = re.compile(r"\d+(?:\.\d+)*|[^\W\d_]+")
 _DASHES = dict.fromkeys(map(ord, "‐‑‒–−"), "-")
+_OFF_THE_LINE = re.compile(r"(?<=\d)(?=[²³¹⁰-₎¼-¾⅐-⅞])")  # NFKC would make 106 of 10⁶, and 11/2 of 1½
 # A number is a name, and not an amount, after one of these words.
 _LABEL = re.compile(
     r"\b(code|error|errno|status|value|number|id|invoice|order|ticket|case|part|item|serial|version|release|model|sku"
@@ -81,7 +82,9 @@ def mentions(text: str, code: Code) -> bool:
 
 
 def _normal(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_DASHES)
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFKC", _OFF_THE_LINE.sub(" ", text)).translate(_DASHES)
 
 
 @lru_cache(maxsize=100_000)

@@ -1,0 +1,27 @@
+import pytest
+
+from kenroute.retrievers.documents.marks import lowered, note_mark, raised, struck
+from kenroute.retrievers.terms import terms
+
+
+@pytest.mark.parametrize(
+    "mark, text, spelt",
+    [
+        (raised, "6", "⁶"),
+        (raised, "−3 ", "⁻³ "),
+        (raised, "0.5", "^(0.5)"),
+        (raised, "st", "st"),
+        (raised, " ", " "),
+        (lowered, "2", "₂"),
+        (lowered, "max", "_(max)"),
+        (struck, " $40 ", " [struck out: $40] "),
+        (note_mark, "[2]", "[2]"),
+    ],
+)
+def test_spelling(mark, text, spelt):
+    assert mark(text) == spelt
+
+
+def test_keyword_search_keeps_an_exponent_apart():
+    assert terms("10⁶ cycles") == terms("10^6 cycles") != terms("106 cycles")
+    assert terms("H₂O in m²") == terms("H2O in m2")
