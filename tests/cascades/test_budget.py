@@ -146,3 +146,12 @@ def test_without_a_period_cap_no_file_is_touched(ledger):
 def test_amounts_that_would_defeat_a_cap_are_refused(amount):
     with pytest.raises(InputError):
         Budget(1, 1).open().reserve(amount)
+
+
+def test_a_cap_without_a_period_never_starts_again(clock):
+    budget = Budget(per_period=1, period=None)
+    budget.open().charge(0.8)
+    clock[0] += timedelta(days=400)
+    with pytest.raises(BudgetError, match="0.2 of the budget of 1 is left") as caught:
+        budget.open().reserve(0.5)
+    assert not caught.value.retryable and granted(budget, 0.2) and budget.spent() == pytest.approx(1)

@@ -22,9 +22,10 @@ from kenroute.errors import BudgetError, InputError, KenrouteError
 
 T = TypeVar("T")
 Period = Literal["hour", "day", "month"]
-Windows = dict[str, str]  # by period, the name of the current one, in UTC
+Windows = frozenset[str]  # the names of the running hour, day and month, in UTC
 
 _NAMES = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
+_ALWAYS = "always"  # the one window of a cap without a period
 _SLACK = 1 + 1e-9  # so that 0.1 + 0.2 fits a cap of 0.3
 _PATIENCE = {False: 30, True: 600}  # seconds to wait while nothing frees up, for a caller and for a row of a batch
 _ABANDONED = 900  # seconds of silence after which a process's reservations are taken as spent
@@ -43,13 +44,16 @@ class Reserved(BudgetError):
 
 
 class Budget:
-    """Shared by threads, and by processes that name the same `ledger`. Without one, the count lives in memory."""
+    """Shared by threads, and by processes that name the same `ledger`. Without one, the count lives in memory.
+
+    With `period=None`, `per_period` is a total that never starts again.
+    """
 
     def __init__(
         self,
         per_request: float | None = None,
         per_period: float | None = None,
-        period: Period = "day",
+        period: Period | None = "day",
         ledger: Path | None = None,
         unit: str = "usd",
     ) -> None:
@@ -73,7 +77,18 @@ class Budget:
     def spent(self) -> float:
         """What the current period has used, open reservations included. Counted only under a period cap."""
         with self._lock:
-            return self._books.read().spent.get(_now().strftime(_NAMES[self.period]), 0.0)
+            return self._books.read().spent.get(self._window(_now()), 0.0)
+
+    def _window(self, now: datetime) -> str:
+        return now.strftime(_NAMES[self.period]) if self.period else _ALWAYS
+
+    @property
+    def _cap_name(self) -> str:
+        return f"this {self.period}'s {self.per_period:g}" if self.period else f"the budget of {self.per_period:g}"
+
+    @property
+    def _how_to_raise(self) -> str:
+        return "raise limits.max_cost_per_period" if self.period else "raise the budget"
 
     def _add(self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None, wanted: float = 0.0) -> Hold:
         """Count `amount`, and a change of `opened` in what is reserved.
@@ -82,25 +97,26 @@ class Budget:
         only to those periods of its reservation that are still running.
         """
         if self.per_period is None or amount == opened == 0:
-            return Hold(amount, {})
+            return Hold(amount, frozenset())
         with self._lock, self._books.other_processes_waiting():
             now, books = _now(), self._books.read()
             # All three periods are counted, so that editing `period` forgets nothing.
-            windows = {period: now.strftime(name) for period, name in _NAMES.items()}
-            spent = {window: books.spent.get(window, 0.0) for window in windows.values()}
+            windows = frozenset([self._window(now), *map(now.strftime, _NAMES.values())])
+            spent = {window: books.spent.get(window, 0.0) for window in sorted(windows)}
             held = {who: entry for who, entry in books.open.items() if now.timestamp() - entry[1] < _ABANDONED}
             if opened > 0:
-                used, reserved = spent[windows[self.period]], sum(entry[0] for entry in held.values())
+                used, reserved = spent[self._window(now)], sum(entry[0] for entry in held.values())
                 amount = opened = max(amount, min(wanted, self.per_period - max(used - reserved, 0)))
                 self._admit(amount, used, reserved, now)
             for window in spent:
-                if amount > 0 or window in (reserved_in or {}).values():
+                if amount > 0 or window in (reserved_in or ()):
                     spent[window] = max(spent[window] + amount, 0.0)
             me = f"{self._id}-{os.getpid()}"
             if (mine := held.pop(me, (0.0, 0.0))[0] + opened) > 1e-12:
                 held[me] = mine, now.timestamp()
             # Later periods are kept in case this machine's clock has stepped back.
-            later = {name: total for name, total in books.spent.items() if name > windows["hour"]}
+            hour = now.strftime(_NAMES["hour"])
+            later = {name: total for name, total in books.spent.items() if name > hour}
             self._books.write(Books(later | spent, held))
             return Hold(amount, windows)
 
@@ -110,8 +126,8 @@ class Budget:
             self._granted = time.monotonic()
         elif max(spent - reserved, 0) + amount <= self.per_period * _SLACK:
             raise Reserved(
-                f"the call may cost {amount:.3g} {self.unit}, and what is left of this {self.period}'s "
-                f"{self.per_period:g} is reserved for calls under way; try again, or raise limits.max_cost_per_period",
+                f"the call may cost {amount:.3g} {self.unit}, and what is left of {self._cap_name} "
+                f"is reserved for calls under way; try again, or {self._how_to_raise}",
                 retryable=True,
                 retry_after=1,
             )
@@ -162,19 +178,19 @@ class Budget:
         return done
 
     def _refusal(self, amount: float, left: float, cap: float, now: datetime) -> BudgetError:
+        problem = f"the call may cost {amount:.3g} {self.unit}, and {max(left, 0):.3g} of {self._cap_name} is left"
+        if self.period is None or amount > cap * _SLACK:
+            return BudgetError(f"{problem}; {self._how_to_raise}")
         start = now.replace(minute=0, second=0, microsecond=0)
         ends = {
             "hour": start + timedelta(hours=1),
             "day": start.replace(hour=0) + timedelta(days=1),
             "month": (start.replace(day=1, hour=0) + timedelta(days=32)).replace(day=1),
         }
-        fits = amount <= cap * _SLACK
-        fix = f"wait for the next {self.period}" if fits else "set a lower max_tokens"
         return BudgetError(
-            f"the call may cost {amount:.3g} {self.unit}, and {max(left, 0):.3g} of this {self.period}'s {cap:g} "
-            f"is left; {fix} or raise limits.max_cost_per_period",
-            retryable=fits,
-            retry_after=(ends[self.period] - now).total_seconds() if fits else None,
+            f"{problem}; wait for the next {self.period} or {self._how_to_raise}",
+            retryable=True,
+            retry_after=(ends[self.period] - now).total_seconds(),
         )
 
 
