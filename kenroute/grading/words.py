@@ -35,12 +35,24 @@ _SPELT = re.compile(
 )
 _MEASURES = set("$€£¥₹%")
 NEGATIONS = {"no", "not", "never", "cannot", "isnt", "arent", "wasnt", "werent", "dont", "doesnt", "didnt", "cant"}
+_CLAUSE_END = re.compile(r"[;:!?()\n—]|[,.](?!\w)|\s[-–]\s")
+# These two match normalised words. A verb or "but" ends a denial's reach: "what does not burn is neon".
+_DENIAL = (
+    rf"(?:{'|'.join(sorted(NEGATIONS - {'no'}))}|neither|nor|no longer|rather than|instead of)"
+    r"(?: (?:think|believe)(?: \w+){1,2})?"
+    r"(?: (?!(?:but|only|just|is|are|was|were|s|and|until|before|than)\b)\w+){0,3}"
+)
+_IS_WRONG = r"(?:is|was) (?:wrong|incorrect|not (?:correct|right|it))"
 
 
 def contains(answer: str, golds: Sequence[str]) -> bool:
-    """Whether a gold answer appears in the answer as whole words."""
+    """Whether a gold answer appears in the answer as whole words, and is not only denied there."""
     said = f" {' '.join(words_of(answer))} "
-    return any(f" {' '.join(gold)} " in said or _is_letter(gold, answer) for gold in _usable(golds, answer))
+    for gold in _usable(golds, answer):
+        appears = f" {' '.join(gold)} " in said or _is_letter(gold, answer)
+        if appears and not _is_denied(gold, answer):
+            return True
+    return False
 
 
 def exact(answer: str, golds: Sequence[str]) -> bool:
@@ -50,13 +62,15 @@ def exact(answer: str, golds: Sequence[str]) -> bool:
 def f1(answer: str, golds: Sequence[str]) -> bool:
     """Whether the token F1 with some gold answer reaches F1_CUTOFF."""
     said = words_of(answer)
-    return any(_overlap(said, gold) >= F1_CUTOFF for gold in _usable(golds, answer))
+    return any(_overlap(said, gold) >= F1_CUTOFF and not _is_denied(gold, answer) for gold in _usable(golds, answer))
 
 
 def number(answer: str, golds: Sequence[str]) -> bool:
     """Whether the answer's final number equals a gold answer's."""
     said = _final_number(answer)
-    return said is not None and any(said == _final_number(gold) for gold in golds)
+    if said is None:
+        return False
+    return any(said == _final_number(gold) and not _is_denied(words_of(gold), answer) for gold in golds)
 
 
 GRADERS: Mapping[str, Callable[[str, Sequence[str]], bool]] = {
@@ -156,6 +170,18 @@ def _usable(golds: Sequence[str], answer: str = "") -> list[list[str]]:
     signs = _MEASURES & set(answer)
     fitting = (gold for gold in golds if not signs or _MEASURES & set(gold) <= signs)
     return [words for gold in fitting if (words := words_of(gold))]
+
+
+def _is_denied(gold: list[str], answer: str) -> bool:
+    """Whether the answer names the gold only to deny it: "not in Paris", or "Paris is not the capital"."""
+    if not re.search(r"(?i)n[o'’]t\b|\b(?:ne[vi]|no[r ]|rather|instead|wrong|incorrect)", answer):
+        return False
+    answer = re.sub(r"(?i)\b(?:is|was|are|were)(?: not|n['’]t) the\b(?! only| same)", "is wrong", answer)
+    clauses = [" ".join(words_of(clause)) for clause in _CLAUSE_END.split(answer)]
+    named = r"(?: \|)* ".join(map(re.escape, gold))
+    denied = rf"(?<!\S)(?:{_DENIAL} {named}|{named} {_IS_WRONG})(?!\S)"
+    rest, denials = re.subn(denied, "|", " | ".join(clauses))
+    return denials > 0 and not re.search(rf"(?<!\S){named}(?!\S)", rest)
 
 
 def _is_letter(gold: list[str], answer: str) -> bool:
