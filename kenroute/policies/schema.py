@@ -100,7 +100,7 @@ class Limits(Options):
 
 
 class Policy(Options):
-    version: int = 1  # files from before version 2 may leave it out
+    version: int = FORMAT_VERSION
     cost_unit: Literal["tflop", "usd"] = "tflop"
     models: dict[Name, AnySpec] = Field(min_length=1)
     retrievers: dict[Name, RetrieverSpec] = {}
@@ -123,11 +123,15 @@ class Policy(Options):
     @model_validator(mode="before")
     @classmethod
     def _dollars_by_default(cls, given: Any) -> Any:
-        """In version 2, where some model is paid for."""
-        if not isinstance(given, dict) or str(given.get("version")) != "2" or not isinstance(given.get("models"), dict):
+        """Where some model is paid for. A file with no version that gives such a model's size counts in TFLOP."""
+        if not isinstance(given, dict) or str(given.get("version")) == "1" or not isinstance(given.get("models"), dict):
             return given
         free = [f"<{kind.key}>" for kind in SPECS if not kind.billed]
-        return given if all(_kind(spec) in free for spec in given["models"].values()) else {"cost_unit": "usd", **given}
+        paid = [spec for spec in given["models"].values() if _kind(spec) not in free]
+        if not paid:
+            return given
+        is_sized = "version" not in given and any(isinstance(spec, dict) and "parameters" in spec for spec in paid)
+        return {"cost_unit": "tflop" if is_sized else "usd", **given}
 
     @property
     def gate_model(self) -> str:

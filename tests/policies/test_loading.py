@@ -199,3 +199,11 @@ def test_a_version_1_policy_opens_whole():
     assert policy.routes[0].when.any[1].bounds["first_token_entropy"].below == 2
     assert policy.generation_of(policy.routes[2]).max_tokens == 512 and policy.limits.period == "month"
     assert policy.generation_of(policy.routes[2]).system == "Be brief."
+
+
+@pytest.mark.parametrize(("keys", "unit"), [({}, "usd"), ({"parameters": "70B"}, "tflop")])
+def test_a_policy_with_no_version_puts_no_limit_on_a_hosted_answer(write_policy, keys, unit):
+    models = {"large": {"url": "http://127.0.0.1:9/v1", "name": "large", **keys}}
+    policy = load_policy(write_policy(models=models, routes=[{"name": "strong", "model": "large"}]))
+    generation = policy.generation_of(policy.routes[0])
+    assert (generation.max_tokens, generation.temperature, policy.cost_unit) == (None, None, unit)
