@@ -20,18 +20,18 @@ _READERS = {
     **dict.fromkeys((".md", ".markdown", ".mdx"), ("web", "read_markdown")),
     **dict.fromkeys((".html", ".htm", ".xhtml"), ("web", "read_html")),
     **dict.fromkeys((".txt", ".text", ".rst", ""), ("plain", "read_plain")),
-    **dict.fromkeys((".xlsx", ".xlsm"), ("data", "read_workbook")),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xltx", ".xltm"), ("data", "read_workbook")),
     **dict.fromkeys((".csv", ".tsv"), ("data", "read_csv")),
     **dict.fromkeys((".jsonl", ".ndjson"), ("data", "read_jsonl")),
+    **dict.fromkeys((".docx", ".docm", ".dotx", ".dotm"), ("office", "read_word")),
+    **dict.fromkeys((".pptx", ".pptm", ".ppsx", ".ppsm", ".potx", ".potm"), ("office", "read_slides")),
     ".json": ("data", "read_json"),
     ".pdf": ("pdf", "read_pdf"),
-    ".docx": ("office", "read_word"),
-    ".pptx": ("office", "read_slides"),
 }
 _SAVE_AS = {
     **dict.fromkeys((".doc", ".odt", ".rtf"), ".docx"),
     **dict.fromkeys((".ppt", ".odp"), ".pptx"),
-    **dict.fromkeys((".xls", ".ods"), ".xlsx"),
+    **dict.fromkeys((".xls", ".xlsb", ".ods"), ".xlsx"),
 }
 # A terminal's colours and overstruck bold, control codes, soft hyphens and spaces with no width.
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|.\x08|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff]")

@@ -1,7 +1,7 @@
 import pytest
 
-from kenroute.retrievers.documents.marks import lowered, note_mark, raised, struck
 from kenroute.retrievers.terms import terms
+from kenroute.typography import lowered, note_mark, raised, struck
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,7 @@ from kenroute.retrievers.terms import terms
         (lowered, "2", "₂"),
         (lowered, "max", "_(max)"),
         (struck, " $40 ", " [struck out: $40] "),
+        (struck, "No pets. No fires.", "[struck out: No pets.] [struck out: No fires.]"),
         (note_mark, "[2]", "[2]"),
     ],
 )

@@ -7,6 +7,8 @@ _RAISED = str.maketrans(_PLAIN + "n", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻�
 _LOWERED = str.maketrans(_PLAIN, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎")
 # These read the same on the line: the end of "1st", a sign such as ®, and a note's mark in brackets.
 _LEVEL = re.compile(r"st|nd|rd|th|er|re|ème|[®™℠©°ºª*†‡§,]+|\[.*\]")
+_SENTENCE = re.compile(r"\S+(?:(?<![.!?])[^\S\n]+\S+)*")
+_ROMAN = (("c", 100), ("xc", 90), ("l", 50), ("xl", 40), ("x", 10), ("ix", 9), ("v", 5), ("iv", 4), ("i", 1))
 
 
 def raised(text: str) -> str:
@@ -20,9 +22,8 @@ def lowered(text: str) -> str:
 
 
 def struck(text: str) -> str:
-    """Text that is shown with a line through it, such as an old price."""
-    core = text.strip()
-    return text.replace(core, f"[struck out: {core}]") if core else text
+    """Text with a line through it. Each sentence is marked, since a passage may end after any of them."""
+    return _SENTENCE.sub(r"[struck out: \g<0>]", text)
 
 
 def note_mark(text: str) -> str:
@@ -33,6 +34,20 @@ def note_mark(text: str) -> str:
 
 def check_box(checked: bool) -> str:
     return "[checked]" if checked else "[not checked]"
+
+
+def numeral(number: int, form: str) -> str:
+    """A list item's number in the form that starts with "a", "A", "i" or "I". Any other form is digits."""
+    text = ""
+    if form in ("a", "A") and 0 < number <= 26:
+        text = chr(ord("a") + number - 1)
+    elif form in ("i", "I") and 0 < number < 400:
+        for letters, worth in _ROMAN:
+            times, number = divmod(number, worth)
+            text += letters * times
+    else:
+        return str(number)
+    return text.upper() if form.isupper() else text
 
 
 def _shifted(text: str, glyphs: dict[int, int], sign: str) -> str:
