@@ -1,93 +1,31 @@
 """Files of rows and records: Excel, CSV, JSON and JSONL."""
 
 import csv
-import datetime
 import io
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.records import Passage
-from kenroute.retrievers.documents.office import opened
 from kenroute.retrievers.documents.sections import CELL, MAX_FILE_BYTES, Skip, is_header, places, record, table
-from kenroute.textfiles import counted, read_text
+from kenroute.textfiles import read_bytes, read_text
+from kenroute.workbooks import read_sheets
 
 MAX_JSONL_BYTES = 1_000_000_000
-MAX_CELLS = 10_000_000  # in one sheet, from A1 to the last cell that holds anything
 _TEXT_KEYS = ("text", "content", "contents", "page_content", "body")
 _NAME_KEYS = ("id", "_id", "title")
 
 
 def read_workbook(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    import openpyxl
-
-    found: list[Passage] = []
-    with opened(path, "an Excel workbook") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # of features that would be lost on saving
-        values = openpyxl.load_workbook(file, data_only=True, keep_links=False)
-        formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
-        for sheet in values.worksheets:
-            place = f"{source}, sheet {sheet.title}"
-            if sheet.sheet_state != "visible":
-                skip(place, "hidden")
-                continue
-            cells = [cell for cell in sheet._cells.values() if cell.value is not None]
-            found += _rows(_grid(sheet, cells), sheet.title)
-            written = (cell for row in formulas[sheet.title].iter_rows() for cell in row if cell.data_type == "f")
-            results = (sheet[cell.coordinate] for cell in written)
-            if unsaved := sum(cell.value is None and cell.data_type == "n" for cell in results):
-                skip(place, f"{counted(unsaved, 'formula')} with no stored result; open the file and save it again")
-    return iter(found)
-
-
-def _grid(sheet: Any, cells: Sequence[Any]) -> list[list[str]]:
-    """What the sheet shows. Hidden rows and columns are empty, and a merged cell's text fills its range."""
-    height, width = (max((getattr(cell, axis) for cell in cells), default=0) for axis in ("row", "column"))
-    if height * width > MAX_CELLS:
-        raise InputError(f"its sheet {sheet.title} spans more than the limit of {MAX_CELLS:,} cells; split it")
-    grid = [[""] * width for _ in range(height)]
-    for cell in cells:
-        grid[cell.row - 1][cell.column - 1] = _shown(cell.value, cell.number_format or "")
-    for span in sheet.merged_cells.ranges:
-        if span.min_row <= height and span.min_col <= width:
-            text, end = grid[span.min_row - 1][span.min_col - 1], min(span.max_col, width)
-            for row in grid[span.min_row - 1 : span.max_row]:
-                row[span.min_col - 1 : end] = [text] * (end - span.min_col + 1)
-    hidden = {
-        at for group in sheet.column_dimensions.values() if group.hidden for at in range(group.min - 1, group.max)
-    }
-    hidden_rows = {number - 1 for number, row in sheet.row_dimensions.items() if row.hidden}
-    return [
-        [] if number in hidden_rows else [text for at, text in enumerate(row) if at not in hidden]
-        for number, row in enumerate(grid)
-    ]
-
-
-def _shown(value: object, form: str) -> str:
-    """A cell's value, with the decimals, leading zeros, per cent or currency of its format. Dates are ISO 8601."""
-    if isinstance(value, datetime.datetime):
-        return str(value.date() if value.time() == datetime.time() else value)
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
-    form = re.sub(r"\[\$([^-\]]*)[^\]]*\]", r'"\1"', form.partition(";")[0])  # [$€-407] is a euro sign
-    form = re.sub(r"\[[^\]]*\]|[_*].", "", form)  # colours and padding
-    digits = re.fullmatch(r'((?:"[^"]*"|\\.|[^"\\#0?])*)([#,]*(0*))(?:\.(0*)(#*))?((?:"[^"]*"|\\.|[^"\\#0?,])*)', form)
-    if not digits or not digits[2]:
-        return f"{value:.15g}"
-    before, after = (re.sub(r'["\\]', "", text) for text in (digits[1], digits[6]))
-    if "%" in re.sub(r'"[^"]*"|\\.', "", form):
-        value *= 100
-    decimals = len(digits[4] or "") + len(digits[5] or "")
-    with localcontext(rounding=ROUND_HALF_UP):  # as Excel does, from the 15 digits that it keeps
-        number = f"{Decimal(f'{abs(value):.15g}'):.{decimals}f}".zfill(len(digits[3]))
-    return f"{'-' if value < 0 else ''}{before}{number}{after}"
+    for sheet in read_sheets(read_bytes(path, MAX_FILE_BYTES)):
+        yield from _rows(sheet.rows, sheet.name)
+        for why in sheet.left_out:
+            skip(f"{source}, sheet {sheet.name}", why)
 
 
 def read_csv(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
@@ -98,12 +36,12 @@ def read_csv(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     try:
         delimiter = max(delimiters, key=lambda delimiter: _regularity(text, delimiter))
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = list(reader)
+        rows = [[cell.strip() for cell in row] for row in reader]
     except csv.Error as error:
         raise InputError(f"it cannot be read as CSV: {error}. Look for a quote that is not closed") from None
     if text.count('"') % 2 and rows and any(cell.count("\n") > 1 for cell in rows[-1]):
         skip(f"{source}, row {len(rows)}", "a quote is not closed, so the rows after it were read as one cell")
-    return iter(_rows(rows))
+    return _rows(dict(enumerate(rows, 1)))
 
 
 def _regularity(text: str, delimiter: str) -> tuple[int, int]:
@@ -113,26 +51,25 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
-def _rows(grid: Sequence[Sequence[str]], sheet: str = "") -> list[Passage]:
+def _rows(numbered: dict[int, list[str]], sheet: str = "") -> Iterator[Passage]:
     """A line above the column names, such as "Orders of 2027", is every row's title."""
-    found = []
-    for start, end in pairwise([0, *_later_tables(grid), len(grid)]):
-        rows = list(table(grid[start:end]))
+    filled = [(number, row) for number, row in numbered.items() if "".join(row).strip()]
+    for start, end in pairwise([0, *_later_tables(filled), len(filled)]):
+        rows = list(table(row for _, row in filled[start:end]))
         title = rows.pop(0)[1] if len(rows) > 1 and _is_title(rows[0][1], [text for _, text in rows[1:5]]) else ""
-        found += [Passage(text, id=f"row {start + at + 1}", title=title, sheet=sheet) for at, text in rows]
-    return found
+        for at, text in rows:
+            yield Passage(text, id=f"row {filled[start + at][0]}", title=title, sheet=sheet)
 
 
-def _later_tables(grid: Sequence[Sequence[str]]) -> Iterator[int]:
+def _later_tables(filled: Sequence[tuple[int, list[str]]]) -> Iterator[int]:
     """Where figures end, an empty row follows, and then come a title or none, names and figures again."""
-    filled = [(number, [cell.strip() for cell in row]) for number, row in enumerate(grid) if "".join(row).strip()]
     for at in range(1, len(filled) - 1):
         (before, last), (number, first) = filled[at - 1 : at + 1]
         if number > before + 1 and not is_header(last):
             titled = len(set(first) - {""}) == 1
             below = [row for _, row in filled[at + titled : at + titled + 2]]
             if len(below) == 2 and is_header(below[0]) and not is_header(below[1]):
-                yield number
+                yield at
 
 
 def _is_title(line: str, following: Sequence[str]) -> bool:

@@ -1,0 +1,166 @@
+"""The sheets of an Excel workbook, with each cell as it is shown."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from xml.etree.ElementTree import Element
+
+from kenroute.errors import InputError
+from kenroute.number_formats import EPOCH_1900, EPOCH_1904, shown_number, shown_text
+from kenroute.ooxml import ON, TAG_COST, Package, opened, settings, value
+from kenroute.rich_text import PLAIN, Look, look_of, spelt
+from kenroute.textfiles import counted
+
+MAX_CELLS = 10_000_000  # in one sheet: the rows that hold anything, times the columns that do
+# Built-in formats that openpyxl's table lacks or has wrong: accounting, and East Asia's dates and times.
+_FORMATS = {
+    44: '"$"0.00;"$"(0.00);"$"-',
+    **dict.fromkeys((*range(27, 37), *range(50, 59)), "yyyy-mm-dd"),
+    **dict.fromkeys((32, 33), "h:mm:ss"),
+}
+_ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
+Cells = dict[int, dict[int, str]]  # by row and column, from 1
+
+
+@dataclass
+class Sheet:
+    name: str
+    rows: dict[int, list[str]] = field(default_factory=dict)  # by number. No row or column is empty or hidden
+    left_out: list[str] = field(default_factory=list)  # the reasons
+    hidden: list[str] = field(default_factory=list)  # such as "3 hidden rows"
+    drawn: list[Element] = field(default_factory=list)  # links to what floats above the cells
+
+
+def read_sheets(data: bytes) -> Iterator[Sheet]:
+    with opened(data, "an Excel workbook") as package:
+        yield from Workbook(package).sheets()
+
+
+class Workbook:
+    def __init__(self, package: Package) -> None:
+        from openpyxl.styles.numbers import BUILTIN_FORMATS
+
+        self._package = package
+        self._book = package.part(package.main)
+        if self._book.tag != "workbook":
+            raise ValueError("it has no list of sheets")
+        self._epoch = EPOCH_1904 if value(self._book, "workbookPr", "date1904") in ON else EPOCH_1900
+        # A program that cannot calculate stores 0 for each formula, and asks Excel to calculate on opening.
+        self._no_results = ("", "0") if value(self._book, "calcPr", "fullCalcOnLoad") in ON else ("",)
+        styles = package.part(package.linked(package.main, "styles"))
+        forms = BUILTIN_FORMATS | _FORMATS
+        for form in styles.iterfind("numFmts/numFmt"):
+            forms[int(form.attrib["numFmtId"])] = form.get("formatCode")
+        fonts = {str(number): look_of(settings(font)) for number, font in enumerate(styles.iterfind("fonts/font"))}
+        self._styles = {
+            str(number): (forms.get(int(style.get("numFmtId", 0)), ""), fonts.get(style.get("fontId", ""), PLAIN))
+            for number, style in enumerate(styles.iterfind("cellXfs/xf"))
+        }
+        self._strings = package.part(package.linked(package.main, "sharedStrings"))
+
+    def sheets(self) -> Iterator[Sheet]:
+        for entry in self._book.iterfind("sheets/sheet"):
+            sheet = Sheet(entry.get("name", ""))
+            if entry.get("state", "visible") == "visible":
+                self._read(sheet, entry.get("r:id", ""))
+            else:
+                sheet.left_out.append("hidden")
+            yield sheet
+
+    def _read(self, sheet: Sheet, part: str) -> None:
+        """Only what is written is visited, since the stated size of a sheet is often wrong."""
+        from openpyxl.utils.cell import column_index_from_string, range_boundaries
+
+        cells: Cells = {}
+        hidden_rows: set[int] = set()
+        hidden_columns: set[int] = set()
+        merged = []
+        number = unsaved = 0
+        with self._package.surviving(part):
+            for node in self._package.elements(part):
+                if node.tag == "row":
+                    number, column = int(node.get("r", number + 1)), 0
+                    if node.get("hidden") in ON or node.get("ht") == "0":
+                        hidden_rows.add(number)
+                    for cell in node:
+                        letters = cell.get("r", "").rstrip("0123456789")
+                        column = column_index_from_string(letters) if letters else column + 1
+                        if self._is_unsaved(cell):
+                            unsaved += 1
+                        elif (text := self._shown(cell)).strip():
+                            self._package.spend(len(text))
+                            cells.setdefault(number, {})[column] = text
+                    node.clear()
+                elif node.tag == "col" and (node.get("hidden") in ON or node.get("width") == "0"):
+                    span = range(int(node.attrib["min"]), int(node.attrib["max"]) + 1)
+                    self._package.spend(len(span) * 10)
+                    hidden_columns.update(span)
+                elif node.tag == "mergeCell":
+                    merged.append(range_boundaries(node.get("ref")))
+                elif node.tag in ("drawing", "oleObjects", "controls"):
+                    sheet.drawn.append(node)
+        rows, columns = sorted(cells), sorted(set().union(*cells.values()))
+        if len(rows) * len(columns) > MAX_CELLS:
+            raise InputError(f"its sheet {sheet.name} spans more than the limit of {MAX_CELLS:,} cells; split it")
+        self._package.spend(len(rows) * len(columns) * 10)
+        with self._package.surviving(part):
+            for left, top, right, bottom in merged:
+                text = cells.get(top, {}).get(left, "")
+                across = dict.fromkeys(_within(columns, left, right), text)
+                for number in _within(rows, top, bottom):
+                    self._package.spend(TAG_COST + len(across) * (len(text) + 10))
+                    cells[number].update(across)
+        shown = [column for column in columns if column not in hidden_columns]
+        for number in rows:
+            row = [cells[number].get(column, "") for column in shown]
+            if number not in hidden_rows and any(row):
+                sheet.rows[number] = row
+        for unit, count in (("row", len(hidden_rows & cells.keys())), ("column", len(columns) - len(shown))):
+            if count:
+                sheet.hidden.append(counted(count, f"hidden {unit}"))
+        sheet.left_out = self._package.notices()
+        if unsaved:
+            sheet.left_out.append(
+                f"{counted(unsaved, 'formula')} with no stored result; open the file and save it again"
+            )
+
+    def _is_unsaved(self, cell: Element) -> bool:
+        return cell.find("f") is not None and cell.get("t", "n") == "n" and cell.findtext("v", "") in self._no_results
+
+    def _shown(self, cell: Element) -> str:
+        form, look = self._styles.get(cell.get("s", "0"), ("", PLAIN))
+        kind, text = cell.get("t", "n"), cell.findtext("v", "")
+        if kind == "inlineStr":
+            return shown_text(self._rich(cell.find("is"), look), form)
+        if not text:
+            return ""
+        if kind == "s":
+            return shown_text(self._rich(self._strings[int(text)], look), form)
+        if kind == "n":
+            text = shown_number(float(text), form, self._epoch)
+        elif kind == "d":  # Strict Open XML writes dates in ISO 8601
+            from openpyxl.utils.datetime import from_ISO8601, to_excel
+
+            text = shown_number(to_excel(from_ISO8601(text)), form)
+        elif kind == "b":
+            text = "TRUE" if text in ON else "FALSE"
+        return text if look == PLAIN else spelt([(look, text)])
+
+    def _rich(self, string: Element | None, look: Look) -> str:
+        """A run with no formatting of its own has the cell's."""
+        if string is None:
+            return ""
+        text = string.findtext("t", "")
+        if len(string) > 1 or not text or look != PLAIN:
+            self._package.spend(len(string) * TAG_COST * 2)
+            runs = [(look, text)]
+            for run in string.iterfind("r"):
+                own = settings(run.find("rPr"))
+                runs.append((look_of(own) if own else look, run.findtext("t", "")))
+            text = spelt(runs)
+        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text.replace("_x000D_", ""))
+
+
+def _within(numbers: list[int], first: int, last: int) -> list[int]:
+    return numbers[bisect_left(numbers, first) : bisect_right(numbers, last)]
