@@ -1,9 +1,34 @@
 """Reading the files that users bring, within a size limit."""
 
+import codecs
+import io
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kenroute.errors import InputError
+
+NOT_TEXT = "is binary, or text in an unknown encoding; save it as UTF-8 text"
+# All up to the next UTF-8 character. The bytes of ß“ and of é » only happen to form one.
+_STRAY = re.compile(rb".(?:[^\xc2-\xf4]|.(?=[^\x80-\xbf])|\xdf|\xe9(?=\xa0\xbb))*+", re.DOTALL)
+_WESTERN = re.compile(r"utf|iso.?8859.1$|latin.?1$|windows-1252|(us-)?ascii")  # declared charsets that add nothing
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    if error.encoding != "utf-8":
+        raise error
+    stray: Any = _STRAY.match(error.object, error.start)
+    return stray[0].decode("windows-1252"), stray.end()
+
+
+codecs.register_error("kenroute.windows-1252", _as_windows_1252)
+
+
+def text_of(stream: Any, charset: str | None = None) -> io.TextIOWrapper:
+    """A buffered stream of UTF-8, UTF-16, UTF-32 or Windows-1252, as text with \\n line ends."""
+    return io.TextIOWrapper(stream, charset or json.detect_encoding(stream.peek(4)[:4]), "kenroute.windows-1252")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -25,17 +50,23 @@ def read_text(path: Path, limit: int, *, html: bool = False) -> str:
 
 
 def decode(data: bytes, name: str, *, html: bool = False) -> str:
-    """Text with \\n line ends, from UTF-8, UTF-16 or UTF-32 with a BOM, Windows-1252, or a page's declared charset."""
-    from bs4.dammit import UnicodeDammit
+    """As `text_of` reads it. A web page may declare another charset."""
+    try:
+        text = text_of(io.BufferedReader(io.BytesIO(data)), _declared(data) if html else None).read()
+    except (UnicodeError, LookupError):
+        raise InputError(f"{name} {NOT_TEXT}") from None
+    if "\0" in text:
+        raise InputError(f"{name} {NOT_TEXT}")
+    return text
 
-    if not data.strip(b"\xef\xbb\xbf\xff\xfe"):  # UnicodeDammit takes an empty file, or a bare BOM, for a damaged one
-        return ""
-    encodings = ["utf-8"] if html else ["utf-8", "windows-1252"]  # these are tried before a declared charset
-    decoded = UnicodeDammit(data, user_encodings=encodings, is_html=html)
-    text = decoded.unicode_markup or ""
-    if "\0" in text or decoded.contains_replacement_characters:
-        raise InputError(f"{name} is binary, or text in an unknown encoding; save it as UTF-8 text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+def _declared(page: bytes) -> str | None:
+    from bs4.dammit import EncodingDetector
+
+    charset = EncodingDetector.find_declared_encoding(page, is_html=True)
+    if not charset or _WESTERN.match(charset) or page.startswith(codecs.BOM_UTF8):
+        return None
+    return charset
 
 
 def whole(text: str) -> str:

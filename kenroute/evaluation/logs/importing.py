@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -20,7 +20,7 @@ from kenroute.evaluation.logs.joining import Joiner
 from kenroute.evaluation.logs.scores import PASS_MARK, chosen_score
 from kenroute.evaluation.questions.files import MAX_BYTES
 from kenroute.evaluation.questions.rows import Row, read_rows
-from kenroute.storage import digest, replacing
+from kenroute.storage import claim, digest, output
 from kenroute.textfiles import counted, whole
 
 PathLike = str | os.PathLike[str]
@@ -58,6 +58,7 @@ def import_logs(
     pass_mark: float | None = None,
     limit: int | None = None,
     reads_text: bool = False,
+    besides: Collection[Path] = (),
     on_note: Note = lambda text: None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
@@ -65,14 +66,13 @@ def import_logs(
 
     `model` names the model where a log does not. `score` is the score that grades an answer, which passes at
     `pass_mark`. `limit` keeps that many rows, drawn at random but the same each time. With `reads_text`, a .txt file
-    may be one question a line.
+    may be one question a line. `besides` are files and folders that are not taken from a folder of logs.
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit is {limit}; give 1 or more")
     given, target, tally = paths_of(logs), Path(out), _Tally()
-    if any(path.resolve() == target.resolve() for path in given):
-        raise InputError(f"{target} is one of the logs; choose another --out")
-    files = [file for file in _files(given) if file.resolve() != target.resolve()]
+    claim([target], reads=given)
+    files = list(_files(given, {path.resolve() for path in (target, *besides)}))
     # Progress is in kB. Writing the rows takes about a third of the time that reading did.
     reading = sum(file.stat().st_size for file in files) / 1000
     total, behind = int(reading * 4 / 3) + 1, 0.0
@@ -130,12 +130,15 @@ class _Unknown(Exception):
     pass
 
 
-def _files(given: Sequence[Path]) -> Iterator[Path]:
+def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
     for path in dict.fromkeys(given):
         if path.is_dir():
-            ours = {file.parent for file in path.rglob(TUNED)} - {path}
-            inside = sorted(f for f in path.rglob("[!.]*") if f.is_file() and ours.isdisjoint(f.parents))
-            yield from (file for file in inside if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
+            ours = besides | {file.parent.resolve() for file in path.rglob(TUNED)}
+            ours -= {path.resolve(), *path.resolve().parents}
+            for file in sorted(path.rglob("[!.]*")):
+                is_named = file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+                if is_named and file.is_file() and ours.isdisjoint([file.resolve(), *file.resolve().parents]):
+                    yield file
         elif path.is_file():
             yield path
         else:
@@ -227,7 +230,7 @@ def _grade(joiner: Joiner, tally: _Tally, asked: str | None, mark: float | None,
 def _write(rows: Iterable[Record], target: Path, limit: int | None, tally: _Tally, note: Note) -> dict[str, Any]:
     models: dict[str, Counter[str]] = {}
     count = golds = 0
-    with replacing(target) as file:
+    with output(target) as draft, draft.open("wb") as file:
         for row in _sampled(rows, limit, note) if limit else rows:
             file.write(whole(json.dumps(row, ensure_ascii=False)).encode() + b"\n")
             count, golds = count + 1, golds + ("answers" in row)
