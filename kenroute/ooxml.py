@@ -22,12 +22,15 @@ _LOCKED = b"\xd0\xcf\x11\xe0"  # the container of encrypted Office files, and of
 
 
 @contextmanager
-def opened(data: bytes, kind: str) -> Iterator["Package"]:
+def opened(data: bytes, kind: str, root: str) -> Iterator["Package"]:
     """Whatever goes wrong while the file is read becomes an InputError."""
     if data.startswith(_LOCKED):
         raise InputError("it needs a password, or is in the old format; save it in today's format without one")
     try:
-        yield Package(data)
+        package = Package(data)
+        if package.root.tag != root:
+            raise ValueError(f"it holds no {root}")
+        yield package
     except InputError:
         raise
     except Exception as error:  # a malformed file can raise nearly anything
@@ -45,8 +48,7 @@ class Package:
         self._allowance = max(MIN_ALLOWANCE, MAX_GROWTH * len(data))
         self.unread: Counter[str] = Counter()  # such as 2 of "picture"
         self.main = self.linked("", "officeDocument")
-        if self.main not in self._entries:
-            raise ValueError("its main part is missing")
+        self.root = self.part(self.main)
 
     def spend(self, size: int) -> None:
         self._allowance -= size

@@ -35,6 +35,7 @@ class Look(NamedTuple):
     shift: Callable[[str], str] = str
     is_struck: bool = False
     font: str = ""  # only if it is one of symbols
+    is_bold: bool = False  # as a term is, above its definition
 
 
 PLAIN = Look()
@@ -52,7 +53,7 @@ def look_of(settings: dict[str, str]) -> Look:
         shift = lowered
     is_struck = settings.get("strike") in (*ON, "sngStrike", "dblStrike") or settings.get("dstrike") in ON
     fonts = map(settings.get, ("rFonts", "rFont", "name", "latin"))
-    return Look(shift, is_struck, next((font for font in fonts if font in _FONTS), ""))
+    return Look(shift, is_struck, next((font for font in fonts if font in _FONTS), ""), settings.get("b") in ON)
 
 
 def in_font(text: str, font: str) -> str:

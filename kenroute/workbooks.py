@@ -33,7 +33,7 @@ class Sheet:
 
 
 def read_sheets(data: bytes) -> Iterator[Sheet]:
-    with opened(data, "an Excel workbook") as package:
+    with opened(data, "an Excel workbook", "workbook") as package:
         yield from Workbook(package).sheets()
 
 
@@ -42,12 +42,9 @@ class Workbook:
         from openpyxl.styles.numbers import BUILTIN_FORMATS
 
         self._package = package
-        self._book = package.part(package.main)
-        if self._book.tag != "workbook":
-            raise ValueError("it has no list of sheets")
-        self._epoch = EPOCH_1904 if value(self._book, "workbookPr", "date1904") in ON else EPOCH_1900
+        self._epoch = EPOCH_1904 if value(package.root, "workbookPr", "date1904") in ON else EPOCH_1900
         # A program that cannot calculate stores 0 for each formula, and asks Excel to calculate on opening.
-        self._no_results = ("", "0") if value(self._book, "calcPr", "fullCalcOnLoad") in ON else ("",)
+        self._no_results = ("", "0") if value(package.root, "calcPr", "fullCalcOnLoad") in ON else ("",)
         styles = package.part(package.linked(package.main, "styles"))
         forms = BUILTIN_FORMATS | _FORMATS
         for form in styles.iterfind("numFmts/numFmt"):
@@ -60,7 +57,7 @@ class Workbook:
         self._strings = package.part(package.linked(package.main, "sharedStrings"))
 
     def sheets(self) -> Iterator[Sheet]:
-        for entry in self._book.iterfind("sheets/sheet"):
+        for entry in self._package.root.iterfind("sheets/sheet"):
             sheet = Sheet(entry.get("name", ""))
             if entry.get("state", "visible") == "visible":
                 self._read(sheet, entry.get("r:id", ""))

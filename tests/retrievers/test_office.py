@@ -20,15 +20,10 @@ from pypdf.generic import (
     TextStringObject,
 )
 
-from kenroute.retrievers.documents import office
+from kenroute import ooxml
+from tests.support.office_files import saved
 
 SAVED = Path(__file__).parent / "saved"
-
-
-def saved(document):
-    file = io.BytesIO()
-    document.save(file)
-    return file.getvalue()
 
 
 def named(**entries):
@@ -109,7 +104,7 @@ def test_word_reads_tracked_insertions_and_not_deletions_or_hidden_text(read):
 
 
 def test_an_office_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(office, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(ooxml, "MAX_UNPACKED_BYTES", 1000)
     sections, [(_, why)] = read("a.docx", (SAVED / "lease.docx").read_bytes())
     assert sections == [] and "unpacks to more than the limit" in why
 

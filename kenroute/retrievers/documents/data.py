@@ -1,4 +1,4 @@
-"""Files of rows and records: Excel, CSV, JSON and JSONL."""
+"""Files of rows and records: CSV, JSON and JSONL."""
 
 import csv
 import io
@@ -13,19 +13,11 @@ from typing import Any
 from kenroute.errors import InputError
 from kenroute.records import Passage
 from kenroute.retrievers.documents.sections import CELL, MAX_FILE_BYTES, Skip, is_header, places, record, table
-from kenroute.textfiles import read_bytes, read_text
-from kenroute.workbooks import read_sheets
+from kenroute.textfiles import read_text
 
 MAX_JSONL_BYTES = 1_000_000_000
 _TEXT_KEYS = ("text", "content", "contents", "page_content", "body")
 _NAME_KEYS = ("id", "_id", "title")
-
-
-def read_workbook(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    for sheet in read_sheets(read_bytes(path, MAX_FILE_BYTES)):
-        yield from _rows(sheet.rows, sheet.name)
-        for why in sheet.left_out:
-            skip(f"{source}, sheet {sheet.name}", why)
 
 
 def read_csv(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
@@ -41,7 +33,7 @@ def read_csv(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
         raise InputError(f"it cannot be read as CSV: {error}. Look for a quote that is not closed") from None
     if text.count('"') % 2 and rows and any(cell.count("\n") > 1 for cell in rows[-1]):
         skip(f"{source}, row {len(rows)}", "a quote is not closed, so the rows after it were read as one cell")
-    return _rows(dict(enumerate(rows, 1)))
+    return row_passages(dict(enumerate(rows, 1)))
 
 
 def _regularity(text: str, delimiter: str) -> tuple[int, int]:
@@ -51,14 +43,14 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
-def _rows(numbered: dict[int, list[str]], sheet: str = "") -> Iterator[Passage]:
+def row_passages(numbered: dict[int, list[str]]) -> Iterator[Passage]:
     """A line above the column names, such as "Orders of 2027", is every row's title."""
     filled = [(number, row) for number, row in numbered.items() if "".join(row).strip()]
     for start, end in pairwise([0, *_later_tables(filled), len(filled)]):
         rows = list(table(row for _, row in filled[start:end]))
         title = rows.pop(0)[1] if len(rows) > 1 and _is_title(rows[0][1], [text for _, text in rows[1:5]]) else ""
         for at, text in rows:
-            yield Passage(text, id=f"row {filled[start + at][0]}", title=title, sheet=sheet)
+            yield Passage(text, id=f"row {filled[start + at][0]}", title=title)
 
 
 def _later_tables(filled: Sequence[tuple[int, list[str]]]) -> Iterator[int]:

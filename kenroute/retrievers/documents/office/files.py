@@ -1,0 +1,112 @@
+"""Word documents, PowerPoint slides and Excel workbooks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from kenroute.ooxml import Package, opened, value
+from kenroute.records import Passage
+from kenroute.retrievers.documents.data import row_passages
+from kenroute.retrievers.documents.office.walk import Walk
+from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, places, sections
+from kenroute.textfiles import read_bytes
+from kenroute.workbooks import Workbook
+
+_OFF = ("0", "false")
+Spots = dict[str, tuple[int, int]]  # where a layout puts each placeholder, by its number and by its type
+
+
+def read_word(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    with opened(read_bytes(path, MAX_FILE_BYTES), "a Word document", "document") as package:
+        walk = Walk(package)
+        yield from sections(walk.each(package.root.iterfind("body/*"), package.main))
+        # Word keeps the headers of first and even pages after they are switched off.
+        options = package.part(package.linked(package.main, "settings"))
+        switches = {"first": package.root.find(".//titlePg"), "even": options.find("evenAndOddHeaders")}
+        links = [*package.root.iter("headerReference"), *package.root.iter("footerReference")]
+        shown = (link.get("r:id", "") for link in links if switches.get(link.get("type", ""), link) is not None)
+        yield _margins(walk.each(map(package.part, dict.fromkeys(shown)), "header or footer"))
+        for why in package.notices():
+            skip(source, why)
+
+
+def read_workbook(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    with opened(read_bytes(path, MAX_FILE_BYTES), "an Excel workbook", "workbook") as package:
+        walk = Walk(package)
+        for sheet in Workbook(package).sheets():
+            for passage in (*row_passages(sheet.rows), *sections(walk.each(sheet.drawn, "drawing"))):
+                yield replace(passage, sheet=sheet.name)
+            for why in sheet.left_out + package.notices():
+                skip(f"{source}, sheet {sheet.name}", why)
+
+
+def read_slides(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
+    left_out = defaultdict(list)
+    with opened(read_bytes(path, MAX_FILE_BYTES), "a PowerPoint file", "presentation") as package:
+        walk = Walk(package)
+        fixed: list[Element] = []  # what layouts draw on their slides
+
+        @cache
+        def spots_of(layout: str) -> Spots:
+            spots = dict(spots_of(master)) if (master := package.linked(layout, "slideMaster")) else {}
+            for shape in _shapes(package.part(layout), spots):
+                if kind := _placeholder(shape):
+                    spots[kind] = spots[_placeholder(shape, "idx")] = _spot(shape, spots)
+                else:
+                    fixed.append(shape)
+            return spots
+
+        for number, entry in enumerate(package.root.findall("sldIdLst/sldId"), 1):
+            name = entry.get("r:id", "?")
+            slide = package.part(name)
+            if slide.get("show") in _OFF:
+                left_out["hidden"].append(number)
+                continue
+            found: list[Passage] = []
+            with package.surviving(name):
+                shapes = _shapes(slide, spots_of(package.linked(name, "slideLayout")))
+                found += sections(_slide(package, walk, name, shapes))
+            yield from (replace(passage, slide=number) for passage in found)
+            for why in package.notices() or ([] if found else ["no text"]):
+                left_out[why].append(number)
+        yield _margins(walk.each(fixed, "layout"))
+    for why, numbers in left_out.items():
+        skip(places(source, "slide", numbers), why)
+
+
+def _slide(package: Package, walk: Walk, name: str, shapes: list[Element]) -> Iterator[Block]:
+    titles = [shape for shape in shapes if _placeholder(shape) in ("title", "ctrTitle")]
+    yield Block(" ".join(map(walk.text, titles)), 1)
+    yield from walk.each(
+        (shape for shape in shapes if _placeholder(shape) not in ("title", "ctrTitle", "sldNum")), name
+    )
+    page = package.part(package.linked(name, "notesSlide"))
+    if notes := walk.each((shape for shape in page.iter("sp") if _placeholder(shape) == "body"), "notes"):
+        yield from (Block("Notes", 2), *notes)
+
+
+def _shapes(slide: Element, spots: Spots) -> list[Element]:
+    """From the top of the slide down, and likewise inside each group."""
+    for group in [*slide.iter("spTree"), *slide.iter("grpSp")]:
+        group[1:] = sorted(group[1:], key=lambda shape: _spot(shape, spots))  # the first child is the group's name
+    return slide.findall("cSld/spTree/*")
+
+
+def _spot(shape: Element, spots: Spots) -> tuple[int, int]:
+    if (offset := next(shape.iter("off"), None)) is not None:
+        return int(float(offset.get("y", 0))), int(float(offset.get("x", 0)))
+    return spots.get(_placeholder(shape, "idx")) or spots.get(_placeholder(shape), (0, 0))
+
+
+def _placeholder(shape: Element, key: str = "type") -> str:
+    """A placeholder's type, such as "title", or "" for any other shape."""
+    return "" if shape.find("*/nvPr/ph") is None else value(shape, "*/nvPr/ph", key, "body")
+
+
+def _margins(blocks: Iterable[Block]) -> Passage:
+    """What every page or slide repeats, once, and without bare page numbers."""
+    lines = (block.text.strip() for block in blocks if any(map(str.isalpha, block.text)))
+    return Passage("\n".join(dict.fromkeys(lines)))

@@ -1,0 +1,222 @@
+"""One walk over the XML of Word's pages, PowerPoint's slides, and what floats over Excel's cells."""
+
+import re
+from collections.abc import Iterable, Iterator
+from xml.etree.ElementTree import Element
+
+from kenroute.ooxml import ON, TAG_COST, Package, settings, value
+from kenroute.retrievers.documents.office.charts import chart_rows
+from kenroute.retrievers.documents.office.equations import equation
+from kenroute.retrievers.documents.office.numbering import Counts, WordLists, slide_label
+from kenroute.retrievers.documents.sections import Block, paragraph, table
+from kenroute.rich_text import PLAIN, Look, in_font, look_of, spelt
+from kenroute.typography import check_box
+
+# Tracked deletions, the copy of a shape for old programs, a pronunciation guide, and settings.
+_UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr", "extLst"}
+_CHARACTERS = {"tab": " ", "ptab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+_FLOATING = ("drawing", "pict", "object", "contentPart")
+_UNREADABLE = {
+    **dict.fromkeys(("pic", "imagedata", "contentPart"), "picture"),
+    **dict.fromkeys(("object", "oleObj", "oleObjects", "altChunk", "subDoc"), "embedded object"),
+    "control": "form control",
+}
+Settings = dict[str, str]
+
+
+class Walk:
+    """Only Word has the styles, lists and notes that are looked up here."""
+
+    def __init__(self, package: Package) -> None:
+        self._package = package
+        styles, numbering, *notes = (
+            package.part(package.linked(package.main, kind))
+            for kind in ("styles", "numbering", "footnotes", "endnotes")
+        )
+        self._unresolved = {style.get("styleId", ""): style for style in styles.findall("style")}
+        self._styles: dict[str, Settings] = {}
+        self._lists = WordLists(numbering)
+        self._notes = {(f"{note.tag}Reference", note.get("id")): note for part in notes for note in part}
+
+    def each(self, nodes: Iterable[Element], part: str) -> list[Block]:
+        """A node that cannot be read is noted, and costs no other."""
+        found: list[Block] = []
+        for node in nodes:
+            with self._package.surviving(part):
+                found += self.blocks(node)
+        return found
+
+    def blocks(self, node: Element) -> Iterator[Block]:
+        if node.tag == "p":
+            yield from self._paragraph(node)
+        elif node.tag in _UNSEEN or _is_hidden(node):
+            return
+        elif node.tag == "tbl":
+            yield from self._table(node)
+        elif node.tag in ("txBody", "rich"):
+            counts: Counts = {}
+            for line in node.findall("p"):
+                if text := spelt(self._runs(line, {}, [])).strip():
+                    yield Block(f"{slide_label(line, counts)}{text}\n\n")
+        elif node.tag == "chart" and node.get("r:id"):
+            yield from self._chart(node.attrib["r:id"])
+        elif node.tag == "relIds":
+            yield from self._diagram(node.get("r:dm", "?"))
+        elif node.tag == "drawing" and node.get("r:id"):
+            yield from self.blocks(self._package.part(node.attrib["r:id"]))
+        elif node.tag == "textpath":  # WordArt, or a watermark
+            yield Block(f"{node.get('string', '')}\n\n")
+        elif node.tag in _UNREADABLE:
+            self._package.unread[_UNREADABLE[node.tag]] += 1
+        else:
+            for child in node:
+                yield from self.blocks(child)
+
+    def text(self, node: Element) -> str:
+        """On one line, with each row of a table in brackets."""
+        parts = [f"({block.text})" if block.alone else block.text for block in self.blocks(node)]
+        return " ".join(" ".join(parts).split())
+
+    def _paragraph(self, node: Element) -> Iterator[Block]:
+        own = self._settings(node.find("pPr"))
+        floating: list[Element] = []
+        runs = list(self._runs(node, own, floating))
+        text, style = spelt(runs).strip(), own.get("style", "")
+        label = ""
+        # An empty item takes a number, unless it was deleted or hidden as a whole.
+        if "numId" in own and (text or not settings(node.find("pPr/rPr")).keys() & {"del", "moveFrom", "vanish"}):
+            with self._package.surviving("numbering"):
+                label = self._lists.label(own)
+        heading = re.fullmatch(r"heading (\d)", style)
+        outline = int(heading[1]) - 1 if heading else int(own.get("outlineLvl", 9))
+        if not text or re.fullmatch(r"(toc|contents) \d", style):
+            pass
+        elif style == "title":
+            yield Block(text, 1)
+        elif outline < 9:
+            yield Block(label + text, outline + 2)
+        elif label:
+            yield Block(f"\n{label}{text}\n")
+        else:
+            yield paragraph(text, emphasised=all(look.is_bold for look, piece in runs if piece.strip()))
+        for shape in floating:
+            for block in self.blocks(shape):  # a heading in a box does not head the text outside it
+                yield Block(f"\n\n{block.text}\n") if block.level else block
+
+    def _runs(self, node: Element, own: Settings, floating: list[Element]) -> Iterator[tuple[Look, str]]:
+        """The pieces of a paragraph's text. The shapes that hang on it are added to `floating`."""
+        for child in node:
+            tag = child.tag
+            if tag == "t":
+                yield look_of(own), child.text or ""
+            elif tag in ("r", "fld"):
+                inner = own | self._settings(child.find("rPr"))
+                if inner.get("vanish") not in ON:
+                    yield from self._runs(child, inner, floating)
+            elif tag in _UNSEEN:
+                continue
+            elif tag in _CHARACTERS:
+                yield PLAIN, _CHARACTERS[tag]
+            elif tag in _FLOATING:
+                floating.append(child)
+            elif tag in ("sym", "symEx"):
+                glyph = in_font(chr(int(child.attrib["char"], 16)), child.get("font", ""))
+                yield look_of(own)._replace(font=""), glyph
+            elif tag in ("oMath", "oMathPara"):
+                yield PLAIN, equation(child)
+            elif tag == "checkBox":
+                box = settings(child)
+                yield PLAIN, check_box(box.get("checked", box.get("default")) in ON)
+            elif tag == "ddList":
+                chosen = int(value(child, "result") or value(child, "default") or 0)
+                yield PLAIN, value(child, f"listEntry[{chosen + 1}]")
+            elif (note := self._notes.pop((tag, child.get("id")), None)) is not None:
+                yield PLAIN, f" [{self.text(note)}]"
+            else:
+                yield from self._runs(child, own, floating)
+
+    def _settings(self, properties: Element | None) -> Settings:
+        """A paragraph's or run's own settings, over those of its style."""
+        if properties is None:
+            return {}
+        own = settings(properties) | settings(properties.find("numPr"))
+        own = self._style(own.get("pStyle") or own.get("rStyle", "")) | own
+        self._package.spend(len(own))
+        return own
+
+    def _style(self, name: str) -> Settings:
+        # Each is taken out to be resolved, since styles could be based on each other in a circle.
+        if (style := self._unresolved.pop(name, None)) is not None:
+            own = self._style(value(style, "basedOn")) | self._settings(style.find("pPr")) | settings(style.find("rPr"))
+            self._styles[name] = own | {"style": value(style, "name").lower()}
+        return self._styles.get(name, {})
+
+    def _table(self, node: Element) -> Iterator[Block]:
+        """A merged cell's text fills its range."""
+        rows = [row for row in _inside(node, "tr") if row.find("trPr/del") is None]
+        if all(len(list(_inside(row, "tc"))) < 2 for row in rows):  # a frame around ordinary text
+            for row in rows:
+                yield from self.blocks(row)
+            return
+        grid: list[list[str]] = []
+        above: list[str] = []
+        for row in rows:
+            cells = [""] * min(int(value(row, "trPr/gridBefore") or 0), 64)
+            for cell in _inside(row, "tc"):
+                own = settings(cell.find("tcPr"))
+                merges = own | cell.attrib  # Word's, and PowerPoint's
+                if merges.get("vMerge") in (*ON, "continue") and len(above) > len(cells):
+                    text = above[len(cells)]
+                elif merges.get("hMerge") in (*ON, "continue") and cells:
+                    text = cells[-1]
+                else:
+                    text = self.text(cell)
+                span = min(int(own.get("gridSpan", 1)), 64)
+                self._package.spend(span * (len(text) + TAG_COST))
+                cells += [text] * span
+            grid.append(above := cells)
+        header_rows = sum(settings(row.find("trPr")).get("tblHeader") in ON for row in rows)
+        for _, text in table(grid, header_rows or None):
+            self._package.spend(len(text))
+            yield Block(text, alone=True)
+
+    def _chart(self, name: str) -> Iterator[Block]:
+        chart = self._package.part(name)
+        for title in chart.iter("title"):
+            yield Block(f"{self.text(title) or title.findtext('.//v', '')}\n\n")
+        with self._package.surviving(name):
+            row = ""
+            for row in chart_rows(chart):
+                self._package.spend(len(row))
+                yield Block(row, alone=True)
+            if not row:
+                self._package.unread["chart"] += 1
+
+    def _diagram(self, name: str) -> Iterator[Block]:
+        """Each box of a SmartArt, after the box that it is under."""
+        model = self._package.part(name)
+        texts = {point.get("modelId"): self.text(point) for point in model.iter("pt")}
+        links = (link for link in model.iter("cxn") if link.get("type", "parOf") == "parOf")
+        parents = {link.get("destId"): texts.get(link.get("srcId")) for link in links}
+        for box, text in texts.items():
+            if text:
+                line = " > ".join(filter(None, [parents.get(box), text]))
+                self._package.spend(len(line))
+                yield Block(f"{line}\n\n")
+
+
+def _is_hidden(shape: Element) -> bool:
+    """A shape's first child holds its name, or is its name."""
+    names = shape.find("docPr")
+    if names is None and len(shape):
+        names = shape[0].find("cNvPr")
+    return names is not None and names.get("hidden") in ON
+
+
+def _inside(node: Element, tag: str) -> Iterator[Element]:
+    """Rows or cells, also those that a content control wraps."""
+    for child in node:
+        if child.tag == tag:
+            yield child
+        else:
+            yield from _inside(child, tag)
