@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions import files
+from kenroute.evaluation.questions import rows as limits
 from kenroute.evaluation.questions.rows import LoggedOutcome, read_rows
 
 CLEAN = [("Where is the café, señor?", ("São Paulo",)), ("Metres in a km?", ("1,000",))]
@@ -194,10 +194,10 @@ def test_limits_and_missing_files(read, tmp_path, monkeypatch):
     for path in (tmp_path / "absent.jsonl", tmp_path):
         with pytest.raises(InputError, match="cannot read"):
             read_rows(path)
-    monkeypatch.setattr(files, "MAX_ROWS", 2)
+    monkeypatch.setattr(limits, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="more than 2 rows"):
         read("q.txt", "a\nb\nc\n")
-    monkeypatch.setattr(files, "MAX_BYTES", 3)
+    monkeypatch.setattr(limits, "MAX_BYTES", 3)
     with pytest.raises(InputError, match="larger than the limit"):
         read("q.txt", "abcd")
 

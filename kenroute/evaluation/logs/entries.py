@@ -53,6 +53,7 @@ class Skip(Exception):
 class Source:
     path: Path
     number: int  # the record's line, or its place in a file that is one JSON value
+    place: int  # among the file's records, from 1
 
     def __str__(self) -> str:
         return f"{self.path.name}:{self.number}"

@@ -1,6 +1,5 @@
 """The formats that are read, each known by the fields of its records."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from kenroute.evaluation.logs import evals, gateways, traces
 from kenroute.evaluation.logs.entries import Call, Record, Score, Skip, Source
 from kenroute.evaluation.logs.messages import prompt_of
-from kenroute.evaluation.questions.fields import QUESTION_KEYS, field_name, loads, named
+from kenroute.evaluation.reading.fields import QUESTION_KEYS, names_question
 from kenroute.evaluation.questions.outcomes import UNNAMED
 from kenroute.evaluation.questions.rows import Row, parse_row
 
@@ -41,15 +40,11 @@ def row_calls(row: Row) -> Iterator[Call]:
         yield Call(messages, "" if model == UNNAMED else model, outcome, dict(row.settings), **shared)
 
 
-def _is_question(record: Record) -> bool:
-    return any(field_name(key) in (*QUESTION_KEYS, "messages") and key.lower() != "questions" for key in record)
-
-
 def _question(record: Record, source: Source) -> Iterator[Call]:
-    return row_calls(parse_row(str(source.number), source.number, named(loads(json.dumps(record)).pairs)))
+    return row_calls(parse_row(str(source.place), source.number, record))
 
 
-QUESTIONS = Format("questions or chat fine-tuning", _is_question, _question)
+QUESTIONS = Format("questions or chat fine-tuning", names_question, _question)
 # In the order of testing: a spend log has LiteLLM's fields too, and several have `messages`.
 FORMATS = (
     Format("LiteLLM spend log", gateways.is_spend_log, gateways.spend_log),
@@ -67,9 +62,14 @@ FORMATS = (
 )
 
 
-def format_of(record: Any) -> Format | None:
-    if not isinstance(record, dict):
-        return None
-    if "outcomes" in record or any(isinstance(record.get(key), str) for key in QUESTION_KEYS):  # whatever else it has
+def format_of(record: Record) -> Format | None:
+    if "outcomes" in record or "kenroute_log" in record:  # whatever else it has
+        return QUESTIONS
+    if any(isinstance(record.get(key), str) for key in QUESTION_KEYS):
         return QUESTIONS
     return next((one for one in FORMATS if one.knows(record)), None)
+
+
+def is_logged(record: Record) -> bool:
+    """Whether another tool wrote it."""
+    return format_of(record) not in (None, QUESTIONS)

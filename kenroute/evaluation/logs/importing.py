@@ -7,29 +7,28 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.logs.entries import Call, Record, Score, Skip, Source
-from kenroute.evaluation.logs.files import MAX_RECORD, log_records
-from kenroute.evaluation.logs.formats import QUESTIONS, READ, format_of, row_calls
+from kenroute.evaluation.reading.files import Advance, records, suffix_of
+from kenroute.evaluation.logs.formats import READ, format_of, is_logged
 from kenroute.evaluation.logs.joining import Joiner
 from kenroute.evaluation.logs.scores import PASS_MARK, chosen_score
-from kenroute.evaluation.questions.files import MAX_BYTES
-from kenroute.evaluation.questions.rows import Row, read_rows
+from kenroute.evaluation.questions.rows import MAX_BYTES, Row, read_rows
+from kenroute.evaluation.reading.fields import Numbered
 from kenroute.storage import claim, digest, output
 from kenroute.textfiles import counted, whole
 
 PathLike = str | os.PathLike[str]
 Note = Callable[[str], None]
 TUNED = "candidates.yaml"  # marks a folder that `tune` wrote, whose tables would read as questions
-_SNIFFED = 20  # records
+_SNIFFED = 1000  # records; a file with no known one among so many is in no known format
 _REASONS = 40  # kinds of trouble that are told apart
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".eval", ".log")  # of the files that are read in a folder
-_UNREADABLE = f"lines that are broken or over {MAX_RECORD // 1_000_000} MB"
 
 
 @dataclass
@@ -80,7 +79,7 @@ def import_logs(
         with closing(Joiner()) as joiner:
             for file in files:
 
-                def advance(done: int, behind: float = behind) -> None:
+                def advance(done: int, characters: int, behind: float = behind) -> None:
                     on_progress(int(behind + done / 1000), total)
 
                 try:
@@ -89,7 +88,7 @@ def import_logs(
                     if file in given:
                         raise InputError(f"{error}. These are read: {READ}") from None
                     if not file.name.startswith("results_"):  # lm-eval's summary, which lies beside its samples
-                        tally.count("files in no known format", str(file))
+                        tally.count("files that cannot be read", str(error))
                 behind += file.stat().st_size / 1000
             joiner.match_batches(tally.count)
             _grade(joiner, tally, score, pass_mark, on_note)
@@ -114,7 +113,10 @@ def paths_of(logs: PathLike | Sequence[PathLike]) -> list[Path]:
 
 def is_log(path: Path) -> bool:
     """Whether it is another tool's file, or a folder of them, and so no question file."""
-    return path.is_dir() or bool(_sniffed(path) - {QUESTIONS})
+    if not path.is_file():  # a pipe can be read only once
+        return path.is_dir()
+    opening = islice(records(path, is_logged), _SNIFFED)
+    return any(isinstance(record, dict) and is_logged(record) for _, record in opening)
 
 
 def rows_in(path: Path, on_note: Note) -> list[Row]:
@@ -136,8 +138,7 @@ def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
             ours = besides | {file.parent.resolve() for file in path.rglob(TUNED)}
             ours -= {path.resolve(), *path.resolve().parents}
             for file in sorted(path.rglob("[!.]*")):
-                is_named = file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-                if is_named and file.is_file() and ours.isdisjoint([file.resolve(), *file.resolve().parents]):
+                if suffix_of(file) in _SUFFIXES and file.is_file() and ours.isdisjoint([file.resolve(), *file.resolve().parents]):
                     yield file
         elif path.is_file():
             yield path
@@ -145,58 +146,31 @@ def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
             raise InputError(f"cannot read {path}: it is no file or folder. Check the path; save a pipe to a file")
 
 
-def _knows(record: Any) -> bool:
-    return format_of(record) not in (None, QUESTIONS)
-
-
-def _is_record(record: Any) -> bool:
-    """A line with a question is a row, even if it has a field such as `data`. A table's header needs a log's names."""
-    return _knows(record) or (bool(format_of(record)) and any(record.values()))
-
-
-def _sniffed(path: Path) -> set[Any]:
-    """The formats of the first records. A file that cannot be streamed is left to the question reader."""
-    found = set()
-    try:
-        if path.is_file():
-            for _, record in islice(log_records(path, _is_record, lambda done: None), _SNIFFED):
-                found.add(format_of(record))
-    except InputError:
-        pass
-    return found - {None}
-
-
-def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Callable[[int], None], reads_text: bool) -> None:
-    formats = _sniffed(path)
-    is_small = path.stat().st_size < MAX_RECORD / 10
-    if not formats or (formats == {QUESTIONS} and is_small and path.suffix != ".gz"):
-        return _read_questions(path, joiner, tally, reads_text)
-    for number, record in log_records(path, _is_record, advance):
-        source = Source(path, number)
-        if kind := format_of(record):
+def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Advance, reads_text: bool) -> None:
+    found = records(path, is_logged, advance, reads_text and suffix_of(path) == ".txt")
+    for place, (number, record) in enumerate(chain(_opening(found, path), found), 1):
+        source = Source(path, number, place)
+        if isinstance(record, str):
+            tally.count(f"rows that cannot be read ({record})", str(source))
+        elif kind := format_of(record):
             tally.formats[kind.name] += 1
             _add(kind.read(record, source), joiner, tally, str(source), kind.is_graded)
         else:
-            tally.count(_UNREADABLE if record is None else "records in no known format", str(source))
+            tally.count("records in no known format", str(source))
 
 
-def _read_questions(path: Path, joiner: Joiner, tally: _Tally, reads_text: bool) -> None:
-    """Question files come in more layouts than can be streamed, such as workbooks and tables with titles."""
+def _opening(found: Iterator[Numbered], path: Path) -> list[Numbered]:
+    """The records up to the first that is known. Trouble before it means that the file is no log."""
+    opening: list[Numbered] = []
     try:
-        rows = read_rows(path)
+        for number, record in islice(found, _SNIFFED):
+            if isinstance(record, dict) and format_of(record):
+                return [*opening, (number, record)]
+            opening.append((number, record if isinstance(record, str) else {}))
     except InputError as error:
         raise _Unknown(str(error)) from None
-    # Any text at all reads as one question a line.
-    is_bare = all(isinstance(row.query, str) and not row.answers and not row.outcomes for row in rows)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    may_be_bare = suffix in (".csv", ".tsv", ".jsonl", ".json", ".xlsx") or (reads_text and suffix == ".txt")
-    if all(row.error for row in rows):
-        raise _Unknown(f"{path} has no usable row ({rows[0].error})")
-    if is_bare and not may_be_bare:
-        raise _Unknown(f"{path} is in no known format")
-    tally.formats[QUESTIONS.name] += len(rows)
-    for row in rows:
-        _add(row_calls(row), joiner, tally, str(Source(path, row.line)))
+    why = next((f" (line {number}: {record})" for number, record in opening if record), "")
+    raise _Unknown(f"{path} is in no known format{why}")
 
 
 def _add(entries: Iterator[Call | Score], joiner: Joiner, tally: _Tally, place: str, is_graded: bool = False) -> None:

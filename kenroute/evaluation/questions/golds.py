@@ -1,18 +1,14 @@
 """A row's gold answers, however its file or cell lays them out."""
 
-import ast
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions.fields import ANSWER_KEYS, is_given, loads
+from kenroute.evaluation.reading.fields import ANSWER_KEYS, is_given, loads, printed
 from kenroute.textfiles import whole
 
 _PARTS = ("text", "value", "aliases")  # as SQuAD and TriviaQA lay them out
-_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_NUMPY = re.compile(rf"({_STRING}|[\d}}])(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
 
 
 def gold_answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
@@ -41,24 +37,17 @@ def _cell(text: str, key: str) -> Any:
     """A cell may hold a list or an object, as JSON, Python or numpy print it. Any other cell is one answer."""
     if text[:1] + text[-1:] not in ("[]", "{}") or len(text) > 100_000:
         return text
-    for parse in (loads, _printed):
-        try:
-            value = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if _is_layout(value):
-            return value
-        if not isinstance(value, list):
-            return text
-        # Under `answer`, [0, 1] is more likely an interval than two answers.
-        if key.endswith("s") or (value and all(type(item) is str or _is_layout(item) for item in value)):
-            return value
-    return text
-
-
-def _printed(text: str) -> Any:
-    """numpy prints no commas, and Python would join ['a' 'b'] into one string."""
-    return ast.literal_eval(_NUMPY.sub(lambda match: (match[1] or "") + ("," if match[2] else ""), text))
+    try:
+        value = loads(text)
+    except (ValueError, RecursionError):
+        value = printed(text)
+    if _is_layout(value):
+        return value
+    if not isinstance(value, list):
+        return text
+    # Under `answer`, [0, 1] is more likely an interval than two answers.
+    is_listed = key.endswith("s") or (value and all(type(item) is str or _is_layout(item) for item in value))
+    return value if is_listed else text
 
 
 def _is_layout(value: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions.fields import field_name, is_given, plain, structured
+from kenroute.evaluation.reading.fields import field_name, is_given, plain, structured
 from kenroute.textfiles import whole
 
 UNNAMED = "logged"  # the model of a reply whose file does not name one
@@ -30,6 +30,8 @@ class LoggedOutcome:
     mean_logprob: float | None = None
     finish_reason: str | None = None
     tool_calls: list[dict[str, str]] | None = None  # each with name and arguments
+    model: str | None = None  # who answered, where the outcome goes by a route's name
+    provider: str | None = None  # whose server the log shows to have answered
 
 
 _FIELDS = {field.name for field in fields(LoggedOutcome)}
@@ -76,8 +78,7 @@ def _outcome(route: str, logged: dict[str, Any]) -> LoggedOutcome:
         raise InputError(f"outcomes.{route} has neither 'correct' nor 'answer'; give one")
     known: dict[str, Any] = {k: round(_number(route, k, logged[k])) for k in COUNTS if logged.get(k) is not None}
     known |= {k: _number(route, k, logged[k]) for k in ("cost", "mean_logprob") if logged.get(k) is not None}
-    if logged.get("finish_reason"):
-        known["finish_reason"] = str(logged["finish_reason"])
+    known |= {k: str(logged[k]) for k in ("finish_reason", "model", "provider") if logged.get(k)}
     return LoggedOutcome(correct, None if answer is None else whole(str(answer)), tool_calls=calls, **known)
 
 
@@ -86,8 +87,8 @@ def tool_calls(calls: Any) -> list[dict[str, str]] | None:
     found = []
     try:
         for call in calls or ():
-            call = call.get("function", call)
-            arguments = plain(call.get("arguments")) or "{}"
+            call = call.get("function") or call.get("custom") or call
+            arguments = plain(call.get("arguments") or call.get("input")) or "{}"
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
             found.append({"name": str(call["name"]), "arguments": text})
     except (KeyError, TypeError, AttributeError):
@@ -98,7 +99,7 @@ def tool_calls(calls: Any) -> list[dict[str, str]] | None:
 def _number(route: str, key: str, value: Any) -> float:
     sign = -1 if key == "mean_logprob" else 1
     try:
-        if isinstance(value, str) and 0 <= sign * float(value) < math.inf:
+        if 0 <= sign * float(str(value)) < math.inf:
             return float(value)
     except ValueError:
         pass

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from kenroute.errors import InputError
-from kenroute.evaluation.logs import files
+from kenroute.evaluation.reading import files, lines
 from kenroute.evaluation.logs.importing import import_logs, rows_in
 from kenroute.evaluation.questions.rows import read_rows
 from tests.support.commands import kenroute
@@ -138,7 +138,7 @@ def test_a_log_reads_the_same_however_it_was_saved(imported, saved):
 
 def test_values_may_straddle_the_buffer(imported, monkeypatch):
     clean = imported(WRITTEN / "promptfoo.json")
-    monkeypatch.setattr(files, "_CHUNK", 7)
+    monkeypatch.setattr(files, "CHUNK", 7)
     assert imported(WRITTEN / "promptfoo.json") == clean
 
 
@@ -361,10 +361,10 @@ def test_damage_is_counted_or_named(imported):
 
 @pytest.mark.parametrize("form", ["{}", "[{}]"])
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(files, "MAX_RECORD", 200_000)
-    monkeypatch.setattr(files, "_CHUNK", 50_000)
-    lines = (json.dumps(call(f"{n} {'x' * 20_000}", "a")) for n in range(400))
-    (tmp_path / "log").write_text(form.format(("\n" if form == "{}" else ",").join(lines)))
+    monkeypatch.setattr(lines, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(files, "CHUNK", 50_000)
+    calls = (json.dumps(call(f"{n} {'x' * 20_000}", "a")) for n in range(400))
+    (tmp_path / "log").write_text(form.format(("\n" if form == "{}" else ",").join(calls)))
     steps = []
     tracemalloc.start()
     try:

@@ -1,8 +1,11 @@
 """A row's fields as a file holds them: names in one spelling, and numbers as they were written."""
 
+import ast
 import json
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 from kenroute.errors import InputError
@@ -14,7 +17,11 @@ ANSWER_KEYS = (
 )
 UNIQUE_KEYS = (*QUESTION_KEYS, "answer", "answers")  # given twice, either could be meant
 PLURALS = {"questions": "question", "queries": "query", "prompts": "prompt"}
-Record = tuple[int, dict[str, Any] | str]  # a line number, and the row's fields or why it cannot be read
+Numbered = tuple[int, dict[str, Any] | str]  # a line number, and the record's fields or why it cannot be read
+IsLog = Callable[[dict[str, Any]], bool]
+_MAX_PRINTED = 400_000  # characters; Python's parser takes hundreds of bytes for each
+_STRING = r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
+_NUMPY = re.compile(rf"({_STRING}|[\d}}])(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
 
 
 class Number(str):
@@ -29,10 +36,23 @@ class Object(dict):
         self.pairs = pairs if len(pairs) > len(self) else self.items()
 
 
-def loads(text: str) -> Any:
-    return json.loads(text, parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=Object)
+loads = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=Object).decode
 
 
+def printed(text: str) -> Any:
+    """A list or an object as Python or numpy print it, which is how pandas fills a cell. None if it is not one."""
+    if len(text) > _MAX_PRINTED or text[:1] + text[-1:] not in ("[]", "{}"):
+        return None
+    # numpy prints no commas, and Python would join ['a' 'b'] into one string.
+    source = _NUMPY.sub(lambda match: (match[1] or "") + ("," if match[2] else ""), text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(source)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+@lru_cache(maxsize=1024)
 def field_name(key: str) -> str:
     key = key.replace("\ufeff", "").strip()
     if key.lower().startswith("outcomes."):  # a model's name follows, which keeps its spelling
@@ -51,17 +71,29 @@ def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any] | str:
     return fields
 
 
+def names_question(keys: Iterable[str]) -> bool:
+    return any(field_name(key) in (*QUESTION_KEYS, "messages") for key in keys)
+
+
+def is_conversation(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, dict) and "role" in item and "content" in item for item in value)
+
+
 def is_given(value: Any) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [])
 
 
 def structured(value: Any, name: str) -> Any:
-    """A list or an object. In a table it is JSON inside a cell."""
+    """A list or an object. In a table it is JSON inside a cell, or printed by pandas."""
     if not isinstance(value, str):
         return value
     try:
         return loads(value) if value.strip() else None
     except ValueError:
+        if isinstance(found := printed(value.strip()), list | dict):
+            return found
         raise InputError(f"'{name}' is text that is not JSON; give a JSON list or object") from None
 
 
