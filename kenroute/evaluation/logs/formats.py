@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from kenroute.evaluation.logs import evals, gateways, traces
 from kenroute.evaluation.logs.entries import Call, Record, Score, Skip, Source
 from kenroute.evaluation.logs.messages import prompt_of
-from kenroute.evaluation.reading.fields import QUESTION_KEYS, names_question
 from kenroute.evaluation.questions.outcomes import UNNAMED
 from kenroute.evaluation.questions.rows import Row, parse_row
+from kenroute.evaluation.reading.fields import QUESTION_KEYS, names_question
 
 READ = (
     "LiteLLM logging payloads and spend logs, OpenAI Batch input and output, Langfuse exports, LangSmith runs, "

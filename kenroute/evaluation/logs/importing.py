@@ -14,12 +14,12 @@ from typing import Any
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.logs.entries import Call, Record, Score, Skip, Source
-from kenroute.evaluation.reading.files import Advance, records, suffix_of
 from kenroute.evaluation.logs.formats import READ, format_of, is_logged
 from kenroute.evaluation.logs.joining import Joiner
 from kenroute.evaluation.logs.scores import PASS_MARK, chosen_score
 from kenroute.evaluation.questions.rows import MAX_BYTES, Row, read_rows
 from kenroute.evaluation.reading.fields import Numbered
+from kenroute.evaluation.reading.files import Advance, records, suffix_of
 from kenroute.storage import claim, digest, output
 from kenroute.textfiles import counted, whole
 
@@ -138,7 +138,8 @@ def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
             ours = besides | {file.parent.resolve() for file in path.rglob(TUNED)}
             ours -= {path.resolve(), *path.resolve().parents}
             for file in sorted(path.rglob("[!.]*")):
-                if suffix_of(file) in _SUFFIXES and file.is_file() and ours.isdisjoint([file.resolve(), *file.resolve().parents]):
+                is_ours = not ours.isdisjoint([file.resolve(), *file.resolve().parents])
+                if suffix_of(file) in _SUFFIXES and file.is_file() and not is_ours:
                     yield file
         elif path.is_file():
             yield path

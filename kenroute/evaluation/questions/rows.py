@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.reading.fields import QUESTION_KEYS, is_given, plain, structured
-from kenroute.evaluation.reading.files import records
 from kenroute.evaluation.questions.golds import gold_answers
 from kenroute.evaluation.questions.outcomes import UNNAMED, logged_outcomes, tool_calls
 from kenroute.evaluation.questions.outcomes import LoggedOutcome as LoggedOutcome
+from kenroute.evaluation.reading.fields import QUESTION_KEYS, is_given, plain, structured
+from kenroute.evaluation.reading.files import records
 from kenroute.queries import parse_query
 from kenroute.textfiles import whole
 

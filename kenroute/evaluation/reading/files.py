@@ -56,8 +56,9 @@ def records(
             elif stream.peek(4).startswith(b"PK\x03\x04"):
                 yield from _inspect_log(stream, path, is_log)
             else:
-                chunks = _chunks(text_of(stream), lambda read: advance(raw.tell() if raw.seekable() else 0, read))
-                yield from _text_records(chunks, path, is_log, reads_text)
+                with text_of(stream) as text:
+                    chunks = _chunks(text, lambda read: advance(raw.tell() if raw.seekable() else 0, read))
+                    yield from _text_records(chunks, path, is_log, reads_text)
     except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, ZstdError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); export it again") from None
     except OSError as error:
@@ -144,5 +145,5 @@ def _workbook(stream: Any, path: Path, is_log: IsLog) -> Iterator[Numbered]:
     [(sheet, header)] = found
     rows = ((number, cells) for number, cells in sheet.rows.items() if number > header.line)
     yield from tables.cell_records(rows, header, path)
-    for why in sheet.left_out:
+    for why in (*sheet.left_out, *(f"{part}; unhide or delete them" for part in sheet.hidden)):
         yield max(sheet.rows) + 1, f"part of sheet {sheet.name} is not read: {why}"
