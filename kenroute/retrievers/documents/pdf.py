@@ -4,7 +4,7 @@ import ctypes
 import re
 import statistics
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,24 +17,20 @@ from pypdfium2 import raw
 
 from kenroute.errors import InputError
 from kenroute.records import Passage
-from kenroute.retrievers.documents.plain import laid_out
+from kenroute.retrievers.documents.glyphs import WIDE, Box, Page, Word
+from kenroute.retrievers.documents.plain import EMPTY_CELL, laid_out
 from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, places, sections
 from kenroute.textfiles import read_bytes
+from kenroute.typography import check_box
 
-Box = tuple[float, float, float, float]  # left, bottom, right, top, in points from the page's lower left corner
 _lock = threading.Lock()  # PDFium is not safe for threads
 _BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
-_LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl", "\0": "", "\xad": ""})
 _PAGE_NUMBER = re.compile(r"[-– ]*(?:page )?(?:\d{1,4}|[ivx]{1,5})(?: ?(?:of|/) ?\d+)?[-– ]*", re.IGNORECASE)
 _CONTENTS_LINE = re.compile(r"(?:\.\s?){5}\s*\d+$")
 _MARGIN = 0.12  # of the page's height
-_WIDE, _NARROW = 0.75, 0.3  # gaps, in heights of a line. A space is about 0.22
-
-
-@dataclass
-class Word:
-    text: str
-    box: Box
+_NARROW = 0.3  # the least gap that may part two columns, in heights of a line
+_FEW_WORDS = 15  # on a scan, such as a stamp or a page number
+_NO_TEXT = "no text; run OCR on scanned pages"
 
 
 @dataclass
@@ -42,7 +38,7 @@ class Line:
     words: list[Word]
     in_margin: bool
     level: int = 0
-    gap: float = _WIDE  # what parts two columns
+    gap: float = WIDE  # what parts two columns
 
     @property
     def box(self) -> Box:
@@ -50,26 +46,38 @@ class Line:
 
     @property
     def height(self) -> int:
-        return round(min(word.box[3] - word.box[1] for word in self.words))
+        return round(min(word.height for word in self.words))
+
+    @property
+    def cells(self) -> list[list[Word]]:
+        """The words, parted at each gap that is wide enough to lie between two columns."""
+        cells = [[self.words[0]]]
+        for before, word in pairwise(self.words):
+            if (word.walled or word.box[0] - before.box[2] > self.gap * word.height) and not self.level:
+                cells.append([])
+            cells[-1].append(word)
+        return cells
 
     @property
     def text(self) -> str:
-        """With a tab at each gap that is wide enough to part two columns."""
-        parts = [self.words[0].text]
-        for before, word in pairwise(self.words):
-            wide = word.box[0] - before.box[2] > self.gap * (word.box[3] - word.box[1])
-            parts += ["\t" if wide and not self.level else " ", word.text]
-        return "".join(parts)
+        return "\t".join(" ".join([word.text for word in cell]) for cell in self.cells)
 
 
 def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     data = read_bytes(path, MAX_FILE_BYTES)
+    pages, troubles = [], defaultdict[str, list[int]](list)
     try:
         with _lock, closing(pdfium.PdfDocument(data)) as document:
             document.init_forms()
             title = document.get_metadata_value("Title")
-            pages = [_lines(document, number) for number in range(len(document))]
-            blank = [number for number, lines in enumerate(pages, 1) if not lines]
+            for number in range(len(document)):
+                try:
+                    lines, trouble = _lines(document, number)
+                except (pdfium.PdfiumError, ValueError, OverflowError):
+                    lines, trouble = [], "damaged; save the file again from its source"
+                pages.append(lines)
+                if trouble:
+                    troubles[trouble].append(number + 1)
             _mend_words([word for lines in pages for line in lines for word in line.words])
             _drop_furniture(pages)
             for lines in pages:
@@ -80,10 +88,10 @@ def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
         if error.err_code == raw.FPDF_ERR_PASSWORD:
             raise InputError("it needs a password; save a copy without one") from None
         raise InputError(f"it cannot be read as a PDF: {error}") from None
-    if len(blank) == len(pages):
+    if not any(pages) and set(troubles) == {_NO_TEXT}:
         raise InputError("it has no text; run OCR on a scanned PDF first")
-    if blank:
-        skip(places(source, "page", blank), "no text; run OCR on scanned pages")
+    for trouble, numbers in troubles.items():
+        skip(places(source, "page", numbers), trouble)
     for section in sections(laid_out(list(_blocks(pages))), "" if title.lower() == "untitled" else title):
         yield replace(section, text=re.sub(r"\n +", "\n", section.text))
 
@@ -91,44 +99,70 @@ def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
 def _blocks(pages: list[list[Line]]) -> Iterator[Block]:
     for number, lines in enumerate(pages, 1):
         left = min((line.box[0] for line in lines), default=0)
+        columns: list[list[Word]] = []  # the last full row of a table
         for line in lines:
             indent = 0 if line.level else min(round((line.box[0] - left) / 6), 40)  # a letter is about 6 points wide
-            yield Block(" " * indent + line.text, line.level, number)
+            cells = line.cells
+            if not (row := _under(columns, cells)):
+                columns = row = cells
+            texts = [" ".join([word.text for word in cell]) or EMPTY_CELL for cell in row]
+            yield Block(" " * indent + "\t".join(texts), line.level, number)
 
 
-def _lines(document: pdfium.PdfDocument, number: int) -> list[Line]:
-    with closing(document[number]) as page, closing(page.get_textpage()) as text:
-        characters = "".join(chr(raw.FPDFText_GetUnicode(text.raw, at)) for at in range(text.count_chars()))
-        _, bottom, _, top = page.get_bbox()
+def _under(columns: list[list[Word]], cells: list[list[Word]]) -> list[list[Word]]:
+    """A row with its empty cells put in, if each of the others stands under a column of its own."""
+    if not 1 < len(cells) < len(columns) < 100:
+        return []
+    row: list[list[Word]] = [[] for _ in columns]
+    for cell in cells:
+        left, right = cell[0].box[0], cell[-1].box[2]
+        above = [at for at, column in enumerate(columns) if column[0].box[0] < right and left < column[-1].box[2]]
+        if len(above) != 1 or row[above[0]]:
+            return []
+        row[above[0]] = cell
+    return row
+
+
+def _lines(document: pdfium.PdfDocument, number: int) -> tuple[list[Line], str]:
+    """A page's lines, and what could not be read of it."""
+    with closing(document[number]) as stored:
+        page = Page(stored)
+        values = list(_annotations(document, stored, page))
+        _, bottom, _, top = page.box
         margin = _MARGIN * (top - bottom)
-        lines = []
-        for row in re.finditer(r"[^\r\n]+", characters):
-            words = []
-            for word in re.finditer(r"\S+", row[0]):
-                first, last = (text.get_charbox(row.start() + at, loose=True) for at in (word.start(), word.end() - 1))
-                words.append(Word(word[0].translate(_LIGATURES), (first[0], first[1], last[2], first[3])))
-            if words:
-                lines.append(Line(words, not bottom + margin < words[0].box[1] < top - margin))
-        for name, value in list(_filled(document, page)):
-            _place(lines, name, value)
-    return lines
+        lines = [Line(words, not bottom + margin < words[0].box[1] < top - margin) for words in page.lines()]
+    for name, value in values:
+        _place(lines, name, value)
+    if not lines:
+        return lines, _NO_TEXT
+    if page.is_picture and sum(len(line.words) for line in lines) < _FEW_WORDS:
+        return lines, "mostly a picture, whose text is not read; run OCR on scanned pages"
+    return lines, "its font does not name its letters, so the text may be garbled; run OCR" if page.garbled else ""
 
 
-def _filled(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[tuple[str, Word]]:
-    """The name and value of each field of a form, and of each note that was typed onto the page."""
-    for number in range(raw.FPDFPage_GetAnnotCount(page)):
-        field, box = raw.FPDFPage_GetAnnot(page, number), raw.FS_RECTF()
+def _annotations(document: pdfium.PdfDocument, stored: pdfium.PdfPage, page: Page) -> Iterator[tuple[str, Word]]:
+    """The name and value of each field of a form, and of each note typed onto the page. Strikes go to `page`."""
+    for number in range(raw.FPDFPage_GetAnnotCount(stored)):
+        field, rect, quad = raw.FPDFPage_GetAnnot(stored, number), raw.FS_RECTF(), raw.FS_QUADPOINTSF()
         kind, name, value = raw.FPDFAnnot_GetSubtype(field), "", ""
-        if kind == raw.FPDF_ANNOT_FREETEXT:
+        if raw.FPDFAnnot_GetFlags(field) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW):
+            pass
+        elif kind == raw.FPDF_ANNOT_FREETEXT:
             value = _string(raw.FPDFAnnot_GetStringValue, field, b"Contents")
         elif kind == raw.FPDF_ANNOT_WIDGET:
             name, value = _field(document.formenv, field)
-        hidden = raw.FPDFAnnot_GetFlags(field) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
-        raw.FPDFAnnot_GetRect(field, box)
+        elif kind == raw.FPDF_ANNOT_STRIKEOUT:
+            for line in range(raw.FPDFAnnot_CountAttachmentPoints(field)):
+                raw.FPDFAnnot_GetAttachmentPoints(field, line, quad)
+                xs, ys = (quad.x1, quad.x2, quad.x3), (quad.y1, quad.y2, quad.y3)
+                page.add_rule(page.upright.on_rect(min(xs), min(ys), max(xs), max(ys)))
+        raw.FPDFAnnot_GetRect(field, rect)
         raw.FPDFPage_CloseAnnot(field)
-        if value.strip() and not hidden:
-            (left, right), (bottom, top) = sorted((box.left, box.right)), sorted((box.bottom, box.top))
-            yield name, Word(" ".join(value.split()), (left, bottom, right, top))
+        if value.strip():
+            yield (
+                name,
+                Word(" ".join(value.split()), page.upright.on_rect(rect.left, rect.bottom, rect.right, rect.top)),
+            )
 
 
 def _field(form: Any, field: Any) -> tuple[str, str]:
@@ -141,7 +175,7 @@ def _field(form: Any, field: Any) -> tuple[str, str]:
         state = _string(raw.FPDFAnnot_GetStringValue, field, b"AS") or _string(
             raw.FPDFAnnot_GetStringValue, field, b"V"
         )
-        return name, "[not checked]" if state in ("", "Off") else "[checked]"
+        return name, check_box(state not in ("", "Off"))
     if kind == raw.FPDF_FORMFIELD_TEXTFIELD:
         if raw.FPDFAnnot_GetFormFieldFlags(form, field) & raw.FPDF_FORMFLAG_TEXT_PASSWORD:
             return name, ""
@@ -190,8 +224,8 @@ def _part_tight_rows(lines: list[Line]) -> None:
     """In a table's longest rows, and often its first, the gaps are narrow. They count if they match a neighbour's."""
     pairs = list(pairwise(lines))
     for row, neighbour in (*pairs, *(pair[::-1] for pair in reversed(pairs))):
-        gaps = row.text.count("\t")
-        if gaps > neighbour.text.count("\t") and replace(neighbour, gap=_NARROW).text.count("\t") == gaps:
+        width = len(row.cells)
+        if width > 1 and width > len(neighbour.cells) and len(replace(neighbour, gap=_NARROW).cells) == width:
             neighbour.gap = _NARROW
 
 

@@ -18,6 +18,7 @@ from kenroute.retrievers.documents.sections import (
 )
 from kenroute.textfiles import read_text
 
+EMPTY_CELL = "\u200b"  # it keeps a column's place between two tabs, and does not show
 _BROKEN_WORD = re.compile(r"(?<=[a-z])\u2010\n( *)([a-z]\S*) *(\n?)")  # as `man` breaks one
 _UNDERLINE = re.compile(r"([=~^*-])\1{2,}")
 _RULE = re.compile(r"(?=.*[=-]{2})[\s|+:=-]*")  # between a table's rows
@@ -126,7 +127,7 @@ def _cells(line: Block) -> list[str]:
     if line.level or _BULLET.match(text):
         return []
     cells = text.strip("|").split("|") if "|" in text else re.split(r"\s*\t\s*| {2,}", text)
-    return [cell.strip() for cell in cells]
+    return [cell.strip().strip(EMPTY_CELL) for cell in cells]
 
 
 def _with_tables(lines: Sequence[Block]) -> Iterator[Block]:

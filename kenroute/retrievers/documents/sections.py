@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 
 from kenroute.records import Passage
 from kenroute.textfiles import listed
@@ -74,8 +74,7 @@ def record(names: Sequence[str], cells: Sequence[str]) -> str:
     """A row as "City: Madrid | Taxi: 42". Empty cells are left out. With no names, two cells are a pair."""
     if not any(names) and len(pair := [cell for cell in cells if cell]) == 2:
         return f"{pair[0].rstrip(':')}: {pair[1]}"
-    names = [*names, *[""] * (len(cells) - len(names))]
-    pairs = zip(names, cells, strict=False)
+    pairs = zip(chain(names, repeat("")), cells, strict=False)
     return CELL.join(f"{name.rstrip(':')}: {cell}" if name else cell for name, cell in pairs if cell)
 
 
@@ -116,7 +115,8 @@ def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iter
         if header_rows and start and _has_groups(filled[start - 1][1], filled[start][1]):
             start, header_rows = start - 1, 2
             filled[start] = (filled[start][0], _spread(filled[start][1], len(filled[start + 1][1])))
-    if len(filled) <= start + header_rows:
+    longest = max((len(name) for _, row in filled[start : start + header_rows] for name in row), default=0)
+    if len(filled) <= start + header_rows or longest > MAX_TITLE:  # every row would repeat such a name
         header_rows = 0
     for number, row in filled[:start]:
         yield number, " ".join(dict.fromkeys(filter(None, row)))

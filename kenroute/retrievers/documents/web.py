@@ -3,12 +3,12 @@
 import html
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
-from bs4 import BeautifulSoup, NavigableString, ParserRejectedMarkup, Tag
+from bs4.dammit import EncodingDetector, UnicodeDammit
 from markdown_it import MarkdownIt
-from soupsieve import SelectorSyntaxError
 
 from kenroute.errors import InputError
 from kenroute.records import Passage
@@ -22,33 +22,32 @@ from kenroute.retrievers.documents.sections import (
     sections,
     table_blocks,
 )
-from kenroute.textfiles import read_text
+from kenroute.retrievers.documents.showing import BLOCK, LINE_END, set_apart, shown, text_of
+from kenroute.textfiles import read_bytes, read_text
+from kenroute.typography import numeral
 
+Part = Block | Element | str
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(?=[\w-]+:)(.{0,5000}?)\n(?:---|\.\.\.)[ \t]*\n", re.DOTALL)
-_UNSEEN = {"script", "style", "template", "noscript", "svg", "nav", "title", "iframe", "datalist"}
-_HIDING = re.compile(
-    r"display\s*:\s*none|visibility\s*:\s*hidden|(?:opacity|font-size)\s*:\s*0[a-z%]*\s*(?:[;!]|$)", re.I
-)
-_NAVIGATION = {"navheader", "navfooter", "navbar", "breadcrumb", "breadcrumbs", "toc", "menu"}  # classes, for <nav>
 _BOXES = {"admonition", "note", "tip", "important", "caution", "warning"}  # classes, for <aside>
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
-_BLOCKS = re.compile(
-    r"p|div|[uod]l|dd|table|tr|pre|blockquote|section|article|aside|header|footer|main|details|summary|.*caption"
-)
 _INLINE_TAG = re.compile(
     r"<(?:[!?]|/?(?:a|abbr|b|br|code|del|details|div|em|font|i|img|ins|kbd|li|mark|ol|p|s|script|small|span|strong"
-    r"|style|sub|summary|sup|u|ul)[\s/>])",
+    r"|style|sub|summary|sup|u|ul|strike|ruby|r[pt]|math|m(?:[ino]|row|frac|sqrt|sub|sup))[\s/>]|input\s)",
     re.IGNORECASE,
 )
 # Browsers read these control codes as Windows-1252, whatever a page declares.
 _CONTROLS = {code: html.unescape(f"&#{code};") for code in range(128, 160)}
-_MAX_SPAN = 100  # columns or rows that one cell may cover
+_MAX_NESTING = 40  # in Markdown, where a list and its item are two levels
+_MAX_GROWTH = 50  # how many times its own size a table's spans may make it
 
 
 def read_html(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    page = _parse(read_text(path, MAX_FILE_BYTES, html=True).translate(_CONTROLS))
-    title = _line(page.title) if page.title else ""
-    return _sections(page, title, spaces=r"\s+")
+    data = read_bytes(path, MAX_FILE_BYTES)
+    declared = EncodingDetector.find_declared_encoding(data, is_html=True) or "windows-1252"
+    markup = UnicodeDammit(data, user_encodings=["utf-8", declared]).unicode_markup or ""
+    if "\0" in markup:
+        raise InputError("it is binary, or text in an unknown encoding; save it as UTF-8 text")
+    return _Reader(source, skip, spaces=rf"[^\S{LINE_END}]+").read(markup.translate(_CONTROLS))
 
 
 def read_markdown(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
@@ -56,187 +55,194 @@ def read_markdown(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     if front := _FRONT_MATTER.match(text):
         named = re.search(r"^title:(.*)", front[1], re.MULTILINE)
         text, title = text[front.end() :], named[1].strip(" \t\"'") if named else ""
-    markdown = MarkdownIt(options_update={"maxNesting": 100}).enable("table")
-    tokens = markdown.parse(text)
+    markdown = MarkdownIt(options_update={"maxNesting": _MAX_NESTING}).enable(["table", "strikethrough"])
+    tokens = markdown.parse(re.sub(r"(?m)^(?=\[\^\w+\]:)", r"\\", text))  # a footnote is not a link's address
+    if any(token.level >= _MAX_NESTING - 1 for token in tokens):
+        skip(f"{source}, deepest lists or quotes", "they nest too deeply; indent them less")
     for token in tokens:
         for child in token.children or ():
             if child.type == "html_inline" and not _INLINE_TAG.match(child.content):
                 child.type = "text"  # a placeholder, as in "ssh <host>"
-    return _sections(_parse(markdown.renderer.render(tokens, markdown.options, {})), title, spaces=r"[ \t]+")
+    return _Reader(source, skip, spaces=r"[ \t]+").read(markdown.renderer.render(tokens, markdown.options, {}), title)
 
 
-def _parse(markup: str) -> BeautifulSoup:
-    try:
-        # The leading tag stops Beautiful Soup from warning that the page looks like XML or a file name.
-        return BeautifulSoup("<p></p>" + markup, "lxml")
-    except ParserRejectedMarkup:
-        raise InputError("it is not valid HTML") from None
+class _Reader:
+    def __init__(self, source: str, skip: Skip, spaces: str) -> None:
+        self._source, self._skip = source, skip
+        self._spaces = re.compile(spaces)
+
+    def read(self, markup: str, title: str = "") -> Iterator[Passage]:
+        root, own_title = shown(markup, self._leave_out)
+        for section in sections(self._blocks(root), title or own_title):
+            text = re.sub(rf" ?{LINE_END}\s*", "\n", section.text)
+            paragraphs = (part.strip() for part in text.split("\n\n"))
+            yield replace(section, text="\n\n".join(filter(None, paragraphs)))
+
+    def _leave_out(self, part: str, why: str) -> None:
+        self._skip(f"{self._source}, {part}", why)
+
+    def _blocks(self, root: Element) -> Iterator[Block]:
+        waiting: list[tuple[Part, tuple[str, ...]]] = [(root, ())]  # each with the tags around it
+        spaced = False  # a space ends the text so far
+        while waiting:
+            part, around = waiting.pop()
+            if isinstance(part, Element):
+                inside = (*around, part.tag)
+                waiting += [(inner, inside) for inner in reversed(self._parts(part, around))]
+                continue
+            if isinstance(part, str):
+                text = self._spaces.sub(" ", part)
+                part = Block(text.lstrip(" ") if spaced else text)
+            spaced = part.text.endswith((" ", "\n")) if part.text else spaced
+            yield part
+
+    def _parts(self, element: Element, around: tuple[str, ...]) -> list[Part]:
+        """What stands for an element, in order: blocks, and what is still to be read."""
+        tag = element.tag
+        if tag in _HEADINGS:
+            return [Block(_line(element), _HEADINGS[tag])]
+        if tag == "pre":
+            return [Block(f"\n\n{text_of(element)}\n\n")]
+        if tag == "table" and (rows := self._table(element)) is not None:
+            return rows
+        if tag == "dl":
+            return _definitions(element, TERM + 1 + min(around.count("dl"), 10))
+        if tag in ("ul", "ol"):
+            return _items(element)
+        if (term := _term(element)) and not {"ul", "ol", "dd", "td"}.intersection(around):
+            return [term]
+        if tag == "hr":
+            return [Block("", TERM)]
+        if tag == "tr":
+            for cell in _cells(element)[1:]:
+                cell.text = CELL + (cell.text or "")
+        parts = _contents(element)
+        if tag == "aside" or _BOXES.intersection(element.get("class", "").split()):
+            parts = [_in_box(part) for part in parts]
+        return [Block("\n\n"), *parts, Block("\n\n")] if BLOCK.fullmatch(tag) else parts
+
+    def _table(self, table: Element) -> list[Part] | None:
+        """None for a table that only lays out the page."""
+        if any(inner.tag == "table" or inner.tag in _HEADINGS for inner in table.iterfind(".//*")):
+            return None
+        rows = [cells for row in table.iter("tr") if (cells := _cells(row))]
+        if len(rows) < 2 or max(map(len, rows)) < 2:
+            return None
+        for inner in table.iter():
+            if BLOCK.fullmatch(inner.tag):
+                set_apart(inner)
+        if (grid := _grid(rows)) is None:
+            self._leave_out("a table's columns", "its cells span too many, so its rows are read as plain text")
+            return None
+        in_head = set(table.iterfind(".//thead//td"))
+        heads = [all(cell.tag == "th" or cell in in_head or not _line(cell) for cell in cells) for cells in rows[:10]]
+        header_rows = heads.index(False) if False in heads else 0
+        stated = header_rows or table.find(".//th") is not None  # with a heading on each row, no column has a name
+        blocks = table_blocks(grid, header_rows if stated else None)
+        for cells in rows:
+            for cell in cells:
+                cell.text, cell[:] = "", []
+        if caption := _line(table):  # with any text that stands outside the cells
+            return [Block(caption, TERM + 50), *blocks, Block("", TERM + 50)]
+        return [*blocks]
 
 
-def _sections(page: BeautifulSoup, title: str, spaces: str) -> Iterator[Passage]:
-    for tag in _unseen(page):
-        tag.extract()
-    for tag in page.find_all("br"):
-        tag.replace_with("\u2028")  # a line's end that outlives the collapse of white space
-    for section in sections(_blocks(page, re.compile(spaces.replace(r"\s", r"[^\S\u2028]"))), title):
-        text = re.sub(r" ?\u2028\s*", "\n", section.text)
-        paragraphs = (part.strip() for part in text.split("\n\n"))
-        yield Passage("\n\n".join(filter(None, paragraphs)), title=section.title)
+def _contents(element: Element) -> list[Part]:
+    parts: list[Part] = [element.text] if element.text else []
+    for child in element:
+        parts += [child, child.tail] if child.tail else [child]
+    return parts
 
 
-def _unseen(page: BeautifulSoup) -> list[Tag]:
-    found = [
-        tag
-        for tag in page.find_all()
-        if tag.name in _UNSEEN
-        or tag.has_attr("hidden")
-        or tag.get("role") == "navigation"
-        or _NAVIGATION.intersection(tag.get_attribute_list("class"))
-        or (tag.name == "dialog" and not tag.has_attr("open"))
-        or (tag.name == "a" and tag.get_text().strip() in ("¶", "#"))  # a link to its own heading
-        or _HIDING.search(str(tag.get("style", "")))
-    ]
-    for style in page.find_all("style", media=lambda media: media != "print"):
-        for selector in _hiding_selectors(style.get_text()):
-            with suppress(SelectorSyntaxError, NotImplementedError):  # a browser passes over such a rule too
-                found += page.select(selector)
-    return [tag for tag in found if tag.name not in ("html", "body")]  # a script would show those
+def _filled(element: Element) -> list[Part]:
+    return [part for part in _contents(element) if not isinstance(part, str) or part.strip()]
 
 
-def _hiding_selectors(css: str) -> Iterator[str]:
-    """Of the rules outside any @media block, which holds only for printers or small screens."""
-    depth, selector, last = 0, "", ""
-    for piece in re.split(r"([{}])", re.sub(r"/\*.*?(?:\*/|\Z)", "", css, flags=re.DOTALL)):
-        if piece == "{":
-            depth, selector = depth + 1, last.rpartition(";")[2].strip()
-        elif piece == "}":
-            depth -= 1
-            if depth == 0 and _HIDING.search(last.strip()):
-                yield selector
-        last = piece
+def _in_box(part: Part) -> Part:
+    """A heading such as "Note" heads its box, and not the text after the box."""
+    if isinstance(part, Element) and part.tag in _HEADINGS:
+        return Block(f"\n\n{_line(part).rstrip(':')}:\n")
+    return part
 
 
-def _blocks(page: BeautifulSoup, spaces: re.Pattern[str]) -> Iterator[Block]:
-    waiting: list[object] = [page]  # a stack, since unclosed tags nest too deeply for recursion
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, Block):
-            yield node
-        elif type(node) is NavigableString:  # its subclasses are comments and declarations
-            yield Block(spaces.sub(" ", node))
-        elif isinstance(node, Tag):
-            waiting += reversed(_parts(node))
-
-
-def _parts(tag: Tag) -> list[object]:
-    """What stands for a tag, in order: blocks, and nodes that are still to be read."""
-    if tag.name in _HEADINGS and _in_box(tag):  # "Note" heads its box, and not the text after the box
-        return [Block(f"\n\n{_line(tag).rstrip(':')}:\n")]
-    if tag.name in _HEADINGS:
-        return [Block(_line(tag), _HEADINGS[tag.name])]
-    if tag.name == "pre":
-        return [Block(f"\n\n{tag.get_text()}\n\n")]
-    if tag.name == "table" and (rows := _table(tag)) is not None:
-        return [*rows]
-    if tag.name == "dl":
-        return _definitions(tag)
-    if tag.name in ("ul", "ol"):
-        return _items(tag)
-    if (term := _term(tag)) and not tag.find_parent(("li", "dd", "td")):
-        return [term]
-    if tag.name == "hr":
-        return [Block("", TERM)]
-    if tag.name in ("td", "th") and tag.find_previous_sibling(("td", "th")):
-        return [Block(CELL), *tag.contents]
-    if _BLOCKS.fullmatch(tag.name):
-        return [Block("\n\n"), *tag.contents, Block("\n\n")]
-    return [*tag.contents]
-
-
-def _in_box(heading: Tag) -> bool:
-    box = heading.parent
-    return box is not None and (box.name == "aside" or bool(_BOXES.intersection(box.get_attribute_list("class"))))
-
-
-def _term(node: object) -> Block | None:
+def _term(part: Part) -> Block | None:
     """The term that a paragraph is, if it is all bold or only a setting's name."""
-    if not isinstance(node, Tag) or node.name != "p" or len(line := _line(node)) >= 100:
+    if not isinstance(part, Element) or part.tag != "p" or len(line := _line(part)) >= 100:
         return None
-    bold = "".join(_line(inner) for inner in node.find_all(("b", "strong"), recursive=False))
+    bold = "".join(_line(inner) for inner in part if inner.tag in ("b", "strong"))
     term = paragraph(line, emphasised=bold.replace(" ", "") == line.replace(" ", ""))
     return term if term.level else None
 
 
-def _line(tag: Tag) -> str:
-    return " ".join(tag.get_text().split())
+def _line(element: Element) -> str:
+    return " ".join(text_of(element).split())
 
 
-def _items(tag: Tag) -> list[object]:
-    start = str(tag.get("start", ""))
-    number = int(start) if start.isdecimal() and len(start) < 10 else 1
-    parts: list[object] = [Block("\n\n")]
-    for child in tag.contents:
-        if isinstance(child, Tag) and child.name == "li":
-            inside = [node for node in child.contents if isinstance(node, Tag) or str(node).strip()]
-            label = f"{number}. " if tag.name == "ol" else "- "
-            if len(inside) > 1 and (term := _term(inside[0])):  # an item with a heading of its own
-                heading = Block(label.lstrip("- ") + term.text, TERM + 20)
-                parts += [heading, *inside[1:], Block("", heading.level)]
-            elif inside and isinstance(inside[0], Tag) and inside[0].name == "p":  # it stays on its number's line
-                parts += [Block(label), *inside[0].contents, *inside[0].next_siblings, Block("\n")]
-            else:
-                parts += [Block(label), *child.contents, Block("\n")]
-            number += 1
-        elif isinstance(child, Tag) or child.get_text().strip():
-            parts.append(child)
+def _number(element: Element, name: str, default: int) -> int:
+    found = re.match(r"\s*(-?[0-9]{1,9})", element.get(name, ""))
+    return int(found[1]) if found else default
+
+
+def _items(element: Element) -> list[Part]:
+    step = -1 if "reversed" in element.attrib else 1
+    number = _number(element, "start", len(element.findall("li")) if step < 0 else 1)
+    parts: list[Part] = [Block("\n\n")]
+    for item in _filled(element):
+        if not (isinstance(item, Element) and item.tag == "li"):
+            parts.append(item)
+            continue
+        number, label = _number(item, "value", number), "- "
+        if element.tag == "ol":
+            label = numeral(number, item.get("type") or element.get("type", "")) + ". "
+        number += step
+        first, *rest = _filled(item) or [""]
+        if rest and (term := _term(first)):  # an item with a heading of its own
+            heading = Block(label.removeprefix("- ") + term.text, TERM + 20)
+            parts += [heading, *rest, Block("", heading.level)]
+            continue
+        if isinstance(first, Element) and first.tag == "p":  # it stays on its number's line
+            first.tag, item.text = "span", ""
+        parts += [Block(label), *_contents(item), Block("\n")]
     return [*parts, Block("\n\n")]
 
 
-def _definitions(tag: Tag) -> list[object]:
-    level = TERM + 1 + len(tag.find_parents("dl", limit=10))
-    for group in tag.find_all("div", recursive=False):
-        group.unwrap()
-    parts: list[object] = []
+def _definitions(element: Element, level: int) -> list[Part]:
+    parts: list[Part] = []
     terms: list[str] = []  # several may share a definition
-    for child in tag.contents:
-        if isinstance(child, Tag) and child.name == "dt":
-            terms.append(_line(child))
-        elif isinstance(child, Tag) and terms:
-            parts += [Block(", ".join(terms), level), child]
-            terms = []
-        else:
-            parts.append(child)
+    for group in _contents(element):
+        for child in _contents(group) if isinstance(group, Element) and group.tag == "div" else [group]:
+            if isinstance(child, Element) and child.tag == "dt":
+                terms.append(_line(child))
+            elif isinstance(child, Element) and terms:
+                parts += [Block(", ".join(terms), level), child]
+                terms = []
+            else:
+                parts.append(child)
     return [*parts, Block("", level), Block("".join(f"\n\n{term}" for term in terms) + "\n\n")]
 
 
-def _table(tag: Tag) -> list[Block] | None:
-    """None for a table that only lays out the page."""
-    if tag.find(("table", *_HEADINGS)):
-        return None
-    rows = [cells for row in tag.find_all("tr") if (cells := row.find_all(("td", "th")))]
-    if len(rows) < 2 or max(map(len, rows)) < 2:
-        return None
-    for inner in tag.find_all(("p", "li", "div")):
-        inner.append(" ")
+def _cells(row: Element) -> list[Element]:
+    return [cell for cell in row if cell.tag in ("td", "th")]
+
+
+def _grid(rows: list[list[Element]]) -> list[list[str]] | None:
+    """Each cell's text in every place that it spans, or None if that would make the table far larger."""
+    room = _MAX_GROWTH * sum(len(text_of(cell)) + 10 for cells in rows for cell in cells)
     grid: list[dict[int, str]] = [{} for _ in rows]
+    starts = set()  # the other columns only repeat their neighbours
     for number, cells in enumerate(rows):
         column = 0
         for cell in cells:
             while column in grid[number]:
                 column += 1
-            for below in grid[number : number + _span(cell, "rowspan")]:
-                below.update(dict.fromkeys(range(column, column + _span(cell, "colspan")), _line(cell)))
-    heads = [all(c.name == "th" or c.find_parent("thead") or not _line(c) for c in cells) for cells in rows]
-    header_rows = heads.index(False) if False in heads else 0
-    stated = header_rows or tag.find("th")  # with a heading on each row, there are no column names
-    blocks = table_blocks(
-        ([row.get(column, "") for column in range(max(row) + 1)] for row in grid), header_rows if stated else None
-    )
-    if tag.caption:
-        return [Block(_line(tag.caption), TERM + 50), *blocks, Block("", TERM + 50)]
-    return blocks
-
-
-def _span(cell: Tag, name: str) -> int:
-    span = str(cell.get(name, "1"))[:3]
-    return min(max(int(span), 1), _MAX_SPAN) if span.isdecimal() else 1
+            starts.add(column)
+            text, width = _line(cell), min(max(_number(cell, "colspan", 1), 1), 1000)
+            height = abs(_number(cell, "rowspan", 1)) or len(rows)
+            spanned = grid[number : number + height]
+            room -= (len(spanned) - 1) * (column + width + len(text)) + width // 10
+            if room < 0:
+                return None
+            for row in spanned:
+                row.update(dict.fromkeys(range(column, column + width), text))
+    table = [[row.get(column, "") for column in range(max(row) + 1) if column in starts] for row in grid]
+    return table if sum(len(cell) for row in table for cell in row) < room else None
