@@ -11,15 +11,12 @@ from urllib.parse import urlsplit
 
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.apis import completions, responses
+from kenroute.models.remote.failures import StatusError
+from kenroute.models.remote.lessons import Lessons, names
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.queries import BOOKKEEPING_FIELDS, Message
+from kenroute.queries import Message
 from kenroute.storage import digest
 
-_NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
-_REFUSED = re.compile(
-    r"unsupported|support|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed|enabled|available|accepted)"
-    r"|\bonly\b|invalid|deprecated|extra|forbidden|cannot|can't|must"
-)
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
 _ADDED = ("stream_options", "include", "store")  # by the wire formats
 _NEW_NAME_HOSTS = ("api.openai.com", ".openai.azure.com")
@@ -29,21 +26,15 @@ _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validat
 _NO_REASONING = " "
 
 
-def names(said: str, field: str) -> bool:
-    """Whether a server's complaint, in lower case, refuses this field. Some write names in camel case."""
-    word = re.escape(field.lower().removesuffix("s")).replace("_", "[_ ]?")
-    return bool(re.search(rf"(?<![a-z_]){word}s?(?![a-z_])", said) and _REFUSED.search(said))
-
-
 class Adapter:
-    def __init__(self, spec: RemoteSpec) -> None:
-        self._spec = spec
-        self.api: Any = responses if spec.api == "responses" else completions
-        is_new = (urlsplit(spec.url).hostname or "").endswith(_NEW_NAME_HOSTS) or _NEW_NAME_MODELS.match(spec.name)
-        chosen = "max_tokens_field" in spec.model_fields_set
-        self._limit_name = "max_completion_tokens" if is_new and not chosen else spec.max_tokens_field
-        self._refused: set[tuple[str, bool]] = set()  # a field, and whether the request had tools
-        self._needs: set[str] = set()
+    """For one request."""
+
+    def __init__(self, spec: RemoteSpec, lessons: Lessons) -> None:
+        self._spec, self._lessons, self._needs = spec, lessons, lessons.needs
+
+    @property
+    def api(self) -> Any:
+        return responses if self._spec.api == "responses" or "responses" in self._needs else completions
 
     def body(self, prompt: Prompt, streamed: bool) -> dict[str, Any]:
         turns = tuple(map(self._turn, prompt.messages)) if self._needs else prompt.messages
@@ -51,24 +42,21 @@ class Adapter:
         fields = {name: value for name, value in fields.items() if not self._is_left_out(prompt, name, value)}
         body = self.api.request(replace(prompt, messages=turns), fields, streamed)
         if self.api is completions and "max_tokens" in body:
-            body[self._limit_name] = body.pop("max_tokens")
+            body[self._limit_name()] = body.pop("max_tokens")
         for name in _ADDED:
             if name in body and self._is_left_out(prompt, name, body[name]):
                 del body[name]
         return body
 
-    def learn(self, said: str, prompt: Prompt, body: dict[str, Any]) -> set[tuple[str, bool]]:
-        """Take note of a refusal of `body`. The next body differs if there was anything to learn.
-
-        Returns the fields that are newly left out, for `forget`.
-        """
-        known = set(self._refused)
-        if "messages" in body and re.search(r"/responses|responses api", said) and self._spec.api is None:
-            self.api = responses
-        elif "max_tokens" in body and "max_completion_tokens" in said and re.search(r"instead|support|deprec", said):
-            self._limit_name = "max_completion_tokens"
-        elif "max_completion_tokens" in body and "max_completion_tokens" in said and _UNKNOWN.search(said):
-            self._limit_name = "max_tokens"
+    def learn(self, refusal: StatusError, prompt: Prompt, body: dict[str, Any]) -> None:
+        """Take note of a refusal of `body`. The next body differs if there was anything to learn."""
+        self._lessons.note(refusal)
+        said = refusal.said
+        may_move = "messages" in body and self._spec.api is None and not refusal.quotes_request
+        if may_move and re.search(r"/responses|responses api", said):
+            self._needs.add("responses")
+        elif _refuses_limit_name(said, body):
+            self._needs ^= {"other limit name"}
         elif re.search(r"thought.?signature", said) and re.search(r"missing|required", said):
             self._needs.add("signature")
         elif "reasoning_content" in said and re.search(r"missing|required|passed back", said):
@@ -81,14 +69,17 @@ class Adapter:
             sent = self._fields(prompt) | {name: body[name] for name in _ADDED if name in body}
             if "include" in body and "encrypted" in said and "not supported" in said:
                 said += " include"
-            for name, value in sent.items():
-                if is_ours(prompt, name, value) and names(said, name):
-                    self._refused.add((name, bool(prompt.settings.tools)))
-        return self._refused - known
+            self._lessons.leave_out(said, prompt, sent)
 
-    def forget(self, fields: set[tuple[str, bool]]) -> None:
-        """Leaving these out did not help, so they were not the cause: some servers quote the whole request."""
-        self._refused -= fields
+    def _limit_name(self) -> str:
+        spec = self._spec
+        is_new = spec.max_tokens_field == "max_completion_tokens"
+        if "max_tokens_field" not in spec.model_fields_set:
+            host = urlsplit(spec.url).hostname or ""
+            is_new = host.endswith(_NEW_NAME_HOSTS) or bool(_NEW_NAME_MODELS.match(spec.name))
+        if "other limit name" in self._needs:
+            is_new = not is_new
+        return "max_completion_tokens" if is_new else "max_tokens"
 
     def _fields(self, prompt: Prompt) -> dict[str, Any]:
         """The caller's over the policy's, and those over our defaults."""
@@ -107,12 +98,13 @@ class Adapter:
         return {"model": self._spec.name, **ours, **self._spec.extra_body, **given}
 
     def _is_left_out(self, prompt: Prompt, name: str, value: object) -> bool:
-        asked = "logprobs" if name == "top_logprobs" else name
-        if name in self._spec.omit or asked in self._spec.omit:
+        if name in self._spec.omit:
             return True
-        if not self._refused or name in self._spec.extra_body:
-            return False
-        return (asked, bool(prompt.settings.tools)) in self._refused and is_ours(prompt, asked, value)
+        if name in self._spec.extra_body:
+            return name == "top_logprobs" and "logprobs" in self._spec.omit
+        if name == "top_logprobs":
+            return self._is_left_out(prompt, "logprobs", True)
+        return self._lessons.is_left_out(prompt, name, value)
 
     def _turn(self, message: Message) -> Message:
         extra, calls, answered = dict(message.extra), list(message.tool_calls), message.tool_call_id
@@ -127,13 +119,12 @@ class Adapter:
         return replace(message, extra=extra, tool_calls=tuple(calls), tool_call_id=answered)
 
 
-def is_ours(prompt: Prompt, name: str, value: object) -> bool:
-    """Whether the request means the same to its caller without this field."""
-    settings = prompt.settings
-    if name in ("logprobs", "include"):
-        return not {**(settings.extra_body or {}), **(settings.responses_body or {})}.get(name)
-    is_neutral = name in _NEUTRAL and _NEUTRAL[name] == value
-    return is_neutral or name in (*prompt.defaults, "stream_options", *BOOKKEEPING_FIELDS)
+def _refuses_limit_name(said: str, body: dict[str, Any]) -> bool:
+    if "max_completion_tokens" not in said:
+        return False
+    if "max_tokens" in body:
+        return bool(re.search(r"instead|support|deprec", said))
+    return "max_completion_tokens" in body and bool(_UNKNOWN.search(said))
 
 
 def _short(id: str) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Hashable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,8 @@ from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.prices import listed_price
 from kenroute.models.remote import state
 from kenroute.models.remote.adapting import Adapter
-from kenroute.models.remote.failures import RateLimited, StatusError, Unreachable, scrub, status_error
+from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
+from kenroute.models.remote.lessons import Learned
 from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, CoolDown, Pace, backoff
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
@@ -29,7 +29,7 @@ _ABOUT_STATE = re.compile(r"signature|encrypted|reasoning|thinking|item with id"
 class RemoteBackend(Backend):
     def __init__(self, spec: RemoteSpec) -> None:
         self.spec, self.name = spec, spec.name
-        self._transport, self._adapter, self._habits = Transport(spec), Adapter(spec), Habits()
+        self._transport, self._learned, self._habits = Transport(spec), Learned(), Habits()
         self._label = self._transport.label
         self._maker = digest([spec.url, spec.name])[:8]
         self._cool_down = CoolDown(self._label, spec.cooldown_seconds)
@@ -60,16 +60,16 @@ class RemoteBackend(Backend):
         if refusal := self.refusal(prompt):
             raise refusal
         self.load()
-        call, pace, which = prompt.call, self._pace(), _identity(prompt)
-        self._cool_down.check(which)
+        call, pace = prompt.call, self._pace()
         if limit := prompt.settings.max_tokens:
             prompt = replace(prompt, settings=replace(prompt.settings, max_tokens=limit + self.spec.thinking_tokens))
+        self._cool_down.check(prompt)
         ticket, retries, limits = next(pace.tickets), 0, 0
         while True:
             pause = 0.0
             async with pace.turn(call, ticket):
                 if not retries:
-                    self._cool_down.check(which)  # again: the model may have died while this row queued
+                    self._cool_down.check(prompt)  # again: the model may have died while this row queued
                 replies: list[Reply] = []
                 sent = time.monotonic()
                 try:
@@ -90,12 +90,12 @@ class RemoteBackend(Backend):
                     if replies[-1].released or retries == self.spec.retries or pause > longest:
                         is_down = isinstance(error, Unreachable) and replies[-1].free  # no prompt's fault
                         unwaited = error.retry_after if error.retry_after and pause > longest else 0
-                        self._cool_down.failed(object() if is_down else which, str(error), unwaited)
+                        self._cool_down.failed(prompt, error, was_sent=not is_down, asked_to_wait=unwaited)
                         raise
                 else:
                     pace.succeeded()
                     self._cool_down.succeeded()
-                    return state.marked(generation, self._maker, prompt.messages)
+                    return state.marked(generation, self._maker, prompt)
             await asyncio.sleep(pause)
             retries += 1
 
@@ -107,28 +107,30 @@ class RemoteBackend(Backend):
 
     async def _adapted(self, given: Prompt, replies: list[Reply]) -> Generation:
         """One attempt, sent again at once for as long as a refusal shows what to change. Refusals cost nothing."""
-        prompt = replace(given, messages=state.addressed(given.messages, self._maker))
-        left_out: set[tuple[str, bool]] = set()
+        prompt = replace(given, messages=state.addressed(given, self._maker))
+        lessons = self._learned.lessons_for(given)
+        adapter = Adapter(self.spec, lessons)
         while True:
             reply = Reply(prompt, self.name, self._habits)
             replies.append(reply)
-            api, body = self._adapter.api, self._body(reply)
+            body = self._body(adapter, reply)
             try:
-                return await self._attempt(reply, api, body)
+                generation = await self._attempt(reply, adapter.api, body)
             except StatusError as error:
                 if isinstance(error, RateLimited) or not reply.free or len(replies) > _MOST_CHANGES:
                     raise
-                left_out |= self._adapter.learn(error.said, prompt, body)
-                if self._body(reply) == body and not error.retryable and _is_about_state(error.said, prompt):
-                    prompt = replace(given, messages=state.addressed(given.messages, self._maker, keep_unknown=False))
-                if self._body(Reply(prompt, self.name, self._habits)) == body:
-                    if not error.retryable:
-                        self._adapter.forget(left_out)
+                adapter.learn(error, prompt, body)
+                if self._body(adapter, reply) == body and not error.retryable and _is_about_state(error.said, prompt):
+                    prompt = replace(given, messages=state.addressed(given, self._maker, keep_unknown=False))
+                if self._body(adapter, Reply(prompt, self.name, self._habits)) == body:
                     raise
+            else:
+                self._learned.helped(given, lessons)
+                return generation
 
-    def _body(self, reply: Reply) -> dict[str, Any]:
+    def _body(self, adapter: Adapter, reply: Reply) -> dict[str, Any]:
         try:
-            return self._adapter.body(reply.prompt, reply.streamed)
+            return adapter.body(reply.prompt, reply.streamed)
         except (TypeError, LookupError, AttributeError) as error:
             raise InputError(f"the request has a wrong shape ({error!r}); check its tools and content parts") from None
 
@@ -155,7 +157,7 @@ class RemoteBackend(Backend):
         except asyncio.CancelledError:
             # Silence up to the request's deadline is a stall, unless the call only had a moment left.
             if started and not reply.heard and prompt.call.remaining() <= 0.01 and time.monotonic() - started > 0.1:
-                self._cool_down.failed(_identity(prompt), "no reply before the request's deadline")
+                self._cool_down.failed(prompt, TimedOut("no reply before the request's deadline"))
             raise
 
     def _read(self, reply: Reply, api: Any, data: bytes, whole: bool) -> None:
@@ -174,7 +176,7 @@ class RemoteBackend(Backend):
             error: KenrouteError = TierError(f"{self._label} {problem}", retryable=True)
         else:
             reply.free = not reply.has_output
-            error = status_error(self._label, 200, {}, failure, self._transport.key())
+            error = status_error(self._label, 200, {}, failure, self._transport.key(), reply.prompt)
         raise error
 
     def _price_service_tier(self, reply: Reply) -> None:
@@ -183,10 +185,6 @@ class RemoteBackend(Backend):
         if usage and usage.reported_cost is None and self.spec.price is None and tier in ("flex", "priority", "fast"):
             rates = listed_price(self.name, self.spec.url, tier)
             reply.usage = replace(usage, reported_cost=rates.of(usage) if rates else None)
-
-
-def _identity(prompt: Prompt) -> Hashable:
-    return hash(tuple((message.text, len(message.media)) for message in prompt.messages))
 
 
 def _is_about_state(said: str, prompt: Prompt) -> bool:

@@ -4,11 +4,12 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from kenroute.errors import KenrouteError, TierError, TooLong, Unsupported
+from kenroute.models.backend import Prompt
 
 # Matched in this order, against the error's message and codes in lower case.
 _NO_CREDIT = re.compile(
@@ -33,6 +34,8 @@ _CANNOT_TAKE = re.compile(
     r"|unknown variant `image_url`|tools param requires|tool choice requires --|at most 0 image"
 )
 _ECHO = re.compile(r"""["']input["']: |input_value=""")  # pydantic quotes the request, whose words mean nothing here
+_URL = re.compile(r"https?://\S+")
+_QUOTATION = range(8, 25)  # characters: the shortest text that is looked for in an error, and the most of each end
 _WAIT = re.compile(r"(?:try again|retry)(?: in| after|delay\W+) ?(?:(\d+)m(?!s))?([\d.]+) ?(ms|s)")
 _STATUSES = {  # for an error inside a 200, which may have no number
     "invalid_request_error": 400,
@@ -54,7 +57,9 @@ _FIXES = {
 class StatusError(TierError):
     """A tier answered with an error. The kind is in the class, so that it survives a rewording of the message."""
 
-    said = ""  # the server's words and codes, in lower case
+    status = 0
+    said = ""  # the server's own words and codes, in lower case
+    quotes_request = False  # if so, a caller may have chosen its words, and nothing in them may affect another
 
 
 class KeyRefused(StatusError):
@@ -122,7 +127,9 @@ def _parsed(text: str) -> Any:
         return re.sub(r"<[^<>]*>", " ", text[:4000])
 
 
-def status_error(name: str, status: int, headers: Mapping[str, str], body: Any, key: str | None) -> KenrouteError:
+def status_error(
+    name: str, status: int, headers: Mapping[str, str], body: Any, key: str | None, prompt: Prompt | None = None
+) -> KenrouteError:
     """`body` is bytes, or parsed JSON. With status 200, the error came inside a reply, and its code stands in."""
     if isinstance(body, bytes):
         body = _parsed(body.decode(errors="replace"))
@@ -130,28 +137,59 @@ def status_error(name: str, status: int, headers: Mapping[str, str], body: Any, 
         message, codes = complaint(body)
     except (TypeError, LookupError):
         message, codes = str(body), []
-    own_words = _ECHO.split(message[:2000])[0]
+    own_words = _URL.sub(" ", _ECHO.split(message[:2000])[0])
     quoted, said = scrub(message, key), " ".join([own_words, *map(str, codes)]).lower()
+    quotes_request = prompt is not None and _quotes(f"{message[:2000]} {said}".lower(), prompt)
     told = f"{name} answered HTTP {status}" if status != 200 else f"{name} reported an error"
     told += f" ({quoted})" if quoted else ""
     if status == 200:
         numbers = (int(code) for code in codes if re.fullmatch(r"[45]\d\d", str(code)))
         status = next(numbers, None) or next((n for word, n in _STATUSES.items() if word in said), 500)
 
-    kind, fix, retryable = _meaning(status, said, bool(key))
+    # A rate limit pauses every caller, so words count as one only where no caller can have written them.
+    is_limit = status == 429 or (status not in (400, 422) and not quotes_request and bool(_RATE.search(said)))
+    kind, fix, retryable = _meaning(status, said, bool(key), is_limit)
     retryable = retryable and headers.get("x-should-retry") != "false"
     if kind is TooLong:
         return TooLong(f"the prompt is too long for {name} ({quoted}); {fix}")
-    wait = _retry_after(headers, said) if retryable else None
+    wait = _retry_after(headers, "" if quotes_request else said) if retryable else None
     error = kind(f"{told}; {fix}", retryable=retryable, retry_after=wait)
     if isinstance(error, StatusError):
         # Not `quoted`: scrubbing a placeholder key such as "x" takes the fields' names with it.
-        words = " ".join([message[:600], *map(str, codes)])
+        words = " ".join([own_words[:600], *map(str, codes)])
         error.said = (scrub(words, key) if key and len(key) > 12 else words).lower()
+        error.status, error.quotes_request = status, quotes_request
     return error
 
 
-def _meaning(status: int, said: str, has_key: bool) -> tuple[type[KenrouteError], str, bool]:
+def _quotes(said: str, prompt: Prompt) -> bool:
+    """Whether an error holds the start or the end of a text of the request, or speaks of limits in its words."""
+    settings = prompt.settings
+    bodies = [settings.extra_body, settings.responses_body]
+    turns = [message.to_openai() | {"role": ""} for message in prompt.messages]
+    phrases = {found[0] for pattern in (_RATE, _WAIT) for found in pattern.finditer(said)}
+    if any(phrase in name.lower() for body in bodies for name in body or () for phrase in phrases):
+        return True
+    for text in _texts([turns, settings.tools, settings.response_format, settings.stop, bodies]):
+        text = text.strip().lower()
+        ends = (text[: _QUOTATION[-1]], text[-_QUOTATION[-1] :])
+        if any(len(end) in _QUOTATION and end in said for end in ends) or any(phrase in text for phrase in phrases):
+            return True
+    return False
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Every string in JSON-like data, less the names of its fields and kinds."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts([inner for name, inner in value.items() if name != "type"])
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _texts(inner)
+
+
+def _meaning(status: int, said: str, has_key: bool, is_limit: bool) -> tuple[type[KenrouteError], str, bool]:
     """The kind, the fix, and whether trying again may help."""
     shorten = "shorten it or add a tier with a larger context"
     if status < 400:
@@ -160,7 +198,7 @@ def _meaning(status: int, said: str, has_key: bool) -> tuple[type[KenrouteError]
         return StatusError, "check the account's billing", False
     if _OVER_ANY_MINUTE.search(said):
         return TooLong, shorten, False
-    if status == 429 or _RATE.search(said):
+    if is_limit:
         return RateLimited, "lower the tier's concurrency or try later", True
     if status == 413 or _OVERFLOW.search(said):
         return TooLong, shorten, False

@@ -21,10 +21,10 @@ from langchain_core.runnables import Runnable
 from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote import state
-from kenroute.models.remote.adapting import is_ours, names
 from kenroute.models.remote.apis import completions
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
+from kenroute.models.remote.lessons import Learned, Lessons
 from kenroute.models.remote.pacing import MOST_LIMITS, Pace
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.tokens import Habits
@@ -65,7 +65,7 @@ class LangChainBackend(Backend):
         self._by_argument = not self._field_of and any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.name, url = sold_as(chat_model)
         self._maker, self._habits = digest([type(self._core).__name__, url, self.name])[:8], Habits()
-        self._refused: set[str] = set()  # fields of ours that its provider would not take
+        self._learned = Learned()
         # By loop, since a fork starts a new one.
         self._paces: dict[object, Pace] = defaultdict(partial(Pace, sys.maxsize, retries=0, cooldown=30))
 
@@ -95,7 +95,7 @@ class LangChainBackend(Backend):
             changes.pop("temperature", None)  # reasoning models refuse even the policy's default
         if settings.extra_body and "extra_body" in self._fields:
             changes["extra_body"] = {**(self._core.extra_body or {}), **settings.extra_body}
-        if prompt.capture.logprobs and "logprobs" in self._fields and "logprobs" not in self._refused:
+        if prompt.capture.logprobs and "logprobs" in self._fields:
             changes["logprobs"] = True
         if reply.streamed and getattr(self._core, "stream_usage", True) is None:
             changes["stream_usage"] = True
@@ -122,11 +122,12 @@ class LangChainBackend(Backend):
     async def answer(self, prompt: Prompt) -> Generation:
         if refusal := self.refusal(prompt):
             raise refusal
-        prompt = replace(prompt, messages=state.addressed(prompt.messages, self._maker))
+        addressed = replace(prompt, messages=state.addressed(prompt, self._maker))
+        lessons = self._learned.lessons_for(prompt)
         pace = self._paces[asyncio.get_running_loop()]
         ticket, limits = next(pace.tickets), 0
         while True:
-            sent, refused = self._without_ours(prompt), set(self._refused)
+            sent, refused = self._without_ours(addressed, lessons), dict(lessons.left_out)
             reply = Reply(sent, self.name, self._habits)
             reply.own_limit = self._own("max_tokens")
             # A caller who waits has had the model's own retries, and takes the next route. A batch slows down.
@@ -141,11 +142,13 @@ class LangChainBackend(Backend):
                         raise
                 except StatusError as error:
                     given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
-                    self._refused |= {n for n, v in given.items() if is_ours(sent, n, v) and names(error.said, n)}
-                    if not reply.free or self._refused == refused:
+                    lessons.note(error)
+                    lessons.leave_out(error.said, sent, given)
+                    if not reply.free or lessons.left_out == refused:
                         raise
                 else:
                     pace.succeeded()
+                    self._learned.helped(prompt, lessons)
                     break
         lost = [name for name in _sampling(sent) if name not in self._field_of]
         if "extra_body" not in self._fields:
@@ -154,16 +157,17 @@ class LangChainBackend(Backend):
             f"{self.name} has no field for {name}, so it was not applied" for name in lost if not self._by_argument
         ]
         generation = replace(generation, warnings=(*generation.warnings, *notes))
-        return state.marked(generation, self._maker, prompt.messages)
+        return state.marked(generation, self._maker, prompt)
 
-    def _without_ours(self, prompt: Prompt) -> Prompt:
+    def _without_ours(self, prompt: Prompt, lessons: Lessons) -> Prompt:
         """A default of ours gives way to the model's own setting, and to its provider's refusal."""
         unwanted: dict[str, Any] = {
             name: None
             for name, value in _sampling(prompt).items()
-            if (name in prompt.defaults and self._own(name) is not None)
-            or (name in self._refused and is_ours(prompt, name, value))
+            if (name in prompt.defaults and self._own(name) is not None) or lessons.is_left_out(prompt, name, value)
         }
+        if lessons.is_left_out(prompt, "logprobs", True):
+            prompt = replace(prompt, capture=replace(prompt.capture, logprobs=False))
         return replace(prompt, settings=replace(prompt.settings, **unwanted)) if unwanted else prompt
 
     def _own(self, setting: str) -> Any:
@@ -219,7 +223,7 @@ class LangChainBackend(Backend):
                 completions.read(reply, completion.model_dump(warnings=False), whole=True)
                 reply.state.clear()
                 return
-            error = self._translated(item)
+            error = self._translated(item, reply.prompt)
             reply.free = not reply.has_output and (isinstance(error, StatusError | Unsupported) or _never_sent(item))
             raise error
 
@@ -254,7 +258,7 @@ class LangChainBackend(Backend):
         except BaseException as error:
             send(error)
 
-    def _translated(self, error: BaseException) -> KenrouteError:
+    def _translated(self, error: BaseException, prompt: Prompt) -> KenrouteError:
         said, code = str(error), getattr(error, "code", None)
         for value in getattr(self._core, "__dict__", {}).values():
             if hasattr(value, "get_secret_value"):
@@ -266,7 +270,7 @@ class LangChainBackend(Backend):
         status = getattr(error, "status_code", None) or next(known, 0)
         if isinstance(status, int) and status >= 400:
             headers = getattr(getattr(error, "response", None), "headers", None) or {}
-            return status_error(self.name, status, headers, {"message": said, "code": code}, None)
+            return status_error(self.name, status, headers, {"message": said, "code": code}, None, prompt)
         # Each provider's client has its own classes for these two.
         for word, kind in (("Timeout", TimedOut), ("Connect", Unreachable)):
             if any(word in parent.__name__ for parent in type(error).__mro__):

@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 
 from kenroute.calls import Call
 from kenroute.errors import TierError
-from kenroute.models.remote.failures import RateLimited
+from kenroute.models.backend import Prompt
+from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable
 
 STRIKES = 3  # requests in a row that fail after all their retries; fewer would trip on a merely flaky tier
 # In seconds, for a caller who waits and for a row of a batch. Past these, the request takes its next route.
@@ -19,6 +20,7 @@ LONGEST_WAIT = {False: 30, True: 120}  # one pause
 _PATIENCE = {False: 10, True: 90}  # refusals with no success between them
 MOST_LIMITS = 30  # rate limits that one request waits out
 _REMEMBERED_PROMPTS = 1000
+_OUTAGES = (502, 503, 529)  # statuses that speak of the server, where a 500 may be one prompt's crash
 
 
 def backoff(failures: int) -> float:
@@ -36,7 +38,7 @@ class Pace:
         self._has_succeeded = False
         self._rounds = 0  # of refusals since the last success; calls that were in flight together make one
         self._first = self._latest = self._until = -math.inf  # the first and latest round, and the pause's end
-        self._cause, self._was_asked = "", False  # whether the server named the pause
+        self._was_asked = False  # whether the server named the pause
 
     @asynccontextmanager
     async def turn(self, call: Call, ticket: int) -> AsyncIterator[None]:
@@ -65,7 +67,7 @@ class Pace:
             self._until = now + (error.retry_after or backoff(self._rounds))
             self._rounds, self._latest = self._rounds + 1, now
             self._slots = max(min(self._slots, self._active) // 2, 1)
-        self._until, self._cause = max(self._until, now + (error.retry_after or 0)), str(error)
+        self._until = max(self._until, now + (error.retry_after or 0))
         self._was_asked = bool(error.retry_after)
 
     def can_wait(self, call: Call) -> bool:
@@ -84,7 +86,7 @@ class Pace:
         if now >= self._latest + self._cooldown or not (self._retries or self._was_asked):
             return 0.0
         state = f"the model is cooling down for {math.ceil(left)} s more after a rate limit"
-        raise RateLimited(f"{state}: {self._cause}", retryable=True, retry_after=left)
+        raise RateLimited(f"{state}; try later", retryable=True, retry_after=left)
 
     async def _acquire(self, ticket: int) -> None:
         if self._active < self._slots and not self._waiting:
@@ -115,30 +117,62 @@ class Pace:
 class CoolDown:
     """Fails fast while a tier looks dead. After the pause, one more failure starts the next and one success ends it.
 
-    It takes failures of different prompts to look dead. A prompt that keeps failing cools down alone.
+    It takes outages on different prompts to look dead. A prompt that keeps failing cools down alone. What the
+    server said is not kept, since it may quote another caller.
     """
 
     def __init__(self, name: str, seconds: float) -> None:
         self._name, self._seconds = name, seconds
-        self._failures: dict[Hashable, int] = {}  # by prompt, since the last success
-        self._until: dict[Hashable, float] = {}  # by prompt; under None, for all
-        self._cause = ""
+        # These three hold what has happened since the last success.
+        self._failures: dict[int, int] = {}  # by prompt
+        self._outages: set[Hashable] = set()  # the prompts that met one
+        self._pauses: dict[int | None, tuple[float, str]] = {}  # its end and its cause, by prompt; under None, for all
+        self._has_succeeded = False
 
-    def check(self, prompt: Hashable) -> None:
-        for whom, words in ((None, ""), (prompt, " for this prompt")):
-            if (left := self._until.get(whom, 0) - time.monotonic()) > 0:
+    def check(self, prompt: Prompt) -> None:
+        if not self._pauses:
+            return
+        for whom, words in ((None, ""), (_identity(prompt), " for this prompt")):
+            until, cause = self._pauses.get(whom, (0.0, ""))
+            if (left := until - time.monotonic()) > 0:
                 state = f"{self._name} is cooling down{words} for {math.ceil(left)} s more"
-                raise TierError(f"{state}. Its last failure: {self._cause}", retryable=True, retry_after=left)
+                raise TierError(f"{state}, since it {cause}", retryable=True, retry_after=left)
 
     def succeeded(self) -> None:
+        self._has_succeeded = True
         self._failures.clear()
-        self._until.clear()
+        self._outages.clear()
+        self._pauses.clear()
 
-    def failed(self, prompt: Hashable, cause: str, asked_to_wait: float = 0) -> None:
-        if len(self._failures) < _REMEMBERED_PROMPTS:
-            self._failures[prompt] = self._failures.get(prompt, 0) + 1
-        self._cause, now = cause, time.monotonic()
-        if self._failures.get(prompt, 0) >= STRIKES:
-            self._until[prompt] = now + self._seconds
-        pause = self._seconds if len(self._failures) >= STRIKES else min(asked_to_wait, self._seconds)
-        self._until[None] = max(self._until.get(None, 0), now + pause)
+    def failed(self, prompt: Prompt, error: TierError, *, was_sent: bool = True, asked_to_wait: float = 0) -> None:
+        which, cause, now = _identity(prompt), _cause(error), time.monotonic()
+        if which in self._failures or len(self._failures) < _REMEMBERED_PROMPTS:
+            self._failures[which] = self._failures.get(which, 0) + 1
+        if self._failures.get(which, 0) >= STRIKES:
+            self._pauses[which] = now + self._seconds, cause
+        if not self._is_outage(error):
+            return
+        if len(self._outages) < STRIKES:
+            self._outages.add(which if was_sent else object())  # a refused connection is no prompt's fault
+        pause = self._seconds if len(self._outages) == STRIKES else min(asked_to_wait, self._seconds)
+        if pause:
+            self._pauses[None] = max(self._pauses.get(None, (0.0, "")), (now + pause, cause))
+
+    def _is_outage(self, error: TierError) -> bool:
+        if isinstance(error, Unreachable | TimedOut):
+            return True
+        if isinstance(error, StatusError) and error.quotes_request:
+            return False
+        return not self._has_succeeded or (isinstance(error, StatusError) and error.status in _OUTAGES)
+
+
+def _identity(prompt: Prompt) -> int:
+    return hash(repr((prompt.messages, prompt.settings)))
+
+
+def _cause(error: TierError) -> str:
+    if isinstance(error, StatusError):
+        return f"answered HTTP {error.status}"
+    if isinstance(error, Unreachable):
+        return "could not be reached, or dropped the connection"
+    return "fell silent" if isinstance(error, TimedOut) else "sent broken replies"

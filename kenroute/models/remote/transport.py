@@ -109,7 +109,8 @@ class Transport:
                             limit = loop.time() + (0.05 if reply.ended else silence)
                 if response.status >= 300:
                     reply.free = response.status not in (504, 524)
-                    raise status_error(self.label, response.status, response.headers, b"".join(pieces), key)
+                    said = b"".join(pieces)
+                    raise status_error(self.label, response.status, response.headers, said, key, reply.prompt)
                 for data in events.feed(b"\n\n") if streamed else [b"".join(pieces)]:
                     if data != b"[DONE]":
                         yield data, not streamed

@@ -1,0 +1,85 @@
+"""What a model's refusals have taught. A lesson is tried by one request, and shared only once it has helped."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kenroute.models.backend import Prompt
+from kenroute.models.remote.failures import StatusError
+from kenroute.queries import BOOKKEEPING_FIELDS
+from kenroute.storage import digest
+
+_NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
+_REFUSED = re.compile(
+    r"unsupported|support|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed|enabled|available|accepted)"
+    r"|\bonly\b|invalid|deprecated|extra|forbidden|cannot|can't|must"
+)
+_MOST_KINDS = 1000
+
+
+@dataclass
+class Lessons:
+    """One request's own copy."""
+
+    left_out: dict[str, str] = field(default_factory=dict)  # by field, a digest of the value that was refused
+    needs: set[str] = field(default_factory=set)  # other changes, by name
+    refusals: int = 0  # that this request has met
+    is_doubtful: bool = False  # one of them held the caller's words, or might have passed by itself
+
+    def note(self, refusal: StatusError) -> None:
+        self.refusals += 1
+        self.is_doubtful |= refusal.quotes_request or refusal.retryable
+
+    def leave_out(self, said: str, prompt: Prompt, sent: Mapping[str, Any]) -> None:
+        """From now on, those of the fields that the server names and that nobody chose."""
+        for name, value in sent.items():
+            if is_ours(prompt, name, value) and names(said, name):
+                self.left_out[name] = digest(value)
+
+    def is_left_out(self, prompt: Prompt, name: str, value: object) -> bool:
+        return name in self.left_out and self.left_out[name] == digest(value) and is_ours(prompt, name, value)
+
+
+class Learned:
+    """One model's lessons, by kind of request: what it refuses beside some settings, it may take without them."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[str, Lessons] = {}
+
+    def lessons_for(self, prompt: Prompt) -> Lessons:
+        known = self._by_kind.get(_kind(prompt)) if self._by_kind else None
+        return Lessons(dict(known.left_out), set(known.needs)) if known else Lessons()
+
+    def helped(self, prompt: Prompt, lessons: Lessons) -> None:
+        """Call when the prompt has been answered."""
+        if not lessons.refusals or lessons.is_doubtful:
+            return
+        self._by_kind[_kind(prompt)] = lessons
+        if len(self._by_kind) > _MOST_KINDS:
+            del self._by_kind[next(iter(self._by_kind))]
+
+
+def names(said: str, field: str) -> bool:
+    """Whether a server's complaint, in lower case, refuses this field. Some write names in camel case."""
+    word = re.escape(field.lower().removesuffix("s")).replace("_", "[_ ]?")
+    return bool(re.search(rf"(?<![a-z_]){word}s?(?![a-z_])", said) and _REFUSED.search(said))
+
+
+def is_ours(prompt: Prompt, name: str, value: object) -> bool:
+    """Whether the request means the same to its caller without this field."""
+    settings = prompt.settings
+    if name in ("logprobs", "include"):
+        return not {**(settings.extra_body or {}), **(settings.responses_body or {})}.get(name)
+    is_neutral = name in _NEUTRAL and _NEUTRAL[name] == value
+    return is_neutral or name in (*prompt.defaults, "stream_options", *BOOKKEEPING_FIELDS)
+
+
+def _kind(prompt: Prompt) -> str:
+    settings = prompt.settings
+    given = [name for name, value in vars(settings).items() if value not in (None, ())]
+    bodies = {**(settings.extra_body or {}), **(settings.responses_body or {})}
+    others = {name: value for name, value in bodies.items() if name not in BOOKKEEPING_FIELDS}
+    tools = {str(tool.get("type")) for tool in settings.tools}
+    media = {str(part["type"]) for message in prompt.messages for part in message.media}
+    return digest([given, settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])
