@@ -22,6 +22,7 @@ class Passage:
     score: float = 0.0
     slide: int | None = None  # from 1
     sheet: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)  # a caller's document's own, such as its url
 
     @property
     def place(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from kenroute.concurrency import in_thread
 from kenroute.queries import Settings
 from kenroute.records import ToolCall
 
@@ -23,6 +24,13 @@ def broken(settings: Settings, text: str, tool_calls: Sequence[ToolCall], finish
     if finish_reason == "length" and (fault or tool_calls):
         return f"{fault or 'its tool calls are not whole'}, since it reached max_tokens"
     return fault
+
+
+async def abroken(settings: Settings, text: str, tool_calls: Sequence[ToolCall], finish_reason: str) -> str | None:
+    """For the event loop, which no caller's schema may hold up."""
+    if tool_calls or settings.response_format:
+        return await in_thread(broken, settings, text, tool_calls, finish_reason)
+    return broken(settings, text, tool_calls, finish_reason)
 
 
 def can_break_late(settings: Settings) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kenroute.calls import Call
 from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_name
-from kenroute.cascades.contract import broken, can_break_late
+from kenroute.cascades.contract import abroken, can_break_late
 from kenroute.cascades.costs import price, priced, unpriced
 from kenroute.cascades.needs import Draft, Spent, Work
 from kenroute.cascades.spending.budget import Account
@@ -170,7 +170,9 @@ class Drafting:
             self._meter.is_unlimited = prompt.settings.max_tokens is None
             with self._case.call.clock.slowed(self._share):
                 answer = await self._bench.backend(self._route.model).answer(prompt)
-            return self._finished(Answered(prompt, passages, answer))
+            draft = self._finished(Answered(prompt, passages, answer))
+            fault = await abroken(prompt.settings, answer.text, answer.tool_calls, answer.finish_reason)
+            return replace(draft, broken=fault)
         except KenrouteError as error:
             return self.failed(error)
         finally:
@@ -221,7 +223,6 @@ class Drafting:
             warnings=tuple(warnings),
             released=self._outlet.released,
             checked=self._checked(),
-            broken=broken(settings, answer.text, answer.tool_calls, answer.finish_reason),
             thinking=answer.thinking,
             refused=answer.refused,
             state=answer.state,
