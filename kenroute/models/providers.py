@@ -3,6 +3,7 @@
 import os
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 from kenroute.models.prices import listed_price, provider_of
 
@@ -27,38 +28,66 @@ FORMS = (
     f"Write it as PROVIDER/NAME ({', '.join(PROVIDERS)}), as NAME@URL for any OpenAI-compatible server, "
     "or as hf/REPO or FILE.gguf for a local model"
 )
+ELSEWHERE = "other"  # the provider of a call that went to a server that is not among them
 FREE = {"input_per_million": 0.0, "output_per_million": 0.0}
 _SPELLINGS = {"gemini": "google", "xai": "x-ai", "grok": "x-ai", "moonshot": "moonshotai", "ollama_chat": "ollama"}
 _SPELLINGS |= {"together_ai": "together", "togetherai": "together", "fireworks_ai": "fireworks"}
+_HOSTS = {urlsplit(url).hostname: provider for provider, (url, key) in PROVIDERS.items() if key}
 _PREFIXED = re.compile(r"([\w-]+)(?:/|:(?:chat:|messages:|responses:)?)(.+)")  # with colons, as promptfoo writes it
 _AT_URL = re.compile(r"(.+?)@(https?://.+)")
 _DATE = re.compile(r"(?:[-@]20\d\d-?\d\d-?\d\d|-latest)$")
 Entry = dict[str, Any]
 
 
-def model_entry(given: str, *, logged: bool = False) -> Entry:
-    """It has a `url` if the provider is known, and a `price` if the table has one."""
-    if given.endswith(".gguf") and not logged:
+def model_entry(given: str) -> Entry:
+    """For a name that the user gave. It has a `url` if the provider is known, and a `price` if the table has one."""
+    if given.endswith(".gguf"):
         return {"gguf": os.path.abspath(given)}
-    if given.startswith("hf/") and not logged:
+    if given.startswith("hf/"):
         return {"hf": given.removeprefix("hf/")}
     if placed := _AT_URL.fullmatch(given):
         name, url = placed.groups()
         key = next((key for known, key in PROVIDERS.values() if known == url.rstrip("/")), None)
         return _entry(name, url, key, listed_price(name, url))
     provider, name = _split(given)
-    # In a gateway's log, openai/ stands for any compatible server, so the prompts must not go to OpenAI unasked.
-    if logged and provider in ("openai", "google") and not listed_price(name, PROVIDERS[provider][0]):
-        provider, name = None, given
-    elif provider is None and "/" not in name:
+    if provider is None and "/" not in name:
         provider = provider_of(name)
     if provider not in PROVIDERS:
         return _entry(given, None, None, listed_price(given))
-    url, key = PROVIDERS[provider]
-    if provider == "ollama":
-        return {"url": url, "name": name, "price": FREE}
-    price = listed_price(name, url)
-    return _entry(name, os.environ.get("OPENAI_BASE_URL") or url if provider == "openai" else url, key, price)
+    return _hosted(provider, name)
+
+
+def logged_entry(logged: str, shown: str | None) -> Entry:
+    """For a name in a log, which anyone may have written and any gateway may serve. Only `shown` gives it a server."""
+    prefix, name = _split(logged)
+    if shown and shown in PROVIDERS and shown != "ollama":
+        entry = _hosted(shown, name if prefix == shown else logged)
+        if shown != "openai" or "price" in entry:  # to a gateway, openai stands for any compatible server
+            return entry
+    price = _hosted(prefix, name).get("price") if prefix else None
+    return _entry(logged, None, None, listed_price(logged)) | ({"price": price} if price else {})
+
+
+def provider_shown(address: object, named: object = None) -> str | None:
+    """Whose server answered a logged call: by its address, or else by the provider that a gateway says it called."""
+    if isinstance(address, str) and address.strip():
+        host = urlsplit(address if "//" in address else f"//{address}").hostname
+        return _HOSTS.get(host, ELSEWHERE)
+    if isinstance(named, str) and named:
+        provider = _SPELLINGS.get(named, named)
+        return provider if provider in PROVIDERS else ELSEWHERE
+    return None
+
+
+def names_server(given: str) -> bool:
+    """Whether it says where the model runs, as well as which it is."""
+    return bool(_AT_URL.fullmatch(given) or _split(given)[0] or given.startswith("hf/") or given.endswith(".gguf"))
+
+
+def is_same_model(one: str, other: str) -> bool:
+    """Two dated versions are two models."""
+    dates = {date[0] for name in (one, other) if (date := _DATE.search(name))}
+    return family_of(one) == family_of(other) and len(dates) < 2
 
 
 def label_of(given: str) -> str:
@@ -81,6 +110,14 @@ def _split(given: str) -> tuple[str | None, str]:
     provider = _SPELLINGS.get(found[1], found[1]) if found else None
     is_tag = bool(found) and given.count(":") == 1 and re.fullmatch(r"\w+:(?:latest|[\d.]+b\S*)", given)  # mistral:7b
     return (provider, found[2]) if found and provider in PROVIDERS and not is_tag else (None, given)
+
+
+def _hosted(provider: str, name: str) -> Entry:
+    url, key = PROVIDERS[provider]
+    if provider == "ollama":
+        return {"url": url, "name": name, "price": FREE}
+    gateway = os.environ.get("OPENAI_BASE_URL") if provider == "openai" else None
+    return _entry(name, gateway or url, key, listed_price(name, url))
 
 
 def _entry(name: str, url: str | None, key: str | None, price: Any) -> Entry:

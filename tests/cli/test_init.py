@@ -1,7 +1,7 @@
 import pytest
 
 from kenroute import Router
-from kenroute.models.providers import PROVIDERS, family_of, model_entry
+from kenroute.models.providers import PROVIDERS, family_of, logged_entry
 from kenroute.policies.loading import load_policy
 from tests.support.commands import kenroute
 from tests.support.upstream import Fail, Upstream
@@ -34,20 +34,24 @@ def test_the_policy_answers_and_falls_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "given, provider, name",
+    "logged, shown, provider, name",
     [
-        ("openai:chat:gpt-4o", "openai", "gpt-4o"),
-        ("gemini/gemini-2.5-flash", "google", "gemini-2.5-flash"),
-        ("openrouter/openai/gpt-4o", "openrouter", "openai/gpt-4o"),
-        ("ollama/llama3.1:8b", "ollama", "llama3.1:8b"),
-        ("mistral:7b", None, "mistral:7b"),
-        ("azure/gpt-4o", None, "azure/gpt-4o"),
-        ("openai/our-own-model", None, "openai/our-own-model"),
+        ("gpt-4o", "openai", "openai", "gpt-4o"),
+        ("gemini/gemini-2.5-flash", "google", "google", "gemini-2.5-flash"),
+        ("openrouter/openai/gpt-4o", "openrouter", "openrouter", "openai/gpt-4o"),
+        ("openai/gpt-4o", "openrouter", "openrouter", "openai/gpt-4o"),
+        ("openai/our-own-model", "openai", None, "openai/our-own-model"),
+        ("ollama/llama3.1:8b", "ollama", None, "ollama/llama3.1:8b"),
+        ("gpt-4o", "other", None, "gpt-4o"),
+        *((name, None, None, name) for name in ("gpt-4o", "openai:chat:gpt-4o", "groq/x", "mistral:7b", "hf/a/b")),
+        *((name, None, None, name) for name in ("azure/gpt-4o", "a.gguf", "x@https://api.openai.com/v1")),
     ],
 )
-def test_a_logged_name_leads_to_its_provider_or_to_none(given, provider, name):
-    entry = model_entry(given, logged=True)
-    assert (entry.get("url"), entry["name"]) == (provider and PROVIDERS[provider][0], name)
+def test_a_logged_model_gets_only_the_server_that_the_log_shows(logged, shown, provider, name):
+    entry = logged_entry(logged, shown)
+    entry.pop("price", None)
+    url, key = PROVIDERS.get(provider, (None, None))
+    assert entry == ({"name": name, "url": url, "api_key_env": key} if provider else {"name": name})
 
 
 def test_spellings_of_one_model():

@@ -234,3 +234,26 @@ def test_a_decision_log_that_cannot_be_recorded_says_why(tmp_path, version, word
     (tmp_path / "log.jsonl").write_text(f'{{"kenroute_log": {version}, "action": "answer"}}\n')
     with pytest.raises(InputError, match=words):
         read_rows(tmp_path / "log.jsonl")
+
+
+def test_a_workbook_gives_its_cells_as_they_are_shown(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["question", "answer"])
+    for row, (value, form) in enumerate([(0.25, "0%"), (7, "000"), (2 / 3, "0.00"), (1, "0")], 2):
+        book.active.append(["q", value])
+        book.active.cell(row, 2).number_format = form
+    book.active.row_dimensions[5].hidden = True
+    book.active["XFD1048576"].number_format = "0.0"
+    book.save(tmp_path / "q.xlsx")
+    *shown, hidden = read_rows(tmp_path / "q.xlsx")
+    assert [row.answers for row in shown] == [("25%",), ("007",), ("0.67",)] and "1 hidden row" in hidden.error
+
+
+@pytest.mark.parametrize("column", ["messages", "prompt"])
+@pytest.mark.parametrize("between", [", ", "\n "])
+def test_a_conversation_that_pandas_printed_is_no_question(read, column, between):
+    chat = [{"role": "system", "content": "It's late."}, {"role": "user", "content": "Who?"}]
+    text = io.StringIO()
+    csv.writer(text).writerows([[column], [f"[{between.join(map(repr, chat))}]"], [repr(chat)[:-9]]])
+    whole, cut = read("q.csv", text.getvalue())
+    assert whole.query == chat and "not JSON" in cut.error

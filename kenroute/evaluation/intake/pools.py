@@ -11,7 +11,17 @@ from kenroute.errors import InputError, suggest
 from kenroute.evaluation.logs.entries import Record
 from kenroute.evaluation.questions.outcomes import COUNTS, UNNAMED
 from kenroute.models.prices import Price
-from kenroute.models.providers import FORMS, Entry, family_of, label_of, model_entry
+from kenroute.models.providers import (
+    ELSEWHERE,
+    FORMS,
+    Entry,
+    family_of,
+    is_same_model,
+    label_of,
+    logged_entry,
+    model_entry,
+    names_server,
+)
 from kenroute.records import Usage
 from kenroute.textfiles import counted
 
@@ -35,18 +45,42 @@ class Pool:
             self._note(f"left out, with under {_RARE:.0%} of the rows: {', '.join(rare[:8])}. --model brings one in")
         for name in self.logged:
             if name not in dropped and name not in rare:
-                self.models[name] = model_entry(name, logged=True)
+                self.models[name] = logged_entry(self._model_of(name), self._provider_of(name))
                 self.candidates.append(name)
 
     def add(self, given: str, *, as_candidate: bool = True) -> str:
         """Returns its name here. A logged model keeps its logged name, and takes the server that `given` names."""
         name = self.find(given, [*self.models, *self.logged]) or given.partition("@http")[0]
-        entry = model_entry(given)
-        if name not in self.models or (name != given and ("/" in given or "url" not in self.models[name])):
-            self.models[name] = entry
+        if name not in self.logged:
+            if name not in self.models or names_server(given):
+                self.models[name] = model_entry(given)
+        # A name that is only copied from a gateway's log, such as openai/gpt-4o, does not choose the maker's server.
+        elif names_server(given) and not (given == name and self._provider_of(name) == ELSEWHERE):
+            self.models[name] = model_entry(given)
+        elif name not in self.models:
+            self.models[name] = logged_entry(self._model_of(name), self._provider_of(name))
         if as_candidate and name not in self.candidates:
             self.candidates.append(name)
         return name
+
+    def _outcomes(self, name: str) -> list[Record]:
+        return [row["outcomes"][name] for row in self._rows if name in row.get("outcomes", ())]
+
+    def _provider_of(self, name: str) -> str | None:
+        """The one that answered all of its calls, as far as the log shows."""
+        shown = {outcome.get("provider") for outcome in self._outcomes(name)}
+        return shown.pop() if len(shown) == 1 else ELSEWHERE
+
+    def _model_of(self, name: str) -> str:
+        """A decision log goes by routes. This is the model that the route used most."""
+        models = Counter(outcome["model"] for outcome in self._outcomes(name) if "model" in outcome)
+        return models.most_common(1)[0][0] if models else name
+
+    def _has_answer(self, row: Record, name: str) -> bool:
+        if name not in row["outcomes"]:
+            return False
+        model = row["outcomes"][name].get("model")
+        return model is None or is_same_model(model, self.models[name]["name"])
 
     @staticmethod
     def find(given: str, names: Any) -> str | None:
@@ -70,7 +104,9 @@ class Pool:
         for name, entry in self.models.items():
             if "name" in entry:
                 entry.pop("api_key_env", None)
-                entry |= {"url": url, "name": name} | ({"api_key_env": api_key_env} if api_key_env else {})
+                entry |= {"url": url, "name": self._model_of(name)} | (
+                    {"api_key_env": api_key_env} if api_key_env else {}
+                )
 
     def set_prices(self, given: Mapping[str, Price]) -> dict[str, Price]:
         """The given price, else the table's if it explains the log's bill, else one fitted to that bill.
@@ -94,8 +130,7 @@ class Pool:
         return taken
 
     def _logged_price(self, name: str, listed: Record | None) -> Record | None:
-        calls = [row["outcomes"][name] for row in self._rows if name in row.get("outcomes", ())]
-        calls = [call for call in calls if {"cost", "input_tokens", "output_tokens"} <= call.keys()]
+        calls = [call for call in self._outcomes(name) if {"cost", "input_tokens", "output_tokens"} <= call.keys()]
         if not calls:
             return None
         usages, costs = [Usage(**{k: call.get(k, 0) for k in COUNTS}) for call in calls], [c["cost"] for c in calls]
@@ -116,10 +151,13 @@ class Pool:
         for name, entry in self.models.items():
             if "name" not in entry or "url" in entry:
                 continue
-            gaps = {n for n, row in enumerate(self._rows) if name not in row["outcomes"]}
+            gaps = {n for n, row in enumerate(self._rows) if not self._has_answer(row, name)}
             if name == judge or len(gaps) > _RARE * len(self._rows):
                 why = "is the judge" if name == judge else f"has {counted(len(gaps), 'row')} to answer"
-                raise InputError(f"{name} {why}, and its provider is not known. {FORMS}. For a gateway, give --url")
+                raise InputError(
+                    f"{name} {why}, and its provider is not known. Name it with --model or --judge. {FORMS}. "
+                    "For a gateway, give --url"
+                )
             self.unfillable |= gaps
 
     def policy(self) -> Record:

@@ -2,38 +2,48 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from kenroute.errors import InputError, suggest
-from kenroute.evaluation.questions.outcomes import UNNAMED
+from kenroute.evaluation.questions.outcomes import UNNAMED, LoggedOutcome
 from kenroute.evaluation.questions.rows import Row
 from kenroute.evaluation.runs.entries import is_priceable
 from kenroute.evaluation.runs.filling import Recorder
 from kenroute.evaluation.runs.run import Grading, RunRow
 from kenroute.grading.words import ungradable
 from kenroute.measures.case import Case
+from kenroute.models.providers import is_same_model
+from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
 from kenroute.queries import parse_query
-from kenroute.records import Usage
+from kenroute.records import Passage, Usage
 from kenroute.storage import digest
 
 Note = Callable[[str], None]
+_ORIGIN = ("model", "provider")  # the fields of an outcome that a run does not keep
 
 
 def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note) -> list[RunRow]:
     """The rows that can be graded. The others are named, and cost nothing."""
     names, routes = [route.name for route in policy.all_routes], _routes_by_name(policy)
     rows, skipped, repeats = [], [], Counter[str]()
+    replaced = Counter[tuple[str, str | None]]()
     for row in given:
-        outcomes = {routes[name]: dict(vars(logged)) for name, logged in row.outcomes.items() if name in routes}
-        outcomes |= {name: dict(vars(logged)) for name, logged in row.outcomes.items() if name in names}
+        by_route = {routes[name]: logged for name, logged in row.outcomes.items() if name in routes}
+        by_route |= {name: logged for name, logged in row.outcomes.items() if name in names}
+        outcomes = {}
+        for route, logged in by_route.items():
+            if _is_by(logged, route, policy):
+                outcomes[route] = {name: value for name, value in vars(logged).items() if name not in _ORIGIN}
+            else:
+                replaced[route, logged.model] += 1
         if why := row.error or _ungradable(row, outcomes, names, grading):
             skipped.append(why)
             continue
         query = parse_query(row.query, row.documents)
         messages = [message.to_openai() for message in query.messages]
-        documents = None if query.documents is None else [asdict(passage) for passage in query.documents]
+        documents = None if query.documents is None else list(map(_stored, query.documents))
         name = digest([messages, documents, row.settings] if row.settings else [messages, documents])
         repeats[name] += 1
         key = f"{name}-{repeats[name]}"
@@ -43,6 +53,8 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
     strangers = sorted({name for row in given for name in row.outcomes} - {*routes, UNNAMED})
     if strangers:
         note(f"the policy has no route '{strangers[0]}', so its outcomes are ignored; {suggest(strangers[0], names)}")
+    for (route, model), count in replaced.most_common(10):
+        note(f"logged answers of route {route} that are not used, since they were by {model}: {count:,}")
     if not rows:
         raise InputError(f"none of the {len(given):,} rows can be used. {skipped[0]}")
     if skipped:
@@ -52,6 +64,17 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
         if len(skipped) > 10:
             note("  ...")
     return rows
+
+
+def _stored(passage: Passage) -> dict[str, Any]:
+    """Its metadata reaches no model, and so does not tell two rows apart."""
+    return {name: value for name, value in vars(passage).items() if name != "metadata"}
+
+
+def _is_by(logged: LoggedOutcome, route: str, policy: Policy) -> bool:
+    """A route keeps its name when it is given another model."""
+    key = policy.route(route).model
+    return logged.model is None or is_same_model(logged.model, policy.models[key].model_name or key)
 
 
 def _routes_by_name(policy: Policy) -> dict[str, str]:
@@ -81,7 +104,7 @@ def with_costs(row: RunRow, policy: Policy, recorder: Recorder) -> RunRow:
         estimated = cost is None and not has_tokens
         if estimated and logged["answer"] is not None:
             # Where the policy sets no limit, the answer's own length is the only guide.
-            length = len(logged["answer"] + str(logged["tool_calls"] or "")) // 3 + 1
+            length = estimate_tokens(logged["answer"] + str(logged["tool_calls"] or "")) + 1
             cost = recorder.supplier.estimate(route, Case(row.parsed()), length)
         elif estimated:
             cost = recorder.supplier.estimate(route, Case(row.parsed()))

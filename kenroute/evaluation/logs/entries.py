@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kenroute.evaluation.reading.fields import printed
+
 Record = dict[str, Any]
 
 FAILED = "failed calls"
@@ -13,6 +15,8 @@ CACHED = "cache hits"
 REDACTED = "calls with redacted text"
 CUT = "calls whose text the log cut short"
 NO_TEXT = "calls logged without their text"
+NO_HISTORY = "calls logged without their earlier turns"
+UNKNOWN = "calls whose prompt or reply is in a form that is not known"
 NO_CHAT = "records that are not chat calls"
 
 
@@ -32,6 +36,7 @@ class Call:
     answers: list[str] = field(default_factory=list)
     documents: list[Any] | None = None
     set: str = ""
+    provider: str | None = None  # whose server answered, if the log shows it
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,16 @@ class Source:
 
 
 def nested(value: Any) -> Any:
-    """Tables and spans hold JSON as text. Other text stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        try:
-            return json.loads(value, strict=False)
-        except ValueError:
-            pass
-    return value
+    """Tables and spans hold JSON as text, and pandas prints it as Python would. Other text stays as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("{", "[", '"{', '"[')):
+        return value
+    try:
+        found = json.loads(value, strict=False)
+    except ValueError:
+        found = printed(value.strip()) if "'" in value else None
+    if isinstance(found, str):  # it was turned into JSON twice
+        found = nested(found)
+    return found if isinstance(found, list | dict) else value
 
 
 def at(value: Any, *keys: str | int) -> Any:

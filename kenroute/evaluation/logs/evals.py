@@ -1,15 +1,16 @@
 """Results from promptfoo, lm-eval and Inspect, which bring their own grades."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
+from kenroute.evaluation.logs.dialects import as_text
 from kenroute.evaluation.logs.entries import FAILED, Call, Record, Score, Skip, Source, amount, at, first
 from kenroute.evaluation.logs.messages import outcome_of, prompt_of, settings_of
 from kenroute.evaluation.logs.scores import passed
+from kenroute.evaluation.reading.lines import MAX_RECORD
+from kenroute.textfiles import read_text
 
 _PROMPTFOO_ERROR = 2  # the failureReason of a call that gave no answer
 _LITERAL = ("equals", "contains", "icontains")  # assertions whose value is a gold answer
@@ -31,8 +32,10 @@ def promptfoo(record: Record, source: Source) -> Iterator[Call]:
         raise Skip("cache hits (run promptfoo with --no-cache)")
     output = response["output"]
     called = isinstance(output, list) and at(output, 0, "function")
-    reply = {"role": "assistant", "tool_calls": output} if called else {"role": "assistant", "content": _text(output)}
-    outcome = outcome_of(reply | {"finish_reason": response.get("finishReason")}, usage, first(record, "cost"))
+    reply = {"role": "assistant", "tool_calls": output} if called else {"role": "assistant", "content": as_text(output)}
+    outcome = outcome_of(
+        reply | {"finish_reason": response.get("finishReason") or "stop"}, usage, first(record, "cost")
+    )
     checks = at(record, "testCase", "assert") or []
     if at(record, "gradingResult", "reason") != "No assertions" and record.get("success") is not None:
         outcome["correct"] = bool(record["success"])
@@ -47,10 +50,6 @@ def promptfoo(record: Record, source: Source) -> Iterator[Call]:
         scores={"score": record.get("score"), **(record.get("namedScores") or {})},
         answers=[checks[0]["value"]] if is_gold and not re.search(r"\{\{|^file://", checks[0]["value"]) else [],
     )
-
-
-def _text(output: Any) -> str:
-    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
 
 
 def is_lm_eval(record: Record) -> bool:
@@ -84,7 +83,7 @@ def lm_eval(record: Record, source: Source) -> Iterator[Call | Score]:
 def _evaluated_model(samples: Path) -> str:
     """The results file beside the samples names it, and so does their folder."""
     for results in sorted(samples.parent.glob("results_*.json")):
-        if name := at(results.read_text(encoding="utf-8"), "model_name"):
+        if name := at(read_text(results, MAX_RECORD), "model_name"):
             return name
     return samples.parent.name.replace("__", "/")
 

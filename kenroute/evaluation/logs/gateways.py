@@ -10,6 +10,7 @@ from kenroute.evaluation.logs.entries import (
     NO_CHAT,
     NO_TEXT,
     REDACTED,
+    UNKNOWN,
     Call,
     Record,
     Skip,
@@ -20,8 +21,9 @@ from kenroute.evaluation.logs.entries import (
     nested,
 )
 from kenroute.evaluation.logs.messages import outcome_of, prompt_of, settings_of
+from kenroute.models.providers import provider_shown
 
-_CHATS = ("completion", "responses", "messages")  # in a call's type or its URL
+_CHATS = ("completion", "responses", "messages", "generate_content")  # in a call's type or its URL
 
 
 def is_litellm(record: Record) -> bool:
@@ -44,9 +46,9 @@ def spend_log(record: Record, source: Source) -> Iterator[Call]:
     _check(record)
     request: Any = nested(record.get("proxy_server_request"))
     request = at(request, "body") or request or {"messages": nested(record.get("messages"))}
-    if isinstance(request, str) and "litellm_truncated" in request:
-        raise Skip(CUT)
-    if not first(request, "messages", "input", "prompt"):
+    if isinstance(request, str):
+        raise Skip(CUT if "litellm_truncated" in request else UNKNOWN)
+    if not first(request, "messages", "input", "prompt", "contents"):
         raise Skip(f"{NO_TEXT} (turn on store_prompts_in_spend_logs)")
     yield _litellm_call(record, request, record.get("spend"))
 
@@ -63,15 +65,19 @@ def _check(record: Record) -> None:
 
 
 def _litellm_call(record: Record, request: object, cost: object) -> Call:
-    if not nested(first(request, "messages", "input", "prompt")):
+    if not nested(first(request, "messages", "input", "prompt", "contents")):
         raise Skip(NO_TEXT)
     usage = {name: record.get(name) for name in ("prompt_tokens", "completion_tokens")}
+    address = (
+        record.get("api_base") or at(record, "hidden_params", "api_base") or first(request, "api_base", "base_url")
+    )
     return Call(
         prompt_of(request),
         first(record, "model", "model_group") or "",
         outcome_of(record.get("response"), usage, cost),
         settings_of(request),
         id=first(record, "request_id", "id") or "",
+        provider=provider_shown(address, record.get("custom_llm_provider")),
     )
 
 

@@ -10,6 +10,7 @@ from kenroute.errors import InputError
 from kenroute.evaluation.logs.entries import CUT, REDACTED, Call, Record, Score, Skip
 from kenroute.evaluation.logs.scores import passed
 from kenroute.evaluation.questions.outcomes import UNNAMED
+from kenroute.models.providers import ELSEWHERE
 from kenroute.queries import parse_query
 from kenroute.storage import digest
 
@@ -30,6 +31,7 @@ create index requests_by_name on requests (request);
 create index targets_by_name on targets (target);
 """
 _MARKS = {"redacted-by-litellm": REDACTED, "litellm_truncated": CUT, "<truncated due to size exceeding limit>": CUT}
+_MARKS |= {"[base64_data truncated": CUT, "@@@langfuseMedia:": CUT, "__REDACTED__": REDACTED}
 _MARKS |= {'"[REDACTED]"': REDACTED, '"<redacted>"': REDACTED}  # in quotes: a whole message, not a masked name in one
 Count = Callable[[str, str], None]  # takes why something is left out, and where it is
 
@@ -49,6 +51,10 @@ class Joiner:
             self.score_names.add(entry.name)
             self._db.execute("insert into scores values (?, ?, ?)", (entry.target, entry.name, json.dumps(entry.value)))
             return
+        entry.model, has_address, _ = entry.model.partition("@http")  # an address in a log is never kept
+        provider = ELSEWHERE if has_address else entry.provider
+        if provider and entry.outcome:
+            entry.outcome["provider"] = provider
         outcome = _checked(entry.outcome)
         prompt = None if entry.messages is None else self._prompt(entry)
         if entry.request and entry.outcome is None:
@@ -62,11 +68,9 @@ class Joiner:
         added = self._db.execute("insert or ignore into calls values (?, ?, ?, ?, ?, ?, ?)", values)
         if not added.rowcount:
             raise Skip("copies of a call that was already read")
-        own = f"call {added.lastrowid}"
-        targets = [
-            (target, added.lastrowid) for target in {entry.id, own * bool(entry.scores), *entry.targets} if target
-        ]
-        self._db.executemany("insert into targets values (?, ?)", targets)
+        own = f"call {added.lastrowid}" if entry.scores else ""
+        targets = {entry.id, own, *entry.targets} - {""}
+        self._db.executemany("insert into targets values (?, ?)", [(target, added.lastrowid) for target in targets])
         for score, value in entry.scores.items():
             self.add(Score(own, score, value), source)
 

@@ -1,57 +1,126 @@
-"""Prompts, replies and token counts in one form, from those of OpenAI, Anthropic, LangChain and OpenTelemetry."""
+"""A logged request's messages and settings, and its reply's answer and token counts.
 
-import json
+What has the look of a request or a reply is never taken for text: it is read as messages, or its call is left out.
+"""
+
+import re
 from typing import Any
 
-from kenroute.evaluation.logs.entries import FAILED, NO_TEXT, Record, Skip, amount, at, first, nested
+from kenroute.evaluation.logs.dialects import chat_messages, chat_tools, gemini_format, is_message, pair_results
+from kenroute.evaluation.logs.entries import (
+    FAILED,
+    NO_HISTORY,
+    NO_TEXT,
+    UNKNOWN,
+    Record,
+    Skip,
+    amount,
+    at,
+    first,
+    nested,
+)
 from kenroute.evaluation.questions.outcomes import COUNTS, tool_calls
 from kenroute.models.remote.replies import logprobs
 from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.usage import read_usage
 from kenroute.thinking import split_thinking
 
-_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system"}
-_TEXTS = ("text", "input_text", "output_text")
-_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_PROMPTS = ("messages", "input", "prompt", "prompts", "contents")
+_SYSTEMS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
+_STORED = ("previous_response_id", "conversation", "cachedContent", "cached_content")  # turns that the provider keeps
+# JSON, or an object as some language prints it, whole or cut short, with a field that wraps a model's words.
+_STRUCTURE = re.compile(r"""\s*+"?(?:[\[{]|\(["']|[A-Za-z][\w.]*+\(\w++=|\w++=["'\[]|data: ?\{|<[\w.]++ object)""")
+_WRAPPING = re.compile(
+    r"""(?:[{,(\[]\s*+\\*+["']?|^)(?:role|contents?|parts|blocks|choices|candidates|messages?|generations|kwargs"""
+    r"""|outputs?|(?:output_?|generated_)?text|completion|delta|usage|tool_?(?:calls?|use)\w*|function_?call|arguments"""
+    r"""|(?:finish|stop)_?reason)\\*+["']?\s*+[:=]| object at 0x""",
+    re.IGNORECASE,
+)
+
+
+def is_envelope(text: str) -> bool:
+    return bool(_STRUCTURE.match(text) and _WRAPPING.search(text))
 
 
 def prompt_of(request: Any, system: Any = None) -> list[Record]:
     """Chat messages from a request's body, a list of messages or plain text."""
     given = nested(request)
-    if isinstance(given, dict) and (inner := first(given, "messages", "input", "prompt", "prompts")):
-        return prompt_of(inner, system or first(given, "system", "instructions"))
+    if isinstance(given, dict) and not is_message(given):
+        if not (inner := first(given, *_PROMPTS)):
+            raise Skip(UNKNOWN if given else NO_TEXT)
+        return prompt_of(inner, system or first(given, *_SYSTEMS) or first(given.get("config"), *_SYSTEMS))
     if isinstance(given, list) and len(given) == 1 and not isinstance(given[0], dict):  # a batch of one
         return prompt_of(given[0], system)
     if not given or (isinstance(given, str) and not given.strip()):
         raise Skip(NO_TEXT)
     items = given if isinstance(given, list) else [given]
-    if not all(map(_is_message, items)):  # text, which may happen to be JSON
-        items = [{"role": "user", "content": _as_text(request)}]
+    if isinstance(request, str) and not any(map(is_message, items)):
+        items = [_plain("user", request)]
     if system:
-        parts = nested(system)
-        items = [{"role": "system", "content": parts if at(parts, 0, "type") == "text" else system}, *items]
-    return _messages(items)
+        items = [{"role": "system", "content": _system_content(system)}, *items]
+    messages = chat_messages(items)
+    pair_results(messages)
+    for message in messages:
+        message.pop("finish_reason", None)
+    return messages
+
+
+def _plain(role: str, text: str) -> Record:
+    if is_envelope(text):
+        raise Skip(UNKNOWN)
+    return {"role": role, "content": text}
+
+
+def _system_content(system: Any) -> Any:
+    """Text, which may happen to be JSON, or parts."""
+    parts = at(system, "parts") or nested(system)
+    return parts if not isinstance(system, str) or at(parts, 0, "type") == "text" else system
 
 
 def settings_of(request: Any) -> Record:
     """The tools and the output format, in OpenAI's chat form."""
-    settings: dict[str, Any] = {}
-    if tools := [_tool(tool) for tool in nested(at(request, "tools")) or () if isinstance(tool, dict)]:
+    request = nested(request)
+    if not isinstance(request, dict):
+        return {}
+    if first(request, *_STORED) or at(request, "prompt", "id"):
+        raise Skip(NO_HISTORY)
+    config = first(request, "config", "generationConfig", "generation_config")  # Gemini's
+    listed = request.get("tools") or at(config, "tools") or at(request, "toolConfig", "tools")
+    offered = [tool for tool in map(nested, nested(listed) or ()) if isinstance(tool, dict)]
+    offered += nested(request.get("functions")) or ()
+    settings: Record = {}
+    if tools := [one for tool in offered for one in chat_tools(tool)]:
         settings["tools"] = tools
-        choice = at(request, "tool_choice")
-        if name := at(choice, "name"):
-            choice = {"type": "function", "function": {"name": name}}
-        elif at(choice, "type") in ("auto", "any", "none"):
-            choice = choice["type"].replace("any", "required")
-        if choice and choice != "auto":
+        if choice := _tool_choice(nested(first(request, "tool_choice", "toolChoice"))):
             settings["tool_choice"] = choice
-    if at(request, "response_format", "type") in ("json_object", "json_schema"):
-        settings["response_format"] = nested(at(request, "response_format"))
-    elif kind := at(request, "text", "format", "type"):
-        schema = {key: value for key, value in at(request, "text", "format").items() if key != "type"}
-        if kind != "text":
-            settings["response_format"] = {"type": kind, kind: schema} if schema else {"type": kind}
+    form = request.get("response_format") or at(request, "text", "format") or gemini_format(config)
+    if form := _response_format(nested(form or at(request, "output_config", "format"))):
+        settings["response_format"] = form
     return settings
+
+
+def _tool_choice(choice: Any) -> Any:
+    if name := first(choice, "name", "toolName"):
+        kind = "custom" if choice.get("type") == "custom" else "function"
+        return {"type": kind, kind: {"name": name}}
+    if at(choice, "type") in ("auto", "any", "required", "none"):
+        choice = choice["type"].replace("any", "required")
+    return None if choice == "auto" else choice
+
+
+def _response_format(form: Any) -> Record | None:
+    kind = at(form, "type")
+    if not form or "text" in (form, kind):
+        return None
+    if kind == "json_object" or at(form, "json_schema"):
+        return form
+    if kind == "json_schema":
+        fields = {key: value for key, value in form.items() if key != "type"}
+    elif kind in ("object", "array"):
+        fields = {"schema": form}
+    else:
+        raise Skip(UNKNOWN)
+    return {"type": "json_schema", "json_schema": {"name": "reply", **fields}}
 
 
 def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
@@ -59,25 +128,27 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
     body = nested(reply)
     if body in (None, {}, [], ""):
         raise Skip(NO_TEXT)
-    choice = at(body, "choices", 0)
-    if at(body, "choices") == [] or (at(body, "error") and not isinstance(reply, str)):
+    if isinstance(reply, str) and not is_envelope(reply):  # text, which may happen to be JSON
+        body = {"role": "assistant", "content": reply}
+    if not isinstance(body, list | dict):
+        raise Skip(UNKNOWN)
+    if at(body, "choices") == [] or at(body, "error") or at(body, "status") in ("failed", "cancelled"):
         raise Skip(FAILED)
-    if choice:
-        items = [choice.get("message") or {"role": "assistant", "content": choice.get("text")}]
-    elif _is_message(at(body, "output", 0)):
-        items = body["output"]
-    else:
-        items = body if isinstance(body, list) else [body]
-        if not all(map(_is_message, items)):
-            items = [{"role": "assistant", "content": _as_text(reply)}]
-    message = next((one for one in reversed(_messages(items)) if one["role"] == "assistant"), {})
-    content = message.get("content") or ""
-    answer = content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
-    said = first(choice or items[-1], "finish_reason", "stop_reason") or at(body, "incomplete_details", "reason")
-    finish = finish_of(str(said))
+    if at(body, "previous_response_id"):
+        raise Skip(NO_HISTORY)
+    choice, items = _reply_items(body)
+    message = next(reversed(chat_messages(items)), {})
+    answer, calls = message.get("content", ""), tool_calls(message.get("tool_calls"))
+    if message and (message["role"] != "assistant" or not isinstance(answer, str)):
+        raise Skip(UNKNOWN)
+    said = first(choice, "finish_reason", "finishReason", "stop_reason", "stopReason") or message.get("finish_reason")
+    said = str(said or at(body, "incomplete_details", "reason"))
+    finish = finish_of(said.replace("-", "_"))
     if finish == "broken":
         raise Skip(FAILED)
-    calls, billed = tool_calls(message.get("tool_calls")), read_usage(at(body, "usage"))
+    if not (answer or calls) and (finish is None or "tool" in said or items[-1].get("audio")):
+        raise Skip(NO_TEXT)
+    billed = read_usage(at(body, "usage"))
     # The provider's own block wins, since a log's columns leave out thinking that is billed apart.
     tokens = tokens_of(usage) | tokens_of(at(body, "usage"))
     outcome = {
@@ -88,6 +159,25 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
         "cost": amount(cost) or (billed and billed.reported_cost) or None,
     }
     return {name: value for name, value in outcome.items() if value is not None} | tokens
+
+
+def _reply_items(body: Any) -> tuple[Any, list[Any]]:
+    """What says why the reply ended, and the reply's messages."""
+    if isinstance(body, list):
+        if at(body, 0, "message"):  # choices
+            return _reply_items(body[0])
+        return None, body if any(map(is_message, body)) else [{"role": "assistant", "content": body}]
+    if is_message(body):
+        return body, [body]
+    choice = at(body, "choices", 0) or at(body, "candidates", 0) or body
+    if choice is not body and isinstance(choice.get("text"), str):  # a legacy completion
+        return choice, [{"role": "assistant", "content": choice["text"]}]
+    inner = at(choice, "output", "message") or first(choice, "message", "content", "output")
+    if isinstance(inner, dict):
+        return choice, [{"role": "assistant", **inner}]
+    if isinstance(inner, list) and inner:
+        return choice, _reply_items(inner)[1]
+    raise Skip(UNKNOWN)
 
 
 def _mean_logprob(choice: Any, item: Record, text: str, tokens: Record) -> float | None:
@@ -110,88 +200,3 @@ def tokens_of(usage: Any) -> Record:
     if not counts or not counts.input_tokens:  # no call reads nothing: the log has no counts
         return {}
     return {name: getattr(counts, name) for name in COUNTS if getattr(counts, name) or name == "output_tokens"}
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _is_message(item: Any) -> bool:
-    if not isinstance(item, dict):
-        return False
-    if item.get("type") in ("function_call", "function_call_output", "reasoning") or {"lc", "kwargs"} <= item.keys():
-        return True
-    if item.get("type") in ("human", "ai", "system", "tool"):
-        return "content" in item or "data" in item
-    return item.get("role") in ("user", "assistant") or ("role" in item and ("content" in item or "parts" in item))
-
-
-def _messages(items: list[Record]) -> list[Record]:
-    messages: list[Record] = []
-    for item in items:
-        kind = item.get("type")
-        if "lc" in item:  # LangChain's serialised form, which ends its id with the class, such as AIMessageChunk
-            role = item["id"][-1].lower().partition("message")[0]
-            messages += _message({"role": role, **item["kwargs"]})
-        elif kind == "function_call_output":
-            messages += _message({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
-        elif kind == "function_call":  # the Responses API lists each call of one turn apart
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
-        elif kind != "reasoning":
-            messages += _message({"role": kind, **item.get("data", item)})
-    return messages
-
-
-def _message(item: Record) -> list[Record]:
-    """One message, after those of any tool results that it holds as parts."""
-    content = item.get("content") or item.get("parts") or item.get("refusal") or ""
-    results, parts = [], []
-    calls = [_tool_call(call) for call in item.get("tool_calls") or ()]
-    for part in content if isinstance(content, list) else [_as_text(content)]:
-        part = {"text": part} if isinstance(part, str) else part
-        kind = part.get("type", "text")
-        if kind in (*_TEXTS, "refusal"):
-            parts.append({"type": "text", "text": first(part, "text", "content", "refusal") or ""})
-        elif kind in ("tool_use", "tool_call", "function_call"):
-            if not item.get("tool_calls"):
-                calls.append(_tool_call(part))
-        elif kind in ("tool_result", "tool_call_response"):
-            result = first(part, "content", "response", "result") or ""
-            result = result if at(result, 0, "type") == "text" else _as_text(result)
-            results += _message({"role": "tool", "tool_call_id": first(part, "tool_use_id", "id"), "content": result})
-        elif kind not in _THOUGHTS:
-            parts.append(_media(part))
-    only_text = all(part["type"] == "text" for part in parts)
-    text = "\n".join(part["text"] for part in parts) if only_text else parts
-    message = {"role": _ROLES.get(item["role"], item["role"]), "content": text}
-    if calls:
-        message["tool_calls"] = calls
-    if item.get("tool_call_id"):
-        message["tool_call_id"] = item["tool_call_id"]
-    return results if results and not parts else [*results, message]
-
-
-def _media(part: Record) -> Record:
-    url = first(part, "image", "image_url", "uri") or at(part, "source", "url")
-    if data := at(part, "source", "data"):
-        url = f"data:{part['source'].get('media_type')};base64,{data}"
-    if isinstance(url, str) and "image" in (part["type"].removeprefix("input_"), part.get("modality")):
-        return {"type": "image_url", "image_url": {"url": url}}
-    return part
-
-
-def _tool_call(call: Record) -> Record:
-    function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = _as_text(first(function, "arguments", "args", "input") or {})
-    named = {"name": first(function, "name", "function"), "arguments": arguments}
-    return {"id": first(call, "call_id", "id") or "call", "type": "function", "function": named}
-
-
-def _tool(tool: Record) -> Record:
-    if "function" in tool or tool.get("type", "function") not in ("function", "custom"):
-        return tool
-    described = {"name": tool.get("name"), "description": tool.get("description")}
-    described["parameters"] = first(tool, "parameters", "input_schema")
-    return {"type": "function", "function": {key: value for key, value in described.items() if value}}

@@ -1,12 +1,15 @@
 """Traces from Langfuse, LangSmith and OpenTelemetry."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from kenroute.evaluation.logs.dialects import PARTS, as_text, chat_tools
 from kenroute.evaluation.logs.entries import (
     FAILED,
     NO_CHAT,
     NO_TEXT,
+    UNKNOWN,
     Call,
     Record,
     Score,
@@ -17,10 +20,12 @@ from kenroute.evaluation.logs.entries import (
     first,
     nested,
 )
-from kenroute.evaluation.logs.messages import outcome_of, prompt_of, settings_of, tokens_of
+from kenroute.evaluation.logs.messages import is_envelope, outcome_of, prompt_of, settings_of, tokens_of
+from kenroute.models.providers import provider_shown
 
 _TRACE = ("trace_id", "traceId")
 _OBSERVATION = ("observation_id", "observationId")
+_TRANSCRIPT = re.compile(r"(?:system|developer|user|human): ", re.IGNORECASE)  # messages run together as one text
 
 
 def is_langfuse(record: Record) -> bool:
@@ -36,14 +41,57 @@ def langfuse(record: Record, source: Source) -> Iterator[Call]:
         raise Skip(FAILED)
     usage = _langfuse_usage(nested(first(record, "usage_details", "usageDetails")) or {})
     cost = first(record, "total_cost", "totalCost", "calculatedTotalCost")
+    request, reply = _unpacked(record.get("input")), _unpacked(record.get("output"))
+    if isinstance(request, str) and _TRANSCRIPT.match(request):
+        raise Skip(UNKNOWN)
+    request, defined = _without_tools(request)
+    metadata = nested(record.get("metadata"))
+    attributes = at(metadata, "attributes")
+    echoed = reply if at(reply, "object") == "response" else None  # the Responses API repeats the request's settings
+    settings = settings_of({"tools": defined or at(attributes, "gen_ai.tool.definitions")})
+    for place in (echoed, metadata, first(record, "model_parameters", "modelParameters"), request):
+        settings |= settings_of(place)
+    system = at(echoed, "instructions") if at(request, 0, "role") != "system" else None
+    if not isinstance(reply, str | None) and not is_envelope(as_text(reply)):  # an answer that is JSON
+        reply = as_text(record["output"])
     yield Call(
-        prompt_of(record.get("input")),
+        prompt_of(request, system),
         first(record, "provided_model_name", "providedModelName", "model") or "",
-        outcome_of(record.get("output"), usage, cost),
-        settings_of(first(record, "model_parameters", "modelParameters")) | settings_of(record.get("input")),
+        outcome_of(reply, usage, cost),
+        settings,
         id=record.get("id") or "",
         targets=(first(record, *_TRACE) or "",),
+        provider=provider_shown(at(attributes, "server.address")),
     )
+
+
+def _unpacked(value: Any) -> Any:
+    """Tracers turn a message's parts into JSON text. Here they are parts again."""
+    value = nested(value)
+    if isinstance(value, list):
+        return [_unpacked(item) if isinstance(item, dict) else item for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "role" not in value:
+        return value | {"messages": _unpacked(value["messages"])} if "messages" in value else value
+    parts = nested(value.get("content"))
+    kind = str(at(parts, 0, "type")).replace("-", "_")
+    if kind in PARTS or (value["role"] == "assistant" and at(parts, 0, "function", "name")):
+        return value | {"content": parts}
+    return value
+
+
+def _without_tools(request: Any) -> tuple[Any, list[Record]]:
+    """Langfuse's LangChain handler adds each tool's definition as a `tool` message that answers no call."""
+    tools: list[Record] = []
+    while isinstance(request, list) and request and at(request, -1, "role") == "tool":
+        last = request[-1]
+        tool = nested(last.get("content"))
+        is_defined = at(tool, "type") == "function" or first(tool, "input_schema", "function_declarations", "toolSpec")
+        if last.get("tool_call_id") or not is_defined:
+            break
+        request, tools = request[:-1], [*chat_tools(tool), *tools]
+    return request, tools
 
 
 def _langfuse_usage(details: Record) -> Record:
@@ -90,6 +138,8 @@ def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
     parameters = at(record, "extra", "invocation_params")
     generation = at(outputs, "generations", 0, 0) or at(outputs, "generations", 0)
     reply = first(generation, "message", "text") if generation else at(outputs, "messages", -1) or outputs
+    if isinstance(at(reply, "output"), str):  # what a traced function returned
+        reply = reply["output"]
     usage = at(reply, "kwargs", "usage_metadata") or at(outputs, "usage_metadata")
     usage = tokens_of(record) | tokens_of(usage or at(outputs, "llm_output", "token_usage"))
     outcome = outcome_of(reply, None, record.get("total_cost")) | usage
@@ -102,6 +152,7 @@ def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
         settings_of(parameters) | settings_of(inputs),
         id=record.get("id") or str(source),
         targets=(record.get("trace_id") or "",),
+        provider=provider_shown(first(parameters, "base_url", "openai_api_base", "azure_endpoint")),
     )
 
 
@@ -142,6 +193,7 @@ def span(record: Record, source: Source) -> Iterator[Call | Score]:
         settings_of({"tools": found.get("tool.definitions")}),
         id=own,
         targets=(found.get("response.id") or "", first(record, *_TRACE) or ""),
+        provider=provider_shown(found.get("server.address")),
     )
 
 

@@ -24,25 +24,6 @@ DRACULA, PORTUGAL = "Who wrote Dracula?", "What is the capital of Portugal?"
 ANSWERS = {DRACULA: ["Bram Stoker", "Bram Stoker"], PORTUGAL: ["Lisbon", "Porto"]}  # of gpt-4o and gpt-4o-mini
 
 
-@pytest.fixture
-def imported(tmp_path):
-    def imported(*logs, **options):
-        paths = []
-        for number, log in enumerate(logs):
-            if not isinstance(log, Path):
-                text = log if isinstance(log, str | bytes) else "".join(json.dumps(one) + "\n" for one in log)
-                log = tmp_path / f"log{number}"
-                log.write_bytes(text if isinstance(text, bytes) else text.encode())
-            paths.append(log)
-        imported.notes = []
-        imported.summary = import_logs(paths, out=tmp_path / "rows.jsonl", on_note=imported.notes.append, **options)
-        rows = read_rows(tmp_path / "rows.jsonl")
-        assert [row.error for row in rows] == [None] * imported.summary["rows"]
-        return rows
-
-    return imported
-
-
 def asked(row):
     return row.query if isinstance(row.query, str) else row.query[-1]["content"]
 
@@ -110,6 +91,10 @@ def test_lm_eval_by_another_filter(imported):
     assert [row.outcomes["gpt-4o"].correct for row in rows] == [False, True]
 
 
+def opened(records):
+    return [one | {"response": json.loads(one["response"])} if isinstance(one["response"], str) else one for one in records]
+
+
 def as_table(records, delimiter=","):
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for one in records for key in one)), delimiter=delimiter)
@@ -128,6 +113,10 @@ def as_table(records, delimiter=","):
         lambda text, records: json.dumps(records, indent=2).replace('"spend"', '"ratio": NaN, "spend"'),
         lambda text, records: json.dumps({"total": 12345, "data": records}),
         lambda text, records: as_table(records),
+        lambda text, records: as_table([one | {"user": "René"} for one in records]).encode("cp1252"),
+        lambda text, records: as_table([{k: repr(v) if k == "response" else v for k, v in r.items()} for r in opened(records)]),
+        lambda text, records: json.dumps({k: dict(enumerate(one.get(k) for one in records)) for k in records[0]}),
+        lambda text, records: "".join(json.dumps(line) + "\n" for line in text.splitlines()),
         lambda text, records: "Spend in May\n\n" + as_table(records, ";"),
     ],
 )
@@ -389,3 +378,26 @@ def test_the_command(tmp_path):
     done = kenroute("import", WRITTEN / "litellm.jsonl", WRITTEN / "inspect", "--out", tmp_path / "rows.jsonl")
     assert done.code == 0 and "6 rows, 2 with a gold answer" in done.out and "left out failed calls: 3" in done.err
     assert kenroute("import", tmp_path / "rows.jsonl", "--out", tmp_path / "rows.jsonl").code == 2
+
+
+def test_a_log_in_the_folder_is_not_replaced(tmp_path):
+    for name in ("a.jsonl", "traffic.jsonl"):
+        (tmp_path / name).write_text(json.dumps(call(name, "a")))
+    with pytest.raises(InputError, match="would be replaced"):
+        import_logs(tmp_path, out=tmp_path / "traffic.jsonl")
+    assert [import_logs(tmp_path, out=tmp_path / "rows.jsonl")["rows"] for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["q.jsonl", "q.jsonl.gz", "q.json", "q.json.gz"])
+@pytest.mark.parametrize("padding", [0, 400_000])
+def test_a_question_file_imports_as_it_reads(imported, tmp_path, name, padding):
+    rows = [f'{{"question": "q{n}", "answer": 1.10, "note": "{" ".join(map(str, range(padding)))}"}}' for n in (1, 2)]
+    data = ("\n\n".join(rows) if ".jsonl" in name else '{"data": [' + ",".join(rows) + "]}").encode()
+    (tmp_path / name).write_bytes(gzip.compress(data, 1) if name.endswith(".gz") else data)
+    for found in (imported(tmp_path / name), read_rows(tmp_path / name)):
+        assert [(row.id, row.query, row.answers) for row in found] == [("1", "q1", ("1.10",)), ("2", "q2", ("1.10",))]
+
+
+def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(imported):
+    with pytest.raises(InputError, match="unpack it first"):
+        imported(gzip.compress(b"\n" * 10_000_000))
