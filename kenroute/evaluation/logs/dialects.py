@@ -11,15 +11,25 @@ from kenroute.evaluation.logs.entries import NO_HISTORY, UNKNOWN, Record, Skip, 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system", "function": "tool"}
 _CONTENTS = ("content", "parts", "contents", "blocks", "text", "refusal")
 _TEXTS = ("text", "input_text", "output_text", "refusal")
-_CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call")
+_CALLS = ("tool_use", "tool_call", "function", "function_call", "custom_tool_call")
 _RESULTS = ("tool_result", "tool_call_response")
 _UNSAID = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "step_start", "cache_point")
 _CHAT_MEDIA = ("image_url", "input_audio", "file", "video_url", "audio_url")  # each holds an object of its name
-PARTS = (*_TEXTS, *_CALLS, *_RESULTS, *_UNSAID, *_CHAT_MEDIA)
+_IMAGES = ("image", "input_image")
 
 
 def is_message(item: Any) -> bool:
     return isinstance(item, dict) and _as_chat(item) is not None
+
+
+def is_part(value: Any) -> bool:
+    """Whether it is a piece of a message, and no data that merely has a `type`."""
+    part = _typed(value) if isinstance(value, dict) else {"type": ""}
+    if part["type"] in _CHAT_MEDIA:
+        return part["type"] in part
+    if part["type"] in _TEXTS:
+        return any(isinstance(part.get(key), str) for key in ("text", "content", "refusal"))
+    return part["type"] in (*_CALLS, *_RESULTS, *_UNSAID, *_IMAGES)
 
 
 def chat_messages(items: list[Any]) -> list[Record]:
@@ -129,10 +139,10 @@ def _message(item: Record) -> list[Record]:
 
 def _parts(content: Any, is_result: bool) -> list[Record]:
     """Each has a `type`. A tool's result may be any value at all."""
-    parts = [_typed(part) for part in (content if isinstance(content, list) else [content])]
-    if is_result and not any(part["type"] in (*PARTS, "image", "input_image") for part in parts):
+    parts = content if isinstance(content, list) else [content]
+    if is_result and not (isinstance(content, list) and all(map(is_part, parts))):
         return [{"type": "text", "text": as_text(content)}]
-    return parts
+    return [_typed(part) for part in parts]
 
 
 def _typed(part: Any) -> Record:
@@ -142,13 +152,14 @@ def _typed(part: Any) -> Record:
         return {"type": ""}
     if kind := first(part, "type", "block_type"):
         return {**part, "type": str(kind).replace("-", "_")}
-    if call := part.get("function"):
-        return {**part, "type": "tool_call" if at(call, "name") else ""}
+    if at(part, "function", "name"):
+        return {**part, "type": "function"}
     return _gemini_part(part) or _bedrock_part(part) or {"type": ""}
 
 
 def _gemini_part(part: Record) -> Record | None:
-    if isinstance(part.get("text"), str):
+    is_text = all(key.startswith(("text", "thought")) for key, value in part.items() if value is not None)
+    if is_text and isinstance(part.get("text"), str):
         return {"type": "reasoning" if part.get("thought") else "text", "text": part["text"]}
     if call := first(part, "functionCall", "function_call"):
         return {**call, "type": "tool_call"}

@@ -25,7 +25,7 @@ from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.usage import read_usage
 from kenroute.thinking import split_thinking
 
-_PROMPTS = ("messages", "input", "prompt", "prompts", "contents")
+_PROMPTS = ("input", "prompt", "prompts", "contents")
 _SYSTEMS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
 _STORED = ("previous_response_id", "conversation", "cachedContent", "cached_content")  # turns that the provider keeps
 # JSON, or an object as some language prints it, whole or cut short, with a field that wraps a model's words.
@@ -44,18 +44,19 @@ def is_envelope(text: str) -> bool:
 
 def prompt_of(request: Any, system: Any = None) -> list[Record]:
     """Chat messages from a request's body, a list of messages or plain text."""
-    given = nested(request)
+    is_text = isinstance(request, str) and not is_envelope(request)  # which may happen to be JSON
+    given = request if is_text else nested(request)
+    if not (given.strip() if is_text else given):
+        raise Skip(NO_TEXT)
     if isinstance(given, dict) and not is_message(given):
-        if not (inner := first(given, *_PROMPTS)):
-            raise Skip(UNKNOWN if given else NO_TEXT)
+        if not (inner := nested(given.get("messages")) or first(given, *_PROMPTS)):
+            raise Skip(UNKNOWN)
         return prompt_of(inner, system or first(given, *_SYSTEMS) or first(given.get("config"), *_SYSTEMS))
     if isinstance(given, list) and len(given) == 1 and not isinstance(given[0], dict):  # a batch of one
         return prompt_of(given[0], system)
-    if not given or (isinstance(given, str) and not given.strip()):
-        raise Skip(NO_TEXT)
     items = given if isinstance(given, list) else [given]
-    if isinstance(request, str) and not any(map(is_message, items)):
-        items = [_plain("user", request)]
+    if is_text:
+        items = [{"role": "user", "content": given}]
     if system:
         items = [{"role": "system", "content": _system_content(system)}, *items]
     messages = chat_messages(items)
@@ -63,12 +64,6 @@ def prompt_of(request: Any, system: Any = None) -> list[Record]:
     for message in messages:
         message.pop("finish_reason", None)
     return messages
-
-
-def _plain(role: str, text: str) -> Record:
-    if is_envelope(text):
-        raise Skip(UNKNOWN)
-    return {"role": role, "content": text}
 
 
 def _system_content(system: Any) -> Any:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kenroute.evaluation.logs.dialects import PARTS, as_text, chat_tools
+from kenroute.evaluation.logs.dialects import as_text, chat_tools, is_part
 from kenroute.evaluation.logs.entries import (
     FAILED,
     NO_CHAT,
@@ -75,8 +75,7 @@ def _unpacked(value: Any) -> Any:
     if "role" not in value:
         return value | {"messages": _unpacked(value["messages"])} if "messages" in value else value
     parts = nested(value.get("content"))
-    kind = str(at(parts, 0, "type")).replace("-", "_")
-    if kind in PARTS or (value["role"] == "assistant" and at(parts, 0, "function", "name")):
+    if isinstance(parts, list) and parts and all(map(is_part, parts)):
         return value | {"content": parts}
     return value
 
@@ -134,7 +133,7 @@ def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
         raise Skip(NO_CHAT)
     if record.get("error") or record.get("status") == "error":
         raise Skip(FAILED)
-    inputs, outputs = record.get("inputs"), nested(record.get("outputs"))
+    inputs, outputs = nested(record.get("inputs")), nested(record.get("outputs"))
     parameters = at(record, "extra", "invocation_params")
     generation = at(outputs, "generations", 0, 0) or at(outputs, "generations", 0)
     reply = first(generation, "message", "text") if generation else at(outputs, "messages", -1) or outputs
@@ -187,7 +186,7 @@ def span(record: Record, source: Source) -> Iterator[Call | Score]:
     usage["cache_write_tokens"] = found.get("usage.cache_creation.input_tokens")
     usage["reasoning_tokens"] = found.get("usage.reasoning.output_tokens")
     yield Call(
-        prompt_of(found["input.messages"], found.get("system_instructions")),
+        prompt_of(nested(found["input.messages"]), found.get("system_instructions")),
         model,
         outcome_of(at(found["output.messages"], 0), usage),
         settings_of({"tools": found.get("tool.definitions")}),

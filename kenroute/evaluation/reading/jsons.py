@@ -36,7 +36,7 @@ def looks_like_json(head: str, may_be_prose: bool) -> bool:
     if may_be_prose:
         return bool(_OBJECT.match(head))
     opening = _opening(head)
-    return head.lstrip(lines.BLANK).startswith(("{", "[")) or any(map(_is_object, opening))
+    return head.lstrip(lines.BLANK).startswith(("{", "[", '"{')) or any(map(_is_object, opening))
 
 
 def json_records(head: str, chunks: Iterator[str], is_log: IsLog) -> Iterator[Numbered]:
@@ -117,13 +117,13 @@ def _fields(value: Any, is_log: IsLog) -> Fields:
     return {"question": value} if type(value) is str else {}
 
 
-def _data_frame(whole: Object) -> list[Object] | None:
+def _data_frame(whole: dict[str, Any]) -> list[Any] | None:
     """The rows of a table that pandas wrote by column, by index or split, or of a list for each column."""
     values = list(whole.values())
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
         names = list(map(str, whole["columns"]))
         return [Object(list(zip(names, row, strict=False))) for row in whole["data"] if isinstance(row, list)]
-    if all(isinstance(value, Object) for value in values):
+    if all(isinstance(value, dict) for value in values):
         if all(key.isdigit() for key in whole):
             return values
         if all(key.isdigit() for value in values for key in value):
@@ -169,9 +169,14 @@ class _Walker:
             if mark == "[":
                 yield from self._list()
             elif (text := (yield from self._object())) is not None:
-                value = _DECODER.decode(text)
-                items = [value] if self._is_log(value) else _items(loads(text))
-                yield from (item if item is value else _fields(item, self._is_log) for item in items)
+                yield from self._rows_of(text)
+
+    def _rows_of(self, text: str) -> Iterator[Fields]:
+        value = _DECODER.decode(text)
+        if self._is_log(value) and not _data_frame(value):
+            yield value
+        else:
+            yield from (_fields(item, self._is_log) for item in _items(loads(text)))
 
     def _list(self, is_nested: bool = False) -> Iterator[Fields]:
         self._take("[")

@@ -92,7 +92,9 @@ def test_lm_eval_by_another_filter(imported):
 
 
 def opened(records):
-    return [one | {"response": json.loads(one["response"])} if isinstance(one["response"], str) else one for one in records]
+    return [
+        one | {"response": json.loads(one["response"])} if isinstance(one["response"], str) else one for one in records
+    ]
 
 
 def as_table(records, delimiter=","):
@@ -114,7 +116,9 @@ def as_table(records, delimiter=","):
         lambda text, records: json.dumps({"total": 12345, "data": records}),
         lambda text, records: as_table(records),
         lambda text, records: as_table([one | {"user": "René"} for one in records]).encode("cp1252"),
-        lambda text, records: as_table([{k: repr(v) if k == "response" else v for k, v in r.items()} for r in opened(records)]),
+        lambda text, records: as_table(
+            [{k: repr(v) if k == "response" else v for k, v in r.items()} for r in opened(records)]
+        ),
         lambda text, records: json.dumps({k: dict(enumerate(one.get(k) for one in records)) for k in records[0]}),
         lambda text, records: "".join(json.dumps(line) + "\n" for line in text.splitlines()),
         lambda text, records: "Spend in May\n\n" + as_table(records, ";"),

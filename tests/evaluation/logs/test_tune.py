@@ -69,7 +69,10 @@ def graded_rows(tmp_path, models, rows=40):
     """`models` maps a name to whether it is right on a row."""
 
     def outcomes(n):
-        return {name: {"correct": right(n), "input_tokens": 10, "output_tokens": 5} for name, right in models.items()}
+        return {
+            name: {"correct": right(n), "input_tokens": 10, "output_tokens": 5, "provider": "openai"}
+            for name, right in models.items()
+        }
 
     return write(tmp_path / "rows.jsonl", [{"question": question(n), "outcomes": outcomes(n)} for n in range(rows)])
 
