@@ -1,8 +1,7 @@
 """Whether a draft is in the form that the request asked for. No model is needed to tell."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kenroute.concurrency import in_thread
@@ -10,7 +9,6 @@ from kenroute.queries import Settings
 from kenroute.records import ToolCall
 
 EMPTY = "the answer is empty"
-_PATTERN_SECONDS = 0.05  # the caller writes the patterns, and every request shares one event loop
 
 
 def broken(settings: Settings, text: str, tool_calls: Sequence[ToolCall], finish_reason: str = "stop") -> str | None:
@@ -92,31 +90,11 @@ def _misfit(text: str, schema: object, must_be_object: bool) -> str | None:
         return "is not a JSON object"
     if not schema or not isinstance(schema, Mapping):
         return None
+    from kenroute.cascades.schemas import broken_rule  # its libraries take a moment to import
+
     try:
-        error = next(_validator(json.dumps(schema)).iter_errors(value), None)
-    except Exception:  # a schema that cannot be applied fails in many ways, and none is the draft's fault
-        return None
+        place = broken_rule(value, schema)
+    except TimeoutError:
+        return "could not be checked in time; simplify its schema or the patterns in it"
     # The place and the rule, never the value: a rejected draft must not reach the caller.
-    return error and f"does not fit its schema (at {'/'.join(map(str, error.absolute_schema_path))[:120]})"
-
-
-@lru_cache(maxsize=256)
-def _validator(text: str) -> Any:
-    import regex
-    from jsonschema import Draft202012Validator, ValidationError, validators
-    from referencing import Registry
-
-    schema = json.loads(text)
-    base = validators.validator_for(schema, default=Draft202012Validator)
-    schema.pop("$schema", None)  # or a reference to the root would switch back to the stock validator
-
-    def pattern(validator: Any, wanted: str, value: object, _: object) -> Iterator[Any]:
-        if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATTERN_SECONDS):
-            yield ValidationError("no match")
-
-    def kind(validator: Any, wanted: object, value: object, block: Any) -> Iterator[Any]:
-        if not (value is None and block.get("nullable")):  # OpenAPI's spelling, which Gemini's users write
-            yield from base.VALIDATORS["type"](validator, wanted, value, block)
-
-    # With an empty registry, a $ref to a URL is never fetched.
-    return validators.extend(base, {"pattern": pattern, "type": kind})(schema, registry=Registry())
+    return None if place is None else f"does not fit its schema (at {place[:120]})"
