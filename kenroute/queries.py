@@ -11,6 +11,7 @@ from kenroute.textfiles import whole
 
 MAX_CHARACTERS = 2_000_000
 MAX_MESSAGES = 10_000
+MAX_LISTED = 10_000  # tools, documents or stop words
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "function": "tool"}
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")
@@ -135,6 +136,7 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
     """Read strings, {"text": ...} mappings, passages or LangChain documents."""
     if not isinstance(documents, list | tuple):
         raise InputError(f"documents is a list of passages, not {type(documents).__name__}; wrap it in a list")
+    _refuse_too_many(documents, "documents")
     passages = []
     for number, raw in enumerate(documents, 1):
         if isinstance(raw, Passage):
@@ -142,7 +144,8 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
         elif isinstance(raw, str):
             raw = {"text": raw}
         elif hasattr(raw, "page_content"):
-            raw = {**raw.metadata, "text": raw.page_content, "id": raw.id or raw.metadata.get("id")}
+            own = raw.metadata
+            raw = {**own, "text": raw.page_content, "id": raw.id or own.get("id"), "metadata": own}
         if not isinstance(raw, Mapping) or not isinstance(raw.get("text"), str):
             raise InputError(f"document {number} has no text; give a string, a mapping with 'text' or a Document")
         if raw["text"].strip():
@@ -156,9 +159,23 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
                     page=page if isinstance(page, int) else None,
                     slide=slide if isinstance(slide, int) else None,
                     sheet=whole(str(raw.get("sheet") or "")),
+                    metadata=_metadata(raw),
                 )
             )
     return tuple(passages)
+
+
+def _metadata(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Its `metadata`, or else its fields that a passage lacks, as plain JSON values."""
+    own = document.get("metadata")
+    if not isinstance(own, Mapping):
+        own = {name: value for name, value in document.items() if name not in Passage.__dataclass_fields__}
+    return json.loads(json.dumps(dict(own), default=str, skipkeys=True), parse_constant=lambda _: None)
+
+
+def _refuse_too_many(listed: Sequence[object], name: str) -> None:
+    if len(listed) > MAX_LISTED:
+        raise InputError(f"the query has {len(listed):,} {name}; the limit is {MAX_LISTED:,}")
 
 
 _RANGES = {
@@ -189,6 +206,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     tools = values.get("tools", ())
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
         raise InputError("tools must be a list of tool definitions in OpenAI's form")
+    _refuse_too_many(tools, "tools")
+    _refuse_too_many(stop, "stop words")
     if not isinstance(values.get("response_format", {}), Mapping):
         raise InputError("response_format must be a mapping such as {'type': 'json_object'}")
     if values.get("response_format", {}).get("type") == "text":

@@ -1,6 +1,7 @@
 """One query over HTTP, from reading its body to the last byte of the reply, in any wire format."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from kenroute.concurrency import in_thread
 from kenroute.errors import Cancelled
 from kenroute.router.events import Events
 from kenroute.serving.apis.wire import Wire, encoded
@@ -18,6 +20,8 @@ from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
 _CLIENT_LEFT = 499  # never sent; the metrics count it under nginx's number
+_QUICK_BYTES = 2**16  # a body up to this size is read in less time than it may wait for a thread's turn
+_LOOK_SECONDS = 0.5  # between looks at a reply that is not being read
 
 
 class Endpoint:
@@ -36,19 +40,51 @@ class Endpoint:
 
 class _Exchange:
     def __init__(self, service: Service, api: type[Wire], request: Request, send: Send) -> None:
-        self._service, self._api, self._request, self._send = service, api, request, send
+        self._service, self._api, self._request, self._transmit = service, api, request, send
         self._id = uuid.uuid4().hex  # until the router gives one
         self._events: Events | None = None
         self._writing = asyncio.Lock()
         self._has_begun = self._client_left = self._is_stopped = False
         self._written_at = time.monotonic()
+        self._seconds = service.router.policy.limits.deadline_seconds or math.inf
+        self._deadline = math.inf  # until the router has the query
+        self._sending_since: float | None = None
 
     async def run(self, read: Callable[[bytes], Wire]) -> int:
         """Gives the status, which for a stream that failed is the one that it would have had."""
         try:
+            async with asyncio.timeout(None) as patience:
+                self._look_later(patience)
+                return await self._serve(read)
+        except TimeoutError:
+            return _CLIENT_LEFT
+        finally:
+            self._timer.cancel()
+
+    def _look_later(self, patience: asyncio.Timeout) -> None:
+        """Gives up on a client that does not read, at the deadline or after as long as an upload may take."""
+        now = time.monotonic()
+        blocked = now - self._sending_since if self._sending_since else 0
+        if blocked > self._service.settings.upload_seconds or (blocked and now > self._deadline):
+            patience.reschedule(0)
+        else:
+            self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look_later, patience)
+
+    async def _send(self, message: Message) -> None:
+        self._sending_since = time.monotonic()
+        try:
+            await self._transmit(message)
+        finally:
+            self._sending_since = None
+
+    async def _serve(self, read: Callable[[bytes], Wire]) -> int:
+        try:
             self._service.authorize(self._request.headers)
             with self._service.admitted(self._stop):
-                wire = read(await self._body())
+                body = await self._body()
+                is_slow = len(body) > _QUICK_BYTES or self._api.expands
+                wire = await in_thread(read, body) if is_slow else read(body)
+                wire.caller = self._request.client.host if self._request.client else ""
                 await self._answer(wire)
             return 200
         except Exception as cause:
@@ -67,14 +103,17 @@ class _Exchange:
         declared = self._request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > settings.max_body_bytes:
             raise HttpError(413, "request_too_large", message)
+        if self._request.headers.get("content-encoding", "identity").lower() not in ("", "identity"):
+            raise HttpError(415, "unsupported_encoding", "the body is compressed; send it without Content-Encoding")
+        seconds = min(settings.upload_seconds, max(self._seconds, 1))
         try:
-            async with asyncio.timeout(settings.upload_seconds):
+            async with asyncio.timeout(seconds):
                 async for piece in self._request.stream():
                     body += piece
                     if len(body) > settings.max_body_bytes:
                         raise HttpError(413, "request_too_large", message)
         except TimeoutError:
-            message = f"the body took over {settings.upload_seconds:g} s to arrive"
+            message = f"the body took over {seconds:g} s to arrive"
             raise HttpError(408, "timeout", message, retryable=True) from None
         return bytes(body)
 
@@ -85,6 +124,7 @@ class _Exchange:
             wire.query, stream=wire.stream, decide_only=wire.decide_only, route=self._service.route_named(wire.model)
         )
         self._id = wire.request_id = events.request_id
+        self._deadline = time.monotonic() + self._seconds
         helpers = [asyncio.create_task(self._watch_client())]
         if wire.stream:
             helpers.append(asyncio.create_task(self._keep_alive(wire)))

@@ -39,6 +39,7 @@ class Server(uvicorn.Server):
                 lifespan="off",
                 ws="none",
                 log_level="warning",
+                use_colors=False,
                 access_log=False,
                 server_header=False,
                 proxy_headers=False,

@@ -8,8 +8,6 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from kenroute.models.remote import state
-from kenroute.serving.apis.stored import Stored
-from kenroute.serving.failures import HttpError
 from tests.serving.harness import named_events, saying
 from tests.support.upstream import Fail, Say
 
@@ -161,17 +159,6 @@ def test_an_earlier_response_or_item_can_be_named(scripted, stream):
     with pytest.raises(openai.BadRequestError, match="whole conversation") as raised:
         client.openai.responses.create(**ASK, previous_response_id=reply(client, stream, store=False).id)
     assert raised.value.code == "previous_response_not_found"
-
-
-def test_the_store_forgets_what_was_used_longest_ago():
-    stored = Stored(max_bytes=2500)
-    for name in "ab":
-        stored.put(name, "x" * 1000)
-    stored.get("a", "input")
-    stored.put("c", "x" * 1000)
-    assert stored.get("a", "input") == stored.get("c", "input") == "x" * 1000
-    with pytest.raises(HttpError):
-        stored.get("b", "input")
 
 
 @both

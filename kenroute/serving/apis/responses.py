@@ -8,7 +8,14 @@ from pydantic import Field
 
 from kenroute.queries import parse_query
 from kenroute.records import Result, Usage
-from kenroute.serving.apis.responses_input import OWN_REASONING, Tools, conversation, response_format, tool_choice
+from kenroute.serving.apis.responses_input import (
+    OWN_REASONING,
+    REPLY_MARK,
+    Tools,
+    conversation,
+    response_format,
+    tool_choice,
+)
 from kenroute.serving.apis.stored import Stored
 from kenroute.serving.apis.turns import pack
 from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, cited, named_event, without_nulls
@@ -46,12 +53,14 @@ class _Request(Body):
 
 class Responses(Wire):
     path, name = "/v1/responses", "responses"
+    expands = True
 
     def __init__(self, raw: bytes, stored: Stored) -> None:
         request, others = self.read(_Request, raw, _REFUSED)
         self._request, self._stored, self._tools = request, stored, Tools(request.tools)
         self._sequence, self._has_text = itertools.count(), False
-        self._items = self._input_items()
+        given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+        earlier, self._items = stored.expanded(request.previous_response_id, given)
         own = self._own = {name: others.pop(name) for name in list(others) if name in _OWN_FIELDS}
         text, reasoning = without_nulls(request.text), without_nulls(request.reasoning)
         form, effort = text.pop("format", None), reasoning.pop("effort", None)
@@ -61,7 +70,7 @@ class Responses(Wire):
             others |= {"logprobs": True, "top_logprobs": request.top_logprobs}
         own |= {"text": text, "reasoning": reasoning}
         self.query = parse_query(
-            conversation(request.instructions or "", self._items),
+            conversation(request.instructions or "", [*earlier, *self._items]),
             request.documents,
             max_tokens=request.max_output_tokens,
             temperature=request.temperature,
@@ -75,23 +84,11 @@ class Responses(Wire):
             responses_body={name: value for name, value in own.items() if value not in ([], {})},
         )
 
-    def _input_items(self) -> list[Any]:
-        """With what is only named put back."""
-        given, previous = self._request.input, self._request.previous_response_id
-        items = self._stored.get(previous, "previous_response_id") if previous else []
-        if not isinstance(items, list):
-            raise HttpError(400, "previous_response_not_found", f"'{previous}' is the id of an item, not a response")
-        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            is_named = isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"})
-            items.append(self._stored.get(str(item.get("id")), "input") if is_named else item)
-        return items
-
     def whole(self, result: Result) -> Json:
         output = self._output(result)
         if self._own.get("store") is not False:
-            self._stored.put(f"resp_{self.request_id}", [*self._items, *output])
-            for item in output:
-                self._stored.put(str(item.get("id")), item)
+            previous = self._request.previous_response_id
+            self._stored.put(f"resp_{self.request_id}", previous, self._items, output, self.caller)
         reason = self._why_incomplete(result)
         return self._response("incomplete" if reason else "completed") | {
             "model": result.model or MODEL,
@@ -168,9 +165,12 @@ class Responses(Wire):
         return items
 
     def _reasoning(self, result: Result) -> list[Json]:
-        """The provider's own items as they came, and one of ours for the state and thinking of any other model."""
+        """The provider's own items, and one of ours for the state and thinking of any other model."""
         state = dict(result.state)
-        items = list(state.pop("reasoning_items", ()))
+        items = [
+            item | {"id": f"{item.get('id', '')}{REPLY_MARK}{self.request_id}_{number}"}
+            for number, item in enumerate(state.pop("reasoning_items", ()))
+        ]
         summary = [{"type": "summary_text", "text": result.thinking}] if result.thinking and not items else []
         packed = pack(result, state)
         if summary or packed:

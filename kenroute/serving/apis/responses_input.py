@@ -2,12 +2,15 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from kenroute.records import ToolCall
 from kenroute.serving.apis.turns import Turns, is_packed
 from kenroute.serving.apis.wire import Json, Part, checked, without_nulls
 from kenroute.serving.failures import FieldError
 
 OWN_REASONING = "rs_kenroute_"  # starts the id of a reasoning item that no provider made
+REPLY_MARK = "_kenroute_of_"  # joins a provider's id for an item, which may be a mere count, to our id for the reply
 _CALLS = {"function_call": "function", "custom_tool_call": "custom"}
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
@@ -45,6 +48,7 @@ class _Named(Part):
 
 
 class _Namespace(_Named):
+    name: str = Field(max_length=256)  # it is repeated for each of its tools
     tools: list[Any]
 
 
@@ -70,8 +74,10 @@ def conversation(instructions: str, items: list[Any]) -> list[Json]:
                 turns.unpack(reasoning.encrypted_content, place)
             elif reasoning.encrypted_content or (reasoning.id and not reasoning.id.startswith(OWN_REASONING)):
                 turn = turns.assistant()
-                earlier = turn.get("reasoning_items")
-                turn["reasoning_items"] = [*(earlier if isinstance(earlier, list) else ()), without_nulls(item)]
+                if not isinstance(turn.get("reasoning_items"), list):
+                    turn["reasoning_items"] = []
+                own_id = reasoning.id.partition(REPLY_MARK)[0] or None
+                turn["reasoning_items"].append(without_nulls(item | {"id": own_id}))
         else:
             raise FieldError(place, f"{place}: a '{kind[:40]}' item is not supported; send what it says as a message")
     return turns.messages()
@@ -82,8 +88,9 @@ def _add_message(turns: Turns, message: _Message, place: str) -> None:
     if message.role != "assistant":
         turns.add("user" if message.role == "user" else "system", parts)
         return
-    if turns.assistant()["content"]:
+    if turns.has_said:
         turns.add("assistant", [])
+    turns.assistant()
     for part in parts:
         if part["type"] == "refusal":
             turns.assistant()["refusal"] = part["refusal"]

@@ -1,12 +1,12 @@
 """Chat messages, put together from the items or blocks of another format."""
 
 import base64
-import json
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from kenroute.records import Result
-from kenroute.serving.apis.wire import Json, Part, checked, encoded
+from kenroute.serving.apis.wire import Json, Part, checked, decoded, encoded
 from kenroute.serving.failures import FieldError
 
 _PACKED = "kenroute1."  # with the format's version
@@ -33,7 +33,9 @@ def is_packed(text: str) -> bool:
 class Turns:
     def __init__(self) -> None:
         self._messages: list[Json] = []
-        self._call_state: dict[str, Json] = {}
+        # These two are by the number of an assistant's turn, since some providers use one call id in every turn.
+        self._said: dict[int, list[str]] = defaultdict(list)
+        self._call_state: dict[int, dict[str, Json]] = defaultdict(dict)
         self._shown: list[Json] = []  # images and files from tool results, waiting for the last of those results
 
     def add(self, role: str, parts: list[Json]) -> None:
@@ -47,8 +49,14 @@ class Turns:
         return self._messages[-1]
 
     def say(self, text: str) -> None:
-        turn = self.assistant()
-        turn["content"] += text
+        self.assistant()
+        if text:
+            self._said[len(self._messages) - 1].append(text)
+
+    @property
+    def has_said(self) -> bool:
+        """Whether the last turn is the assistant's, and has text."""
+        return len(self._messages) - 1 in self._said
 
     def call(self, call: Json) -> None:
         self.assistant().setdefault("tool_calls", []).append(call)
@@ -63,20 +71,23 @@ class Turns:
 
     def unpack(self, packed: str, place: str) -> None:
         try:
-            given = json.loads(base64.urlsafe_b64decode(packed.removeprefix(_PACKED)))
-        except (ValueError, RecursionError):
+            given = decoded(base64.urlsafe_b64decode(packed.removeprefix(_PACKED)))
+        except ValueError:
             raise FieldError(place, f"{place} was changed; send it back as the reply gave it") from None
         state, turn = checked(_State, given, place), self.assistant()
         turn |= {name: value for name, value in state.message.items() if name not in ("role", "content", "tool_calls")}
-        self._call_state |= state.calls
+        self._call_state[len(self._messages) - 1] |= state.calls
 
     def messages(self) -> list[Json]:
         self._show()
-        for message in self._messages:
+        for number, message in enumerate(self._messages):
+            if number in self._said:
+                message["content"] = "".join(self._said[number])
             if "tool_calls" in message or "refusal" in message:
                 message["content"] = message["content"] or None  # some providers refuse an empty text
             if "tool_calls" in message:
-                message["tool_calls"] = [self._call_state.get(call["id"], {}) | call for call in message["tool_calls"]]
+                state = self._call_state[number]
+                message["tool_calls"] = [state.pop(call["id"], {}) | call for call in message["tool_calls"]]
         return self._messages
 
     def _show(self) -> None:

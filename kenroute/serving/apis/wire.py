@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -15,6 +16,10 @@ from kenroute.records import Citation, Result
 from kenroute.serving.failures import FieldError, HttpError
 
 MODEL = "kenroute"
+MAX_VALUES = 300_000  # in one request's JSON; each takes far more time and memory than its few bytes
+MAX_DEPTH = 200
+_OTHER_THAN_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DEEPER = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 Json = dict[str, Any]
 Refused = Mapping[str, tuple[tuple[Any, ...], str]]  # by field: the values that ask for nothing, and what to do
 
@@ -44,14 +49,18 @@ class Wire(ABC):
     name: ClassVar[str]  # in the metrics
     id_header: ClassVar[str] = "x-request-id"
     decide_only: ClassVar[bool] = False
+    expands: ClassVar[bool] = False  # whether a short request can name a long conversation
     query: Query
+    caller = ""  # the client's address
     request_id = ""  # set once the router has the query
 
     def read(self, shape: type[B], raw: bytes, refused: Refused) -> tuple[B, Json]:
         """The request, and the fields that its shape does not declare."""
         try:
-            given = json.loads(raw, parse_constant=_not_a_number)
-        except (ValueError, RecursionError) as error:
+            given = decoded(raw)
+        except InputError:
+            raise
+        except ValueError as error:
             raise InputError(f"the body is not valid JSON ({error}); send the request as a JSON object") from None
         request = checked(shape, given, "")
         others = dict(request.model_extra or {})
@@ -98,6 +107,22 @@ class Wire(ABC):
     def report(self, result: Result) -> Result:
         """The reply's `kenroute` field, less the bulky parts that have a place of their own in every format."""
         return replace(result, warnings=(*result.warnings, *self.warnings), state={}, logprobs=None)
+
+
+def decoded(raw: bytes) -> Any:
+    """JSON in UTF-8. Its shape is measured first, since parsing cannot be interrupted."""
+    too_many = f"the request holds over {MAX_VALUES:,} JSON values; send fewer messages, parts or tools"
+    if raw.count(b",") > MAX_VALUES or raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+        unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if unescaped.count(b'"') > 4 * MAX_VALUES:  # each value may be a string, and have a name
+            raise HttpError(413, "request_too_large", too_many)
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        brackets = outside_strings.translate(None, _OTHER_THAN_BRACKETS)
+        if outside_strings.count(b",") + len(brackets) // 2 > MAX_VALUES:
+            raise HttpError(413, "request_too_large", too_many)
+        if max(accumulate(map(_DEEPER.__getitem__, brackets)), default=0) > MAX_DEPTH:
+            raise InputError(f"the request's JSON is nested over {MAX_DEPTH} levels deep; flatten it")
+    return json.loads(raw.decode("utf-8-sig", "surrogatepass"), parse_constant=_not_a_number)
 
 
 def checked(shape: type[P], given: object, place: str) -> P:
