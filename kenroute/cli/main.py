@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from kenroute.cli.terminal.console import note
+from kenroute.cli.terminal.plain import print_plainly
 from kenroute.errors import InputError, KenrouteError
 
 COMMANDS = ("ask", "decide", "init", "check", "index", "import", "tune", "record", "calibrate", "sweep", "serve")
@@ -48,6 +49,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the terminal cannot show
+    print_plainly()
     called = [name for name in COMMANDS if name in sys.argv[1:2]]  # importing only that one starts faster
     app = application(called or COMMANDS)
     try:

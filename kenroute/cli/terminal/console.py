@@ -7,15 +7,21 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from kenroute.cli.terminal.plain import plain, print_plainly, terminal
+
 
 def note(text: str) -> None:
     clear_status()
-    print(text, file=sys.stderr, flush=True)
+    print(plain(text), file=sys.stderr, flush=True)
 
 
 def aside(text: str) -> None:
     """A note that a terminal shows dimly."""
-    note(f"\x1b[2m{text}\x1b[0m" if _is_terminal() and not os.environ.get("NO_COLOR") else text)
+    if not _is_terminal() or os.environ.get("NO_COLOR"):
+        note(text)
+        return
+    clear_status()
+    print(f"\x1b[2m{plain(text)}\x1b[0m", file=terminal(), flush=True)
 
 
 def _is_terminal() -> bool:
@@ -35,7 +41,7 @@ class _Status(logging.Handler):
         else:
             clear_status()
             width = shutil.get_terminal_size().columns - 1
-            print(record.getMessage()[:width], end="\r", file=sys.stderr, flush=True)
+            print(plain(record.getMessage())[:width], end="\r", file=terminal(), flush=True)
             self.is_shown = True
 
 
@@ -45,7 +51,7 @@ _status = _Status()
 def clear_status() -> None:
     if _status.is_shown:
         _status.is_shown = False
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        print("\r\x1b[K", end="", file=terminal(), flush=True)
 
 
 @contextmanager
@@ -81,6 +87,8 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+    console = Console(file=terminal())
+    with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        print_plainly()  # the bar has put streams of its own in place, until it ends
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

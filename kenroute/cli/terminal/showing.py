@@ -87,8 +87,7 @@ def _cited(result: Result) -> list[str]:
 
 
 def _brief(text: str, most: int) -> str:
-    """On one line, and without a document's control characters, which a terminal would obey."""
-    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    line = " ".join(text.split())
     return line if len(line) <= most else line[: most - 1] + "…"
 
 
