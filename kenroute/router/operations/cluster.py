@@ -2,6 +2,8 @@
 
 import math
 import os
+import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -23,9 +25,8 @@ def ray_for(workers: int) -> Iterator[dict[str, float]]:
     """Join the cluster at RAY_ADDRESS, or else run one here for the block. Gives what each worker should reserve."""
     require_ray()
     each = {"num_cpus": _amount("KENROUTE_RAY_CPUS", 1), "num_gpus": _amount("KENROUTE_RAY_GPUS", 0)}
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if not joins_a_cluster():  # despite its name, this keeps Ray's own ports on loopback on Linux too
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        _set_defaults()
     import ray
 
     if ray.is_initialized():  # the caller's own, and theirs to stop
@@ -50,6 +51,18 @@ def ray_for(workers: int) -> Iterator[dict[str, float]]:
         yield each
     finally:
         ray.shutdown()
+
+
+def _set_defaults() -> None:
+    """Each replica opens a port on every interface, which only Ray's token guards."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    if joins_a_cluster():
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        return
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the other ports on loopback, on Linux too
 
 
 def last_line(error: BaseException) -> str:

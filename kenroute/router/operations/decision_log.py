@@ -14,6 +14,7 @@ from kenroute.errors import KenrouteError, PolicyError
 from kenroute.policies.schema import Policy
 from kenroute.queries import Query
 from kenroute.records import Decision, Result
+from kenroute.storage import make_folder
 
 FORMAT_VERSION = 1
 Entry = dict[str, Any]
@@ -28,7 +29,7 @@ class DecisionLog:
         self._lock = threading.Lock()
         self.trouble: str | None = None  # why the last line was lost
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
             os.close(self._open())
         except OSError as error:
             raise PolicyError(f"cannot write {path}: {error.strerror}. Set operations.log elsewhere") from error
@@ -44,6 +45,7 @@ class DecisionLog:
         }
         if self._text:
             entry["messages"] = [message.to_openai() for message in query.messages]
+            entry |= _settings_of(query)
             if query.documents is not None:
                 entry["documents"] = [asdict(passage) for passage in query.documents]
             self.keep_answer(entry, query, outcome)
@@ -79,10 +81,11 @@ class DecisionLog:
         if not (self._text and isinstance(outcome, Result) and outcome.finish_reason == "stop"):
             return
         route = next((route for route in self._policy.routes if route.name == outcome.route), None)
-        shaped = query.settings.tools or query.settings.response_format or query.settings.stop  # unknown to `record`
+        shaped = query.settings.tools or query.settings.response_format or query.settings.stop
         if route and not (route.verify or self._policy.gives(route.model, Capability.LOGITS) or shaped):
             cost = outcome.cost.parts.get(f"answer:{route.name}", 0.0)
-            entry.setdefault("outcomes", {})[route.name] = {"answer": outcome.answer, "cost": cost}
+            model = self._policy.models[route.model].model_name or outcome.model
+            entry.setdefault("outcomes", {})[route.name] = {"answer": outcome.answer, "cost": cost, "model": model}
 
     def write(self, entry: Entry) -> None:
         """Never raises: the answer is paid for, and a full disk should not cost the caller that too."""
@@ -104,3 +107,9 @@ class DecisionLog:
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def _settings_of(query: Query) -> Entry:
+    """Those that the caller gave, under chat completions' names. The free-form bodies may hold a provider's key."""
+    given = {name: value for name, value in vars(query.settings).items() if value not in (None, ())}
+    return {name: value for name, value in given.items() if name not in ("extra_body", "responses_body")}
