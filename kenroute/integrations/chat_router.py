@@ -2,15 +2,16 @@
 
 import uuid
 import warnings
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, Field, PrivateAttr
 
@@ -22,6 +23,7 @@ from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
 from kenroute.queries import BOOKKEEPING_FIELDS, parse_settings
 from kenroute.records import Decision
+from kenroute.router.events import AnswerStream
 from kenroute.router.router import Router
 from kenroute.storage import digest
 
@@ -37,6 +39,7 @@ _SETTINGS: tuple[str, ...] = (
 _SETTINGS += ("reasoning_effort", "extra_body")
 # OpenAI's other request fields, which a call may give by name. Any further ones go in extra_body.
 _PASSED_ON = (*BOOKKEEPING_FIELDS, "verbosity", "logit_bias", "logprobs", "top_logprobs", "web_search_options")
+_CONFIG = "kenroute_config"  # the argument that carries a call's config past LangChain, which does not hand it on
 _METHODS = ("function_calling", "json_schema", "json_mode")
 
 
@@ -80,6 +83,10 @@ class ChatRouter(BaseChatModel):
         for name in arguments:
             if name not in known:
                 raise InputError(f"ChatRouter has no argument '{name}'; {suggest(name, known)}")
+        if arguments.get("retrievers"):  # what they find may depend on who asks, which no cache key shows
+            if arguments.get("cache") not in (None, False):
+                warnings.warn("ChatRouter does not use a cache together with your retrievers", stacklevel=2)
+            arguments["cache"] = False
         super().__init__(**arguments)
         parse_settings({name: getattr(self, name) for name in _SETTINGS})
         self._router = Router(
@@ -120,6 +127,36 @@ class ChatRouter(BaseChatModel):
                 return await self._router.adecide(self._query(given), **self._settings(None, settings))
 
         return RunnableLambda(decide, adecide, name="kenroute_gate")
+
+    def invoke(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> AIMessage:
+        return super().invoke(input, config, **self._carrying(config, kwargs))
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return await super().ainvoke(input, config, **self._carrying(config, kwargs))
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        return super().stream(input, config, **self._carrying(config, kwargs))
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        return super().astream(input, config, **self._carrying(config, kwargs))
+
+    def stream_events(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return super().stream_events(input, config, **self._carrying(config, kwargs))
+
+    def astream_events(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return super().astream_events(input, config, **self._carrying(config, kwargs))
+
+    def _carrying(self, config: RunnableConfig | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Tracers record every argument, so the config goes inside a function."""
+        if not (self.retrievers and config):
+            return kwargs
+        return {_CONFIG: lambda: config} | kwargs
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
@@ -173,32 +210,36 @@ class ChatRouter(BaseChatModel):
     def _generate(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        with langchain_errors():
+        with langchain_errors(), _configured(kwargs.pop(_CONFIG, None)):
             result = self._router.ask(to_query(messages), **self._settings(stop, kwargs))
         return ChatResult(generations=[ChatGeneration(message=to_message(result))])
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        with langchain_errors():
+        with langchain_errors(), _configured(kwargs.pop(_CONFIG, None)):
             result = await self._router.aask(to_query(messages), **self._settings(stop, kwargs))
         return ChatResult(generations=[ChatGeneration(message=to_message(result))])
 
     def _stream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
-        with langchain_errors(), closing(self._router.stream(to_query(messages), **self._settings(stop, kwargs))) as s:
-            for text in s:
+        with langchain_errors(), closing(self._opened(messages, stop, kwargs)) as stream:
+            for text in stream:
                 yield ChatGenerationChunk(message=AIMessageChunk(content=text))
-            yield ChatGenerationChunk(message=last_chunk(s.result))
+            yield ChatGenerationChunk(message=last_chunk(stream.result))
 
     async def _astream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
-        with langchain_errors(), closing(self._router.stream(to_query(messages), **self._settings(stop, kwargs))) as s:
-            async for text in s:
+        with langchain_errors(), closing(self._opened(messages, stop, kwargs)) as stream:
+            async for text in stream:
                 yield ChatGenerationChunk(message=AIMessageChunk(content=text))
-            yield ChatGenerationChunk(message=last_chunk(s.result))
+            yield ChatGenerationChunk(message=last_chunk(stream.result))
+
+    def _opened(self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any]) -> AnswerStream:
+        with _configured(kwargs.pop(_CONFIG, None)):
+            return self._router.stream(to_query(messages), **self._settings(stop, kwargs))
 
     def _query(self, given: LanguageModelInput) -> list[dict[str, Any]]:
         try:
@@ -239,3 +280,19 @@ class ChatRouter(BaseChatModel):
         params["ls_provider"] = "kenroute"
         params.setdefault("ls_model_name", Path(self.policy or "default").stem)
         return params
+
+
+@contextmanager
+def _configured(carried: Callable[[], RunnableConfig] | None) -> Iterator[None]:
+    """A retriever finds the call's config where it finds a chain's, and over it."""
+    config: Any = dict(var_child_runnable_config.get() or {})
+    given: Any = carried() if carried else {}
+    # LangChain takes any key that it does not know for a configurable one.
+    loose = {name: value for name, value in given.items() if name not in CONFIG_KEYS}
+    config["configurable"] = {**(config.get("configurable") or {}), **loose, **(given.get("configurable") or {})}
+    config["metadata"] = {**(config.get("metadata") or {}), **(given.get("metadata") or {})}
+    token = var_child_runnable_config.set(config)
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)

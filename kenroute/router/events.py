@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 import uuid
 from collections import deque
@@ -24,6 +25,7 @@ class Events:
     def __init__(self, work: Callable[[Call], Awaitable[Decision]], *, stream: bool) -> None:
         self.request_id = uuid.uuid4().hex
         self._work, self._stream = work, stream
+        self._context = contextvars.copy_context()  # the asker's, which their retriever may read
         self._cancel = CancelEvent()
         self._queue: deque[Event] = deque()
         self._wake: Callable[[], object] | None = None  # set while the reader waits
@@ -81,7 +83,8 @@ class Events:
         if not self._is_started:
             self._is_started = True
             on_text = self._put_text if self._stream else None
-            spawn(self._run(Call(self.request_id, cancel=self._cancel, on_text=on_text, caller_loop=caller_loop)))
+            call = Call(self.request_id, cancel=self._cancel, on_text=on_text, caller_loop=caller_loop)
+            self._context.run(spawn, self._run(call))
 
     async def _run(self, call: Call) -> None:
         try:
@@ -124,9 +127,10 @@ class Events:
 class AnswerStream:
     """An answer's text, piece by piece, for `for` or `async for`; `result` has the rest once it ends."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, *, at_once: bool) -> None:
         self._events = events
-        events._start(None)  # at once, so that a caller can open several streams and read them in turn
+        if at_once:  # so that a caller can open several streams and read them in turn
+            events._start(None)
 
     @property
     def result(self) -> Result:

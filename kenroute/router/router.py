@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from kenroute.calls import Call, CancelEvent
 from kenroute.cascades.batching import Batch
-from kenroute.concurrency import blocking
+from kenroute.concurrency import blocking, running_loop
 from kenroute.errors import InputError, KenrouteError
 from kenroute.policies.schema import Policy
 from kenroute.queries import Query, parse_query, parse_settings
@@ -60,6 +60,7 @@ class Router:
             pack_weights=_pack_weights,
         )
         self._operator = Operator(pipeline, _observer)
+        self._has_callers_models = bool(models)
 
     @classmethod
     def from_yaml(
@@ -110,7 +111,9 @@ class Router:
         self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
     ) -> AnswerStream:
         """The answer's text, piece by piece. A route with `verify` gives none until its answer has passed."""
-        return AnswerStream(self.events(parse_query(query, documents, **settings), route=route))
+        events = self.events(parse_query(query, documents, **settings), route=route)
+        # In async code, only the way of reading tells whether a LangChain model can run on the caller's loop.
+        return AnswerStream(events, at_once=not (self._has_callers_models and running_loop()))
 
     async def aask(
         self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
