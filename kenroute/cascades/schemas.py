@@ -2,9 +2,10 @@
 
 import json
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache, partial
+from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import regex
@@ -17,17 +18,21 @@ _LONGEST_PATTERN = 10_000
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|\{(\d+),?\d*\}|.", re.DOTALL)
 # Under `unevaluated...`, the library follows these by itself, where nothing can stop it.
 _UNBOUNDED = re.compile(r'"(patternProperties|dependentSchemas|\$dynamicRef|\$recursiveRef)"')
+_running = threading.local()  # each thread's check, since making a validator's class takes longer than most checks
 Errors = Iterator[ValidationError]
 
 
 def broken_rule(value: object, schema: Mapping[str, Any]) -> str | None:
     """The place in the schema of a rule that the value breaks. Raises TimeoutError."""
     try:
-        error = next(_Check(schema).validator.iter_errors(value), None)
+        check = _running.check = _Check(schema)
+        error = next(check.validator.iter_errors(value), None)
     except TimeoutError:
         raise
     except Exception:  # a schema that cannot be applied fails in many ways, and none is the value's fault
         return None
+    finally:
+        _running.check = None
     return None if error is None else "/".join(map(str, error.absolute_schema_path))
 
 
@@ -39,7 +44,7 @@ class _Check:
         self._referred: dict[tuple[int, int], ValidationError | None] = {}  # by the ids of a block and a value
         base = validators.validator_for(schema, default=Draft202012Validator)
         self._stock, text = base.VALIDATORS, json.dumps(schema)
-        keywords = self._stock | {
+        self._keywords = self._stock | {
             "$ref": self._reference,
             "type": self._type,
             "pattern": self._pattern,
@@ -48,19 +53,19 @@ class _Check:
             "uniqueItems": self._unique_items,
         }
         if _UNBOUNDED.search(text):
-            keywords |= {name: lambda *_: None for name in ("unevaluatedProperties", "unevaluatedItems")}
-        timed = {name: partial(self._in_time, keyword) for name, keyword in keywords.items()}
+            self._keywords |= {name: lambda *_: None for name in ("unevaluatedProperties", "unevaluatedItems")}
+        schema = json.loads(text, object_hook=_no_dialect)
         # With an empty registry, a $ref to a URL is never fetched.
-        self.validator = validators.extend(base, timed)(json.loads(text, object_hook=_no_dialect), registry=Registry())
+        self.validator = _validator_class(base)(schema, registry=Registry())
 
     def _seconds_left(self) -> float:
         if (left := self._until - time.thread_time()) <= 0:
             raise TimeoutError
         return left
 
-    def _in_time(self, keyword: Callable[..., Errors], *arguments: Any) -> Errors:
+    def apply(self, keyword: str, *arguments: Any) -> Errors:
         self._seconds_left()
-        return keyword(*arguments)
+        return self._keywords[keyword](*arguments)
 
     def _matches(self, pattern: str, text: str) -> bool:
         if len(pattern) > _LONGEST_PATTERN or _written_out(pattern) > _LARGEST_PATTERN:
@@ -102,6 +107,14 @@ class _Check:
             distinct = {json.dumps(item, sort_keys=True) for item in value}
             if len(distinct) < len(value):
                 yield ValidationError("a repeat")
+
+
+@cache
+def _validator_class(base: Any) -> Any:
+    def apply(keyword: str, *arguments: Any) -> Errors:
+        return _running.check.apply(keyword, *arguments)
+
+    return validators.extend(base, {keyword: partial(apply, keyword) for keyword in base.VALIDATORS})
 
 
 @lru_cache(maxsize=256)

@@ -21,7 +21,8 @@ def certified(tmp_path):
         profile.save(tmp_path / "p.profile")
         tiers = {"small": {"url": small.url, "retries": 0, "context_tokens": 2000}, "large": large.url}
         operations = {"log": "log.jsonl", "audit": {"share": 0}}
-        path = write_policy(tmp_path, tiers, ["small"], gate={"profile": "p.profile"}, operations=operations)
+        keys = {"gate": {"profile": "p.profile"}, "generation": {"max_tokens": 256}, "operations": operations}
+        path = write_policy(tmp_path, tiers, ["small"], **keys)
         claim = Certificate(max_error=0.1, delta=0.1, grader="contains", rows=50, answered=40, wrong=0)
         seal = claim.seal_for(load_policy(path).hash, profile.fingerprint)
         path.write_text(json.dumps(json.loads(path.read_text()) | {"certificate": claim.model_dump() | {"seal": seal}}))

@@ -182,6 +182,22 @@ def test_shadow_mode_neither_delays_nor_fails_the_caller(policy, small, lines):
     assert lines()["hard"]["shadow"]["steps"][0]["outcome"] == "failed"
 
 
+def test_a_logged_request_is_read_back_with_its_tools_and_format(policy, tmp_path):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    settings = {"tools": tools, "tool_choice": "auto", "response_format": {"type": "json_object"}}
+    with Router(policy(TEXT)) as router:
+        router.ask("hard", **settings, extra_body={"api_key": "hunter2"})
+    (row,) = read_rows(tmp_path / "log.jsonl")
+    assert row.settings == settings and "hunter2" not in (tmp_path / "log.jsonl").read_text()
+
+
+def test_shadow_mode_stays_within_the_requests_cap(policy, small, large):
+    large.steps = [Say("It was Bram Stoker.", usage=(10, 495))]
+    with Router(policy(TEXT | {"shadow": "large"}, limits={"max_cost_per_request": 1.05})) as router:
+        assert router.ask("easy", max_tokens=400).cost.total == pytest.approx(1)
+    assert small.count == 0
+
+
 def test_an_audit_reports_disagreement_off_the_critical_path(policy, large, lines):
     go = threading.Event()
     large.steps = ["Stoker", Say("It was Bram Stoker.", hold=go)]
@@ -190,7 +206,8 @@ def test_an_audit_reports_disagreement_off_the_critical_path(policy, large, line
         go.set()
     assert [r.answer for r in results] == ["Stoker", "Bram Stoker", "Mary Shelley"] and large.count == 3
     assert [lines()[q].get("audit", {}).get("agrees") for q in ("hard", "easy", "wrong")] == [None, True, False]
-    assert lines()["wrong"]["outcomes"] == {"large": {"answer": "It was Bram Stoker.", "cost": 0.02}}
+    outcome = {"answer": "It was Bram Stoker.", "cost": 0.02, "model": "large-model"}
+    assert lines()["wrong"]["outcomes"] == {"large": outcome}
 
 
 def test_an_audit_takes_its_share(policy, large, monkeypatch):

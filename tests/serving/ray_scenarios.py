@@ -83,6 +83,29 @@ def replicas(folder, policy):
         assert client.process.wait(120) == 0, client.log.read_text()
 
 
+def ports(folder):
+    """Every port is on loopback, or refuses a call that lacks Ray's token."""
+    import grpc
+
+    from tests.serving.harness import command
+    from tests.support.tiers import write_policy
+    from tests.support.upstream import Upstream
+
+    with Upstream("ok") as model:
+        options = ("--policy", write_policy(folder, {"a": model.url}), "--replicas", 1)
+        with command(folder, *options, env={"RAY_AUTH_MODE": "disabled"}, seconds=400) as client:
+            assert client.chat().choices[0].message.content == "ok"
+            listing = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
+            print(listing, flush=True)
+            for line in listing.splitlines():
+                host, _, port = line.split()[3].rpartition(":")
+                if "127.0.0.1" in host or host == "[::1]":
+                    continue
+                with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+                    error = channel.unary_unary("/ray.serve.ASGIService/HandleRequest").future(b"", 20).exception()
+                assert error and error.code() == grpc.StatusCode.UNAUTHENTICATED, (line, error)
+
+
 def sharded(folder, policy):
     import numpy as np
 
@@ -123,4 +146,4 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGALRM):  # a namespace's first process ignores signals with no handler
         signal.signal(number, lambda *_: os._exit(1))
     signal.alarm(900)
-    {"replicas": replicas, "sharded": sharded}[sys.argv[2]](*map(Path, sys.argv[3:]))
+    {"replicas": replicas, "ports": ports, "sharded": sharded}[sys.argv[2]](*map(Path, sys.argv[3:]))

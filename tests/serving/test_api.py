@@ -36,7 +36,7 @@ def test_the_callers_messages_and_settings_reach_the_tier(scripted):
     messages = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, *ASK["messages"]]
     client.chat(messages=messages, max_completion_tokens=7, temperature=0.3, stop="END", seed=4, user="u", n=1)
     sent = client.large.requests[-1].body
-    assert sent["messages"] == [{"role": "system", "content": "Be brief."}, *ASK["messages"]]
+    assert sent["messages"] == messages
     assert [sent[name] for name in ("max_tokens", "temperature", "stop", "seed")] == [7, 0.3, ["END"], 4]
 
 

@@ -11,7 +11,7 @@ from langchain_openai import ChatOpenAI
 from kenroute import KenrouteError, Router
 from tests.serving.harness import saying, serving
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
+from tests.support.upstream import Fail, Raw, Say, Stall, Upstream
 
 MARK = re.compile(r"secret-\d+-mark")
 CALLERS = 32
@@ -135,8 +135,9 @@ def test_an_echo_changes_nothing_for_the_next_caller(routed, status, words):
     assert (last.path, last.body) == (first.path, first.body)
 
 
-def test_prompts_that_crash_a_working_model_do_not_cool_it_down(routed):
-    router, _ = routed(lambda request: "fine" if request.question == "good" else Fail(500), retries=0)
+@pytest.mark.parametrize("crash", [Fail(500), Fail(504), Fail(200, "<html>"), Raw([b"{"], cut=True), Stall()])
+def test_prompts_that_crash_a_working_model_do_not_cool_it_down(routed, crash):
+    router, _ = routed(lambda request: "fine" if request.question == "good" else crash, retries=0, timeout_seconds=0.5)
     outcomes = [router.ask_many([question])[0] for question in ("good", "a", "b", "c", "d", "good")]
     assert outcomes[-1].answer == "fine"
 

@@ -87,12 +87,12 @@ def test_the_request_reaches_a_chat_model_whole(scripted):
         {"role": "system", "content": [text("Be brief.") | cached]},
         {"role": "user", "content": [text("A:"), shown, text("Lease"), text("Rent: 5"), file]},
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
-        {"role": "tool", "tool_call_id": "c1", "content": "The tool failed:\noffline"},
+        {"role": "tool", "tool_call_id": "c1", "content": [text("The tool failed:"), text("offline")]},
         {"role": "user", "content": "Go on."},
     ]
     function = {"name": "weather", "description": "Today's weather.", "parameters": SCHEMA}
     assert sent == {
-        **{"model": "large-model", "max_tokens": 100, "temperature": 0, "stop": ["END"], "top_k": 5, "user": "u"},
+        **{"model": "large-model", "max_tokens": 100, "stop": ["END"], "top_k": 5, "user": "u"},
         **{"tool_choice": "auto", "parallel_tool_calls": False, "reasoning_effort": "low"},
         "tools": [{"type": "function", "function": function}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "output", "schema": SCHEMA}},

@@ -55,5 +55,9 @@ def test_replicas_scale_up_and_outlive_a_kill(tmp_path, policy):
     isolated("replicas", tmp_path, policy)
 
 
+def test_no_port_is_open_to_other_machines_without_a_token(tmp_path):
+    isolated("ports", tmp_path)
+
+
 def test_a_sharded_recording_equals_a_plain_one(tmp_path, policy):
     isolated("sharded", tmp_path, policy)

@@ -127,7 +127,7 @@ class CoolDown:
         self._failures: dict[int, int] = {}  # by prompt
         self._outages: set[Hashable] = set()  # the prompts that met one
         self._pauses: dict[int | None, tuple[float, str]] = {}  # its end and its cause, by prompt; under None, for all
-        self._has_succeeded = False
+        self._answered_at: float | None = None
 
     def check(self, prompt: Prompt) -> None:
         if not self._pauses:
@@ -139,7 +139,7 @@ class CoolDown:
                 raise TierError(f"{state}, since it {cause}", retryable=True, retry_after=left)
 
     def succeeded(self) -> None:
-        self._has_succeeded = True
+        self._answered_at = time.monotonic()
         self._failures.clear()
         self._outages.clear()
         self._pauses.clear()
@@ -150,7 +150,7 @@ class CoolDown:
             self._failures[which] = self._failures.get(which, 0) + 1
         if self._failures.get(which, 0) >= STRIKES:
             self._pauses[which] = now + self._seconds, cause
-        if not self._is_outage(error):
+        if was_sent and not self._is_outage(error):
             return
         if len(self._outages) < STRIKES:
             self._outages.add(which if was_sent else object())  # a refused connection is no prompt's fault
@@ -159,11 +159,14 @@ class CoolDown:
             self._pauses[None] = max(self._pauses.get(None, (0.0, "")), (now + pause, cause))
 
     def _is_outage(self, error: TierError) -> bool:
-        if isinstance(error, Unreachable | TimedOut):
-            return True
+        """Whether the failure says more about the model than about the prompt."""
         if isinstance(error, StatusError) and error.quotes_request:
             return False
-        return not self._has_succeeded or (isinstance(error, StatusError) and error.status in _OUTAGES)
+        if self._answered_at is None:
+            return True
+        if isinstance(error, TimedOut):  # a long answer is silent too
+            return time.monotonic() - self._answered_at > self._seconds
+        return isinstance(error, StatusError) and error.status in _OUTAGES
 
 
 def _identity(prompt: Prompt) -> int:

@@ -11,6 +11,7 @@ from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Draft
 from kenroute.cascades.plan import Plan
+from kenroute.cascades.spending.budget import Budget
 from kenroute.concurrency import in_thread
 from kenroute.grading.words import agrees
 from kenroute.measures.case import Case
@@ -71,7 +72,7 @@ class Shadow:
 
 class _Reusing(LiveSupplier):
     def __init__(self, pipeline: Pipeline, plan: Plan, served: Result) -> None:
-        super().__init__(pipeline.bench.under(plan.policy), plan.captured_by_route(), pipeline.budget)
+        super().__init__(pipeline.bench.under(plan.policy), plan.captured_by_route(), _left_after(served, pipeline))
         self._served = served
         self.work: Mapping[str, float] = {f"answer:{served.route}": 0.0, **served.cost.parts}
 
@@ -106,12 +107,18 @@ class Auditor:
         return served.route not in self._exempt and not served.tool_calls and self._dice.random() < self._share
 
     async def compare(self, query: Query, served: Result, call: Call) -> Comparison:
-        budget = copy.copy(self._pipeline.budget)  # the same ledger, and what is left of this request's cap
-        if budget.per_request is not None:
-            budget.per_request = max(budget.per_request - served.cost.total, 0.0)
+        budget = _left_after(served, self._pipeline)
         second = await self._pipeline.under(self._policy, budget=budget).run(query, call, Batch())
         assert isinstance(second, Result)
         return Comparison(second, served.route, _agreement(self._pipeline.policy, served, second), second.cost.total)
+
+
+def _left_after(served: Result, pipeline: Pipeline) -> Budget:
+    """The same ledger, and what is left of this request's cap."""
+    budget = copy.copy(pipeline.budget)
+    if budget.per_request is not None:
+        budget.per_request = max(budget.per_request - served.cost.total, 0.0)
+    return budget
 
 
 def alone(policy: Policy, name: str) -> Policy:
