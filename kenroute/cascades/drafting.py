@@ -5,12 +5,12 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kenroute.calls import Call
 from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_name
 from kenroute.cascades.contract import abroken, can_break_late
-from kenroute.cascades.costs import price, priced, unpriced
-from kenroute.cascades.needs import Draft, Spent, Work
-from kenroute.cascades.spending.budget import Account
+from kenroute.cascades.costs import priced, unpriced
+from kenroute.cascades.needs import CUT, Draft, Spent, Work
+from kenroute.cascades.spending.budget import Account, OverRequestCap
+from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Answered, Case, Measured, Spend
@@ -19,38 +19,10 @@ from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages
 from kenroute.policies.schema import Route
-from kenroute.queries import BOOKKEEPING_FIELDS
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Retrieved
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
-
-_ROOM = 4  # times the guess, which is held of a period's cap for an answer with no token limit
-
-
-class Meter:
-    """Books what one model reports while it answers."""
-
-    def __init__(self, bench: Workbench, model: str, account: Account, call: Call) -> None:
-        self._bench, self._model, self._account, self._call = bench, model, account, call
-        self.is_unlimited = False  # no token limit is sent, so the most that an attempt can use is a guess
-        self.reserved: list[float] = []
-        self.settled: list[Spend] = []  # one for each attempt that was billed
-
-    async def reserve(self, worst: Usage) -> None:
-        amount = self._price(worst)
-        if not amount and self._account.is_capped and (unknown := unpriced(self._bench.policy, self._model)):
-            raise BudgetError(f"no spend cap can hold while {unknown[0]}")
-        await self._account.reserve_in_turn(amount, self._call, amount * _ROOM if self.is_unlimited else 0.0)
-        self.reserved.append(amount)
-
-    def settle(self, used: Usage) -> None:
-        if used != Usage():
-            self.settled.append(Spend(self._model, used))
-        self._account.settle_all(self.reserved, self._price(used))
-
-    def _price(self, usage: Usage) -> float:
-        return price(self._bench.policy, Spend(self._model, usage), self._bench.count_parameters)
 
 
 class Outlet:
@@ -78,7 +50,8 @@ class Outlet:
 class Drafting:
     """`found` holds the route's passages, and `captured` names the signals to capture while the model answers.
 
-    `share` is this row's share of the model's time, where the rows of a batch decode together.
+    `share` is this row's share of the model's time, where the rows of a batch decode together. With `held`,
+    other routes answer at the same time, and no text is streamed.
     """
 
     def __init__(
@@ -90,23 +63,24 @@ class Drafting:
         account: Account,
         captured: Sequence[Key],
         share: float,
+        held: bool = False,
     ) -> None:
         self._bench, self._route, self._case = bench, route, case
         self._found, self._account, self._captured = found, account, captured
         self._share = share
-        self._meter, self._outlet = Meter(bench, route.model, account, case.call), Outlet(case)
+        self._outlet = Outlet(case)
         self._unit = f"answer:{route.name}"
         self._search: Spent = {unit: (spend,) for unit, spend in found.work.items()}
         # A tool call or a JSON reply can only be judged whole.
         settings = case.query.settings
         self._checkpoint = Checkpoint() if route.verify_after and not can_break_late(settings) else None
         is_last = route.name == bench.policy.routes[-1].name
-        self._streams = not route.verify and (is_last or not can_break_late(settings))
+        self._streams = not (held or route.verify) and (is_last or not can_break_late(settings))
+        self._meter = Meter(bench, route.model, account, case.call, shares_request=held or bool(self._checkpoint))
         self._rest: asyncio.Task[Draft] | None = None
 
-    async def draft(self, *, held: bool = False) -> Draft:
+    async def draft(self) -> Draft:
         """The whole draft, or under `verify_after` its start, which then waits for `finish`."""
-        self._streams &= not held
         if self._streams:
             self._outlet.open()
         if self._checkpoint is None:
@@ -130,12 +104,17 @@ class Drafting:
         """Stop a draft that is still being written, and let it settle its bill."""
         if self._rest and self._rest.cancel():
             await asyncio.wait([self._rest])
+        if self._checkpoint and not self._checkpoint.keep.done():  # a reply that is read on for its bill waits there
+            self._checkpoint.keep.set_result(False)
 
     async def recorded(self) -> Draft:
         """The whole draft, whatever `verify` would say. Under `verify_after`, signals are then read from its start."""
         if self._checkpoint:
             self._checkpoint.keep.set_result(True)
         draft = await self._whole()
+        if draft.finish_reason == "length" and self._meter.has_lowered:  # it would stand for the model's whole answer
+            problem = "the spend cap left too little for a whole answer; raise it"
+            return self.failed(OverRequestCap(problem) if self._meter.took_all_room else BudgetError(problem))
         if self._route.verify_after and not draft.error:
             self._case.answered[twin_name(self._route.name)] = self._case.answered[self._route.name]
         if not draft.checked:
@@ -167,11 +146,12 @@ class Drafting:
         try:
             prompt = self._prompt(passages)
             self._asked = prompt, passages
-            self._meter.is_unlimited = prompt.settings.max_tokens is None
             with self._case.call.clock.slowed(self._share):
                 answer = await self._bench.backend(self._route.model).answer(prompt)
             draft = self._finished(Answered(prompt, passages, answer))
             fault = await abroken(prompt.settings, answer.text, answer.tool_calls, answer.finish_reason)
+            if not fault and self._is_cut_by_us(prompt, answer):
+                fault = CUT
             return replace(draft, broken=fault)
         except KenrouteError as error:
             return self.failed(error)
@@ -185,11 +165,9 @@ class Drafting:
     def _prompt(self, passages: Sequence[Passage]) -> Prompt:
         may_stream = self._case.call.on_text and (self._checkpoint or self._streams)
         return replace(
-            prompt_for(self._bench, self._route, self._case, passages),
+            self._meter.attach(prompt_for(self._bench, self._route, self._case, passages)),
             capture=capture_for(self._bench.policy, {raw_signal(key.name).needs for key in self._captured}),
             on_text=self._outlet.write if may_stream else None,
-            reserve=self._meter.reserve,
-            settle=self._meter.settle,
             watch=self._checkpoint.watch if self._checkpoint else None,
             watch_after=self._route.verify_after or 0,
         )
@@ -205,11 +183,8 @@ class Drafting:
         if answer.usage.reported_cost is None or self._bench.policy.cost_unit != "usd":
             warnings += unpriced(self._bench.policy, self._route.model)
         if answer.finish_reason == "length":
-            warnings.append(f"the answer was cut off after {answer.usage.output_tokens} tokens; raise max_tokens")
-        settings = answered.prompt.settings
-        lost = [name for name in settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
-        if lost and not self._bench.policy.models[self._route.model].billed:
-            warnings.append(f"a local model does not apply {', '.join(lost)[:200]}")
+            fix = "the spend cap allows no more" if self._meter.has_lowered else "raise max_tokens"
+            warnings.append(f"the answer was cut off after {answer.usage.output_tokens} tokens; {fix}")
         return Draft(
             text=answer.text,
             finish_reason=answer.finish_reason,
@@ -229,6 +204,14 @@ class Drafting:
             logprobs=answer.raw_logprobs,
             version=answer.version,
         )
+
+    def _is_cut_by_us(self, prompt: Prompt, answer: Generation) -> bool:
+        """A limit that the caller or the policy chose is meant. An answer whose start was accepted is final."""
+        if answer.finish_reason != "length" or self._checked():
+            return False
+        if self._bench.policy.models[self._route.model].billed:
+            return answer.is_cut_by_us
+        return "max_tokens" in prompt.defaults
 
     def _billed(self) -> Spent:
         if not self._meter.settled:

@@ -17,6 +17,7 @@ from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.probing import probes_due, send_probes
 from kenroute.cascades.spending.budget import Account, Budget
+from kenroute.cascades.spending.meter import Meter
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal
@@ -24,6 +25,7 @@ from kenroute.measures.case import Answered, Case, Measured, Spend
 from kenroute.measures.dispatch import measure
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation
+from kenroute.models.remote.tokens import estimate_input
 from kenroute.policies.schema import Route
 from kenroute.records import Usage
 from kenroute.signals.registry import raw_signal
@@ -79,8 +81,8 @@ class LiveSupplier:
             found, share = await batch.together(Answer(route.name), partial(self._prepare, route), case)
         else:
             found, share = passages_for(self.bench, route, [case])[0], 1.0
-        drafting = self._latest[case] = self._drafting(route, case, found, share)
-        return await drafting.draft(held=held)
+        drafting = self._latest[case] = self._drafting(route, case, found, share, held)
+        return await drafting.draft()
 
     def _prepare(self, route: Route, cases: Sequence[Case]) -> list[tuple[Measured, float]]:
         """Each case's passages, and its share of the time that the model will take."""
@@ -94,9 +96,9 @@ class LiveSupplier:
             found = [replace(one, evidence=error) for one in found]
         return [(one, 1 / len(cases)) for one in found]
 
-    def _drafting(self, route: Route, case: Case, found: Measured, share: float = 1.0) -> Drafting:
+    def _drafting(self, route: Route, case: Case, found: Measured, share: float = 1.0, held: bool = False) -> Drafting:
         captured = self._captured.get(route.name, ())
-        return Drafting(self.bench, route, case, found, self._account(case), captured, share)
+        return Drafting(self.bench, route, case, found, self._account(case), captured, share, held)
 
     def admit(self, route: str, rows: Sequence[Case]) -> list[Unsupported | None]:
         return [refusal(self.bench, self.bench.policy.route(route), case) for case in rows]
@@ -139,7 +141,9 @@ class LiveSupplier:
 
     def restore(self, route: str, case: Case, draft: Draft) -> None:
         """Put a recorded answer back, so that more signals can be read from it."""
-        prompt = prompt_for(self.bench, self.bench.policy.route(route), case, draft.sources)
+        spec = self.bench.policy.route(route)
+        meter = Meter(self.bench, spec.model, self._account(case), case.call)  # samples of it are under the caps too
+        prompt = meter.attach(prompt_for(self.bench, spec, case, draft.sources))
         generation = Generation(draft.text, draft.finish_reason, draft.usage, draft.tool_calls, tokens=draft.tokens)
         if draft.checked:
             characters, tokens = draft.checked
@@ -148,13 +152,13 @@ class LiveSupplier:
         case.answered[route] = Answered(prompt, draft.sources, generation)
 
     def estimate(self, route: str, case: Case, unlimited: int = 1000) -> float:
-        """A generous guess at an answer's cost: three characters a token, full passages, and the longest answer.
+        """A generous guess at an answer's cost: full passages, and the longest answer.
 
         With no limit on its length, the answer counts as `unlimited` tokens.
         """
         spec = self.bench.policy.route(route)
         prompt = prompt_for(self.bench, spec, case)
-        tokens = sum(len(message.text) // 3 + 5 for message in prompt.messages)
+        tokens = estimate_input(prompt)
         if spec.retriever:
             retriever = self.bench.policy.retrievers[spec.retriever]
             tokens += max(retriever.top_k * _PASSAGE_TOKENS, retriever.read_tokens or 0)

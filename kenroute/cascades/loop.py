@@ -1,7 +1,7 @@
 """The route loop. It does no I/O: it yields what it needs next, and a driver supplies it."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
@@ -44,6 +44,7 @@ class Walk:
         self._values: dict[Key, Value | KenrouteError] = {}
         self._refusals: dict[str, Unsupported | None] = {}
         self._drafts: dict[str, Draft] = {}  # by route, second opinions too
+        self._cut: tuple[Route, Draft] | None = None  # an unchecked answer that gave way only for being cut
         self._spent_routes: set[str] = set()  # those that have had their turn, and so are nobody's rival
         self._errors: list[KenrouteError | None] = []  # by step
         self._seen: dict[str, float] = {}  # the signals of the step under way
@@ -90,6 +91,10 @@ class Walk:
                 waiting, outscored = outscored + waiting, []
                 self._values = {key: value for key, value in self._values.items() if key.name != "advantage"}
         self.error = self._why_not_abstain()
+        if self.error and self._cut:
+            self.error, self._seen = None, {}
+            self.route, draft = self._cut
+            self._serve(self.route, draft, "it was cut off, but no later route gave an answer")
 
     def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
         if refusal := (yield from self._admit(route)):
@@ -100,6 +105,10 @@ class Walk:
             return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
         draft = yield from self._answer(route)
+        if draft.is_only_cut and (draft.released or self._is_last(route)):
+            draft = replace(draft, broken=None)
+        elif draft.is_only_cut and not route.verify:
+            self._cut = route, draft
         doubt = None
         if draft.checked:
             miss = yield from self._verify(route, draft)
@@ -138,11 +147,13 @@ class Walk:
     def _take_broken(self, route: Route, draft: Draft, fault: str) -> bool:
         """With nowhere to escalate, the caller gets what the model itself would have given."""
         is_cut_call = draft.tool_calls and draft.finish_reason == "length"
-        is_last = route.name == self.plan.policy.routes[-1].name
-        if not (draft.released or (is_last and (is_cut_call or not route.verify))):
+        if not (draft.released or (self._is_last(route) and (is_cut_call or not route.verify))):
             return self._pass_over(route, "rejected", Miss(fault))
         self.warnings.append(fault if fault.startswith("the ") else f"the answer is not as asked: {fault}")
         return self._serve(route, draft, f"no route follows, though {fault}")
+
+    def _is_last(self, route: Route) -> bool:
+        return route.name == self.plan.policy.routes[-1].name
 
     def _serve(self, route: Route, draft: Draft, reason: str) -> bool:
         self.draft = draft

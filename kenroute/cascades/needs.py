@@ -14,6 +14,7 @@ from kenroute.signals.signal import Key, Value
 # appears in each of them under one name, and is paid for once.
 Work = Mapping[str, float]
 Spent = Mapping[str, tuple[Spend, ...]]  # the same units in tokens, which a run stores and prices when it is read
+CUT = "the answer reached a token limit that neither the caller nor the policy set"
 Row = TypeVar("Row", contravariant=True)
 
 
@@ -90,6 +91,11 @@ class Draft:
     def fault(self) -> str | None:
         """Why it cannot be served. Logs and older runs hold no `broken`, but an empty answer shows."""
         return self.broken or (None if self.text.strip() or self.tool_calls else EMPTY)
+
+    @property
+    def is_only_cut(self) -> bool:
+        """Such a draft gives way to a later route. Where none can follow, it is an answer like any other."""
+        return self.broken == CUT
 
 
 class Supplier(Protocol[Row]):

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
 from kenroute.capabilities import Capability
-from kenroute.cascades.drafting import Meter
 from kenroute.cascades.spending.budget import Account
+from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.http_gate import PROBES
@@ -32,7 +31,7 @@ async def send_probes(bench: Workbench, keys: Sequence[Key], case: Case, account
 async def _send(bench: Workbench, kind: type[Evidence], case: Case, account: Account) -> None:
     policy, probe = bench.policy, PROBES[kind]
     meter = Meter(bench, policy.gate_model, account, case.call)
-    prompt = replace(probe.prompt(policy, case), reserve=meter.reserve, settle=meter.settle)
+    prompt = meter.attach(probe.prompt(policy, case))
     evidence: Evidence | KenrouteError
     try:
         evidence = probe.evidence(policy, case, await bench.backend(policy.gate_model).answer(prompt))

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from kenroute.calls import Call
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, Unsupported
+from kenroute.models.prices import Price
 from kenroute.queries import Message, Settings
 from kenroute.records import ToolCall, Usage
 
@@ -24,6 +25,19 @@ class Capture:
     # Each turns the finished `Trace` into one kind of evidence, so that the states need not outlive the row.
     readers: Mapping[type, Callable[[Any], object]] = field(default_factory=dict)
     past_watch: bool = False  # keep capturing once `Prompt.watch` has passed
+
+
+Cap = Literal["request", "period"]  # the widest spend cap that holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bound(Usage):
+    """The most that an attempt can use with `limit` as its token limit, which a cap may lower."""
+
+    base: Usage  # the same with a limit of 0
+    limit: int
+    least: int  # the lowest limit that may be sent
+    usual: int  # the lowest that leaves room for this model's usual thinking
 
 
 async def _no_budget(worst: Usage) -> None:
@@ -42,8 +56,11 @@ class Prompt:
     on_text: Callable[[str], None] | None = None  # if set, text goes here as it is decoded
     # Called around each attempt. `reserve` gets the most that it can use and may raise BudgetError; `settle` gets
     # what it used. A back end that never calls `settle` is billed for the usage of its Generation.
-    reserve: Callable[[Usage], Awaitable[None]] = _no_budget
+    # For a Bound, `reserve` may return the token limit to send, and then stands until `settle`, however late that is.
+    reserve: Callable[[Usage], Awaitable[int | None]] = _no_budget
     settle: Callable[[Usage], None] = lambda used: None
+    cap: Cap | None = None
+    price: Price | None = None  # the policy's own for this model
     # If set, it is shown the answer so far, once, at `watch_after` tokens. On False the answer ends there, "stopped".
     watch: "Callable[[Generation], Awaitable[bool]] | None" = None
     watch_after: int = 0
@@ -67,6 +84,7 @@ class Generation:
     refused: bool = False  # `text` is the model's refusal
     state: Mapping[str, Any] = field(default_factory=dict)  # the provider's own fields on its message
     version: str = ""  # the model that a server says has answered, where that is not the name that it was asked by
+    is_cut_by_us: bool = False  # it ended at a token limit that neither the caller nor the policy chose
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -26,10 +26,16 @@ class Price(Options):
     cache_write_per_million: float | None = Field(default=None, ge=0)
     long_context: "LongContext | None" = None
 
+    def at(self, input_tokens: int) -> "Price":
+        """The rates for a prompt of this length."""
+        if self.long_context and input_tokens > self.long_context.above_tokens:
+            return self.long_context.at(input_tokens)
+        return self
+
     def of(self, usage: Usage) -> float:
         """Of one call, in dollars."""
-        if self.long_context and usage.input_tokens > self.long_context.above_tokens:
-            return self.long_context.of(usage)
+        if (rates := self.at(usage.input_tokens)) is not self:
+            return rates.of(usage)
         total = usage.input_tokens * self.input_per_million + usage.output_tokens * self.output_per_million
         if self.cached_per_million is not None:
             total += usage.cached_tokens * (self.cached_per_million - self.input_per_million)
@@ -44,6 +50,14 @@ class LongContext(Price):
     above_tokens: int = Field(gt=0)
 
 
+class Fees(NamedTuple):
+    """In dollars; 0 where the table has none."""
+
+    audio_input_per_million: float = 0.0
+    audio_output_per_million: float = 0.0
+    search: float = 0.0
+
+
 def listed_price(name: str, url: str | None = None, service_tier: str | None = None) -> Price | None:
     """The table's price at this moment, or None. Where the URL is no known provider's, the name decides."""
     if (found := _listing(name, url)) is None:
@@ -51,6 +65,15 @@ def listed_price(name: str, url: str | None = None, service_tier: str | None = N
     context = {"service_tier": service_tier} if service_tier else None
     rates = found[1].get_prices(datetime.now(UTC), context)
     return _price(tuple(_steps(getattr(rates, key)) for key in _TABLE_KEYS.values()))
+
+
+def listed_fees(name: str, url: str | None = None) -> Fees:
+    if (found := _listing(name, url)) is None:
+        return Fees()
+    rates = found[1].get_prices(datetime.now(UTC), None)
+    listed = (rates.input_audio_mtok, rates.output_audio_mtok, rates.web_searches_kcount)
+    heard, spoken, searches = (max((rate for _, rate in _steps(one)), default=0.0) for one in listed)
+    return Fees(heard, spoken, searches / 1000)
 
 
 def provider_of(name: str, url: str | None = None) -> str | None:

@@ -19,6 +19,7 @@ from kenroute.calls import Call
 from kenroute.cascades.spending.ledger import Books, Ledger
 from kenroute.concurrency import running_loop
 from kenroute.errors import BudgetError, InputError, KenrouteError
+from kenroute.models.backend import Cap
 
 T = TypeVar("T")
 Period = Literal["hour", "day", "month"]
@@ -39,6 +40,28 @@ class Hold(NamedTuple):
     windows: Windows
 
 
+class Want(NamedTuple):
+    """What a call asks for. It can do with less than `most` if it is sent a lower token limit."""
+
+    least: float
+    enough: float  # less than this is taken only where waiting would bring no more
+    most: float
+
+    def within(self, left: float) -> "Want":
+        left = max(left, self.least)
+        return Want(self.least, min(self.enough, left), min(self.most, left))
+
+    def share(self, free: float, unspent: float) -> float:
+        """A call that cannot have all that it asks for leaves half of what is free to others."""
+        if self.most <= free:
+            return self.most
+        return min(self.most, max(self.least, min(self.enough, unspent), free / 2))
+
+
+class OverRequestCap(BudgetError):
+    """This request is too dear. Another may fit."""
+
+
 class Reserved(BudgetError):
     """The money is set aside for calls under way, which will give most of it back."""
 
@@ -46,7 +69,8 @@ class Reserved(BudgetError):
 class Budget:
     """Shared by threads, and by processes that name the same `ledger`. Without one, the count lives in memory.
 
-    With `period=None`, `per_period` is a total that never starts again.
+    With `period=None`, `per_period` is a total that never starts again. Each call must also fit `within`,
+    as a request of its own, and is counted there too.
     """
 
     def __init__(
@@ -56,9 +80,10 @@ class Budget:
         period: Period | None = "day",
         ledger: Path | None = None,
         unit: str = "usd",
+        within: "Budget | None" = None,
     ) -> None:
         self.per_request, self.per_period, self.period, self.unit = per_request, per_period, period, unit
-        self.ledger = ledger
+        self.ledger, self.within = ledger, within
         self._lock = threading.Lock()
         self._books, self._id = Ledger(ledger, unit), uuid.uuid4().hex[:8]
         self._granted = 0.0  # when the latest reservation was
@@ -68,7 +93,14 @@ class Budget:
 
     @property
     def is_capped(self) -> bool:
-        return self.per_request is not None or self.per_period is not None
+        return self.cap is not None
+
+    @property
+    def cap(self) -> Cap | None:
+        outer = self.within.cap if self.within else None
+        if self.per_period is not None or outer == "period":
+            return "period"
+        return outer if self.per_request is None else "request"
 
     def open(self) -> "Account":
         """The account of one request."""
@@ -90,10 +122,12 @@ class Budget:
     def _how_to_raise(self) -> str:
         return "raise limits.max_cost_per_period" if self.period else "raise the budget"
 
-    def _add(self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None, wanted: float = 0.0) -> Hold:
+    def _add(
+        self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None, want: Want | None = None
+    ) -> Hold:
         """Count `amount`, and a change of `opened` in what is reserved.
 
-        A new reservation must fit the cap, and grows towards `wanted` as far as unspent money allows. A refund goes
+        A new reservation must fit the cap, and with `want` its size depends on what is left. A refund goes
         only to those periods of its reservation that are still running.
         """
         if self.per_period is None or amount == opened == 0:
@@ -106,7 +140,8 @@ class Budget:
             held = {who: entry for who, entry in books.open.items() if now.timestamp() - entry[1] < _ABANDONED}
             if opened > 0:
                 used, reserved = spent[self._window(now)], sum(entry[0] for entry in held.values())
-                amount = opened = max(amount, min(wanted, self.per_period - max(used - reserved, 0)))
+                if want:
+                    amount = opened = want.share(self.per_period - used, self.per_period - max(used - reserved, 0))
                 self._admit(amount, used, reserved, now)
             for window in spent:
                 if amount > 0 or window in (reserved_in or ()):
@@ -134,8 +169,10 @@ class Budget:
         else:
             raise self._refusal(amount, self.per_period - spent + reserved, self.per_period, now)
 
-    async def _reserve_in_turn(self, amount: float, wanted: float, call: Call) -> Hold:
-        """Waits, in order of arrival, for money that is only reserved."""
+    async def _reserve_in_turn(self, want: Want, call: Call) -> Hold:
+        """Waits, in order of arrival, for money that is only reserved. In the end it makes do with less."""
+        if self.per_period is None or want.most == 0:
+            return Hold(want.most, frozenset())
         queue = self._queues.setdefault(os.getpid(), asyncio.Lock())
         arrived = time.monotonic()
         # Half of the time is kept for the call itself, or for another route.
@@ -144,14 +181,14 @@ class Budget:
             async with queue:
                 while True:
                     try:
-                        return await self._reserve_off_loop(amount, wanted)
+                        return await self._reserve_off_loop(want)
                     except Reserved:
                         if time.monotonic() > min(latest, max(arrived, self._granted) + _PATIENCE[call.in_batch]):
-                            raise
+                            return await self._reserve_off_loop(want._replace(enough=want.least))
                     await asyncio.sleep(0.02)  # another process cannot wake this one
 
-    async def _reserve_off_loop(self, amount: float, wanted: float) -> Hold:
-        writing = self._in_order(partial(self._add, amount, amount, wanted=wanted))
+    async def _reserve_off_loop(self, want: Want) -> Hold:
+        writing = self._in_order(partial(self._add, want.most, want.most, want=want))
 
         def give_back() -> None:
             if not writing.cancelled() and not writing.exception():
@@ -194,6 +231,14 @@ class Budget:
         )
 
 
+class _Open(NamedTuple):
+    """A reservation, and the same in the budget that this one is within."""
+
+    amount: float
+    hold: Hold
+    outer: "Account | None"
+
+
 class Account:
     """One request's spending. A reservation counts in full until it is settled, so a crash cannot hide a paid call."""
 
@@ -201,64 +246,84 @@ class Account:
         self.total = 0.0  # spent and reserved
         self._budget = budget
         self._lock = threading.Lock()
-        self._open: list[tuple[float, Hold]] = []
+        self._open: list[_Open] = []
         self._paid: set[str] = set()  # units of work
         self._writing: Future[None] | None = None
+        self._outer: Account | None = None  # the latest that was written to
 
     @property
-    def is_capped(self) -> bool:
-        return self._budget.is_capped
+    def cap(self) -> Cap | None:
+        return self._budget.cap
+
+    @property
+    def room(self) -> float:
+        """What the cap for a request leaves for one more call."""
+        cap, within = self._budget.per_request, self._budget.within
+        own = math.inf if cap is None else max(cap - self.total, 0.0)
+        return min(own, within.open().room) if within else own
 
     def reserve(self, amount: float) -> None:
         """Set aside the most that a call can cost, or raise BudgetError. Free work is never refused."""
-        with self._counted(amount):
-            self._open.append((amount, self._budget._add(amount, amount)))
+        with self._counted(amount) as outer:
+            if outer:
+                outer.reserve(amount)
+            self._open.append(_Open(amount, self._budget._add(amount, amount), outer))
 
-    async def reserve_in_turn(self, amount: float, call: Call, wanted: float = 0.0) -> None:
-        """`reserve`, but it waits where other calls' reservations are all that is in the way.
-
-        Where `amount` is only a guess, up to `wanted` is kept from other calls, so that near the cap they go singly.
-        """
-        if self._budget.per_period is None or amount == 0:
-            return self.reserve(amount)
-        with self._counted(amount):
-            self._open.append((amount, await self._budget._reserve_in_turn(amount, wanted, call)))
+    async def reserve_in_turn(self, amount: float | Want, call: Call) -> float:
+        """`reserve`, but it waits where other calls' reservations are all that is in the way. Returns the amount."""
+        want = amount.within(self.room) if isinstance(amount, Want) else Want(amount, amount, amount)
+        with self._counted(want.most) as outer:
+            fitting = want.within(await outer.reserve_in_turn(want, call)) if outer else want
+            hold = await self._budget._reserve_in_turn(fitting, call)
+        with self._lock:
+            self.total += hold.amount - want.most
+            self._open.append(_Open(hold.amount, hold, outer))
+        return hold.amount
 
     async def written(self) -> None:
         """Wait until the ledger holds all that was settled."""
         if self._writing and not self._writing.done():
             await asyncio.shield(asyncio.wrap_future(self._writing))
+        if self._outer:
+            await self._outer.written()
 
     @contextmanager
-    def _counted(self, amount: float) -> Iterator[None]:
-        """Against the request's cap, unless the block fails."""
+    def _counted(self, amount: float) -> Iterator["Account | None"]:
+        """Against the request's cap, unless the block fails. Gives the call's account in the outer budget."""
         _check(amount)
-        cap = self._budget.per_request
+        cap, within = self._budget.per_request, self._budget.within
         with self._lock:
             if cap is not None and amount > 0 and self.total + amount > cap * _SLACK:
-                raise BudgetError(
+                raise OverRequestCap(
                     f"the call may cost {amount:.3g} {self._budget.unit}, and {max(cap - self.total, 0):.3g} of this "
-                    f"request's {cap:g} is left; set a lower max_tokens or raise limits.max_cost_per_request"
+                    f"request's {cap:g} is left; send less or raise limits.max_cost_per_request"
                 )
             self.total += amount
+        outer = within.open() if within else None
         try:
-            yield
+            yield outer
         except BaseException:
             with self._lock:
                 self.total -= amount
+            self._settle_outer(outer, 0.0)
             raise
 
     def settle(self, reserved: float, spent: float) -> None:
         """Replace a reservation with what the call cost."""
         _check(spent)
         with self._lock:
-            entry = next((entry for entry in self._open if math.isclose(entry[0], reserved)), None)
+            entry = next((entry for entry in self._open if math.isclose(entry.amount, reserved)), None)
             if entry is None:
                 raise InputError(f"{reserved!r} was not reserved on this account")
             self._open.remove(entry)
             self.total += spent - reserved
-            hold = entry[1]
-            self._record(spent - hold.amount, -hold.amount, hold.windows)
+            self._record(spent - entry.hold.amount, -entry.hold.amount, entry.hold.windows)
+        self._settle_outer(entry.outer, spent)
+
+    def _settle_outer(self, outer: "Account | None", spent: float) -> None:
+        if outer:
+            outer.settle_all([entry.amount for entry in outer._open], spent)
+            self._outer = outer
 
     def settle_all(self, reserved: list[float], spent: float) -> None:
         """Replace these reservations, if there are any, with what their work cost. Empties the list."""
@@ -279,6 +344,8 @@ class Account:
         with self._lock:
             self.total += amount
             self._record(amount, 0.0, None)
+        if self._budget.within:
+            self._settle_outer(self._budget.within.open(), amount)
 
     def _record(self, amount: float, opened: float, reserved_in: Windows | None) -> None:
         def write() -> None:

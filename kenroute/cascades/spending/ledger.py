@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kenroute.errors import BudgetError
-from kenroute.storage import write_text
+from kenroute.storage import PUBLIC, write_text
 
 FORMAT_VERSION = 1
 _LOCK_SECONDS = 10
@@ -73,4 +73,4 @@ class Ledger:
             self._books = books
             return
         stored = {"version": FORMAT_VERSION, "unit": self._unit, "spent": books.spent}
-        write_text(self._path, json.dumps(stored | {"open": books.open} if books.open else stored) + "\n")
+        write_text(self._path, json.dumps(stored | {"open": books.open} if books.open else stored) + "\n", PUBLIC)

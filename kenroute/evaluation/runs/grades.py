@@ -3,13 +3,12 @@
 import json
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from kenroute.calls import Call
-from kenroute.cascades.drafting import Meter
 from kenroute.cascades.needs import Draft
 from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import InputError, KenrouteError, TierError
 from kenroute.evaluation.runs.filling import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
@@ -122,7 +121,7 @@ class Grader:
         for messages in (messages for case in cases.values() for messages in case):
             prompt = Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
             meter = Meter(self._bench, judge, self._budget.open(), prompt.call)
-            prompts.append(replace(prompt, reserve=meter.reserve, settle=meter.settle))
+            prompts.append(meter.attach(prompt))
         replies, grades = iter(self._bench.backend(judge).generate(prompts)), {}
         cost = 0.0
         for key, case in cases.items():

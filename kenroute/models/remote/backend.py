@@ -6,19 +6,20 @@ import re
 import time
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
-from kenroute.models.prices import listed_price
 from kenroute.models.remote import state
 from kenroute.models.remote.adapting import Adapter
+from kenroute.models.remote.billing.attempts import Billing
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
 from kenroute.models.remote.lessons import Learned
 from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, CoolDown, Pace, backoff
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.remote.tokens import Habits, estimate_input
+from kenroute.models.remote.tokens import estimate_input
 from kenroute.models.remote.transport import Transport
 from kenroute.storage import digest
 
@@ -29,12 +30,12 @@ _ABOUT_STATE = re.compile(r"signature|encrypted|reasoning|thinking|item with id"
 class RemoteBackend(Backend):
     def __init__(self, spec: RemoteSpec) -> None:
         self.spec, self.name = spec, spec.name
-        self._transport, self._learned, self._habits = Transport(spec), Learned(), Habits()
+        self._transport, self._learned = Transport(spec), Learned()
+        self._billing = Billing(spec.name, spec.url, spec.extra_body, spec.context_tokens, spec.thinking_tokens)
         self._label = self._transport.label
         self._maker = digest([spec.url, spec.name])[:8]
         self._cool_down = CoolDown(self._label, spec.cooldown_seconds)
         self._paces: dict[object, Pace] = {}  # by loop, since a fork starts a new one
-        _ = spec.rates  # the table takes a moment to load, and a request should not wait for it
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         spec, messages = self.spec, prompt.messages
@@ -74,6 +75,10 @@ class RemoteBackend(Backend):
                 sent = time.monotonic()
                 try:
                     generation = await self._adapted(prompt, replies)
+                except asyncio.CancelledError:
+                    if replies and _stalled(replies[-1]):
+                        self._cool_down.failed(prompt, TimedOut("no reply before the request's deadline"))
+                    raise
                 except TierError as error:
                     if not error.retryable:
                         raise
@@ -111,18 +116,20 @@ class RemoteBackend(Backend):
         lessons = self._learned.lessons_for(given)
         adapter = Adapter(self.spec, lessons)
         while True:
-            reply = Reply(prompt, self.name, self._habits)
+            reply = self._billing.reply_to(prompt)
             replies.append(reply)
-            body = self._body(adapter, reply)
             try:
-                generation = await self._attempt(reply, adapter.api, body)
+                generation = await self._billing.attempt(reply, partial(self._send, adapter))
             except StatusError as error:
                 if isinstance(error, RateLimited) or not reply.free or len(replies) > _MOST_CHANGES:
                     raise
-                adapter.learn(error, prompt, body)
-                if self._body(adapter, reply) == body and not error.retryable and _is_about_state(error.said, prompt):
-                    prompt = replace(given, messages=state.addressed(given, self._maker, keep_unknown=False))
-                if self._body(adapter, Reply(prompt, self.name, self._habits)) == body:
+                body = self._body(adapter, reply)  # as it was sent
+                adapter.learn(error, reply.prompt, body)
+                is_same = self._body(adapter, reply) == body
+                if is_same and not error.retryable and _is_about_state(error.said, prompt):
+                    bare = state.addressed(given, self._maker, keep_unknown=False)
+                    is_same, prompt = bare == prompt.messages, replace(given, messages=bare)
+                if is_same:
                     raise
             else:
                 self._learned.helped(given, lessons)
@@ -134,33 +141,28 @@ class RemoteBackend(Backend):
         except (TypeError, LookupError, AttributeError) as error:
             raise InputError(f"the request has a wrong shape ({error!r}); check its tools and content parts") from None
 
-    async def _attempt(self, reply: Reply, api: Any, body: dict[str, Any]) -> Generation:
-        prompt = reply.prompt
+    async def _send(self, adapter: Adapter, reply: Reply) -> Generation:
+        reply.free = True  # until it goes out
+        api, body = adapter.api, self._body(adapter, reply)
         try:
             encoded = json.dumps(body, allow_nan=False).encode()
         except (TypeError, ValueError) as error:
             raise InputError(f"the request is not valid JSON ({error}); check its tools and content parts") from None
-        started, whole = None, False
-        try:
-            async with reply.billed(), aclosing(self._transport.post(api.PATH, encoded, reply)) as events:
-                started = time.monotonic()
-                async for data, whole in events:
-                    self._read(reply, api, data, whole)
-                    if await reply.stopped():
-                        break
-                # Some servers give no finish reason, but only a whole answer is followed by its usage and the end.
-                if not (whole or reply.finish or (reply.ended and (reply.usage or reply.calls))):
-                    problem = f"{self._label} ended its stream before the answer was whole; try again"
-                    raise TierError(problem, retryable=True)
-                self._price_service_tier(reply)
-                return reply.generation()
-        except asyncio.CancelledError:
-            # Silence up to the request's deadline is a stall, unless the call only had a moment left.
-            if started and not reply.heard and prompt.call.remaining() <= 0.01 and time.monotonic() - started > 0.1:
-                self._cool_down.failed(prompt, TimedOut("no reply before the request's deadline"))
-            raise
+        reply.free, whole, is_first = False, False, True
+        async with aclosing(self._transport.post(api.PATH, encoded, reply)) as events:
+            reply.sent = time.monotonic()
+            async for data, whole in events:
+                self._read(reply, api, data, whole, is_first)
+                is_first = False
+                if await reply.stopped():
+                    break
+            # Some servers give no finish reason, but only a whole answer is followed by its usage and the end.
+            if not (whole or reply.finish or (reply.ended and (reply.usage or reply.calls))):
+                problem = f"{self._label} ended its stream before the answer was whole; try again"
+                raise TierError(problem, retryable=True)
+            return reply.generation()
 
-    def _read(self, reply: Reply, api: Any, data: bytes, whole: bool) -> None:
+    def _read(self, reply: Reply, api: Any, data: bytes, whole: bool, is_first: bool) -> None:
         try:
             body = json.loads(data)
             if isinstance(body, list) and "error" in body[0]:  # Gemini
@@ -175,16 +177,17 @@ class RemoteBackend(Backend):
             problem = f"sent something that is not a chat completion ({quotation}); check the url or try again"
             error: KenrouteError = TierError(f"{self._label} {problem}", retryable=True)
         else:
-            reply.free = not reply.has_output
             error = status_error(self._label, 200, {}, failure, self._transport.key(), reply.prompt)
+            # A stream that breaks down after its start may have thought unseen for a long time.
+            broke_down = not is_first and error.retryable and not isinstance(error, RateLimited)
+            reply.free = not (reply.has_output or broke_down)
         raise error
 
-    def _price_service_tier(self, reply: Reply) -> None:
-        """Flex and priority calls have their own rates in the table, which the token counts cannot show."""
-        usage, tier = reply.usage, reply.service_tier
-        if usage and usage.reported_cost is None and self.spec.price is None and tier in ("flex", "priority", "fast"):
-            rates = listed_price(self.name, self.spec.url, tier)
-            reply.usage = replace(usage, reported_cost=rates.of(usage) if rates else None)
+
+def _stalled(reply: Reply) -> bool:
+    """Silence up to the request's deadline is a stall, unless the call only had a moment left."""
+    has_waited = reply.sent is not None and time.monotonic() - reply.sent > 0.1
+    return has_waited and not reply.heard and reply.prompt.call.remaining() <= 0.01
 
 
 def _is_about_state(said: str, prompt: Prompt) -> bool:

@@ -22,12 +22,13 @@ from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsup
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote import state
 from kenroute.models.remote.apis import completions
+from kenroute.models.remote.billing.attempts import Billing
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
+from kenroute.models.remote.langchain_copies import core_of, own_fields, own_retries, trying_once, with_fields
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
 from kenroute.models.remote.lessons import Learned, Lessons
-from kenroute.models.remote.pacing import MOST_LIMITS, Pace
+from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, Pace, backoff
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.models.remote.tokens import Habits
 from kenroute.queries import BOOKKEEPING_FIELDS
 from kenroute.storage import digest
 
@@ -49,13 +50,16 @@ _STATUSES: dict[type, int] = {
 
 
 class LangChainBackend(Backend):
-    """Retries and timeouts are the model's own. Settings go on a shallow copy, so the caller's object never changes."""
+    """Settings go on a shallow copy, so the caller's object never changes.
+
+    Retries and timeouts are the model's own. Under a cap its retries are made here, so that each is reserved.
+    """
 
     def __init__(self, chat_model: Runnable[Any, Any]) -> None:
         if not isinstance(chat_model, Runnable):
             raise InputError(f"a model override is a LangChain chat model, not {type(chat_model).__name__}")
         self._model = chat_model
-        self._core = _core(chat_model)
+        self._core = core_of(chat_model)
         self._fields = getattr(type(self._core), "model_fields", {})
         found = {setting: [name for name in names if name in self._fields] for setting, names in _FIELDS.items()}
         self._field_of = {setting: names[0] for setting, names in found.items() if names}
@@ -64,7 +68,8 @@ class LangChainBackend(Backend):
         parameters = inspect.signature(generate).parameters.values() if generate else ()
         self._by_argument = not self._field_of and any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.name, url = sold_as(chat_model)
-        self._maker, self._habits = digest([type(self._core).__name__, url, self.name])[:8], Habits()
+        self._maker = digest([type(self._core).__name__, url, self.name])[:8]
+        self._billing = Billing(self.name, url, own_fields(chat_model))
         self._learned = Learned()
         # By loop, since a fork starts a new one.
         self._paces: dict[object, Pace] = defaultdict(partial(Pace, sys.maxsize, retries=0, cooldown=30))
@@ -104,7 +109,10 @@ class LangChainBackend(Backend):
             arguments |= {**wanted, **(settings.extra_body or {})}
         if settings.response_format:
             arguments["response_format"] = settings.response_format
-        model = _with_fields(self._model, changes)
+        if "max_tokens" in wanted:  # a limit that is bound under another of its names would win
+            changes |= dict.fromkeys(own_fields(self._model).keys() & _FIELDS["max_tokens"], settings.max_tokens)
+        given_model = trying_once(self._model) if prompt.cap else self._model
+        model = with_fields(given_model, changes)
         if settings.tools:
             choice: Any = settings.tool_choice
             # LangChain's own spellings, which every integration translates.
@@ -112,11 +120,11 @@ class LangChainBackend(Backend):
             choice = choice.get("function", {}).get("name", choice) if isinstance(choice, dict) else choice
             options = {"tool_choice": choice, "parallel_tool_calls": settings.parallel_tool_calls}
             given = {name: value for name, value in options.items() if value is not None}
-            bound = self._core.bind_tools(list(settings.tools), **given)
+            bound = core_of(given_model).bind_tools(list(settings.tools), **given)
             if hasattr(bound, "kwargs"):  # as call arguments, they pass through the caller's own wrappers
                 arguments |= bound.kwargs
             else:
-                model = _with_fields(bound, changes)
+                model = with_fields(bound, changes)
         return model, arguments
 
     async def answer(self, prompt: Prompt) -> Generation:
@@ -126,30 +134,37 @@ class LangChainBackend(Backend):
         lessons = self._learned.lessons_for(prompt)
         pace = self._paces[asyncio.get_running_loop()]
         ticket, limits = next(pace.tickets), 0
+        retries, most_retries = 0, own_retries(self._model) if prompt.cap else 0
         while True:
             sent, refused = self._without_ours(addressed, lessons), dict(lessons.left_out)
-            reply = Reply(sent, self.name, self._habits)
-            reply.own_limit = self._own("max_tokens")
+            own_limit = self._own("max_tokens")
+            reply = self._billing.reply_to(sent, own_limit if isinstance(own_limit, int) and own_limit > 0 else None)
             # A caller who waits has had the model's own retries, and takes the next route. A batch slows down.
             async with pace.turn(prompt.call, ticket) if prompt.call.in_batch else nullcontext():
                 began = time.monotonic()
                 try:
-                    generation = await self._attempt(reply)
-                except RateLimited as error:
-                    pace.limited(error, began)
-                    limits += 1
-                    if reply.released or limits > MOST_LIMITS or not pace.can_wait(prompt.call):
-                        raise
-                except StatusError as error:
-                    given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
-                    lessons.note(error)
-                    lessons.leave_out(error.said, sent, given)
-                    if not reply.free or lessons.left_out == refused:
-                        raise
-                else:
+                    generation = await self._billing.attempt(reply, self._attempt)
                     pace.succeeded()
                     self._learned.helped(prompt, lessons)
                     break
+                except TierError as error:
+                    if isinstance(error, RateLimited):
+                        pace.limited(error, began)
+                        limits += 1
+                        if not reply.released and limits <= MOST_LIMITS and pace.can_wait(prompt.call):
+                            continue
+                    elif isinstance(error, StatusError):
+                        given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
+                        lessons.note(error)
+                        lessons.leave_out(error.said, reply.prompt, given)
+                        if reply.free and lessons.left_out != refused:
+                            continue
+                    pause = backoff(retries) if error.retry_after is None else error.retry_after
+                    is_late = pause > min(LONGEST_WAIT[prompt.call.in_batch], prompt.call.remaining())
+                    if not error.retryable or reply.released or retries >= most_retries or is_late:
+                        raise
+            await asyncio.sleep(pause)
+            retries += 1
         lost = [name for name in _sampling(sent) if name not in self._field_of]
         if "extra_body" not in self._fields:
             lost += [name for name in sent.settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
@@ -183,7 +198,7 @@ class LangChainBackend(Backend):
 
     async def _attempt(self, reply: Reply) -> Generation:
         messages = []
-        async with reply.billed(), aclosing(self._outputs(reply)) as outputs:
+        async with aclosing(self._outputs(reply)) as outputs:
             async for message in outputs:
                 messages.append(message)
                 read_piece(reply, message)
@@ -211,6 +226,7 @@ class LangChainBackend(Backend):
             threading.Thread(target=apart, args=work, name="kenroute-model", daemon=True).start()
         try:
             while isinstance(item := await inbox.get(), AIMessage):
+                reply.heard = True
                 yield item
         finally:
             unwanted.set()
@@ -224,7 +240,8 @@ class LangChainBackend(Backend):
                 reply.state.clear()
                 return
             error = self._translated(item, reply.prompt)
-            reply.free = not reply.has_output and (isinstance(error, StatusError | Unsupported) or _never_sent(item))
+            is_refused = isinstance(error, StatusError | Unsupported) and not reply.heard
+            reply.free = not reply.has_output and (is_refused or _never_sent(item))
             raise error
 
     async def _acall(self, reply: Reply, send: Callable[[object], None]) -> None:
@@ -280,7 +297,7 @@ class LangChainBackend(Backend):
 
 def sold_as(chat_model: Any) -> tuple[str, str | None]:
     """The model's name and its server's URL, as far as its integration shows them."""
-    core = _core(chat_model) if isinstance(chat_model, Runnable) else chat_model
+    core = core_of(chat_model) if isinstance(chat_model, Runnable) else chat_model
 
     def first(*fields: str) -> str | None:
         return next((value for field in fields if isinstance(value := getattr(core, field, None), str) and value), None)
@@ -298,24 +315,3 @@ def _never_sent(error: BaseException) -> bool:
 
 def _sampling(prompt: Prompt) -> dict[str, Any]:
     return {name: value for name in _FIELDS if (value := getattr(prompt.settings, name)) is not None}
-
-
-def _core(model: Any) -> Any:
-    """The chat model inside `bind`, `with_retry` and `with_fallbacks`."""
-    inner = vars(model).get("bound", vars(model).get("runnable"))
-    return _core(inner) if isinstance(inner, Runnable) else model
-
-
-def _with_fields(model: Any, changes: dict[str, Any]) -> Any:
-    """A shallow copy, which shares the model's clients. The model itself where nothing would differ."""
-    for slot in ("bound", "runnable"):
-        if isinstance(inner := vars(model).get(slot), Runnable):
-            update = {slot: _with_fields(inner, changes)}
-            if "kwargs" in vars(model):  # a bound argument would win over the field
-                update["kwargs"] = {name: changes.get(name, value) for name, value in model.kwargs.items()}
-            if "fallbacks" in vars(model):
-                update["fallbacks"] = [_with_fields(fallback, changes) for fallback in model.fallbacks]
-            return model.model_copy(update=update)
-    fields = getattr(type(model), "model_fields", {})
-    update = {name: value for name, value in changes.items() if name in fields and getattr(model, name) != value}
-    return model.model_copy(update=update) if update else model

@@ -68,6 +68,7 @@ def read_end(reply: Reply, messages: list[Any]) -> None:
     whole = add_ai_message_chunks(*messages) if len(messages) > 1 else messages[0]
     metadata = whole.response_metadata
     reply.count(whole.usage_metadata)
+    reply.served_at(metadata.get("service_tier"))
     if isinstance(raw := metadata.get("token_usage"), dict) and "total_tokens" in raw:
         reply.count(raw)  # the provider's own block, which may hold its cost
     # A chunk's parsed calls are completed by guesswork where the JSON is cut, so its raw text comes first.
@@ -79,9 +80,8 @@ def read_end(reply: Reply, messages: list[Any]) -> None:
     reply.state = _state(whole)
     names = ("finish_reason", "stop_reason", "done_reason", "stopReason")
     finish = next((metadata[name] for name in names if metadata.get(name)), None)
-    # OpenAI's protocol always ends on a finish reason, but its client accepts a stream that just stops.
-    openai = metadata.get("model_provider") == "openai" and "status" not in metadata
-    if reply.streamed and openai and not finish:
+    # A provider always ends on a finish reason, but its client accepts a stream that just stops.
+    if reply.streamed and metadata.get("model_provider") and not (finish or metadata.get("status")):
         raise TierError(f"{reply.name} ended its stream before the answer was whole; try again", retryable=True)
     reply.finish = str(finish or metadata.get("status") or "stop")
 

@@ -111,7 +111,7 @@ def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
     elif whole or kind in _ENDS:
         response = body if whole else body["response"]
         reply.count(response.get("usage"))
-        reply.service_tier = response.get("service_tier")
+        reply.served_at(response.get("service_tier"))
         reply.made_by(response.get("model"))
         has_thinking = bool(reply.thinking)
         # Some servers leave the last event's output empty, and others send no event for each item.
@@ -133,6 +133,8 @@ def _read_item(reply: Reply, item: Mapping[str, Any], has_thinking: bool) -> Non
             reply.state.setdefault("reasoning_items", []).append(kept)
         if not has_thinking:
             reply.thinking += "\n\n".join(part["text"] for part in item.get("content") or item.get("summary") or ())
+    elif item["type"] == "web_search_call":
+        reply.extras = reply.extras._replace(searches=reply.extras.searches + 1)
     elif item["type"] == "message":
         if item.get("phase"):
             reply.state["phase"] = item["phase"]

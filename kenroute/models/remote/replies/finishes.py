@@ -5,7 +5,8 @@ _WORDS = {
     "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete",
     "content_filter": "content_filter refusal safety recitation guardrail_intervened prohibited_content blocklist spii",
     "stopped": "stopped",
-    "broken": "error abort aborted cancelled canceled failed timeout insufficient_system_resource",
+    "broken": "error abort aborted cancelled canceled failed timeout insufficient_system_resource network_error "
+    "server_error in_progress queued malformed_function_call",
 }
 _FINISHES = {word: finish for finish, words in _WORDS.items() for word in words.split()}
 

@@ -7,6 +7,8 @@ from typing import Any
 from kenroute.records import Usage
 
 _TICKS_PER_DOLLAR = 1e10  # xAI's unit
+_INPUTS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")
+_OUTPUTS = ("completion_tokens_details", "output_tokens_details", "output_token_details")
 
 
 def read_usage(block: Any) -> Usage | None:
@@ -17,8 +19,7 @@ def read_usage(block: Any) -> Usage | None:
     total = _count(block, "total_tokens")
     if not (read or written):
         return None
-    inputs = _details(block, "prompt_tokens_details", "input_tokens_details", "input_token_details")
-    outputs = _details(block, "completion_tokens_details", "output_tokens_details", "output_token_details")
+    inputs, outputs = _details(block, *_INPUTS), _details(block, *_OUTPUTS)
     cached = _count(inputs, "cached_tokens", "cache_read", "flex_cache_read", "priority_cache_read")
     cached = cached or _count(block, "prompt_cache_hit_tokens", "cache_read_input_tokens", "cached_tokens")
     stored = _count(inputs, "cache_write_tokens", "cache_creation_tokens", "cache_creation_input_tokens")
@@ -38,6 +39,12 @@ def read_usage(block: Any) -> Usage | None:
     elif thought > written:
         written += thought
     return Usage(read, written, cached, stored, thought, _cost(block))
+
+
+def read_audio(block: Mapping[str, Any]) -> tuple[int, int]:
+    """The tokens of the input, and of the output, that were sound."""
+    inputs, outputs = _details(block, *_INPUTS), _details(block, *_OUTPUTS)
+    return _count(inputs, "audio_tokens", "audio"), _count(outputs, "audio_tokens", "audio")
 
 
 def _count(block: Mapping[str, Any], *names: str) -> int:
