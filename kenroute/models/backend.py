@@ -37,7 +37,7 @@ class Bound(Usage):
     base: Usage  # the same with a limit of 0
     limit: int
     least: int  # the lowest limit that may be sent
-    usual: int  # the lowest that leaves room for this model's usual thinking
+    usual: int  # the lowest that this model's usual answer fits, thinking included
 
 
 async def _no_budget(worst: Usage) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from kenroute.calls import Call
 from kenroute.cascades.spending import budget as module
-from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.spending.budget import Budget, OverRequestCap, Want
 from kenroute.errors import BudgetError, InputError
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "ledger-1.json"
@@ -155,3 +156,16 @@ def test_a_cap_without_a_period_never_starts_again(clock):
     with pytest.raises(BudgetError, match="0.2 of the budget of 1 is left") as caught:
         budget.open().reserve(0.5)
     assert not caught.value.retryable and granted(budget, 0.2) and budget.spent() == pytest.approx(1)
+
+
+async def test_a_budget_within_another_is_counted_in_both():
+    outer = Budget(per_request=0.5, per_period=1)
+    inner = Budget(per_period=5, period=None, within=outer)
+    tab = inner.open()
+    with pytest.raises(OverRequestCap):
+        tab.reserve(0.6)
+    assert await tab.reserve_in_turn(Want(0.1, 0.2, 3), Call()) == 0.5
+    tab.settle(0.5, 0.4)
+    tab.charge(0.3)
+    assert not granted(inner, 0.4)
+    assert inner.spent() == outer.spent() == pytest.approx(0.7)

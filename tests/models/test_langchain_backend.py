@@ -32,7 +32,7 @@ def server():
 
 
 def chat(url, **fields):
-    return ChatOpenAI(model="large", base_url=url, api_key=KEY, max_retries=0, **fields)
+    return ChatOpenAI(**{"model": "large", "base_url": url, "api_key": KEY, "max_retries": 0, **fields})
 
 
 def ask(model, query="Who wrote Dracula?", given=(), **fields):
@@ -178,7 +178,8 @@ def test_the_deadline_holds_and_the_abandoned_call_counts(server):
 
 def test_cancelling_a_stream_drops_the_connection(server):
     server.steps, call = [Say("word " * 2000, gap=0.01)], Call()
-    assert isinstance(ask(chat(server.url), call=call, on_text=lambda text: call.cancel.set()), Cancelled)
+    model = chat(server.url, model="gpt-4o")  # known not to start inside its thinking, so it streams at once
+    assert isinstance(ask(model, call=call, on_text=lambda text: call.cancel.set()), Cancelled)
     assert server.dropped.wait(5)
 
 

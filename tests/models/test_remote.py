@@ -298,10 +298,11 @@ def test_events_do_not_depend_on_how_the_bytes_are_cut(texts, end, size):
     ],
 )
 def test_a_broken_stream_is_an_error_and_is_not_retried_once_text_is_out(tier, step):
-    (backend, server), pieces = tier(step), []
+    (backend, server), pieces = tier("ok", step), []
+    assert ask(backend).text == "ok"  # a model's first reply is not streamed
     error = ask(backend, on_text=pieces.append)
     assert isinstance(error, TierError) and error.retryable
-    assert pieces == ["Bram"] and server.count == 1
+    assert pieces == ["Bram"] and server.count == 2
 
 
 def test_a_stream_cut_before_any_text_is_retried(tier):

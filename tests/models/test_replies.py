@@ -169,6 +169,27 @@ def test_thinking_is_not_the_answer(tier, streamed, text):
     assert (answer.text, answer.thinking, "".join(pieces)) == ("Sydney", "Canberra? No.", "Sydney" * streamed)
 
 
+def test_a_models_first_stream_shows_no_thinking(tier):
+    (backend, _), pieces = tier("Canberra? No.\n</think>\n\nSydney"), []
+    assert ask(backend, on_text=pieces.append).thinking == "Canberra? No." and "".join(pieces) == "Sydney"
+
+
+def test_one_plain_reply_does_not_unlearn_that_a_model_thinks(tier):
+    (backend, _), pieces = tier("Hm.</think>Sydney", "Perth", "Hm.</think>Sydney"), []
+    assert [ask(backend, on_text=pieces.append).text for _ in range(3)] == pieces == ["Sydney", "Perth", "Sydney"]
+
+
+def test_a_mark_that_a_caller_asked_for_teaches_nothing(tier):
+    backend, _ = tier("x</think>y", Say("Sydney is", finish="length"))
+    ask(backend, "Write x</think>y")
+    assert ask(backend).text == "Sydney is"
+
+
+def test_a_reply_with_no_finish_reason_that_filled_its_limit_is_cut(tier):
+    usage = {"prompt_tokens": 9, "completion_tokens": 20}
+    assert ask(tier(Raw([event({"content": "Syd"}), event(usage=usage), DONE]))[0]).finish_reason == "length"
+
+
 def test_a_block_that_the_template_opened_is_held_back_once_that_is_known(tier):
     (backend, _), pieces = tier("Canberra? No.\n</think>\n\nSydney"), []
     assert ask(backend).text == ask(backend, on_text=pieces.append).text == "".join(pieces) == "Sydney"
@@ -195,10 +216,31 @@ def test_raw_logits_are_not_taken_for_log_probabilities(tier):
     assert answer.logprobs is None and "raw logits" in answer.warnings[0]
 
 
-def test_a_prompt_that_the_server_cut_is_reported(tier):
-    backend, _ = tier(Say(usage=(4096, 5)), Say(usage=(9000, 5)))
-    assert "may have cut it" in ask(backend, "word " * 9000).warnings[0]
-    assert ask(backend, "word " * 9000).warnings == ()
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("word", "count", "read"), [("word ", 9000, 4096), ("word ", 5000, 4096), ("长", 18000, 2500)])
+def test_a_prompt_that_the_server_cut_is_too_long(tier, word, count, read, streamed):
+    (backend, _), pieces = tier("ok", Say(usage=(read, 5))), []
+    assert ask(backend).text == "ok"
+    error = ask(backend, word * count, on_text=pieces.append if streamed else None)
+    assert isinstance(error, TooLong) and "has cut it" in str(error) and pieces == []
+
+
+WHOLE_PROMPTS = {
+    "English": ("word " * 9000, 9000),
+    "indented code": ((" " * 60 + "pass\n") * 1000, 3000),
+    "a ruled table": (("|" + "-" * 120 + "|\n") * 500, 2500),
+    "Hindi": ("भारत की राजधानी नई दिल्ली है " * 600, 4096),
+    "Russian": ("Правительство рассматривает предложение " * 1300, 4096),
+    "earlier thinking": (
+        [("user", "Hi"), ("assistant", f"<think>{'hm ' * 9000}</think>Hi"), ("user", "a " * 1100)],
+        1150,
+    ),
+}
+
+
+@pytest.mark.parametrize(("query", "read"), WHOLE_PROMPTS.values(), ids=WHOLE_PROMPTS)
+def test_a_prompt_of_few_tokens_for_its_size_is_not_taken_for_cut(tier, query, read):
+    assert ask(tier(Say(usage=(read, 5)))[0], query).text == "ok"
 
 
 def test_the_responses_api_gets_parts_tools_and_a_schema_in_its_own_form(tier):

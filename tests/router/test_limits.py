@@ -76,13 +76,13 @@ async def test_reservations_that_will_settle_are_waited_for(tmp_path):
     assert "open" not in json.loads((tmp_path / "spend.json").read_text())
 
 
-async def test_a_cap_holds_against_long_answers_with_no_token_limit(tmp_path):
-    with Upstream(Say(usage=(10, 15_000), delay=0.05)) as server:  # 0.90 each, where 0.25 is guessed
+async def test_what_is_left_of_a_cap_is_not_spent_on_an_answer_that_will_not_fit(tmp_path):
+    with Upstream(Say(usage=(10, 15_000), delay=0.05)) as server:  # 0.90 each
         router = Router(write_policy(tmp_path, {"a": {"url": server.url, "price": PRICE}}, limits=CAP, version=2))
         results = await asyncio.gather(*(router.aask("Who?") for _ in range(32)), return_exceptions=True)
     assert server.count in (4, 5) and spent(tmp_path) == pytest.approx(0.9001 * server.count)
     assert sum(isinstance(one, BudgetError) for one in results) == 32 - server.count
-    assert not any("max_tokens" in request.body for request in server.requests)
+    assert all(request.body["max_tokens"] >= 15_000 for request in server.requests)
 
 
 async def test_another_process_reservation_is_waited_for_and_spent_money_is_not(tmp_path):
@@ -99,13 +99,26 @@ async def test_another_process_reservation_is_waited_for_and_spent_money_is_not(
 
 
 @pytest.mark.parametrize("verified", [[], ["a"]])
-def test_a_stopped_stream_is_booked_at_about_what_it_used(tmp_path, verified):
-    with Upstream(Say("word " * 4000, gap=0.01)) as server:
+def test_a_stream_that_its_caller_left_is_booked_at_what_it_used(tmp_path, verified):
+    may_end = threading.Event()
+    with Upstream(Say("word " * 40, usage=(10, 2000), hold=may_end)) as server:
         tier = {"url": server.url, "price": PRICE}
         stream = Router(write_policy(tmp_path, {"a": tier}, verified, limits=CAP)).stream("Who?", max_tokens=4096)
         assert server.arrived.wait(5) and spent(tmp_path) > 0.24
         stream.close()
-        assert server.dropped.wait(5) and until(lambda: spent(tmp_path) < 0.02 and spent(tmp_path), 5) > 0
+        may_end.set()
+        assert until(lambda: spent(tmp_path) == pytest.approx(0.1201), 5)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_cost_per_request": 5}])
+def test_without_a_cap_for_the_period_a_stream_that_its_caller_left_is_closed(tmp_path, limits):
+    with Upstream(Say("word " * 4000, gap=0.01)) as server:
+        stream = Router(write_policy(tmp_path, {"a": {"url": server.url, "price": PRICE}}, limits=limits)).stream(
+            "Who?"
+        )
+        assert server.arrived.wait(5)
+        stream.close()
+        assert server.dropped.wait(5)
 
 
 def test_thinking_that_is_reported_apart_stops_at_the_cap(tmp_path):

@@ -75,7 +75,8 @@ def test_a_stream_shows_no_rejected_draft(tmp_path, serve):
 
 def test_a_stream_cut_part_way_is_not_continued_by_another_tier(tmp_path, serve):
     second, seen = serve("Bram Stoker"), []
-    router = Router(write_policy(tmp_path, {"a": serve(Say("Mary Shelley", cut_after=2)).url, "b": second.url}))
+    router = Router(write_policy(tmp_path, {"a": serve("ok", Say("Mary Shelley", cut_after=2)).url, "b": second.url}))
+    router.ask("Who?")  # a model's first reply is not streamed
     with pytest.raises(TierError):
         for text in router.stream("Who?"):
             seen.append(text)

@@ -52,7 +52,7 @@ class Meter:
         least, usual = base + worst.least * per_token, base + worst.usual * per_token
         enough = base + min(worst.limit, max(_ENOUGH_TOKENS, worst.usual)) * per_token
         room = self._account.room / 2 if self._shares_request else self._account.room
-        # Other requests' long thinking is no reason to refuse one that its own cap has room for.
+        # Other requests' long answers are no reason to refuse one that its own cap has room for.
         want = Want(max(least, min(usual, room)), enough, most).within(room)
         granted = await self._account.reserve_in_turn(want, self._call)
         self._bounds.append(granted)

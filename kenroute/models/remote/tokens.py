@@ -63,6 +63,7 @@ class Habits:
     seller: str | None = None  # the price table's name for its provider
     starts_inside_thinking: bool = False  # its chat template opens the block, so a reply only closes it
     hidden_tokens: float = 0.0  # the thinking that it bills and does not show, as a running mean
+    output_tokens: float = 0.0  # as a running mean
     cached_share: float = 0.0  # of its input, as a running mean
     markup: float = 1.0  # the cost that it reports over the cost by our rates; the highest, fading
     _longest: float = 0.0  # of its outputs with no limit but ours, fading
@@ -97,6 +98,7 @@ class Habits:
         weight, limit = max(1 / self._replies, 0.05), prompt.settings.max_tokens
         hidden = min(usage.reasoning_tokens, max(usage.output_tokens - seen_tokens, 0))
         self.hidden_tokens += weight * (hidden - self.hidden_tokens)
+        self.output_tokens += weight * (usage.output_tokens - self.output_tokens)
         self.cached_share += weight * (usage.cached_tokens / usage.input_tokens - self.cached_share)
         if not has_media(prompt):
             ratio = min(max(usage.input_tokens / estimate_input(prompt), 0.5), 2)

@@ -106,15 +106,28 @@ class Billing:
             else:  # a closed stream stops the model; a whole reply may be written to its end for nobody
                 reply.prompt.settle(reply.used_so_far() if reply.streamed or reply.is_whole else worst)
 
-    async def _capped(self, reply: Reply, send: Send, read: Input, fields: Mapping[str, Any]) -> Generation:
-        prompt, limit = reply.prompt, reply.limit
+    async def _reserve(self, prompt: Prompt, read: Input, fields: Mapping[str, Any], limit: int) -> int | None:
+        """The token limit that was granted."""
         least = min(limit, _LEAST_LIMIT + self._thinking)
-        usual = min(limit, least + round(self.habits.hidden_tokens))
-        worst, base = self._bound(prompt, read, fields, limit), self._bound(prompt, read, fields, 0)
-        granted = await prompt.reserve(Bound(**vars(worst), base=base, limit=limit, least=least, usual=usual))
-        if granted and granted < limit:
+        while True:
+            usual = min(limit, max(least, round(self.habits.output_tokens)))
+            worst, base = self._bound(prompt, read, fields, limit), self._bound(prompt, read, fields, 0)
+            granted = await prompt.reserve(Bound(**vars(worst), base=base, limit=limit, least=least, usual=usual))
+            if granted is None:
+                return None
+            # Replies that came during the wait may have shown that the call needs more.
+            is_short = granted < limit and self.habits.output_tokens > 1.1 * max(granted, usual)
+            is_dearer = _size(self._bound(prompt, read, fields, 0)) > 1.01 * _size(base)
+            if not (is_short or is_dearer):
+                return granted
+            prompt.settle(Usage())
+
+    async def _capped(self, reply: Reply, send: Send, read: Input, fields: Mapping[str, Any]) -> Generation:
+        prompt = reply.prompt
+        granted = await self._reserve(prompt, read, fields, reply.limit)
+        if granted and granted < reply.limit:
             reply.limit_to(granted, is_ours=True)
-            worst = self._bound(prompt, read, fields, granted)
+        worst = self._bound(prompt, read, fields, reply.limit)
 
         async def exchange() -> Generation:
             try:
@@ -196,6 +209,11 @@ def _caches_for_an_hour(prompt: Prompt, fields: Mapping[str, Any]) -> bool:
         blocks += [message.extra, *message.parts]
     marks = (block.get("cache_control") for block in blocks if isinstance(block, Mapping))
     return any(isinstance(mark, Mapping) and mark.get("ttl") == "1h" for mark in marks)
+
+
+def _size(usage: Usage) -> float:
+    """In dollars, or in tokens where the cap is not on dollars."""
+    return usage.reported_cost or usage.input_tokens + usage.output_tokens
 
 
 def _forget(task: asyncio.Task[Generation]) -> None:
