@@ -20,6 +20,7 @@ def remote(write_policy):
         def make(step, **route):
             small, large = stack.enter_context(Upstream(step)), stack.enter_context(Upstream("Stoker"))
             models = {n: {"url": s.url, "name": n, "price": PRICE} for n, s in (("small", small), ("large", large))}
+            models["small"]["name"] = "gpt-4o"  # known not to start inside its thinking, so its first reply streams
             first = {"name": "small", "model": "small", "verify": SURE, "verify_after": 8} | route
             policy = write_policy(cost_unit="usd", models=models, routes=[first, {"name": "large", "model": "large"}])
             return stack.enter_context(Router(policy)), small

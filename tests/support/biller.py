@@ -87,7 +87,7 @@ def mixed(dice, files):
 async def send(router, messages, settings, manner):
     if manner == "waits":
         return await router.aask(messages, **settings)
-    stream = router.astream(messages, **settings)
+    stream = router.stream(messages, **settings)
     try:
         async with asyncio.timeout(0.03 if manner == "leaves early" else None), aclosing(aiter(stream)) as texts:
             async for _ in texts:

@@ -59,7 +59,7 @@ class Want(NamedTuple):
 
 
 class OverRequestCap(BudgetError):
-    """This request is too dear. Another may fit."""
+    """This call is too dear for the budget that its own is within. Another may fit."""
 
 
 class Reserved(BudgetError):
@@ -242,9 +242,9 @@ class _Open(NamedTuple):
 class Account:
     """One request's spending. A reservation counts in full until it is settled, so a crash cannot hide a paid call."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, too_dear: type[BudgetError] = BudgetError) -> None:
         self.total = 0.0  # spent and reserved
-        self._budget = budget
+        self._budget, self._too_dear = budget, too_dear
         self._lock = threading.Lock()
         self._open: list[_Open] = []
         self._paid: set[str] = set()  # units of work
@@ -294,12 +294,12 @@ class Account:
         cap, within = self._budget.per_request, self._budget.within
         with self._lock:
             if cap is not None and amount > 0 and self.total + amount > cap * _SLACK:
-                raise OverRequestCap(
+                raise self._too_dear(
                     f"the call may cost {amount:.3g} {self._budget.unit}, and {max(cap - self.total, 0):.3g} of this "
                     f"request's {cap:g} is left; send less or raise limits.max_cost_per_request"
                 )
             self.total += amount
-        outer = within.open() if within else None
+        outer = Account(within, OverRequestCap) if within else None
         try:
             yield outer
         except BaseException:
