@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from langchain_openai import ChatOpenAI
+from openai import DefaultAsyncHttpxClient
 
 from kenroute import KenrouteError, Router
 from kenroute.errors import BudgetError, DeadlineError, TierError
@@ -39,8 +40,8 @@ def spent(folder):
 
 
 async def test_mixed_traffic_uses_most_of_a_cap_and_no_more(tmp_path):
-    bill, outcomes = await bill_under(6, tmp_path, requests=400, seed=1)
-    assert 0.85 * 6 <= bill <= 6 and outcomes["BudgetError"] and outcomes["leaves"]
+    bill, outcomes = await bill_under(4, tmp_path, requests=300, seed=1)
+    assert 0.85 * 4 <= bill <= 4 and outcomes["BudgetError"] and outcomes["leaves"]
 
 
 DEAR = {
@@ -198,8 +199,9 @@ def test_a_langchain_models_retries_are_under_the_cap(serve, tmp_path, wrap):
 
 async def test_a_langchain_model_is_still_retried_under_a_cap(serve, tmp_path):
     server = serve(Fail(503, headers={"retry-after": "0"}), "ok")
-    model = ChatOpenAI(model="large", base_url=server.url, api_key="made-up")
-    assert (await own_model(tmp_path, model, 0.1).aask("Hi")).answer == "ok" and server.count == 2
+    async with DefaultAsyncHttpxClient() as client:
+        model = ChatOpenAI(model="large", base_url=server.url, api_key="made-up", http_async_client=client)
+        assert (await own_model(tmp_path, model, 0.1).aask("Hi")).answer == "ok" and server.count == 2
 
 
 CUT = Say("Bram Stoker wrote", finish="length")
