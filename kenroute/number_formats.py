@@ -40,7 +40,7 @@ def shown_text(text: str, form: str) -> str:
     sections = _sections(form)
     if len(sections) < 4 and "@" not in sections[-1]:
         return text
-    return _COLOUR.sub("", sections[-1]).replace("@", text).translate(_UNMASK)
+    return _COLOUR.sub("", sections[-1]).replace("@", text, 1).translate(_UNMASK)
 
 
 @lru_cache(maxsize=1024)

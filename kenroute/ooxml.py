@@ -107,6 +107,8 @@ class Package:
             raise ValueError
         self.spend(entry.file_size + 20 * TAG_COST)
         data = self._archive.open(entry).read(entry.file_size)
+        if b"<!DOCTYPE" in data.replace(b"\0", b""):  # nor this, whose entities unfold unseen
+            raise ValueError
         self.spend(TAG_COST * data.count(b"<"))
         return io.BytesIO(data)
 

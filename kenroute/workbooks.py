@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from xml.etree.ElementTree import Element
 
 from kenroute.errors import InputError
@@ -54,7 +55,8 @@ class Workbook:
             str(number): (forms.get(int(style.get("numFmtId", 0)), ""), fonts.get(style.get("fontId", ""), PLAIN))
             for number, style in enumerate(styles.iterfind("cellXfs/xf"))
         }
-        self._strings = package.part(package.linked(package.main, "sharedStrings"))
+        strings = package.part(package.linked(package.main, "sharedStrings"))
+        self._shared = cache(lambda number, form, look: self._rich(strings[int(number)], form, look))
 
     def sheets(self) -> Iterator[Sheet]:
         for entry in self._package.root.iterfind("sheets/sheet"):
@@ -85,8 +87,7 @@ class Workbook:
                         column = column_index_from_string(letters) if letters else column + 1
                         if self._is_unsaved(cell):
                             unsaved += 1
-                        elif (text := self._shown(cell)).strip():
-                            self._package.spend(len(text))
+                        elif text := self._shown(cell):
                             cells.setdefault(number, {})[column] = text
                     node.clear()
                 elif node.tag == "col" and (node.get("hidden") in ON or node.get("width") == "0"):
@@ -106,11 +107,12 @@ class Workbook:
                 text = cells.get(top, {}).get(left, "")
                 across = dict.fromkeys(_within(columns, left, right), text)
                 for number in _within(rows, top, bottom):
-                    self._package.spend(TAG_COST + len(across) * (len(text) + 10))
+                    self._package.spend(TAG_COST + len(across) * 10)
                     cells[number].update(across)
         shown = [column for column in columns if column not in hidden_columns]
         for number in rows:
             row = [cells[number].get(column, "") for column in shown]
+            self._package.spend(sum(map(len, row)) // 8)  # repeats share their memory, as a log's prompts do
             if number not in hidden_rows and any(row):
                 sheet.rows[number] = row
         for unit, count in (("row", len(hidden_rows & cells.keys())), ("column", len(columns) - len(shown))):
@@ -128,13 +130,14 @@ class Workbook:
     def _shown(self, cell: Element) -> str:
         form, look = self._styles.get(cell.get("s", "0"), ("", PLAIN))
         kind, text = cell.get("t", "n"), cell.findtext("v", "")
-        if kind == "inlineStr":
-            return shown_text(self._rich(cell.find("is"), look), form)
+        if (string := cell.find("is")) is not None:
+            return self._rich(string, form, look)
         if not text:
             return ""
         if kind == "s":
-            return shown_text(self._rich(self._strings[int(text)], look), form)
+            return self._shared(text, form, look)
         if kind == "n":
+            self._package.spend(3 * len(form))
             text = shown_number(float(text), form, self._epoch)
         elif kind == "d":  # Strict Open XML writes dates in ISO 8601
             from openpyxl.utils.datetime import from_ISO8601, to_excel
@@ -144,19 +147,16 @@ class Workbook:
             text = "TRUE" if text in ON else "FALSE"
         return text if look == PLAIN else spelt([(look, text)])
 
-    def _rich(self, string: Element | None, look: Look) -> str:
+    def _rich(self, string: Element, form: str, look: Look) -> str:
         """A run with no formatting of its own has the cell's."""
-        if string is None:
-            return ""
-        text = string.findtext("t", "")
-        if len(string) > 1 or not text or look != PLAIN:
-            self._package.spend(len(string) * TAG_COST * 2)
-            runs = [(look, text)]
-            for run in string.iterfind("r"):
-                own = settings(run.find("rPr"))
-                runs.append((look_of(own) if own else look, run.findtext("t", "")))
-            text = spelt(runs)
-        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text.replace("_x000D_", ""))
+        runs = [(look, string.findtext("t", ""))]
+        for run in string.findall("r"):
+            own = settings(run.find("rPr"))
+            runs.append((look_of(own) if own else look, run.findtext("t", "")))
+        text = spelt(runs).replace("_x000D_", "")
+        self._package.spend(len(text) + TAG_COST * len(string))
+        text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+        return shown_text(text, form) if text.strip() else ""
 
 
 def _within(numbers: list[int], first: int, last: int) -> list[int]:

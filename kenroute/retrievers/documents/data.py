@@ -12,7 +12,16 @@ from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.records import Passage
-from kenroute.retrievers.documents.sections import CELL, MAX_FILE_BYTES, Skip, is_header, places, record, table
+from kenroute.retrievers.documents.sections import (
+    CELL,
+    MAX_FILE_BYTES,
+    MAX_TITLE,
+    Skip,
+    is_header,
+    places,
+    record,
+    table,
+)
 from kenroute.textfiles import read_text
 
 MAX_JSONL_BYTES = 1_000_000_000
@@ -25,15 +34,24 @@ def read_csv(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     delimiters = "\t" if path.suffix.lower() == ".tsv" else "\t;,|"
     if stated := re.match(r'"?sep=(.)"?\n', text):  # Excel's own line
         text, delimiters = text[stated.end() - 1 :], stated[1]
-    try:
-        delimiter = max(delimiters, key=lambda delimiter: _regularity(text, delimiter))
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [[cell.strip() for cell in row] for row in reader]
-    except csv.Error as error:
-        raise InputError(f"it cannot be read as CSV: {error}. Look for a quote that is not closed") from None
-    if text.count('"') % 2 and rows and any(cell.count("\n") > 1 for cell in rows[-1]):
-        skip(f"{source}, row {len(rows)}", "a quote is not closed, so the rows after it were read as one cell")
-    return row_passages(dict(enumerate(rows, 1)))
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiter = max(delimiters, key=lambda delimiter: _regularity(text, delimiter))
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows: list[list[str]] = []
+    misquoted = []
+    while (start := reader.line_num) < len(lines):
+        try:
+            rows.append(next(reader))
+        except csv.Error:  # a stray quote must not swallow the rows after it
+            if lines[start].count('"') % 2:
+                misquoted.append(len(rows) + 1)
+            for line in lines[start : reader.line_num]:
+                quote = "\0" if line.count('"') % 2 else '"'
+                rows += csv.reader([line], delimiter=delimiter, quotechar=quote, skipinitialspace=True)
+    if misquoted:
+        skip(places(source, "row", misquoted), "a quote is not closed, so it was read as text")
+    return row_passages({number: [cell.strip() for cell in row] for number, row in enumerate(rows, 1)})
 
 
 def _regularity(text: str, delimiter: str) -> tuple[int, int]:
@@ -89,7 +107,7 @@ def read_jsonl(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
 def read_json(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     text = read_text(path, MAX_FILE_BYTES)
     try:
-        return iter(list(_records(_parse(text), ())) if text.strip() else ())
+        return iter(list(_records(_parse(text))) if text.strip() else ())
     except RecursionError:
         raise InputError("it is nested too deeply") from None
     except json.JSONDecodeError as error:
@@ -101,19 +119,19 @@ def _parse(text: str) -> Any:
     return json.loads(text, parse_int=str, parse_float=str, strict=False)  # numbers keep their spelling
 
 
-def _records(value: Any, keys: tuple[str, ...], own: str = "") -> Iterator[Passage]:
-    """One passage for each item of a list, and for each object of an object. `keys` lead to it and are its title."""
-    title = " > ".join(keys)
+def _records(value: Any, title: str = "", own: str = "") -> Iterator[Passage]:
+    """One passage for each item of a list, and for each object of an object. The keys above it are its title."""
+    title = title[-MAX_TITLE - 1 :]
     if isinstance(value, list):
         for number, item in enumerate(value, 1):
-            yield from _records(item, keys, f"{own}.{number}" if own else f"item {number}")
+            yield from _records(item, title, f"{own}.{number}" if own else f"item {number}")
     elif isinstance(value, dict):
         inner = {key: item for key, item in value.items() if _has_records(item, in_item=bool(own))}
         passage = _record({key: item for key, item in value.items() if key not in inner}, own, whole=True)
         yield Passage(passage.text, id=passage.id, title=" > ".join(filter(None, (title, passage.title))))
         name = next((value[key] for key in ("name", "title", "id") if isinstance(value.get(key), str)), "")
         for key, item in inner.items():
-            yield from _records(item, (*keys, *filter(None, [name]), key), own)
+            yield from _records(item, " > ".join(filter(None, (title, name[:MAX_TITLE], key))), own)
     else:
         yield Passage(_flat(value), id=own, title=title)
 

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from kenroute.ooxml import Package, opened, value
+from kenroute.ooxml import TAG_COST, Package, opened
 from kenroute.records import Passage
 from kenroute.retrievers.documents.data import row_passages
 from kenroute.retrievers.documents.office.walk import Walk
@@ -16,7 +17,7 @@ from kenroute.textfiles import read_bytes
 from kenroute.workbooks import Workbook
 
 _OFF = ("0", "false")
-Spots = dict[str, tuple[int, int]]  # where a layout puts each placeholder, by its number and by its type
+Spots = dict[str, tuple[float, float]]  # where a layout puts each placeholder, by its number and by its type
 
 
 def read_word(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
@@ -37,7 +38,8 @@ def read_workbook(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     with opened(read_bytes(path, MAX_FILE_BYTES), "an Excel workbook", "workbook") as package:
         walk = Walk(package)
         for sheet in Workbook(package).sheets():
-            for passage in (*row_passages(sheet.rows), *sections(walk.each(sheet.drawn, "drawing"))):
+            package.spend(sum(len(cell) for row in sheet.rows.values() for cell in row))
+            for passage in chain(row_passages(sheet.rows), sections(walk.each(sheet.drawn, "drawing"))):
                 yield replace(passage, sheet=sheet.name)
             for why in sheet.left_out + package.notices():
                 skip(f"{source}, sheet {sheet.name}", why)
@@ -68,6 +70,7 @@ def read_slides(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
             found: list[Passage] = []
             with package.surviving(name):
                 shapes = _shapes(slide, spots_of(package.linked(name, "slideLayout")))
+                package.spend(len(shapes) * 10 * TAG_COST)
                 found += sections(_slide(package, walk, name, shapes))
             yield from (replace(passage, slide=number) for passage in found)
             for why in package.notices() or ([] if found else ["no text"]):
@@ -95,15 +98,21 @@ def _shapes(slide: Element, spots: Spots) -> list[Element]:
     return slide.findall("cSld/spTree/*")
 
 
-def _spot(shape: Element, spots: Spots) -> tuple[int, int]:
-    if (offset := next(shape.iter("off"), None)) is not None:
-        return int(float(offset.get("y", 0))), int(float(offset.get("x", 0)))
+def _spot(shape: Element, spots: Spots) -> tuple[float, float]:
+    if offset := _near(shape, "off"):
+        return float(offset["y"]), float(offset["x"])
     return spots.get(_placeholder(shape, "idx")) or spots.get(_placeholder(shape), (0, 0))
 
 
 def _placeholder(shape: Element, key: str = "type") -> str:
     """A placeholder's type, such as "title", or "" for any other shape."""
-    return "" if shape.find("*/nvPr/ph") is None else value(shape, "*/nvPr/ph", key, "body")
+    placeholder = _near(shape, "ph")
+    return "" if placeholder is None else placeholder.get(key, "body")
+
+
+def _near(shape: Element, tag: str) -> dict[str, str] | None:
+    """The attributes of one of the first elements in a shape, where its kind and place are."""
+    return next((node.attrib for node in islice(shape.iter(), 30) if node.tag == tag), None)
 
 
 def _margins(blocks: Iterable[Block]) -> Passage:

@@ -108,6 +108,7 @@ class Walk:
         for child in node:
             tag = child.tag
             if tag == "t":
+                self._package.spend(2 * len(child.text or ""))
                 yield look_of(own), child.text or ""
             elif tag in ("r", "fld"):
                 inner = own | self._settings(child.find("rPr"))
