@@ -17,7 +17,17 @@ _COLOUR = re.compile(r"\[(?![hms]+\])[^\]]*\]", re.I)  # or whatever else is in 
 _FRACTION = re.compile(r"([0#?,]+[^0#?/]+)?[0#?]+/([#?]+|\d+)")
 _FIGURES = re.compile(r"(?<![ymd])(?:(?:y+|mm?|dd?)[^\w:]+){2}(?:y+|mm?|dd?)(?![ymd])", re.I)
 _TIME_CODE = re.compile(r"AM/PM|A/P|\[[hms]+\]|y+|m+|d+|h+|s+|\.0+", re.I)
-_STRFTIME = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p", "a/p": "%p"}
+_STRFTIME = {
+    "yy": "%y",
+    "yyyy": "%Y",
+    "mmm": "%b",
+    "mmmm": "%B",
+    "mmmmm": "%b",
+    "ddd": "%a",
+    "dddd": "%A",
+    "am/pm": "%p",
+    "a/p": "%p",
+}
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -51,7 +61,7 @@ def _sections(form: str) -> list[str]:
 
 def _section(value: float, sections: list[str]) -> tuple[str, bool]:
     """The first section whose condition holds, and whether a minus sign is still needed."""
-    usual = ("[>0]" if len(sections) > 2 else "[>=0]", "[<0]", "")
+    usual = ("[>0]" if len(sections) > 2 else "[>=0]", "[<0]", "") if len(sections) > 1 else ("",)
     for section, default in zip(sections, usual, strict=False):
         condition = _CONDITION.search(section + default)
         if not condition:
@@ -59,6 +69,9 @@ def _section(value: float, sections: list[str]) -> tuple[str, bool]:
         limit = float(condition[2])
         if ("=" if value == limit else "<" if value < limit else ">") in condition[1]:
             break
+    else:
+        if _CONDITION.search(section):
+            return "General", True
     plain = _COLOUR.sub("", section)
     if len(sections) == 1:
         return plain, True

@@ -105,11 +105,11 @@ class Package:
         entry = self._entries[name]
         if entry.compress_type > zipfile.ZIP_DEFLATED:  # Office writes no others, and they unpack with no bound
             raise ValueError
-        self.spend(entry.file_size + 20 * TAG_COST)
+        self.spend(entry.file_size // 6 + 20 * TAG_COST)  # text is cheap until it is used
         data = self._archive.open(entry).read(entry.file_size)
         if b"<!DOCTYPE" in data.replace(b"\0", b""):  # nor this, whose entities unfold unseen
             raise ValueError
-        self.spend(TAG_COST * data.count(b"<"))
+        self.spend(TAG_COST * (data.count(b"<") + data.count(b"=") // 3))
         return io.BytesIO(data)
 
 

@@ -41,15 +41,16 @@ class Look(NamedTuple):
 PLAIN = Look()
 
 
-def look_of(settings: dict[str, str]) -> Look:
-    """From the settings of a run, or of a cell's font."""
-    height = float(settings.get("baseline", "0").rstrip("%"))
+def look_of(settings: dict[str, str], is_short: bool = False) -> Look:
+    """From the settings of a run, or of a cell's font. Long text that is moved up or down is only being lined up."""
+    moved = settings.get("position", "0") if is_short else "0"
+    height = float(settings.get("baseline", moved).rstrip("%pt"))
     shift: Callable[[str], str] = str
     if "note reference" in settings.get("style", ""):
         shift = note_mark
-    elif height > 0 or settings.get("vertAlign") == "superscript":
+    elif height > 1 or settings.get("vertAlign") == "superscript":
         shift = raised
-    elif height < 0 or settings.get("vertAlign") == "subscript":
+    elif height < -1 or settings.get("vertAlign") == "subscript":
         shift = lowered
     is_struck = settings.get("strike") in (*ON, "sngStrike", "dblStrike") or settings.get("dstrike") in ON
     fonts = map(settings.get, ("rFonts", "rFont", "name", "latin"))

@@ -3,8 +3,8 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from xml.etree.ElementTree import Element
 
 from kenroute.errors import InputError
@@ -14,14 +14,15 @@ from kenroute.rich_text import PLAIN, Look, look_of, spelt
 from kenroute.textfiles import counted
 
 MAX_CELLS = 10_000_000  # in one sheet: the rows that hold anything, times the columns that do
-# Built-in formats that openpyxl's table lacks or has wrong: accounting, and East Asia's dates and times.
+# Built-in formats that openpyxl's table lacks or has wrong: accounting, minutes, and East Asia's dates and times.
 _FORMATS = {
+    47: "mm:ss.0",
     44: '"$"0.00;"$"(0.00);"$"-',
     **dict.fromkeys((*range(27, 37), *range(50, 59)), "yyyy-mm-dd"),
     **dict.fromkeys((32, 33), "h:mm:ss"),
 }
+_CELL_COST = 10  # as many bytes of text take as long
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
-Cells = dict[int, dict[int, str]]  # by row and column, from 1
 
 
 @dataclass
@@ -31,6 +32,17 @@ class Sheet:
     left_out: list[str] = field(default_factory=list)  # the reasons
     hidden: list[str] = field(default_factory=list)  # such as "3 hidden rows"
     drawn: list[Element] = field(default_factory=list)  # links to what floats above the cells
+
+
+@dataclass
+class _Written:
+    """Only what a sheet's XML holds, since its stated size is often wrong. Rows and columns count from 1."""
+
+    cells: dict[int, dict[int, str]] = field(default_factory=dict)
+    hidden_rows: set[int] = field(default_factory=set)
+    hidden_columns: set[int] = field(default_factory=set)
+    merged: list[tuple[int, int, int, int]] = field(default_factory=list)
+    unsaved: int = 0  # formulas with no stored result
 
 
 def read_sheets(data: bytes) -> Iterator[Sheet]:
@@ -55,74 +67,71 @@ class Workbook:
             str(number): (forms.get(int(style.get("numFmtId", 0)), ""), fonts.get(style.get("fontId", ""), PLAIN))
             for number, style in enumerate(styles.iterfind("cellXfs/xf"))
         }
-        strings = package.part(package.linked(package.main, "sharedStrings"))
-        self._shared = cache(lambda number, form, look: self._rich(strings[int(number)], form, look))
+        self._strings = package.part(package.linked(package.main, "sharedStrings"))
+        self._texts: dict[tuple[object, ...], str] = {}  # a log repeats its prompts, which are spelt once
 
     def sheets(self) -> Iterator[Sheet]:
         for entry in self._package.root.iterfind("sheets/sheet"):
             sheet = Sheet(entry.get("name", ""))
             if entry.get("state", "visible") == "visible":
-                self._read(sheet, entry.get("r:id", ""))
+                self._lay_out(sheet, self._read(sheet, entry.get("r:id", "?")))
             else:
                 sheet.left_out.append("hidden")
             yield sheet
 
-    def _read(self, sheet: Sheet, part: str) -> None:
-        """Only what is written is visited, since the stated size of a sheet is often wrong."""
+    def _read(self, sheet: Sheet, part: str) -> _Written:
         from openpyxl.utils.cell import column_index_from_string, range_boundaries
 
-        cells: Cells = {}
-        hidden_rows: set[int] = set()
-        hidden_columns: set[int] = set()
-        merged = []
-        number = unsaved = 0
+        written, number = _Written(), 0
         with self._package.surviving(part):
             for node in self._package.elements(part):
                 if node.tag == "row":
                     number, column = int(node.get("r", number + 1)), 0
                     if node.get("hidden") in ON or node.get("ht") == "0":
-                        hidden_rows.add(number)
+                        written.hidden_rows.add(number)
                     for cell in node:
                         letters = cell.get("r", "").rstrip("0123456789")
                         column = column_index_from_string(letters) if letters else column + 1
                         if self._is_unsaved(cell):
-                            unsaved += 1
+                            written.unsaved += 1
                         elif text := self._shown(cell):
-                            cells.setdefault(number, {})[column] = text
+                            written.cells.setdefault(number, {})[column] = text
                     node.clear()
                 elif node.tag == "col" and (node.get("hidden") in ON or node.get("width") == "0"):
                     span = range(int(node.attrib["min"]), int(node.attrib["max"]) + 1)
-                    self._package.spend(len(span) * 10)
-                    hidden_columns.update(span)
+                    self._package.spend(len(span) * _CELL_COST)
+                    written.hidden_columns.update(span)
                 elif node.tag == "mergeCell":
-                    merged.append(range_boundaries(node.get("ref")))
+                    written.merged.append(range_boundaries(node.get("ref")))
                 elif node.tag in ("drawing", "oleObjects", "controls"):
                     sheet.drawn.append(node)
+        return written
+
+    def _lay_out(self, sheet: Sheet, written: _Written) -> None:
+        cells = written.cells
         rows, columns = sorted(cells), sorted(set().union(*cells.values()))
         if len(rows) * len(columns) > MAX_CELLS:
             raise InputError(f"its sheet {sheet.name} spans more than the limit of {MAX_CELLS:,} cells; split it")
-        self._package.spend(len(rows) * len(columns) * 10)
-        with self._package.surviving(part):
-            for left, top, right, bottom in merged:
-                text = cells.get(top, {}).get(left, "")
-                across = dict.fromkeys(_within(columns, left, right), text)
-                for number in _within(rows, top, bottom):
-                    self._package.spend(TAG_COST + len(across) * 10)
-                    cells[number].update(across)
-        shown = [column for column in columns if column not in hidden_columns]
+        self._package.spend(len(rows) * len(columns) * _CELL_COST)
+        for left, top, right, bottom in written.merged:
+            text = cells.get(top or 1, {}).get(left or 1, "")
+            across = dict.fromkeys(_within(columns, left, right), text)
+            down = _within(rows, top, bottom)
+            self._package.spend((len(down) + 1) * (len(across) + 1) * _CELL_COST)
+            for number in down:
+                cells[number].update(across)
+        shown = [column for column in columns if column not in written.hidden_columns]
         for number in rows:
             row = [cells[number].get(column, "") for column in shown]
-            self._package.spend(sum(map(len, row)) // 8)  # repeats share their memory, as a log's prompts do
-            if number not in hidden_rows and any(row):
+            self._package.spend(sum(map(len, row)) // 8)  # repeats share their memory
+            if number not in written.hidden_rows and any(row):
                 sheet.rows[number] = row
-        for unit, count in (("row", len(hidden_rows & cells.keys())), ("column", len(columns) - len(shown))):
-            if count:
-                sheet.hidden.append(counted(count, f"hidden {unit}"))
+        hidden = {"hidden row": len(written.hidden_rows & cells.keys()), "hidden column": len(columns) - len(shown)}
+        sheet.hidden = [counted(count, unit) for unit, count in hidden.items() if count]
         sheet.left_out = self._package.notices()
-        if unsaved:
-            sheet.left_out.append(
-                f"{counted(unsaved, 'formula')} with no stored result; open the file and save it again"
-            )
+        if written.unsaved:
+            fix = "open the file and save it again"
+            sheet.left_out.append(f"{counted(written.unsaved, 'formula')} with no stored result; {fix}")
 
     def _is_unsaved(self, cell: Element) -> bool:
         return cell.find("f") is not None and cell.get("t", "n") == "n" and cell.findtext("v", "") in self._no_results
@@ -135,10 +144,11 @@ class Workbook:
         if not text:
             return ""
         if kind == "s":
-            return self._shared(text, form, look)
+            return self._rich(self._strings[int(text)], form, look)
         if kind == "n":
             self._package.spend(3 * len(form))
-            text = shown_number(float(text), form, self._epoch)
+            with suppress(ValueError, ArithmeticError):  # such as NaN, which some programs write
+                text = shown_number(float(text), form, self._epoch)
         elif kind == "d":  # Strict Open XML writes dates in ISO 8601
             from openpyxl.utils.datetime import from_ISO8601, to_excel
 
@@ -153,11 +163,15 @@ class Workbook:
         for run in string.findall("r"):
             own = settings(run.find("rPr"))
             runs.append((look_of(own) if own else look, run.findtext("t", "")))
-        text = spelt(runs).replace("_x000D_", "")
-        self._package.spend(len(text) + TAG_COST * len(string))
-        text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
-        return shown_text(text, form) if text.strip() else ""
+        self._package.spend(len(string) * TAG_COST)
+        if (key := (form, *runs)) not in self._texts:
+            self._package.spend(2 * sum(len(text) for _, text in runs))
+            text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), spelt(runs).replace("_x000D_", ""))
+            self._texts[key] = shown_text(text, form) if text.strip() else ""
+        return self._texts[key]
 
 
 def _within(numbers: list[int], first: int, last: int) -> list[int]:
+    if not first:  # a range such as D:H names no rows
+        return numbers
     return numbers[bisect_left(numbers, first) : bisect_right(numbers, last)]

@@ -48,6 +48,7 @@ def rows_of(book):
         (0, '0;-0;"none"', "none"),
         (1, '"yes";;"no"', "yes"),
         (5, ";;;", ""),
+        (5, '[=1]"yes";[=0]"no"', "5"),
         (1_250_000, '0.0,,"M"', "1.3M"),
         (2500, '[>=1000000]0.0,,"M";[>=1000]0.0,"K";0', "2.5K"),
         (-25, '[>=1000000]0.0,,"M";[>=1000]0.0,"K";0', "-25"),
@@ -128,6 +129,15 @@ def test_a_damaged_sheet_is_named_and_the_rest_is_kept():
     first, second = read_sheets(edited(saved(book), SHEET, '<row r="2"', "<<"))
     assert first.rows == {1: ["a"]} and SHEET in first.left_out[0]
     assert (second.rows, second.left_out) == ({1: ["c"]}, [])
+
+
+def test_a_number_that_is_none_costs_no_other_cell():
+    assert rows_of(edited(saved(workbook([77], [5])), SHEET, "<v>77</v>", "<v>n/a</v>")) == [["n/a"], ["5"]]
+
+
+def test_a_log_may_repeat_a_long_prompt():
+    book = workbook(*[["Be brief. " * 2000, n] for n in range(1000)])
+    assert len(rows_of(book)) == 1000
 
 
 def test_a_small_file_that_unfolds_too_far_is_refused():

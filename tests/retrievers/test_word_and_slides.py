@@ -62,6 +62,7 @@ def field(data):
         (["rated for 10", r("6", UP), " cycles"], "rated for 10⁶ cycles"),
         (["H", r("2", DOWN), "O at 10", r("0.", UP), r("5", UP + "<w:b/>")], "H₂O at 10^(0.5)"),
         ([r("$4", "<w:strike/>"), r("0", "<w:dstrike/>"), r(" $30", '<w:strike w:val="0"/>')], "[struck out: $40] $30"),
+        (["10", r("6", '<w:position w:val="8"/>'), r(" cycles", '<w:position w:val="2"/>')], "10⁶ cycles"),
         (["5 ", r("m", '<w:rFonts w:ascii="Symbol"/>'), "g"], "5 μg"),
         (['<w:r><w:sym w:font="Symbol" w:char="F0B3"/></w:r>', "5"], "≥5"),
         (['<w:r><w:sym w:font="Wingdings" w:char="F0FE"/></w:r>', " Insured"], "☑ Insured"),
@@ -109,6 +110,14 @@ def test_clause_numbers(read):
     body = [item("a"), item("b", 1), item("c", 2), item(" "), tbl([item("d"), "e"]), item("f", 1), item("g", 0, 92)]
     data = edited(word(*body, item("h")), "word/numbering.xml", "</w:numbering>", lists)
     assert texts(read, "a.docx", data) == ["1. a 1.01 b (i) c", "3. d: e", "3.01 f 7. g 8. h"]
+
+
+def test_a_footnote_stands_where_its_mark_is(read):
+    notes = f'<w:footnotes {nsdecls("w")}><w:footnote w:id="2">{p("Before tax.")}</w:footnote></w:footnotes>'
+    mark = f'<w:r><w:rPr>{UP}</w:rPr><w:footnoteReference w:id="2"/></w:r>'
+    data = edited(word(p("€9 a m", r("2", UP), mark)), "word/webSettings.xml", "(?s).+", notes)
+    data = edited(data, "word/_rels/document.xml.rels", '/webSettings"', '/footnotes"')
+    assert texts(read, "a.docx", data) == ["€9 a m² [Before tax.]"]
 
 
 def test_merged_nested_and_indented_tables(read):
@@ -173,8 +182,9 @@ def test_a_slides_formatting_and_numbers(read):
     item = '<a:p><a:pPr><a:buAutoNum type="alphaLcParenR" startAt="2"/></a:pPr>{}</a:p>'
     body = item.format('<a:r><a:t>10</a:t></a:r><a:r><a:rPr baseline="30000"/><a:t>6</a:t></a:r>')
     body += item.format('<a:r><a:rPr strike="sngStrike" baseline="0"/><a:t>old</a:t></a:r>')
+    body += item.format('<a:r><a:rPr><a:sym typeface="Wingdings"/></a:rPr><a:t>a \uf0e0 b</a:t></a:r>')
     data = edited(saved(deck()[0]), SLIDE, "<a:p><a:r><a:t>Body</a:t></a:r></a:p>", body)
-    assert texts(read, "a.pptx", data) == ["b) 10⁶ c) [struck out: old]"]
+    assert texts(read, "a.pptx", data) == ["b) 10⁶ c) [struck out: old] d) a → b"]
 
 
 def test_shapes_are_read_from_the_top_down(read):

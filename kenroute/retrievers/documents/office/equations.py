@@ -12,7 +12,8 @@ _SHIFTS = {"sup": raised, "deg": raised, "sub": lowered, "lim": lowered}
 # Each layout names its children and its settings. Any other element is all of its children, in order.
 _LAYOUTS = {
     "f": "({num})/({den})",
-    "noBar": "{num}; {den}",
+    "noBar": "({num}; {den})",
+    "m": "[{all}]",
     "rad": "{deg}√({e})",
     "func": "{fName} {e}",
     "nary": "{chr}{sub}{sup} {e}",

@@ -21,6 +21,8 @@ _UNREADABLE = {
     **dict.fromkeys(("object", "oleObj", "oleObjects", "altChunk", "subDoc"), "embedded object"),
     "control": "form control",
 }
+_SYMBOL = re.compile("[\uf020-\uf0ff]")
+_DRAWN_FIELD = re.compile(r"\s*(EQ|SYMBOL)\b")  # these store no result
 Settings = dict[str, str]
 
 
@@ -108,8 +110,11 @@ class Walk:
         for child in node:
             tag = child.tag
             if tag == "t":
-                self._package.spend(2 * len(child.text or ""))
-                yield look_of(own), child.text or ""
+                text = child.text or ""
+                self._package.spend(2 * len(text))
+                if "sym" in own:  # PowerPoint's font for the symbols among ordinary letters
+                    text = _SYMBOL.sub(lambda symbol: in_font(symbol[0], own["sym"]), text)
+                yield look_of(own, is_short=len(text) < 5), text
             elif tag in ("r", "fld"):
                 inner = own | self._settings(child.find("rPr"))
                 if inner.get("vanish") not in ON:
@@ -124,7 +129,10 @@ class Walk:
                 glyph = in_font(chr(int(child.attrib["char"], 16)), child.get("font", ""))
                 yield look_of(own)._replace(font=""), glyph
             elif tag in ("oMath", "oMathPara"):
+                self._package.spend(10 * sum(map(len, child.itertext())))
                 yield PLAIN, equation(child)
+            elif tag == "instrText" and _DRAWN_FIELD.match(child.text or ""):
+                self._package.unread["equation field"] += 1
             elif tag == "checkBox":
                 box = settings(child)
                 yield PLAIN, check_box(box.get("checked", box.get("default")) in ON)
