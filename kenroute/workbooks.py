@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
-from kenroute.errors import InputError
 from kenroute.number_formats import EPOCH_1900, EPOCH_1904, shown_number, shown_text
 from kenroute.ooxml import ON, TAG_COST, Package, opened, settings, value
 from kenroute.rich_text import PLAIN, Look, look_of, spelt
@@ -111,7 +110,8 @@ class Workbook:
         cells = written.cells
         rows, columns = sorted(cells), sorted(set().union(*cells.values()))
         if len(rows) * len(columns) > MAX_CELLS:
-            raise InputError(f"its sheet {sheet.name} spans more than the limit of {MAX_CELLS:,} cells; split it")
+            sheet.left_out.append(f"it spans more than the limit of {MAX_CELLS:,} cells; split it")
+            return
         self._package.spend(len(rows) * len(columns) * _CELL_COST)
         for left, top, right, bottom in written.merged:
             text = cells.get(top or 1, {}).get(left or 1, "")
@@ -146,7 +146,7 @@ class Workbook:
         if kind == "s":
             return self._rich(self._strings[int(text)], form, look)
         if kind == "n":
-            self._package.spend(3 * len(form))
+            self._package.spend(len(form) ** 2 // 30)  # a long format is slow to apply
             with suppress(ValueError, ArithmeticError):  # such as NaN, which some programs write
                 text = shown_number(float(text), form, self._epoch)
         elif kind == "d":  # Strict Open XML writes dates in ISO 8601

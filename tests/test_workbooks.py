@@ -140,6 +140,14 @@ def test_a_log_may_repeat_a_long_prompt():
     assert len(rows_of(book)) == 1000
 
 
+def test_a_sheet_past_the_limit_costs_no_other(monkeypatch):
+    monkeypatch.setattr("kenroute.workbooks.MAX_CELLS", 3)
+    book = workbook(["a", "b"], ["c"])
+    book.create_sheet().append(["d"])
+    large, small = read_sheets(saved(book))
+    assert (large.rows, small.rows) == ({}, {1: ["d"]}) and "limit of 3 cells" in large.left_out[0]
+
+
 def test_a_small_file_that_unfolds_too_far_is_refused():
     data = edited(saved(workbook(["a"])), SHEET, "</sheetData>", "<row/>" * 1_000_000 + "</sheetData>")
     with pytest.raises(InputError, match="200 times its size"):
