@@ -20,7 +20,7 @@ def index(
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The index to build or update.")],
     embedder: Annotated[
-        str | None, typer.Option(help="A sentence-transformers model or folder. A new index uses all-MiniLM-L6-v2.")
+        str | None, typer.Option(help="A sentence-transformers model or folder. The default suits the text's script.")
     ] = None,
     chunk_tokens: Annotated[int | None, typer.Option(help="The size that passages aim for, in tokens.")] = None,
     overlap_tokens: Annotated[
@@ -30,6 +30,7 @@ def index(
         str | None, typer.Option(help="Text that the embedder needs before a query, if its files do not state it.")
     ] = None,
     passage_prefix: Annotated[str | None, typer.Option(help="The same, before a passage.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Drop the paths that were indexed earlier.")] = False,
 ) -> None:
     """Build or update an index of documents. An option that is left out keeps the index's setting."""
     from kenroute.retrievers.store.building import build_index
@@ -43,6 +44,7 @@ def index(
             overlap_tokens=overlap_tokens,
             query_prefix=query_prefix,
             passage_prefix=passage_prefix,
+            replace=replace,
             on_progress=advance,
         )
     for line in report.notes():

@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from kenroute.errors import InputError
-from kenroute.storage import write_text
+from kenroute.storage import output
 
 FORMAT = "kenroute-index"
 VERSION = 2
@@ -39,6 +39,7 @@ class IndexInfo:
     query_prefix: str | None = None  # None: whatever the embedder's own files state
     passage_prefix: str | None = None
     unrelated_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None  # see coverage.py; version 1 has none
+    paths: tuple[str, ...] = ()  # the files and folders that were given, from the index's own folder
 
 
 def is_index(path: Path) -> bool:
@@ -65,7 +66,8 @@ def describe_index(path: Path) -> IndexInfo:
 
 
 def write_manifest(path: Path, info: IndexInfo) -> None:
-    write_text(path / MANIFEST, json.dumps({"format": FORMAT, **asdict(info)}, indent=1) + "\n")
+    with output(path / MANIFEST) as draft:
+        draft.write_text(json.dumps({"format": FORMAT, **asdict(info)}, indent=1) + "\n")
 
 
 def damaged(path: Path, why: str) -> InputError:

@@ -111,7 +111,7 @@ def test_bad_requests_change_nothing(docs, out, tmp_path):
     before = describe_index(out)
     for paths, target, options, why in [
         ([tmp_path / "absent"], out, {}, "does not exist"),
-        ([tmp_path / "empty"], out, {}, "no text to index.*unchanged"),
+        ([tmp_path / "empty"], out, {"replace": True}, "no text to index.*unchanged"),
         ([docs], docs, {}, "not an index"),
         ([docs], docs / "bees.txt", {}, "cannot write"),
         ([docs], out, {"chunk_tokens": 500}, "give 8 to 62"),
@@ -122,11 +122,102 @@ def test_bad_requests_change_nothing(docs, out, tmp_path):
     assert describe_index(out) == before and len(list(docs.iterdir())) == 3
 
 
-def test_text_that_the_embedder_cannot_read_is_left_out_with_a_warning(docs, out):
-    (docs / "thai.txt").write_text("แมวชอบนอนตอนกลางวัน")
+THAI = "แมวชอบนอนตอนกลางวัน"
+
+
+def test_another_script_brings_the_multilingual_embedder(docs, out, embedder_folder, tmp_path, monkeypatch):
+    other = shutil.copytree(embedder_folder, tmp_path / "multilingual")
+    monkeypatch.setattr(building, "MULTILINGUAL", str(other))
+    (docs / "long.txt").write_text("Cats purr all day. " * 9 + "\n\nThai\n====\n" + THAI)
+    assert not build_index([docs], out).warnings and describe_index(out).embedder != str(other)
+    (docs / "thai.txt").write_text(THAI)
     report = build_index([docs], out)
-    assert report.passages == 3
+    assert describe_index(out).embedder == str(other) and "docs/thai.txt" in report.warnings[0]
+    assert THAI in texts(out) and not build_index([docs], out).changed
+
+
+def test_another_script_stops_the_run_where_that_embedder_cannot_be_had(docs, out, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "MULTILINGUAL", str(tmp_path / "absent"))
+    (docs / "thai.txt").write_text(THAI)
+    with pytest.raises(KenrouteError, match="docs/thai.txt is in a script .* --embedder"):
+        build_index([docs], out)
+    assert len(texts(out)) == 3 and len(list(out.glob("data-*"))) == 1
+
+
+def test_a_named_embedder_stays_with_a_warning(docs, out, counter):
+    (docs / "thai.txt").write_text(THAI)
+    report = build_index([docs], out, embedder=counter.name)
+    assert report.passages == 4
     assert "docs/thai.txt" in report.warnings[0] and "multilingual" in report.warnings[0]
+
+
+@pytest.fixture
+def notes(tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "sky.txt").write_text("The sky is blue.")
+    return tmp_path / "notes"
+
+
+def test_another_folder_is_added_and_only_replace_drops_one(docs, out, notes):
+    assert build_index([notes], out).embedded == 1 and len(texts(out)) == 4
+    shutil.rmtree(docs)
+    with pytest.raises(InputError, match="docs, which is not there now.*--replace"):
+        build_index([notes], out)
+    assert len(texts(out)) == 4
+    build_index([notes], out, replace=True)
+    assert texts(out) == {"The sky is blue."}
+
+
+def test_an_older_index_reads_its_files_again_and_drops_no_folder(docs, tmp_path, notes, monkeypatch):
+    out = tmp_path / "old"
+    with monkeypatch.context() as patch:
+        patch.setattr(building, "READERS_VERSION", 0)
+        patch.setattr(building.folders, "stored_paths", lambda *args: ())
+        build_index([docs], out)
+    for receipt in list(out.rglob("*.kenroute")):
+        receipt.unlink()
+    with pytest.raises(InputError, match="holds docs.*--replace"):
+        build_index([notes], out)
+    assert build_index([docs], out).changed and len(list(out.glob("data-*"))) == 1
+    monkeypatch.setattr(building, "READERS_VERSION", 0)
+    assert build_index([docs], out).changed
+
+
+def test_only_unchanged_files_of_its_own_are_deleted(docs, out):
+    data = out / describe_index(out).data
+    (out / "data-0123456789ab").mkdir()
+    mine = [data / "notes.txt", data / "keywords" / "vocab.index.json", out / "data-0123456789ab" / "passages.jsonl"]
+    for path in mine:
+        path.write_text("mine")
+    build_index([docs, data / "passages.jsonl"], out)
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert (data / "passages.jsonl").exists() and not (data / "vectors.npy").exists()
+    with (out / "index.json").open("a") as manifest:
+        manifest.write("\n")
+    with pytest.raises(InputError, match="was changed"):
+        build_index([docs], out, replace=True)
+
+
+def test_an_interrupted_run_keeps_its_embeddings(docs, tmp_path, out):
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    (docs / "many.csv").write_text("cats,dogs\n" + "".join(f"{n},{n}\n" for n in range(600)))
+    with pytest.raises(KeyboardInterrupt):
+        build_index([docs], tmp_path / "new", on_progress=stop)
+    [journal] = (tmp_path / "new").glob(".embedded-*")
+    journal.write_bytes(journal.read_bytes()[:-5])
+    assert build_index([docs], tmp_path / "new").embedded == 603 - 511 and not journal.exists()
+    build_index([docs], out)
+    resumed, whole = ((path / describe_index(path).data / "vectors.npy").read_bytes() for path in (journal.parent, out))
+    assert resumed == whole
+
+
+def test_an_index_is_its_owners_alone(docs, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("KENROUTE_CACHE", str(tmp_path / "cache"))
+    cached_index([docs])
+    paths = [out, *out.rglob("*"), *(tmp_path / "cache").rglob("*")]
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []
 
 
 @pytest.mark.parametrize("name", ["vectors.npy", "passages.jsonl", "offsets.npy"])
@@ -164,7 +255,7 @@ def test_the_cached_index_reads_nothing_until_a_file_changes(docs, out, tmp_path
 
 
 def test_the_command_names_each_skipped_file(docs, tmp_path):
-    (docs / "binary.txt").write_bytes(b"\0\1")
+    (docs / "binary.txt").write_bytes(b"\x7fELF\0\0")
     app = typer.Typer()
     app.command()(index)
     result = CliRunner().invoke(app, [str(docs), "--out", str(tmp_path / "new"), "--chunk-tokens", "30"])

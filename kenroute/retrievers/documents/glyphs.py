@@ -118,7 +118,8 @@ class Page:
         for word in re.finditer(r"(\s*)(\S+)", characters.rstrip()):
             start, end = word.span(2)
             first = self._glyph(start, word[2], word[1])
-            if not self._strikes(first) and word[2].isascii() and word[2].rstrip(".,:;").isalpha():  # most words, at two looks each
+            is_plain = word[2].isascii() and word[2].rstrip(".,:;").isalpha()
+            if is_plain and not self._strikes(first):  # most words need a look only at each end
                 last = self._box(end - 1)
                 if abs(last[1] - first.box[1]) < 0.5:
                     first.box = (first.box[0], first.box[1], last[2], first.box[3])

@@ -14,6 +14,7 @@ from kenroute.retrievers.documents.sections import MAX_TITLE, Skip
 from kenroute.retrievers.manifest import is_index
 from kenroute.textfiles import whole
 
+READERS_VERSION = 2  # raise it when a file would be read differently, so that every index reads its files again
 KINDS = "Markdown, text, HTML, PDF, Word, PowerPoint, Excel, CSV or JSON"
 # A module of this package and its function. Each is imported when a file needs it, since the libraries load slowly.
 _READERS = {

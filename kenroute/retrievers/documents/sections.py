@@ -26,6 +26,22 @@ class Block:
     alone: bool = False  # a table's row, which shares no passage with other text
 
 
+class TooIntricate(Exception):
+    pass
+
+
+class Allowance:
+    """Work that a file may cause, in proportion to its size, so that a small one is never slow."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise TooIntricate
+
+
 def sections(blocks: Iterable[Block], title: str = "") -> Iterator[Passage]:
     """The text under each heading, cut where the page changes and around the rows of tables."""
     trail = [Block(title)]
@@ -80,6 +96,8 @@ def record(names: Sequence[str], cells: Sequence[str]) -> str:
 
 def is_header(cells: Sequence[str]) -> bool:
     """Whether a row could be column names. Those may be years, but no other numbers."""
+    if max(map(len, cells)) > MAX_TITLE:
+        return False
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     return all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers) and not re.search(r"^--?\w|:$", cells[0])
 

@@ -1,13 +1,13 @@
 """Parsing a page, and rewriting its tree so that it holds the text that a browser shows and no other."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
 
 from lxml import etree
 
+from kenroute.retrievers.documents.sections import Skip
 from kenroute.retrievers.documents.styles import ZERO, Style, cascade
 from kenroute.typography import check_box, lowered, note_mark, raised, struck
 
@@ -56,13 +56,13 @@ class _Builder:
         return self._root
 
 
-def shown(markup: str, leave_out: Callable[[str, str], None]) -> tuple[Element, str]:
+def shown(markup: str, leave_out: Skip) -> tuple[Element, str]:
     """The page's tree and its title. `leave_out` is told of each part that cannot be read, and why."""
     parser = etree.HTMLParser(target=_Builder(), huge_tree=True)
     parser.feed(markup or " ")
     root: Element = parser.close()
     title = root.findtext(".//head/title", "")
-    _Page(cascade(root, leave_out), leave_out).show(root, _Inherited())
+    _Page(cascade(root, len(markup), leave_out), leave_out).show(root, _Inherited())
     return root, title
 
 
@@ -81,7 +81,7 @@ class _Inherited:
 @dataclass
 class _Page:
     styles: dict[Element, Style]
-    leave_out: Callable[[str, str], None]
+    leave_out: Skip
 
     def show(self, element: Element, outer: _Inherited) -> None:
         tag, style = element.tag, self.styles.get(element, {})

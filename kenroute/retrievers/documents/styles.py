@@ -1,11 +1,13 @@
 """The CSS cascade, for the few properties that hide text or change its meaning. In doubt, text is shown."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import cssselect2
+
+from kenroute.retrievers.documents.sections import Allowance, Skip, TooIntricate
 
 Style = dict[str, str]
 Declaration = tuple[bool, str, str]  # whether it is !important, a property, its value
@@ -16,19 +18,14 @@ _DECLARATION = re.compile(
 _PIECE = re.compile(r"""/\*.*?(?:\*/|\Z)|"[^"\n]*"|'[^'\n]*'|[^{};/"']+|.""", re.DOTALL)
 _ALWAYS = re.compile(r"@layer\b.*|@media\s+(?:all|screen)")
 _NEVER = re.compile(r"@media\s+(?:only\s+)?print\b[^,]*|@[\w-]*(?:keyframes|page|font-face|starting-style).*")
-_MAX_STEPS = 2_000_000  # about a second. Each element adds what ordinary rules need
 ZERO = re.compile(r"0(?:\.0+)?[a-z%]*(?:/.*)?")
 
 
-class _TooIntricate(Exception):
-    pass
-
-
-def cascade(root: Element, leave_out: Callable[[str, str], None]) -> dict[Element, Style]:
+def cascade(root: Element, size: int, leave_out: Skip) -> dict[Element, Style]:
     """The winning declarations of each element that has any, by the property's short name."""
     try:
-        found = _matched(root, leave_out)
-    except (_TooIntricate, RecursionError):
+        found = _matched(root, size, leave_out)
+    except (TooIntricate, RecursionError):
         leave_out("style sheets", "they are too intricate to apply, so text that they hide is indexed")
         found = {}
     for element in root.iterfind(".//*[@style]"):
@@ -40,21 +37,16 @@ def cascade(root: Element, leave_out: Callable[[str, str], None]) -> dict[Elemen
     return styles
 
 
-def _matched(root: Element, leave_out: Callable[[str, str], None]) -> dict[Element, list[Declaration]]:
-    steps = _MAX_STEPS + 20 * sum(1 for _ in root.iter())
-
-    def spend(count: int) -> None:
-        nonlocal steps
-        steps -= count
-        if steps < 0:
-            raise _TooIntricate
+def _matched(root: Element, size: int, leave_out: Skip) -> dict[Element, list[Declaration]]:
+    spend = Allowance(1_000_000 + 3 * size).spend  # a million take half a second
 
     class Metered(cssselect2.ElementWrapper):
         """One selector can take exponential time, so every look at an element is counted."""
 
         def __getattribute__(self, name: str) -> Any:
-            spend(1)
-            return object.__getattribute__(self, name)
+            value = object.__getattribute__(self, name)
+            spend(1 + len(value) // 50 if name == "etree_siblings" else 1)
+            return value
 
     matcher, bad = cssselect2.Matcher(), []
     classes = {name for element in root.iter() for name in element.get("class", "").split()}
@@ -62,7 +54,7 @@ def _matched(root: Element, leave_out: Callable[[str, str], None]) -> dict[Eleme
         first = re.fullmatch(r"\w*\.([\w-]+)(?:[\s.:>][^,]*)?", selectors)
         if first and first[1] not in classes:  # most of a framework's rules, which are slow to compile
             continue
-        spend(200 + 20 * len(selectors))
+        spend(100 + 10 * len(selectors))
         try:
             for selector in cssselect2.compile_selector_list(selectors):
                 if not selector.pseudo_element:
@@ -83,25 +75,32 @@ def _matched(root: Element, leave_out: Callable[[str, str], None]) -> dict[Eleme
 def _rules(root: Element) -> Iterator[tuple[str, list[Declaration]]]:
     """Each rule's selectors and declarations. A rule that holds only on some screens may show text, and not hide it."""
     for sheet in root.iter("style"):
-        around, text, body = [f"@media {sheet.get('media') or 'all'}"], "", ""
+        around = [_opened(f"@media {sheet.get('media') or 'all'}")]
+        text = body = ""
         for piece in _PIECE.findall(sheet.text or ""):
             if piece == "{":
-                around.append(text.strip().removeprefix("<!--").strip())
+                around.append(_opened(text.strip().removeprefix("<!--").strip()))
                 text = body = ""
             elif piece == ";":
                 body += text + ";"
                 text = ""
             elif piece == "}" and len(around) > 1:
-                selectors, declarations = around.pop(), _declarations(body + text)
+                (selectors, _), declarations = around.pop(), _declarations(body + text)
                 text = body = ""
-                if len(around) > 10 or selectors.startswith("@") or any(map(_NEVER.fullmatch, around)):
-                    continue
-                if not all(map(_ALWAYS.fullmatch, around)):
+                when = {when for _, when in around[-10:]}
+                if "sometimes" in when:
                     declarations = [entry for entry in declarations if not _hides(entry[2])]
-                if declarations:
+                if declarations and "never" not in when and not selectors.startswith("@"):
                     yield selectors, declarations
             elif not piece.startswith("/*"):
                 text += piece
+
+
+def _opened(prelude: str) -> tuple[str, str]:
+    """What stands before a brace, and when the rules inside it hold on a screen."""
+    if _ALWAYS.fullmatch(prelude):
+        return prelude, "always"
+    return prelude, "sometimes" if prelude.startswith("@") and not _NEVER.fullmatch(prelude) else "never"
 
 
 def _declarations(css: str) -> list[Declaration]:

@@ -7,23 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from bs4.dammit import EncodingDetector, UnicodeDammit
 from markdown_it import MarkdownIt
 
-from kenroute.errors import InputError
 from kenroute.records import Passage
+from kenroute.retrievers.documents.plain import read_plain
 from kenroute.retrievers.documents.sections import (
     CELL,
     MAX_FILE_BYTES,
     TERM,
+    Allowance,
     Block,
     Skip,
+    TooIntricate,
     paragraph,
     sections,
     table_blocks,
 )
 from kenroute.retrievers.documents.showing import BLOCK, LINE_END, set_apart, shown, text_of
-from kenroute.textfiles import read_bytes, read_text
+from kenroute.textfiles import read_text
 from kenroute.typography import numeral
 
 Part = Block | Element | str
@@ -38,15 +39,10 @@ _INLINE_TAG = re.compile(
 # Browsers read these control codes as Windows-1252, whatever a page declares.
 _CONTROLS = {code: html.unescape(f"&#{code};") for code in range(128, 160)}
 _MAX_NESTING = 40  # in Markdown, where a list and its item are two levels
-_MAX_GROWTH = 50  # how many times its own size a table's spans may make it
 
 
 def read_html(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    data = read_bytes(path, MAX_FILE_BYTES)
-    declared = EncodingDetector.find_declared_encoding(data, is_html=True) or "windows-1252"
-    markup = UnicodeDammit(data, user_encodings=["utf-8", declared]).unicode_markup or ""
-    if "\0" in markup:
-        raise InputError("it is binary, or text in an unknown encoding; save it as UTF-8 text")
+    markup = read_text(path, MAX_FILE_BYTES, html=True)
     return _Reader(source, skip, spaces=rf"[^\S{LINE_END}]+").read(markup.translate(_CONTROLS))
 
 
@@ -56,13 +52,27 @@ def read_markdown(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
         named = re.search(r"^title:(.*)", front[1], re.MULTILINE)
         text, title = text[front.end() :], named[1].strip(" \t\"'") if named else ""
     markdown = MarkdownIt(options_update={"maxNesting": _MAX_NESTING}).enable(["table", "strikethrough"])
-    tokens = markdown.parse(re.sub(r"(?m)^(?=\[\^\w+\]:)", r"\\", text))  # a footnote is not a link's address
+    allowance = Allowance(50_000 + len(text) // 2)  # ordinary text takes far fewer steps
+
+    def step(*state: object) -> bool:
+        allowance.spend(1)
+        return False
+
+    markdown.inline.ruler.before("text", "step", step)
+    markdown.block.ruler.before("table", "step", step, {"alt": ["paragraph", "blockquote", "reference"]})
+    try:
+        tokens = markdown.parse(re.sub(r"(?m)^(?=\[\^\w+\]:)", r"\\", text))  # a footnote is not a link's address
+    except TooIntricate:
+        skip(f"{source}, formatting", "it is too intricate, so the file is read as plain text")
+        return read_plain(path, source, skip)
     if any(token.level >= _MAX_NESTING - 1 for token in tokens):
         skip(f"{source}, deepest lists or quotes", "they nest too deeply; indent them less")
     for token in tokens:
         for child in token.children or ():
             if child.type == "html_inline" and not _INLINE_TAG.match(child.content):
                 child.type = "text"  # a placeholder, as in "ssh <host>"
+            elif child.attrs:  # an address may be long, and used again and again
+                child.attrs = {"href": str(child.attrs.get("href"))[:1]}
     return _Reader(source, skip, spaces=r"[ \t]+").read(markdown.renderer.render(tokens, markdown.options, {}), title)
 
 
@@ -72,6 +82,7 @@ class _Reader:
         self._spaces = re.compile(spaces)
 
     def read(self, markup: str, title: str = "") -> Iterator[Passage]:
+        self._spans = Allowance(2_000_000 + 20 * len(markup))  # characters that the tables may grow to
         root, own_title = shown(markup, self._leave_out)
         for section in sections(self._blocks(root), title or own_title):
             text = re.sub(rf" ?{LINE_END}\s*", "\n", section.text)
@@ -131,7 +142,9 @@ class _Reader:
         for inner in table.iter():
             if BLOCK.fullmatch(inner.tag):
                 set_apart(inner)
-        if (grid := _grid(rows)) is None:
+        try:
+            grid = _grid(rows, self._spans)
+        except TooIntricate:
             self._leave_out("a table's columns", "its cells span too many, so its rows are read as plain text")
             return None
         in_head = set(table.iterfind(".//thead//td"))
@@ -225,9 +238,8 @@ def _cells(row: Element) -> list[Element]:
     return [cell for cell in row if cell.tag in ("td", "th")]
 
 
-def _grid(rows: list[list[Element]]) -> list[list[str]] | None:
-    """Each cell's text in every place that it spans, or None if that would make the table far larger."""
-    room = _MAX_GROWTH * sum(len(text_of(cell)) + 10 for cells in rows for cell in cells)
+def _grid(rows: list[list[Element]], allowance: Allowance) -> list[list[str]]:
+    """Each cell's text in every place that it spans."""
     grid: list[dict[int, str]] = [{} for _ in rows]
     starts = set()  # the other columns only repeat their neighbours
     for number, cells in enumerate(rows):
@@ -239,10 +251,9 @@ def _grid(rows: list[list[Element]]) -> list[list[str]] | None:
             text, width = _line(cell), min(max(_number(cell, "colspan", 1), 1), 1000)
             height = abs(_number(cell, "rowspan", 1)) or len(rows)
             spanned = grid[number : number + height]
-            room -= (len(spanned) - 1) * (column + width + len(text)) + width // 10
-            if room < 0:
-                return None
+            allowance.spend(5 * width * len(spanned) + column * (len(spanned) - 1))
             for row in spanned:
                 row.update(dict.fromkeys(range(column, column + width), text))
     table = [[row.get(column, "") for column in range(max(row) + 1) if column in starts] for row in grid]
-    return table if sum(len(cell) for row in table for cell in row) < room else None
+    allowance.spend(sum(len(cell) for row in table for cell in row))
+    return table

@@ -2,41 +2,37 @@
 
 import hashlib
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from kenroute.errors import InputError, KenrouteError
-from kenroute.models.encoders.embedder import DEFAULT_EMBEDDER, MAX_UNKNOWN, Embedder, load_embedder, usual_prefixes
+from kenroute.errors import InputError, KenrouteError, ModelError
+from kenroute.models.encoders.embedder import (
+    DEFAULT_EMBEDDER,
+    MAX_UNKNOWN,
+    MULTILINGUAL,
+    Embedder,
+    load_embedder,
+    usual_prefixes,
+)
 from kenroute.records import Passage
 from kenroute.retrievers import coverage
 from kenroute.retrievers.documents.chunking import chunk, embedded_text
-from kenroute.retrievers.documents.readers import KINDS, find_files, read_sections
-from kenroute.retrievers.documents.sections import Skip
-from kenroute.retrievers.manifest import (
-    DATA_FOLDER,
-    MANIFEST,
-    VERSION,
-    IndexInfo,
-    describe_index,
-    is_index,
-    write_manifest,
-)
+from kenroute.retrievers.documents.readers import KINDS, READERS_VERSION, find_files, read_sections
+from kenroute.retrievers.manifest import VERSION, IndexInfo, describe_index, is_index, write_manifest
+from kenroute.retrievers.store import folders
+from kenroute.retrievers.store.embedding import Embedding, Progress
 from kenroute.retrievers.store.keywords import KeywordSearch
 from kenroute.retrievers.store.passages import StoredPassages, write_passages
 from kenroute.retrievers.store.vectors import VectorSearch, write_vectors
-from kenroute.storage import digest, sole_writer
-from kenroute.textfiles import counted
+from kenroute.storage import PRIVATE, cache_folder, digest, make_folder, sole_writer
 
 DEFAULT_CHUNK_TOKENS = 64
 MIN_CHUNK_TOKENS = 8
-_BLOCK = 512  # passages sorted by length and embedded together
-Progress = Callable[[int, int], None]
+_FOREIGN_LETTERS = 200  # in a file, or a fifth of it. Fewer are a name or a list of languages
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,39 @@ class IndexReport:
         return [f"skipped {name}: {why}" for name, why in self.skipped] + [f"warning: {w}" for w in self.warnings]
 
 
+@dataclass
+class _Reading:
+    """The documents' passages, and what was noticed on the way."""
+
+    model: Embedder
+    size: int
+    overlap: int
+    skipped: list[tuple[str, str]]
+    may_switch: bool  # to the multilingual embedder, since the user named none
+    sources: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
+
+    def passages(self, files: list[tuple[str, Path]]) -> Iterator[tuple[int, Passage]]:
+        for source, path in files:
+            length = unknown = 0
+            for section in read_sections(path, source, lambda *skip: self.skipped.append(skip)):
+                for passage in chunk(section, self.model, self.size, self.overlap):
+                    length += len(passage.text)
+                    if self.model.unknown_share([passage.text])[0] > MAX_UNKNOWN:
+                        unknown += sum(map(str.isalpha, passage.text))
+                    self.sources.add(source)
+                    key = hashlib.blake2b(embedded_text(passage, self.model).encode(), digest_size=8).digest()
+                    yield int.from_bytes(key), passage
+            if unknown > min(_FOREIGN_LETTERS, length / 5):
+                if self.may_switch:
+                    raise _OtherScript(f"{source} is in a script that {self.model.name} cannot read")
+                self.warnings.append(self.model.unreadable(source))
+
+
+class _OtherScript(Exception):
+    pass
+
+
 def build_index(
     paths: Sequence[Path],
     out: Path,
@@ -67,72 +96,97 @@ def build_index(
     overlap_tokens: int | None = None,
     query_prefix: str | None = None,
     passage_prefix: str | None = None,
+    replace: bool = False,
     on_progress: Progress | None = None,
 ) -> IndexReport:
-    """Make `out` hold the documents under `paths` and no others. None keeps the index's setting, else the default."""
-    out, skipped = Path(out), list[tuple[str, str]]()
-    files = find_files([Path(path) for path in paths], out, lambda *skip: skipped.append(skip))
-    _check_folder(out)
+    """Add `paths` to the index `out`, and update all that it holds. None keeps its setting, else the default."""
+    out, paths = Path(out), [Path(path) for path in paths]
+    files, skipped = _find(paths, out)
+    folders.check_folder(out)
     with sole_writer(out):
         old = describe_index(out) if is_index(out) else None
-        model, prefixes = _embedder(embedder, query_prefix, passage_prefix, old)
-        size, overlap = _sizes(chunk_tokens, overlap_tokens, old, model)
-        settings = [VERSION, model.name, model.revision, prefixes, size, overlap]
-        stamp = digest([settings, skipped, [(source, _stat(path)) for source, path in files]])
-        _clear(out, old)
-        earlier = _earlier(out, old)
-        if old and earlier and old.stamp == stamp and _has_keywords(out / old.data):
-            return _unchanged(old)
-        folder = out / f"data-{uuid.uuid4().hex[:12]}"
+        if old and not replace:
+            if earlier := folders.earlier_paths(paths, out, old):
+                paths += earlier
+                files, skipped = _find(paths, out)
+            elif not old.paths:
+                _check_sources(out, old, files)
+
+        def build(name: str | None, *warnings: str) -> IndexReport:
+            model, prefixes = _embedder(name, query_prefix, passage_prefix, old)
+            size, overlap = _sizes(chunk_tokens, overlap_tokens, old, model)
+            may_switch = name is None and model.name == DEFAULT_EMBEDDER
+            reading = _Reading(model, size, overlap, [*skipped], may_switch, warnings=[*warnings])
+            return _build(paths, files, out, old, reading, prefixes, on_progress)
+
         try:
-            folder.mkdir()
-            sources, unread = set[str](), dict[str, int]()
-            read = _read(files, model, size, overlap, sources, unread, lambda *skip: skipped.append(skip))
-            keys = write_passages(folder, read)
-            warnings = tuple(
-                model.unreadable(f"{source} ({counted(count, 'passage')} left out)") for source, count in unread.items()
-            )
-            if not len(keys):
-                raise _nothing(paths, old, IndexReport(0, 0, 0, 0, tuple(skipped), warnings))
-            same = old and (old.embedder, old.revision, old.dimension) == (model.name, model.revision, model.dimension)
-            same = same and old and old.passage_prefix == prefixes[1]
-            old_keys, old_vectors = earlier if earlier and same else (keys[:0], np.empty((0, model.dimension)))
-            rows = _rows_in(old_keys, keys)
-            blocks = _vectors(StoredPassages(folder), rows, old_vectors, model, on_progress)
-            probes = write_vectors(folder, blocks, len(keys), model.dimension)
-            KeywordSearch.build(StoredPassages(folder)).save(folder)
-            unrelated = coverage.unrelated_cosine(model, VectorSearch(folder, probes).search)
-            for path in filter(Path.is_file, folder.rglob("*")):
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-            content = hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
-            info = IndexInfo(
-                embedder=model.name,
-                revision=model.revision,
-                dimension=model.dimension,
-                passages=len(keys),
-                chunk_tokens=size,
-                overlap_tokens=overlap,
-                fingerprint=digest([model.revision or Path(model.name).name, content, *filter(None, prefixes)]),
-                data=folder.name,
-                probes=probes,
-                stamp=stamp,
-                files=len(sources),
-                skipped=tuple(skipped),
-                warnings=warnings,
-                query_prefix=prefixes[0],
-                passage_prefix=prefixes[1],
-                unrelated_cosine=unrelated,
-            )
-            write_manifest(out, info)
+            try:
+                return build(embedder)
+            except _OtherScript as why:
+                try:
+                    return build(MULTILINGUAL, f"{why}, so the index uses {MULTILINGUAL}")
+                except ModelError as error:
+                    raise ModelError(f"{why}, and {error}; or name an --embedder that reads it") from error
         except OSError as error:
             raise KenrouteError(
                 f"cannot write {out}: {error.strerror or error}. Free space or choose another"
             ) from error
         finally:
-            _clear(out, describe_index(out) if is_index(out) else None)
+            folders.clear(out, describe_index(out) if is_index(out) else None, paths)
+
+
+def _build(
+    paths: list[Path],
+    files: list[tuple[str, Path]],
+    out: Path,
+    old: IndexInfo | None,
+    reading: _Reading,
+    prefixes: tuple[str | None, str | None],
+    on_progress: Progress | None,
+) -> IndexReport:
+    model, roots = reading.model, folders.stored_paths(paths, out)
+    settings = [VERSION, READERS_VERSION, model.name, model.revision, prefixes, reading.size, reading.overlap]
+    stamp = digest([settings, roots, reading.skipped, [(source, _stat(path)) for source, path in files]])
+    folders.clear(out, old, paths)
+    earlier = _earlier(out, old)
+    if old and earlier and old.stamp == stamp and _has_keywords(out / old.data):
+        return _unchanged(old)
+    folder = folders.new_data(out, old, paths)
+    keys = write_passages(folder, reading.passages(files))
+    skipped, warnings = tuple(reading.skipped), tuple(reading.warnings)
+    if not len(keys):
+        raise _nothing(paths, old, IndexReport(0, 0, 0, 0, skipped, warnings))
+    embedding = (model.name, model.revision, model.dimension, prefixes[1])
+    same = old and (old.embedder, old.revision, old.dimension, old.passage_prefix) == embedding
+    vectors = Embedding(model, keys, earlier if same else None, out / f".embedded-{digest(embedding)}")
+    probes = write_vectors(folder, vectors.blocks(StoredPassages(folder), on_progress), len(keys), model.dimension)
+    KeywordSearch.build(StoredPassages(folder)).save(folder)
+    content = hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
+    info = IndexInfo(
+        embedder=model.name,
+        revision=model.revision,
+        dimension=model.dimension,
+        passages=len(keys),
+        chunk_tokens=reading.size,
+        overlap_tokens=reading.overlap,
+        fingerprint=digest([model.revision or Path(model.name).name, content, *filter(None, prefixes)]),
+        data=folder.name,
+        probes=probes,
+        stamp=stamp,
+        files=len(reading.sources),
+        skipped=skipped,
+        warnings=warnings,
+        query_prefix=prefixes[0],
+        passage_prefix=prefixes[1],
+        unrelated_cosine=coverage.unrelated_cosine(model, VectorSearch(folder, probes).search),
+        paths=roots,
+    )
+    folders.seal(folder)
+    write_manifest(out, info)
+    for journal in out.glob(".embedded-" + "[0-9a-f]" * 16):
+        journal.unlink()
     removed = int((~np.isin(earlier[0], keys)).sum()) if earlier else 0
-    return IndexReport(info.files, info.passages, int((rows < 0).sum()), removed, info.skipped, warnings)
+    return IndexReport(info.files, info.passages, vectors.missing, removed, skipped, warnings)
 
 
 def cached_index(paths: Sequence[Path], on_progress: Progress | None = None) -> tuple[Path, IndexReport]:
@@ -144,14 +198,29 @@ def cached_index(paths: Sequence[Path], on_progress: Progress | None = None) -> 
         if len(paths) > 1:
             raise InputError(f"{indexes[0]} is an index; give it alone, or give only documents")
         return paths[0], _unchanged(describe_index(paths[0]))
-    cache = os.environ.get("KENROUTE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kenroute"
-    out = Path(cache).expanduser() / "indexes" / digest(sorted({os.path.abspath(path) for path in paths}))
+    out = cache_folder() / "indexes" / digest(sorted({os.path.abspath(path) for path in paths}))
     try:
-        out.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds the user's documents
-        with FileLock(out.with_suffix(".turn")):  # two questions at once take turns, as neither asked to write
-            return out, build_index(paths, out, on_progress=on_progress)
+        make_folder(out.parent)
+        # Two questions at once take turns, as neither asked to write.
+        with FileLock(out.with_suffix(".turn"), mode=PRIVATE):
+            return out, build_index(paths, out, replace=True, on_progress=on_progress)
     except OSError as error:
         raise KenrouteError(f"cannot write {out.parent}: {error.strerror}. Set KENROUTE_CACHE to a folder") from error
+
+
+def _find(paths: Sequence[Path], out: Path) -> tuple[list[tuple[str, Path]], list[tuple[str, str]]]:
+    skipped: list[tuple[str, str]] = []
+    return find_files(paths, out, lambda *skip: skipped.append(skip)), skipped
+
+
+def _check_sources(out: Path, old: IndexInfo, files: list[tuple[str, Path]]) -> None:
+    """An index that does not list its paths must find some file again in each folder that it cites."""
+    held: set[str] = set()
+    with suppress(OSError, ValueError, EOFError, TypeError):  # a damaged one has nothing to lose
+        held = {passage.source for passage in StoredPassages(out / old.data)}
+    found = {source.split("/")[0] for source, _ in files if source in held}
+    if lost := {source.split("/")[0] for source in held} - found:
+        raise folders.would_drop(out, min(lost))
 
 
 def _unchanged(info: IndexInfo) -> IndexReport:
@@ -175,16 +244,6 @@ def _has_keywords(folder: Path) -> bool:
     return False
 
 
-def _check_folder(out: Path) -> None:
-    if os.path.exists(out) and not is_index(out):
-        try:
-            others = [name for name in os.listdir(out) if not name.startswith(".") and not DATA_FOLDER.fullmatch(name)]
-        except OSError as error:
-            raise InputError(f"cannot write to {out}: {error.strerror}. Choose another folder") from None
-        if others:
-            raise InputError(f"{out} is not an index and holds other files, such as {others[0]}; choose a new folder")
-
-
 def _sizes(size: int | None, overlap: int | None, old: IndexInfo | None, model: Embedder) -> tuple[int, int]:
     if size is None:
         size = min(old.chunk_tokens if old else DEFAULT_CHUNK_TOKENS, model.room)
@@ -206,15 +265,6 @@ def _stat(path: Path) -> tuple[int, ...]:
     return ()
 
 
-def _clear(out: Path, keep: IndexInfo | None) -> None:
-    """Remove replaced data, and whatever a killed writer left."""
-    for path in out.iterdir():
-        if DATA_FOLDER.fullmatch(path.name) and not (keep and path.name == keep.data):
-            shutil.rmtree(path, ignore_errors=True)
-        elif path.match(f".{MANIFEST}.*.tmp"):
-            path.unlink(missing_ok=True)
-
-
 def _earlier(out: Path, old: IndexInfo | None) -> tuple[np.ndarray, np.ndarray] | None:
     """The index's keys and vectors. Damaged ones are not reused, so indexing again repairs them."""
     if old:
@@ -223,26 +273,6 @@ def _earlier(out: Path, old: IndexInfo | None) -> tuple[np.ndarray, np.ndarray] 
             if len(keys) == len(vectors) == len(StoredPassages(out / old.data)):
                 return keys, vectors
     return None
-
-
-def _read(
-    files: list[tuple[str, Path]],
-    model: Embedder,
-    size: int,
-    overlap: int,
-    sources: set[str],
-    unread: dict[str, int],
-    skip: Skip,
-) -> Iterator[tuple[int, Passage]]:
-    for source, path in files:
-        for section in read_sections(path, source, skip):
-            for passage in chunk(section, model, size, overlap):
-                if model.unknown_share([passage.text])[0] > MAX_UNKNOWN:
-                    unread[source] = unread.get(source, 0) + 1
-                    continue
-                sources.add(source)
-                key = hashlib.blake2b(embedded_text(passage, model).encode(), digest_size=8).digest()
-                yield int.from_bytes(key), passage
 
 
 def _nothing(paths: Sequence[Path], old: IndexInfo | None, report: IndexReport) -> InputError:
@@ -255,28 +285,3 @@ def _nothing(paths: Sequence[Path], old: IndexInfo | None, report: IndexReport) 
     if len(notes) > 20:
         lines.append(f"and {len(notes) - 20:,} more")
     return InputError("\n".join(lines))
-
-
-def _rows_in(old_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Where each key stands among the old ones, or -1."""
-    if not len(old_keys):
-        return np.full(len(keys), -1)
-    order = np.argsort(old_keys)
-    rows = order[np.minimum(np.searchsorted(old_keys, keys, sorter=order), len(order) - 1)]
-    return np.where(old_keys[rows] == keys, rows, -1)
-
-
-def _vectors(
-    passages: StoredPassages, rows: np.ndarray, old: np.ndarray, model: Embedder, on_progress: Progress | None
-) -> Iterator[np.ndarray]:
-    done, total = 0, int((rows < 0).sum())
-    for at in range(0, len(rows), _BLOCK):
-        known = rows[at : at + _BLOCK]
-        block = np.empty((len(known), model.dimension), np.float32)
-        block[known >= 0] = old[known[known >= 0]]
-        if len(new := np.flatnonzero(known < 0)):
-            block[new] = model.embed([embedded_text(passages[at + int(i)], model) for i in new])
-            done += len(new)
-            if on_progress:
-                on_progress(done, total)
-        yield block
