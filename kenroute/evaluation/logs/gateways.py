@@ -74,7 +74,7 @@ def _litellm_call(record: Record, request: object, cost: object) -> Call:
     return Call(
         prompt_of(request),
         first(record, "model", "model_group") or "",
-        outcome_of(record.get("response"), usage, cost),
+        outcome_of(nested(record.get("response")), usage, cost),
         settings_of(request),
         id=first(record, "request_id", "id") or "",
         provider=provider_shown(address, record.get("custom_llm_provider")),

@@ -29,11 +29,14 @@ _PROMPTS = ("input", "prompt", "prompts", "contents")
 _SYSTEMS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
 _STORED = ("previous_response_id", "conversation", "cachedContent", "cached_content")  # turns that the provider keeps
 # JSON, or an object as some language prints it, whole or cut short, with a field that wraps a model's words.
-_STRUCTURE = re.compile(r"""\s*+"?(?:[\[{]|\(["']|[A-Za-z][\w.]*+\(\w++=|\w++=["'\[]|data: ?\{|<[\w.]++ object)""")
+_STRUCTURE = re.compile(
+    r"""\s*+"?(?:[\[{]|\(["']|[A-Za-z][\w.]*+\(\w++=|\w++=["'\[]|data: ?\{|<[\w.]++ object)"""
+    r"""|.{0,30}?\{["'](?:role|choices)["']:"""
+)
 _WRAPPING = re.compile(
     r"""(?:[{,(\[]\s*+\\*+["']?|^)(?:role|contents?|parts|blocks|choices|candidates|messages?|generations|kwargs"""
     r"""|outputs?|(?:output_?|generated_)?text|completion|delta|usage|tool_?(?:calls?|use)\w*|function_?call|arguments"""
-    r"""|(?:finish|stop)_?reason)\\*+["']?\s*+[:=]| object at 0x""",
+    r"""|(?:finish|stop|done)_?reason|\w+_tokens)\\*+["']?\s*+[:=]| object at 0x""",
     re.IGNORECASE,
 )
 

@@ -35,7 +35,7 @@ def is_langfuse(record: Record) -> bool:
 
 
 def langfuse(record: Record, source: Source) -> Iterator[Call]:
-    if record.get("type") != "GENERATION":
+    if str(record.get("type")).strip().upper() != "GENERATION":
         raise Skip(NO_CHAT)
     if record.get("level") == "ERROR":
         raise Skip(FAILED)

@@ -77,8 +77,9 @@ def parse_row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
             outcomes = _with_models(outcomes, fields)
         # As in a fine-tuning file, this is the reply. Beside outcomes, it is the opening that the models were given.
         if last.role == "assistant" and not set(outcomes) - {UNNAMED}:
-            if last.media:
-                raise InputError("the closing reply holds more than text and tool_calls; write it in OpenAI's form")
+            is_empty = not (last.text or last.tool_calls)
+            if last.media or (is_empty and any(last.extra.values())):
+                raise InputError("the closing reply is not under content or tool_calls; write it in OpenAI's form")
             query, model = query[:-1], _label(fields.get("model")) or UNNAMED
             calls = tool_calls(last.to_openai().get("tool_calls"))
             outcomes[model] = LoggedOutcome(answer=last.text, tool_calls=calls)

@@ -24,9 +24,9 @@ else:  # Inspect compresses with zstd
 
 CHUNK = 1 << 18  # characters
 _MAX_WORKBOOK = 200_000_000  # bytes
-# No real rows pack 300 to 1, and a small file that does would keep the reader busy for minutes.
-_PACKED, _UNPACKED = 16_000, 4_800_000  # bytes
-_TOO_PACKED = f"unpacks to over {_UNPACKED // _PACKED} times its size; if that is as it should be, unpack it first"
+# No real rows pack as tightly as this, and a small file that does would keep the reader busy for minutes.
+_MAX_RATIO = 300  # characters for each byte; and one record for each
+_FREE_CHARACTERS, _FREE_RECORDS = 4_000_000, 10_000
 _UNREAD = (".xls", ".ods", ".parquet", ".zip")
 Advance = Callable[[int, int], None]  # takes the file's bytes and the characters that are behind
 
@@ -49,16 +49,18 @@ def records(
     if suffix in _UNREAD:
         raise InputError(f"{path} is a {suffix} file; save it as CSV or JSONL")
     try:
-        with path.open("rb", buffering=_PACKED) as raw:
-            stream = _unpacked(raw, path)
+        with path.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             if suffix == ".xlsx":
                 yield from _workbook(stream, path, is_log)
             elif stream.peek(4).startswith(b"PK\x03\x04"):
                 yield from _inspect_log(stream, path, is_log)
             else:
                 with text_of(stream) as text:
-                    chunks = _chunks(text, lambda read: advance(raw.tell() if raw.seekable() else 0, read))
-                    yield from _text_records(chunks, path, is_log, reads_text)
+                    reader = _Chunks(text, raw, path, advance)
+                    for record in _text_records(iter(reader), path, is_log, reads_text):
+                        reader.count_record()
+                        yield record
     except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, ZstdError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); export it again") from None
     except OSError as error:
@@ -72,26 +74,33 @@ def records(
         raise InputError(f"{path} is not valid JSON rows: {why}. Fix it, or put one object on each line") from None
 
 
-def _unpacked(raw: io.BufferedReader, path: Path) -> Any:
-    opening = raw.peek(_PACKED)[:_PACKED]
-    if not opening.startswith(b"\x1f\x8b"):
-        return raw
-    if len(zlib.decompressobj(wbits=31).decompress(opening, _UNPACKED)) == _UNPACKED:
-        raise InputError(f"{path} {_TOO_PACKED}")
-    return gzip.GzipFile(fileobj=raw)
+class _Chunks:
+    """A file's text in pieces. The first holds two lines at least, which is enough to tell the layout by."""
+
+    def __init__(self, text: io.TextIOWrapper, raw: io.BufferedReader, path: Path, advance: Advance) -> None:
+        self._text, self._raw, self._path, self._advance = text, raw, path, advance
+        self._packed = self._characters = self._records = 0
+
+    def __iter__(self) -> Iterator[str]:
+        chunk = self._text.read(CHUNK) + self._text.readline(lines.MAX_RECORD) + self._text.readline(CHUNK)
+        while chunk:
+            if "\0" in chunk:
+                raise UnicodeError
+            self._characters += len(chunk)
+            self._packed = self._raw.tell() if self._raw.seekable() else self._characters
+            _check_packing(self._path, self._packed, characters=self._characters)
+            self._advance(self._packed, self._characters)
+            yield chunk
+            chunk = self._text.read(CHUNK)
+
+    def count_record(self) -> None:
+        self._records += 1
+        _check_packing(self._path, self._packed, records=self._records)
 
 
-def _chunks(text: io.TextIOWrapper, advance: Callable[[int], None]) -> Iterator[str]:
-    """The first holds two lines at least, which is enough to tell the layout by."""
-    chunk = text.read(CHUNK) + text.readline(lines.MAX_RECORD) + text.readline(CHUNK)
-    read = 0
-    while chunk:
-        if "\0" in chunk:
-            raise UnicodeError
-        read += len(chunk)
-        advance(read)
-        yield chunk
-        chunk = text.read(CHUNK)
+def _check_packing(path: Path, packed: int, characters: int = 0, records: int = 0) -> None:
+    if characters > _FREE_CHARACTERS + _MAX_RATIO * packed or records > _FREE_RECORDS + packed:
+        raise InputError(f"{path} unpacks to far more than real rows would; if it is as it should be, unpack it first")
 
 
 def _text_records(chunks: Iterator[str], path: Path, is_log: IsLog, reads_text: bool) -> Iterator[Numbered]:
@@ -115,9 +124,8 @@ def _inspect_log(stream: Any, path: Path, is_log: IsLog) -> Iterator[Numbered]:
     """A zip file with one JSON file for each sample."""
     with zipfile.ZipFile(stream) as archive:
         samples = {entry.filename: entry for entry in archive.infolist() if entry.filename.startswith("samples/")}
-        packed = max(_PACKED, sum(entry.compress_size for entry in samples.values()))
-        if sum(entry.file_size for entry in samples.values()) > packed * _UNPACKED / _PACKED:
-            raise InputError(f"{path} {_TOO_PACKED}")
+        packed = sum(entry.compress_size for entry in samples.values())
+        _check_packing(path, packed, characters=sum(entry.file_size for entry in samples.values()))
         for number, entry in enumerate(samples.values(), 1):
             text = archive.read(entry).decode() if entry.file_size <= lines.MAX_RECORD else None
             yield from jsons.line_records(number, text, is_log)

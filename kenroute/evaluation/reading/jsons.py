@@ -83,7 +83,7 @@ def _is_object(line: str) -> bool:
 
 def _is_one_value(opening: list[str]) -> bool:
     if not opening or not opening[0].startswith(("{", "[")):
-        return False
+        return "[" in opening or "{" in opening  # after something that is no JSON
     first, *others = opening
     if not others or first.endswith("["):
         return True

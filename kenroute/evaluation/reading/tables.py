@@ -119,7 +119,7 @@ def _rows(text: Iterable[str | None], header: Header, path: Path) -> Iterator[Ce
         for line in text:
             if line is None:
                 raise InputError(f"{path}, line {start}: {lines.TOO_LONG}")
-            if line or taken:
+            if taken or line.strip(header.delimiter):
                 taken.append(line)
                 yield f"{line}\n"
             else:
