@@ -88,9 +88,9 @@ class Joiner:
         if len(query.messages) == 1 and not query.messages[0].media:
             body = dict(bare)
         body |= call.settings | ({"documents": call.documents} if call.documents is not None else {})
-        text, name = _checked(body), digest(body)
+        name = digest(body)
         if not self._db.execute("select 1 from prompts where prompt = ?", (name,)).fetchone():
-            place = self._db.execute("insert into bodies values (?)", (text,)).lastrowid
+            place = self._db.execute("insert into bodies values (?)", (_checked(body),)).lastrowid
             question = None if query.history else digest(bare)
             self._db.execute("insert into prompts values (?, ?, ?)", (name, question, place))
         return name

@@ -146,7 +146,9 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
         raise Skip(FAILED)
     if not (answer or calls) and (finish is None or "tool" in said or items[-1].get("audio")):
         raise Skip(NO_TEXT)
-    billed = read_usage(at(body, "usage"))
+    cost = amount(cost)
+    if not cost and (billed := read_usage(at(body, "usage"))):
+        cost = billed.reported_cost
     # The provider's own block wins, since a log's columns leave out thinking that is billed apart.
     tokens = tokens_of(usage) | tokens_of(at(body, "usage"))
     outcome = {
@@ -154,7 +156,7 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
         "tool_calls": calls,
         "finish_reason": None if finish == "stop" else finish,
         "mean_logprob": None if calls else _mean_logprob(choice, items[-1], answer, tokens),
-        "cost": amount(cost) or (billed and billed.reported_cost) or None,
+        "cost": cost or None,
     }
     return {name: value for name, value in outcome.items() if value is not None} | tokens
 

@@ -404,4 +404,4 @@ def test_a_question_file_imports_as_it_reads(imported, tmp_path, name, padding):
 
 def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(imported):
     with pytest.raises(InputError, match="unpack it first"):
-        imported(gzip.compress(b"\n" * 10_000_000))
+        imported(gzip.compress(b"{}\n" + b"\n" * 10_000_000))
