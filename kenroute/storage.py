@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,8 +23,11 @@ PRIVATE = 0o600
 PUBLIC = 0o666  # less the umask
 
 
-def claim(paths: Iterable[Path], reads: Iterable[PathLike | None] = ()) -> None:
-    """Refuse, before any work is done, to write where something would be lost. `reads` are the command's inputs."""
+def claim(paths: Iterable[Path], reads: Iterable[PathLike | None] = (), spared: Collection[Path] = ()) -> None:
+    """Refuse, before any work is done, to write where something would be lost.
+
+    `reads` are the command's inputs. `spared` are files that the caller will `adopt`.
+    """
     inputs = [path for path in reads if path and os.path.exists(path)]
     for given in paths:
         path = Path(os.path.realpath(given.parent), given.name)  # "new/../rows" names a file before "new" is made
@@ -32,7 +35,7 @@ def claim(paths: Iterable[Path], reads: Iterable[PathLike | None] = ()) -> None:
             _check_place(path)
             if path.exists() and any(map(path.samefile, inputs)):
                 raise InputError(f"{path} is an input of this command, and would be replaced; choose another --out")
-            if os.path.lexists(path) and not is_unchanged(path):
+            if path.exists() and given not in spared and not is_unchanged(path):
                 why = "was changed after kenroute wrote it" if was_written(path) else "was not written by kenroute"
                 raise InputError(f"{path} {why}, and would be replaced; move it away, or choose another place")
 

@@ -9,7 +9,7 @@ from kenroute.capabilities import Capability
 from kenroute.cli import answering
 from kenroute.errors import InputError, KenrouteError
 from kenroute.queries import Query
-from kenroute.storage import replacing
+from kenroute.storage import claim, output
 
 if TYPE_CHECKING:
     from kenroute.measures.workbench import Workbench
@@ -27,6 +27,7 @@ def decide(
     rows = answering.read_queries(query, file)
     if plot and file:
         raise InputError("--plot draws one question's map; give the question itself, not --input")
+    claim([plot] if plot else [], reads=docs or ())
     router = answering.open_router(policy, docs, _pack_weights=len(rows) > 1)
     if plot:
         assert isinstance(rows[0][1], Query)
@@ -58,5 +59,5 @@ def _draw(bench: "Workbench", query: Query, path: Path) -> None:
     axes.set_yticks(range(len(p)), [repr(engine.chat.token_text(i))[1:-1] for i in ids], parse_math=False)
     axes.set(xlabel="hidden state (0 is the embedding)", ylabel="last tokens of the prompt")
     axes.set_title(f"{' '.join(query.question.split())[:80]}\nInternal Confidence {score:.3f}", parse_math=False)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=130)
+    with output(path) as draft:
+        figure.savefig(draft, format="png", dpi=130)

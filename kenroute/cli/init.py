@@ -1,7 +1,7 @@
 """`kenroute init`."""
 
 import os
-import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +9,7 @@ import typer
 
 from kenroute.cli.terminal.console import note
 from kenroute.errors import InputError, suggest
-from kenroute.storage import write_text
+from kenroute.storage import PUBLIC, adopt, claim, is_unchanged, output
 
 _HEADER = """\
 The first model answers. The next takes over when it is down, says nothing, or breaks the request's tools or format.
@@ -28,7 +28,7 @@ def init(
         ),
     ] = None,
     out: Annotated[Path, typer.Option(help="Where to write it.")] = Path("policy.yaml"),
-    force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that is there, keeping a copy.")] = False,
 ) -> None:
     """Write a commented policy to start from: a ready one, or one for the models that you name."""
     if preset and model:
@@ -43,19 +43,26 @@ def _ready(preset: str, out: Path, force: bool) -> list[Path]:
     if preset not in presets():
         raise InputError(f"no ready policy is named '{preset}'; {suggest(preset, presets())}")
     profile = load_policy(presets()[preset]).gate.profile
-    targets = [out, out.parent / profile.name] if profile else [out]
-    _check_free(targets, force)
-    write_text(out, presets()[preset].read_text(encoding="utf-8"))
-    if profile:
-        shutil.copyfile(profile, targets[1])
-    return targets
+    sources = {out.parent / profile.name: profile} if profile else {}
+    if out in sources:
+        raise InputError(f"{out} is the name of this policy's profile; choose another --out")
+    sources[out] = presets()[preset]  # last, so that a policy is never without its profile
+    missing = [path for path in sources if path == out or not _is_copy(path, sources[path])]
+    _make_room(missing, force, reads=list(sources.values()))
+    for path in missing:
+        with output(path, PUBLIC) as draft:
+            draft.write_bytes(sources[path].read_bytes())
+    return list(reversed(sources))
+
+
+def _is_copy(path: Path, source: Path) -> bool:
+    return path.is_file() and path.read_bytes() == source.read_bytes()
 
 
 def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
     from kenroute.models.providers import FORMS, label_of, model_entry
     from kenroute.policies.loading import parse_policy, save_policy
 
-    _check_free([out], force)
     models = {}
     for name in names:
         entry = model_entry(name)
@@ -66,7 +73,9 @@ def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
         models[label_of(name)] = entry
     routes = [{"name": name, "model": name} for name in models]
     policy = parse_policy({"version": 2, "models": models, "routes": routes}, Path.cwd(), "--model")
-    save_policy(policy, out, _HEADER.format(out=out.name))
+    _make_room([out], force)
+    with output(out) as draft:
+        save_policy(policy, draft, _HEADER.format(out=out.name))
     for name, entry in models.items():
         if "url" in entry and "price" not in entry:
             note(f"no price is known for {name}; add price: {{input_per_million: ..., output_per_million: ...}}")
@@ -76,7 +85,11 @@ def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
     return [out]
 
 
-def _check_free(targets: list[Path], force: bool) -> None:
-    for target in targets:
-        if target.exists() and not force:
-            raise InputError(f"{target} exists; choose another place with --out, or pass --force")
+def _make_room(targets: list[Path], force: bool, reads: Sequence[Path] = ()) -> None:
+    claim(targets, reads, spared=targets)
+    taken = [target for target in targets if target.exists()]
+    if taken and not force:
+        raise InputError(f"{taken[-1]} exists; choose another place with --out, or pass --force")
+    for target in taken:
+        if not is_unchanged(target):
+            note(f"{target} is kept as {adopt(target)}")

@@ -1,11 +1,38 @@
 """`kenroute record`."""
 
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kenroute.cli.terminal.console import note, progress
+
+
+class Bars(ExitStack):
+    """One progress bar after another."""
+
+    _step = ""
+    _move: Callable[[int, int], None]
+
+    def advance(self, step: str, done: int, total: int) -> None:
+        if step != self._step:
+            self.close()
+            self._step, self._move = step, self.enter_context(progress(step))
+        self._move(done, total)
+
+
+def asking(budget: float | None, bars: Bars) -> Callable[[float], bool] | None:
+    """With no budget, whoever is at the terminal may accept the estimate, which has just been printed."""
+
+    def confirm(estimate: float) -> bool:
+        bars.close()
+        return typer.confirm("Go on?", err=True)
+
+    return confirm if budget is None and sys.stdin.isatty() and sys.stderr.isatty() else None
 
 
 def record(
@@ -29,14 +56,14 @@ def record(
     route: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this route. Repeatable.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Take only the first N usable rows.")] = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="AMOUNT", help="Spend at most this, in the policy's unit, and then stop.")
+        float | None, typer.Option(metavar="AMOUNT", help="The most to spend, in the policy's unit. Left out, it asks.")
     ] = None,
     ray_workers: Annotated[int | None, typer.Option(metavar="N", help="Share the rows among N Ray workers.")] = None,
 ) -> None:
     """Run every route on every question, keeping signals, answers, grades and costs. Run it again to resume."""
     from kenroute.evaluation import recording
 
-    with progress("recording") as advance:
+    with Bars() as bars:
         summary = recording.record(
             data,
             out=out,
@@ -49,9 +76,10 @@ def record(
             routes=route or (),
             limit=limit,
             budget=budget,
+            confirm=asking(budget, bars),
             ray_workers=ray_workers,
             on_note=note,
-            on_progress=advance,
+            on_progress=partial(bars.advance, "recording"),
         )
     measure, unit = summary["measure"], summary["unit"]
     print(f"{out}: {summary['rows']:,} rows; this call spent {summary['spent']:.3g} {unit}")

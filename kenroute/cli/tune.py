@@ -1,8 +1,5 @@
 """`kenroute tune`."""
 
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +7,8 @@ import typer
 
 from kenroute.cli import sweep as options
 from kenroute.cli.import_ import PassMarkOption, ScoreOption
-from kenroute.cli.terminal.console import note, progress
-
-_PETTY = 1.0  # dollars that are spent without asking
+from kenroute.cli.record import Bars, asking
+from kenroute.cli.terminal.console import note
 
 
 def tune(
@@ -48,7 +44,8 @@ def tune(
     score: ScoreOption = None,
     pass_mark: PassMarkOption = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="USD", help="The most that this run may spend. 0 only prints the estimate.")
+        float | None,
+        typer.Option(metavar="USD", help="The most to spend; left out, it asks. 0 only estimates."),
     ] = None,
     limit: Annotated[int, typer.Option(metavar="N", help="Use at most N rows, drawn at random.")] = 30_000,
     min_accuracy: options.MinAccuracy = None,
@@ -62,12 +59,7 @@ def tune(
     """Go from logs or questions to the cheapest policy that is as good as your model, and a report. It resumes."""
     from kenroute.evaluation import tuning
 
-    with _Bars() as bars:
-
-        def confirm(estimate: float) -> bool:
-            bars.close()
-            return estimate < _PETTY or typer.confirm(f"This will cost about ${estimate:,.2f}. Go on?", err=True)
-
+    with Bars() as bars:
         found = tuning.tune(
             data,
             out=out,
@@ -91,23 +83,10 @@ def tune(
             max_error=max_error,
             delta=delta,
             keep_routes=keep_routes,
-            confirm=confirm if budget is None and sys.stdin.isatty() and sys.stderr.isatty() else None,
+            confirm=asking(budget, bars),
             on_note=note,
             on_progress=bars.advance,
         )
     if found["spent"]:
         note(f"this run spent {found['spent']:.3g} {found['unit']}")
     options.show(found, out)
-
-
-class _Bars(ExitStack):
-    """One progress bar after another."""
-
-    _step = ""
-    _move: Callable[[int, int], None]
-
-    def advance(self, step: str, done: int, total: int) -> None:
-        if step != self._step:
-            self.close()
-            self._step, self._move = step, self.enter_context(progress(step))
-        self._move(done, total)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kenroute.cascades.plan import FACTUAL
-from kenroute.errors import InputError
+from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.quality import Label, fitted_scores, qualities, raw_scores
 from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_quantiles
@@ -18,6 +18,7 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
+from kenroute.storage import adopt, claim, output, was_written
 
 
 def calibrate(
@@ -29,6 +30,8 @@ def calibrate(
     """Write the profile `out`. Returns each signal's quality, with the whole fit repeated inside every fold."""
     if Path(out).is_dir():
         raise InputError(f"{out} is a folder, and a profile is one file; name a file such as {Path(out, 'my.profile')}")
+    path = Path(out)
+    claim([path], spared=[path] if _is_unsigned_profile(path) else [])
     table = tabulate(Run.open(run))
     fit = fit_profile(table, trees="fit")
     if not any(head.inputs for head in fit.profile.chances.values()):
@@ -51,9 +54,13 @@ def calibrate(
     fitted = {str(key) for key, head in heads.items() if head.inputs}
     scores = {label: values for label, values in scores.items() if label[2] != "calibrated" or label[0] in fitted}
     out_of_fold = {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
-    _with_factual(with_quantiles(fit.profile, fit.left_out | out_of_fold), table.run.policy).save(Path(out))
+    profile = _with_factual(with_quantiles(fit.profile, fit.left_out | out_of_fold), table.run.policy)
 
     notes = list(fit.notes)
+    if _is_unsigned_profile(path):
+        notes.append(f"the profile that was there is kept as {adopt(path)}")
+    with output(path) as draft:
+        profile.save(draft)
     if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
         notes.append(f"no row has a graded answer from: {', '.join(ignored)}")
     if table.run.grading.reference:
@@ -72,6 +79,14 @@ def calibrate(
         "centre": centre and {"position": centre[0], "layer": centre[1]},
         "notes": notes,
     }
+
+
+def _is_unsigned_profile(path: Path) -> bool:
+    """Whether it is a profile that an earlier kenroute wrote, or one that came from elsewhere."""
+    try:
+        return not was_written(path) and Profile.load(path) is not None
+    except KenrouteError:
+        return False
 
 
 def _with_factual(profile: Profile, policy: Policy) -> Profile:

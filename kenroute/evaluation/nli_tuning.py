@@ -16,6 +16,7 @@ import typer
 from kenroute.errors import InputError, KenrouteError, suggest
 from kenroute.models.encoders.nli import MARKERS, Nli
 from kenroute.signals.methods.support import DEFAULT_NLI, MASK, TRUNC, NliSpec, unmarked
+from kenroute.storage import claim, output
 from kenroute.textfiles import read_text
 
 _MAX_BYTES = 2**30
@@ -123,9 +124,11 @@ def main(
             print(f"step {done:,} of {total:,}, loss {loss:.3f}", file=sys.stderr)
 
     try:
+        claim([out], reads=[pairs])
         given, nli = read_pairs(pairs), Nli(NliSpec(hf=model, device=device))
         tune(nli, given, marker, learning_rate=learning_rate, max_steps=max_steps, on_step=report)
-        nli.save_tuning(out)
+        with output(out) as draft:
+            nli.save_tuning(draft)
     except (KenrouteError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None

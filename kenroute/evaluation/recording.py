@@ -1,22 +1,18 @@
 """`record`: every route on every question, into a run that can be resumed and extended."""
 
-import math
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from kenroute.cascades.costs import unpriced
-from kenroute.cascades.spending.budget import Budget
-from kenroute.errors import BudgetError, InputError, KenrouteError, ModelError
+from kenroute.errors import InputError, KenrouteError, ModelError
 from kenroute.evaluation.intake.keys import EMBEDDING, known, read_by, recorded_keys
 from kenroute.evaluation.intake.rows import run_rows, with_costs
-from kenroute.evaluation.intake.spending import batch_size, estimate
+from kenroute.evaluation.intake.spending import Confirm, allowed, batch_size, check_budget, estimate
 from kenroute.evaluation.logs.importing import rows_in
 from kenroute.evaluation.runs.entries import LOGGED
-from kenroute.evaluation.runs.filling import BATCH, Recorder
+from kenroute.evaluation.runs.filling import BATCH, Recorder, is_want_of_money
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
 from kenroute.evaluation.runs.twins import with_twins
@@ -27,10 +23,9 @@ from kenroute.policies.schema import Policy, Route
 from kenroute.router.pipeline import Pipeline
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key
-from kenroute.storage import sole_writer
+from kenroute.storage import PathLike, claim, sole_writer
 from kenroute.textfiles import counted
 
-PathLike = str | os.PathLike[str]
 Note = Callable[[str], None]
 
 
@@ -49,6 +44,7 @@ def record(
     routes: Sequence[str] = (),
     limit: int | None = None,
     budget: float | None = None,
+    confirm: Confirm | None = None,
     ray_workers: int | None = None,
     on_note: Note = lambda text: None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -58,17 +54,17 @@ def record(
     Only what the run lacks is computed. `models` and `retrievers` take LangChain objects, as ChatRouter's do.
     `reference` is a route's name, or True for the last route. Grading that is left out stays as the run has it.
     `budget` caps what this call spends, in the policy's unit; the summary counts the rows that it left `unfinished`,
-    and has an `estimate` of their cost.
+    and has an `estimate` of their cost. Paid work needs `budget` or `confirm`, which is given the estimated cost and
+    may refuse. With no `budget`, the cap is the accepted estimate and half as much again.
     Returns a summary. If any call failed, the rest is stored and a KenrouteError is raised.
     """
     for name, number in (("limit", limit), ("ray_workers", ray_workers)):
         if number is not None and number < 1:
             raise InputError(f"{name} is {number}; give 1 or more")
-    if budget is not None and not 0 <= budget < math.inf:
-        raise InputError(f"budget is {budget:g}; give an amount of 0 or more")
-    if budget is not None and ray_workers:
-        raise InputError("Ray's workers cannot share a budget; leave out one of the two, or use limit")
-    given, folder = rows_in(Path(data), on_note), Path(out)
+    check_budget(budget)
+    folder = Path(out)
+    check_run_folder(folder, [data, policy])
+    given = rows_in(Path(data), on_note)
     pipeline = Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs, needs_profile=False)
     with closing(pipeline):
         if not any(row.outcomes for row in given):  # a logged answer has no start to check
@@ -78,7 +74,6 @@ def record(
             known(name, "route", [route.name for route in plan.all_routes])
         chosen = [route for route in plan.all_routes if not routes or route.name in routes]
         keys = recorded_keys(plan, chosen, signals, len(given[:limit]))
-        _check_folder(folder)
         with sole_writer(folder):
             run = Run.open(folder) if Run(folder).journal.exists() else Run(folder)
             grading = _grading(run.grading, plan, identify, grader, judge, reference)
@@ -94,35 +89,37 @@ def record(
 
             # A search that had no documents may have some now.
             retried = [key for key in keys if key.name in signals or raw_signal(key.name).needs.source == "retrieval"]
-            purse = Budget(per_period=budget, period="month", unit=plan.cost_unit)
-            recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried, purse)
-            grades = Grader(run, pipeline.bench, recorder.supplier.price, purse)
+            recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried)
             file, still = str(Path(data).resolve()), {row.key for row in every}
             rows = [with_costs(row, plan, recorder) for row in rows]
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
+            grades = Grader(run, pipeline.bench, recorder.supplier.price)
             grades.check(rows)
-            _check_prices(plan, [*(route.model for route in generated), *filter(None, [grading.judge])], budget)
-            for warning in dict.fromkeys(w for route in chosen for w in unpriced(pipeline.policy, route.model)):
-                on_note(warning)
-            on_note(estimate(recorder, rows)[1])
+            needed = estimate(recorder, rows)
+            on_note(needed.line)
+            purse = allowed(plan, needed, budget, confirm, on_note)
+            recorder.spend_from(purse)
+            grades.budget = purse
             if ray_workers:
                 from kenroute.evaluation.runs.sharding import record_sharded
 
-                record_sharded(recorder, rows, keys, retried, ray_workers, on_progress)
+                record_sharded(recorder, grades, rows, keys, retried, ray_workers, on_progress)
             else:
-                _fill(recorder, grades, rows, budget, on_progress)
+                _fill(recorder, grades, rows, purse.per_period, on_progress)
             grades.grade(run.rows)  # another grader applies to the earlier files' rows too
-            still_to_spend = estimate(recorder, rows)[0] if _is_out_of_money(recorder, grades) else 0.0
+            refusal = _refusal(recorder, grades)
+            still_to_spend = estimate(recorder, rows).cost if refusal else 0.0
     for line in grades.notes():
         on_note(line)
-    spent, unfinished = recorder.spent + grades.spent, 0
-    if _is_out_of_money(recorder, grades):
+    # The purse also counts the attempts that were billed and gave nothing to store.
+    spent, unfinished = max(recorder.spent + grades.spent, purse.spent()), 0
+    if refusal:
         unfinished = sum(any(_is_open(run, row, route.name) for route in chosen) for row in rows)
         on_note(
-            f"the budget of {budget:g} {plan.cost_unit} has no room for another call ({spent:.3g} is spent), so "
-            f"{unfinished:,} of {len(rows):,} rows are unfinished. Run it again to go on"
+            f"there is no room for another call ({spent:.3g} {plan.cost_unit} is spent), so {unfinished:,} of "
+            f"{len(rows):,} rows are unfinished: {refusal}. Run it again to go on"
         )
-    judging = [("the judge", error) for error in grades.failures.values() if not isinstance(error, BudgetError)]
+    judging = [("the judge", error) for error in grades.failures.values() if not is_want_of_money(error)]
     _raise_failures([*recorder.failures, *judging])
     return _summary(run, spent) | {"unfinished": unfinished, "estimate": still_to_spend}
 
@@ -138,8 +135,8 @@ def _fill(
     run, start, bought = recorder.run, 0, 0
     while start < len(rows):
         spent, size = recorder.spent + grades.spent, BATCH
-        recorder.is_out_of_money = _is_out_of_money(recorder, grades)
-        if budget is not None and not recorder.is_out_of_money and (recorder.routes or run.grading.judge):
+        recorder.refusal = _refusal(recorder, grades)
+        if budget is not None and not recorder.refusal and (recorder.routes or run.grading.judge):
             size = batch_size(budget - spent, spent, bought)
         batch, start = rows[start : start + size], min(start + size, len(rows))
         recorder.record(batch)
@@ -148,18 +145,14 @@ def _fill(
         on_progress(start, len(rows))
 
 
-def _is_out_of_money(recorder: Recorder, grades: Grader) -> bool:
-    return recorder.is_out_of_money or any(isinstance(error, BudgetError) for error in grades.failures.values())
+def _refusal(recorder: Recorder, grades: Grader) -> KenrouteError | None:
+    """Why the money has run out, if it has."""
+    return recorder.refusal or next(filter(is_want_of_money, grades.failures.values()), None)
 
 
 def _is_open(run: Run, row: RunRow, route: str) -> bool:
     draft = run.draft(row, route)
     return draft is None or (draft.error is None and run.grade(row, route) is None)
-
-
-def _check_prices(policy: Policy, models: Sequence[str], budget: float | None) -> None:
-    if budget is not None and (name := next((model for model in models if unpriced(policy, model)), None)):
-        raise InputError(f"model '{name}' has no price, so no budget could hold; give it one, with zeros if it is free")
 
 
 def _if_embeddable(keys: list[Key], run: Run, policy: Policy, rows: Sequence[RunRow], note: Note) -> list[Key]:
@@ -173,11 +166,13 @@ def _if_embeddable(keys: list[Key], run: Run, policy: Policy, rows: Sequence[Run
     return keys
 
 
-def _check_folder(folder: Path) -> None:
-    if folder.is_file() or (
-        folder.is_dir() and not Run(folder).journal.exists() and any(p.name[0] != "." for p in folder.iterdir())
-    ):
+def check_run_folder(folder: Path, reads: Sequence[PathLike | None]) -> None:
+    journal = Run(folder).journal
+    if journal.exists():
+        journal.read_manifest()
+    elif folder.is_file() or any(folder.glob("[!.]*")):
         raise InputError(f"{folder} exists and is not a run; name a new folder")
+    claim(journal.files, reads, spared=journal.files)
 
 
 def _grading(

@@ -1,6 +1,5 @@
 """`sweep`: cost against accuracy on held-out rows, and the policy that meets a target. It loads no model."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,27 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from kenroute.cascades.costs import unpriced
 from kenroute.cascades.plan import ADVANTAGES
 from kenroute.errors import InputError, KenrouteError, suggest
+from kenroute.evaluation.edits import read_edits
+from kenroute.evaluation.folders import POLICY, POLICY_FILES, REPORT_FILES, claim_folder
 from kenroute.evaluation.reports.examples import changes, mistakes
 from kenroute.evaluation.reports.headline import curve_pays, one_model, pays, verdict
 from kenroute.evaluation.reports.report import write_report
 from kenroute.evaluation.reports.scorecard import Scorecard, calibrated, figures, latency
 from kenroute.evaluation.runs.columns import FOLDS, Table, tabulate
-from kenroute.evaluation.runs.prices import Prices, read_prices, reprice
+from kenroute.evaluation.runs.prices import Prices, no_price, price_file, read_prices, reprice
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
 from kenroute.evaluation.search.picking import Picker, pooled
 from kenroute.evaluation.search.simulation import Outcomes
-from kenroute.evaluation.search.targets import Target, Unmet
+from kenroute.evaluation.search.targets import Aim, Target, Unmet
 from kenroute.evaluation.writing import with_idle_routes, write_policy
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
-from kenroute.storage import sole_writer
+from kenroute.storage import PathLike, sole_writer, was_written
 
-PathLike = str | os.PathLike[str]
 VERSION = 1  # of sweep.json
 
 
@@ -60,94 +61,110 @@ def sweep(
     Returns what sweep.json holds. If no policy meets the target, the report is written and a KenrouteError says why;
     with `match`, so is a policy of the one model that comes nearest.
     """
-    if not 0 < delta < 1:
-        raise InputError(f"delta is {delta:g}; give a chance between 0 and 1, such as 0.1")
-    target, folder = Target(min_accuracy, None, escalate_share, max_abstain, max_error), Path(out)
+    bounds = Target(min_accuracy, None, escalate_share, max_abstain, max_error)
+    aim, folder = Aim(bounds, max_cost, delta, keep_routes, match), Path(out)
     notes: list[str] = []
-    table = _against(complete_rows(_table(run, prices, notes), notes), baseline, match)
-    target = replace(target, max_cost=_cost(max_cost, table))
+    table = swept_rows(run, prices, baseline, match, notes)
+    names = (*REPORT_FILES, *POLICY_FILES) if aim.gives_a_policy else REPORT_FILES
+    with sole_writer(folder):
+        claim_folder(folder, names, [profile, price_file(prices)], notes.append)
+        if aim.gives_a_policy:
+            read_edits(folder, table.run.policy)
+        held = _table(test, prices, []) if test else None
+        return sweep_into(folder, table, aim, notes, on_progress, profile, held)
+
+
+def swept_rows(run: PathLike, prices: Prices | None, baseline: str | None, match: bool, notes: list[str]) -> Table:
+    return _against(complete_rows(_table(run, prices, notes), notes), baseline, match)
+
+
+def sweep_into(
+    folder: Path,
+    table: Table,
+    aim: Aim,
+    notes: list[str],
+    on_progress: Callable[[int, int], None],
+    profile: PathLike | None = None,
+    test: Table | None = None,
+) -> dict[str, Any]:
+    """The caller has locked and claimed the folder."""
+    target, match, keep_routes = aim.target(table), aim.match, aim.keep_routes
     is_matching = match and not target.given().keys() - {"max_abstain"}
-    if max_abstain is None and (match or (table.run.grading.reference and max_error is not None)):
+    if target.max_abstain is None and (match or (table.run.grading.reference and target.max_error is not None)):
         target = replace(target, max_abstain=0.0)  # a doubtful query goes to the baseline, so the aim is thrift
     given = Profile.load(Path(profile)) if profile else None
     held = table
     if test:
-        table, held = paired(table, _table(test, prices, []), given, notes)
+        table, held = paired(table, test, given, notes)
     if given:
         check_profile(given, Path(profile or "").name, table, notes)
 
-    with sole_writer(folder):
-        picker = Picker(table, given, keep_routes=keep_routes)
-        notes += picker.fit.notes
-        if test:
-            trial = picker.try_on(held, target)
-        else:
-            folds, trials = table.folds(), []
-            for fold in range(FOLDS):
-                on_progress(fold + 1, FOLDS + 2)
-                inner = Picker(table.take(folds != fold), given, keep_routes=keep_routes, refit=True)
-                trials.append(inner.try_on(table.take(folds == fold), target))
-            trial = pooled(trials, folds)
-        on_progress(FOLDS + 1, FOLDS + 2)
-        found = {
-            "version": VERSION,
-            "verdict": "",
-            "measure": table.run.grading.measure,
-            "grader": str(table.run.grading),
-            "logged_grades": _logged_grades(held),
-            "unit": table.policy.cost_unit,
-            "held_out": "test run" if test else "cross-fitted",
-            "fitted_rows": len(table),
-            "candidates": picker.candidates,
-            "small": table.small,
-            "large": table.large,
-            "actions": {route.name: table.policy.action(route) for route in table.policy.routes},
-            "target": target.given(),
-            **figures(held, trial),
-        }
-        picks = picker.picks(target)
-        for name, policy in picks.items():
-            found["picks"][name] |= _conditions(policy) | _calls(held, trial.called[name])
+    picker = Picker(table, given, keep_routes=keep_routes)
+    notes += picker.fit.notes
+    if test:
+        trial = picker.try_on(held, target)
+    else:
+        folds, trials = table.folds(), []
+        for fold in range(FOLDS):
+            on_progress(fold + 1, FOLDS + 2)
+            inner = Picker(table.take(folds != fold), given, keep_routes=keep_routes, refit=True)
+            trials.append(inner.try_on(table.take(folds == fold), target))
+        trial = pooled(trials, folds)
+    on_progress(FOLDS + 1, FOLDS + 2)
+    found = {
+        "version": VERSION,
+        "verdict": "",
+        "measure": table.run.grading.measure,
+        "grader": str(table.run.grading),
+        "logged_grades": _logged_grades(held),
+        "unit": table.policy.cost_unit,
+        "held_out": "test run" if test else "cross-fitted",
+        "fitted_rows": len(table),
+        "candidates": picker.candidates,
+        "small": table.small,
+        "large": table.large,
+        "actions": {route.name: table.policy.action(route) for route in table.policy.routes},
+        "target": target.given(),
+        **figures(held, trial),
+    }
+    picks = picker.picks(target)
+    for name, policy in picks.items():
+        found["picks"][name] |= _conditions(policy) | _calls(held, trial.called[name])
 
-        shown = "target" if "target" in trial.picks and not is_matching else "match"
-        rows, outcomes, seconds, scores = held, trial.picks[shown], trial.seconds[shown], calibrated(trial)
-        found |= {"policy": None, "unmet": None, "one_model": one_model(found)}
-        for name in ("policy.yaml", "policy.profile", "predictions.csv"):  # an earlier sweep's
-            if not (profile and (folder / name).resolve() == Path(profile).resolve()):
-                (folder / name).unlink(missing_ok=True)
-        try:
-            if target.max_error is not None:
-                policy, picker, certifying = certified(table, given, target, delta, keep_routes, notes)
-                shown, rows = "target", held if test else certifying
-                (outcomes, seconds), scores = picker.replay(policy, rows), picker.predictions(rows, policy)
-                called = picker.simulate([policy], rows)[0].called()
-                found["picks"]["target"] = (
-                    Scorecard(rows).of_pick(outcomes) | _conditions(policy) | _calls(rows, called)
-                )
-                found["policy"] = write_policy(policy, picker, rows, _aim(target), folder)
-            elif is_matching:
-                shown, policy, found["picks"]["target"] = "target", picks["match"], found["picks"]["match"]
-                if not (keep_routes or pays(found["picks"]["match"])):  # then a router is only one more thing to run
-                    policy, outcomes, seconds, found["picks"]["target"] = _alone(
-                        found["one_model"], picker, table, held
-                    )
-                aim = f"the {found['measure']} of {table.large}, at the least cost"
-                found["policy"] = write_policy(policy, picker, held, aim, folder)
-            elif target.given():
-                policy = target.meeting(picker.search)
-                policy = with_idle_routes(policy, picker) if keep_routes else picker.finished(policy)
-                found["policy"] = write_policy(policy, picker, held, _aim(target), folder)
-        except Unmet as error:
-            found["unmet"] = str(error)
-            if match:
+    shown = "target" if "target" in trial.picks and not is_matching else "match"
+    rows, outcomes, seconds, scores = held, trial.picks[shown], trial.seconds[shown], calibrated(trial)
+    found |= {"policy": None, "unmet": None, "one_model": one_model(found)}
+    try:
+        if target.max_error is not None:
+            policy, picker, certifying = certified(table, given, target, aim.delta, keep_routes, notes)
+            shown, rows = "target", held if test else certifying
+            (outcomes, seconds), scores = picker.replay(policy, rows), picker.predictions(rows, policy)
+            called = picker.simulate([policy], rows)[0].called()
+            found["picks"]["target"] = Scorecard(rows).of_pick(outcomes) | _conditions(policy) | _calls(rows, called)
+            found["policy"] = write_policy(policy, picker, rows, _described(target), folder, notes)
+        elif is_matching:
+            shown, policy, found["picks"]["target"] = "target", picks["match"], found["picks"]["match"]
+            if not (keep_routes or pays(found["picks"]["match"])):  # then a router is only one more thing to run
                 policy, outcomes, seconds, found["picks"]["target"] = _alone(found["one_model"], picker, table, held)
-                aim = f"one model, since no policy reaches {_aim(target)}"
-                shown, found["policy"] = "target", write_policy(policy, picker, held, aim, folder)
-        found |= {"shown": shown, "latency": latency(rows, seconds), "mistakes": mistakes(rows, outcomes, scores)}
-        found["changes"] = changes(rows, outcomes)
-        found["pays"] = pays(found["picks"]["target"]) if found["policy"] else curve_pays(found)
-        found["verdict"] = verdict(found)
-        write_report(found | {"notes": notes}, folder)
+            purpose = f"the {found['measure']} of {table.large}, at the least cost"
+            found["policy"] = write_policy(policy, picker, held, purpose, folder, notes)
+        elif target.given():
+            policy = target.meeting(picker.search)
+            policy = with_idle_routes(policy, picker) if keep_routes else picker.finished(policy)
+            found["policy"] = write_policy(policy, picker, held, _described(target), folder, notes)
+    except Unmet as error:
+        found["unmet"] = str(error)
+        if match:
+            policy, outcomes, seconds, found["picks"]["target"] = _alone(found["one_model"], picker, table, held)
+            purpose = f"one model, since no policy reaches {_described(target)}"
+            shown, found["policy"] = "target", write_policy(policy, picker, held, purpose, folder, notes)
+    if not found["policy"] and was_written(folder / POLICY) and (folder / POLICY).exists():
+        notes.append(f"{POLICY} and predictions.csv are from an earlier sweep, and this report is not about them")
+    found |= {"shown": shown, "latency": latency(rows, seconds), "mistakes": mistakes(rows, outcomes, scores)}
+    found["changes"] = changes(rows, outcomes)
+    found["pays"] = pays(found["picks"]["target"]) if found["policy"] else curve_pays(found)
+    found["verdict"] = verdict(found)
+    write_report(found | {"notes": notes}, folder)
     on_progress(FOLDS + 2, FOLDS + 2)
     if found["unmet"]:
         what = (
@@ -167,22 +184,16 @@ def _alone(
     return policy, outcomes, seconds, Scorecard(held).of_pick(outcomes) | _conditions(policy) | calls
 
 
-def _cost(given: float | str | None, table: Table) -> float | None:
-    text = str(given).strip()
-    try:
-        share = float(table.routes[table.large].cost.mean()) / 100 if text.endswith("%") else 1.0
-        return None if given is None else float(text.removesuffix("%")) * share
-    except ValueError:
-        raise InputError(
-            f"max_cost is {given!r}; give a mean cost in {table.policy.cost_unit}, or a share such as 60%"
-        ) from None
-
-
 def _table(run: PathLike, prices: Prices | None, notes: list[str]) -> Table:
     opened = Run.open(run)
     if prices is not None:
         reprice(opened, read_prices(prices), notes)
-    return tabulate(opened)
+    table = tabulate(opened)
+    for name, route in table.routes.items():
+        model = table.policy.route(name).model
+        if unpriced(table.policy, model) and not route.cost[route.graded].all():  # a log may say what each call cost
+            raise no_price(model)
+    return table
 
 
 def _against(table: Table, baseline: str | None, match: bool) -> Table:
@@ -209,7 +220,7 @@ def _logged_grades(table: Table) -> float:
     return logged / (len(table) * len(table.routes))
 
 
-def _aim(target: Target) -> str:
+def _described(target: Target) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in target.given().items())
 
 

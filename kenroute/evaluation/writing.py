@@ -5,13 +5,17 @@ from typing import Any
 
 from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
+from kenroute.evaluation.edits import Edits, read_edits, remember
+from kenroute.evaluation.folders import POLICY, POLICY_HEADER, PROFILE
 from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import upper_bound
 from kenroute.evaluation.search.picking import Picker
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Calibrated
+from kenroute.storage import adopt, is_unchanged, output
 
 
 def with_idle_routes(policy: Policy, picker: Picker) -> Policy:
@@ -25,30 +29,42 @@ def with_idle_routes(policy: Policy, picker: Picker) -> Policy:
         return policy
 
 
-def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder: Path) -> dict[str, Any]:
+def write_policy(
+    policy: Policy, picker: Picker, table: Table, aim: str, folder: Path, notes: list[str]
+) -> dict[str, Any]:
     """A certified policy always has a profile, which remembers the models and the index that it was certified with."""
     recorded = policy.changed(routes=tuple(route for route in policy.routes if route.name in table.routes))
     certificate, profile, outcomes = policy.certificate, picker.profile_for(recorded), picker.replay(recorded, table)[0]
     plan, called = Plan(policy, profile), picker.simulate([recorded], table)[0].called()
     gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
-    if certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named):
-        profile.save(folder / "policy.profile")
-        gate["profile"] = (folder / "policy.profile").resolve()
+    has_profile = certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named)
+    if has_profile:
+        gate["profile"] = (folder / PROFILE).resolve()
     if policy.models[policy.gate_model].billed and not any(raw_signal(k.name).needs.needs_gate for k in plan.keys):
         gate.pop("model", None)  # there is no gate, so the first route answers and the others escalate
-    policy = policy.changed(gate=Gate.model_validate(gate))
+    edits = read_edits(folder, table.run.policy)
+    policy = _with_operated_routes(policy.changed(gate=Gate.model_validate(gate)), edits, table.run.policy)
     used = {policy.gate_model, *(route.model for route in policy.all_routes)}
-    plain = policy.changed(models={name: spec for name, spec in policy.models.items() if name in used}).to_dict()
-    policy = parse_policy({name: value for name, value in plain.items() if value not in (None, {})}, folder)
-    header = f"Written by `kenroute sweep` for: {aim}."
+    fitted = policy.changed(models={name: spec for name, spec in policy.models.items() if name in used}).to_dict()
+    source = f"{folder / POLICY} is left as it is, since its edits do not suit the new policy"
+    policy = parse_policy(_without_blanks(edits.applied_to(fitted)), folder, source)
+    header = f"{POLICY_HEADER} for: {aim}."
     if certificate:
         seal = certificate.seal_for(policy.hash, profile.fingerprint)
         policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
         header += "\nAny edit voids the certificate."
-    save_policy(policy, folder / "policy.yaml", header)
+
+    if (folder / POLICY).is_file() and not is_unchanged(folder / POLICY):
+        notes.append(f"your edits to {POLICY} are carried over, and the edited file is {adopt(folder / POLICY).name}")
+    remember(folder, _without_blanks(fitted), edits)
+    with output(folder / POLICY) as draft:
+        save_policy(policy, draft, header)
+        if has_profile:  # last, so that the old policy is without its own for no more than a moment
+            with output(folder / PROFILE) as profile_draft:
+                profile.save(profile_draft)
     names = [*table.routes, None]  # -1 is no route
     return {
-        "file": "policy.yaml",
+        "file": POLICY,
         "hash": policy.hash,
         "calls": dict(zip(table.routes, called.mean(axis=0).tolist(), strict=True)),
         "certificate": certificate
@@ -61,3 +77,17 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
             )
         ],
     }
+
+
+def _with_operated_routes(policy: Policy, edits: Edits, recorded: Policy) -> Policy:
+    """Shadow mode and audits name a route. It stays, behind a last route that gives way only in an outage."""
+    operations = policy.operations.model_dump() | edits.blocks.get("operations", {})
+    named = {operations["shadow"], (operations["audit"] or {}).get("route")}
+    named -= {route.name for route in policy.routes}
+    if policy.routes[-1].signal_names:
+        return policy
+    return policy.changed(routes=(*policy.routes, *(gated(route) for route in recorded.routes if route.name in named)))
+
+
+def _without_blanks(plain: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in plain.items() if value not in (None, {})}

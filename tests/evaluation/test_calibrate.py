@@ -16,6 +16,7 @@ from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Finding, Run
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
+from kenroute.storage import output
 from tests.support.commands import kenroute
 
 ONE_ROUTE = {"models": {"m": {"hf": "made-up/m"}}, "routes": [{"name": "direct", "model": "m"}]}
@@ -154,7 +155,8 @@ def test_a_route_that_is_always_right_gets_a_constant(tmp_path):
 
 def test_a_failed_write_leaves_the_earlier_profile(tmp_path, monkeypatch):
     run, out = make_run(tmp_path / "r", 60), tmp_path / "p"
-    out.write_text("earlier")
+    with output(out) as draft:
+        draft.write_text("earlier")
 
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -162,7 +164,7 @@ def test_a_failed_write_leaves_the_earlier_profile(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(KenrouteError, match="No space left"):
         calibrate(run, out=out)
-    assert out.read_text() == "earlier" and sorted(p.name for p in tmp_path.iterdir()) == ["p", "r"]
+    assert out.read_text() == "earlier" and sorted(p.name for p in tmp_path.iterdir()) == [".p.kenroute", "p", "r"]
 
 
 def test_a_missing_damaged_or_newer_run_is_refused_by_name(tmp_path):

@@ -38,7 +38,7 @@ def test_the_sweep_checks_early_only_where_the_start_tells(write_policy, tmp_pat
         models = {n: {"url": s.url, "name": n, "price": PRICE} for n, s in (("small", small), ("large", large))}
         first = {"name": "small", "model": "small", "verify": SURE, "verify_after": 8}
         policy = write_policy(version=2, models=models, routes=[first, {"name": "large", "model": "large"}])
-        summary = record(rows, policy=policy, out=tmp_path / "run")
+        summary = record(rows, policy=policy, out=tmp_path / "run", budget=100)
         assert small.count == len(QUESTIONS) and summary["spent"] == pytest.approx(60 * (0.09 + 0.81))
         assert summary["routes"]["small+whole"] == pytest.approx(summary["routes"]["small"])
 

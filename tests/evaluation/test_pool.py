@@ -32,7 +32,9 @@ def recorded(folder, rows, prices, url=None, routes=None, **options):
     routes = routes or [{"name": name, "model": name} for name in models]
     (folder / "pool.yaml").write_text(json.dumps({"version": 2, "models": models, "routes": routes}))
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    summary = record(folder / "rows.jsonl", out=folder / "run", policy=folder / "pool.yaml", **options)
+    summary = record(
+        folder / "rows.jsonl", out=folder / "run", policy=folder / "pool.yaml", **{"budget": 1000} | options
+    )
     return folder / "run", summary
 
 
@@ -142,7 +144,7 @@ def test_prices_and_the_baseline_are_chosen_when_sweeping(tmp_path):
     assert "no policy reaches" in (tmp_path / "out/policy.yaml").read_text()
     with pytest.raises(KenrouteError, match="no policy was written"):
         sweep(run, out=tmp_path / "out", max_cost=0, max_abstain=0)
-    assert not (tmp_path / "out/policy.yaml").exists()
+    assert "no policy reaches" in (tmp_path / "out/policy.yaml").read_text()  # the earlier one stays
     for options, fix in [
         ({"baseline": "model-7"}, "did you mean"),
         ({"prices": {"modle-1": dearer["model-1"]}}, "did you mean 'model-1'"),

@@ -57,7 +57,7 @@ class Setup:
 
     def record(self, questions, name="q.jsonl", keys=None, **options):
         data, policy = self.files(questions, name, **(keys or {}))
-        return record(data, out=self.out, policy=policy, on_note=self.notes.append, **options)
+        return record(data, out=self.out, policy=policy, on_note=self.notes.append, **{"budget": 10} | options)
 
     @property
     def calls(self):
@@ -79,7 +79,7 @@ def serve(tmp_path, write_policy):
 
 def test_keeps_answers_grades_costs_and_signals(serve):
     setup = serve()
-    summary = setup.record(rows(6))
+    summary = setup.record(rows(6), keys={"generation": {"max_tokens": 256}})
     assert {name: route["accuracy"] for name, route in summary["routes"].items()} == {"direct": 0.5, "strong": 1.0}
     assert summary["spent"] == pytest.approx(6 * 15 * 11e-6)
     assert "6 by direct, 6 by strong; up to about" in setup.notes[-1]
@@ -273,7 +273,7 @@ def test_a_kill_loses_only_the_call_in_flight(serve):
     setup = serve(large=large)
     setup.models["large"]["concurrency"] = 1
     data, policy = setup.files(rows(8))
-    command = [sys.executable, "-c", "from kenroute.cli.main import main; main()", "record", data]
+    command = [sys.executable, "-c", "from kenroute.cli.main import main; main()", "record", data, "--budget", "10"]
     with subprocess.Popen([*command, "--policy", policy, "--out", setup.out], stderr=subprocess.DEVNULL) as process:
         reached = arrived.wait(120)
         process.send_signal(signal.SIGKILL)

@@ -97,7 +97,7 @@ def test_check_names_what_each_model_gives_and_the_rest_is_refused(policy):
 def test_record_pays_only_for_the_probes_that_are_named(policy, tmp_path, when, probes):
     (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Who?", "answer": "Stoker"}))
     with gate({"Yes": 0.6, "No": 0.2} | FILLER) as small:
-        summary = record(rows, policy=policy(small, when), out=tmp_path / "run")
+        summary = record(rows, policy=policy(small, when), out=tmp_path / "run", budget=100)
     values = [reading.value for reading in Run.open(tmp_path / "run").readings[Key("p_yes")].values()]
     assert values == pytest.approx([0.75] * probes) and small.count == 1 + probes
     assert summary["spent"] == pytest.approx(0.04 + 0.032 * probes)

@@ -89,7 +89,7 @@ def test_record_reads_the_log_and_does_not_pay_again(tmp_path, policy, small, la
     rows = read_rows(tmp_path / "log.jsonl")
     assert [list(row.outcomes) for row in rows] == [[], [], ["large"], ["large"]] and not any(r.answers for r in rows)
     assert (small.count, large.count) == (4, 2)
-    summary = record(tmp_path / "log.jsonl", out=tmp_path / "run", policy=path, reference=True)
+    summary = record(tmp_path / "log.jsonl", out=tmp_path / "run", policy=path, reference=True, budget=100)
     assert (small.count, large.count) == (8, 4)  # the small route is asked again, for its signals
     assert summary["routes"]["small"]["agreement"] == 0.25 and summary["routes"]["large"]["mean_cost"] == 0.02
 

@@ -32,7 +32,7 @@ def data(tmp_path):
 def test_workers_pay_once_for_each_query_and_report_failures(tmp_path, data):
     with Upstream() as first, Upstream(lambda request: Fail(503) if request.question == "d" else "ok") as second:
         policy = write_policy(tmp_path, {"first": first.url, "second": {"url": second.url, "retries": 0}})
-        record(data, out=tmp_path / "run", policy=policy, routes=["first"])
+        record(data, out=tmp_path / "run", policy=policy, routes=["first"], budget=100)
         run = Run.open(tmp_path / "run")
         todo = shards(run, run.rows, 2)
         assert [[row.question for row in shard.rows] for shard in todo] == [list("aabb"), list("cd")]
@@ -46,7 +46,7 @@ def test_workers_pay_once_for_each_query_and_report_failures(tmp_path, data):
 def test_python_objects_cannot_go_to_workers(tmp_path, data):
     policy, models = write_policy(tmp_path, {"only": dead_url()}), {"only": FakeListChatModel(responses=["ok"])}
     with pytest.raises(InputError, match="model 'only' is a Python object"):
-        record(data, out=tmp_path / "run", policy=policy, models=models, ray_workers=2)
+        record(data, out=tmp_path / "run", policy=policy, models=models, ray_workers=2, budget=100)
 
 
 @pytest.mark.parametrize("amount", ["many", "-1", "nan", "1.5"])

@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kenroute.cascades.costs import unpriced
 from kenroute.errors import InputError
 from kenroute.evaluation.intake.pools import NO_URL, Pool
 from kenroute.evaluation.logs.entries import Record
 from kenroute.evaluation.questions.outcomes import UNNAMED
 from kenroute.evaluation.runs.grades import PAIRWISE
+from kenroute.evaluation.runs.prices import no_price
 from kenroute.models.prices import Price
 from kenroute.models.providers import label_of
 from kenroute.policies.loading import load_policy
+from kenroute.policies.schema import Policy
 
 PathLike = str | os.PathLike[str]
 Note = Callable[[str], None]
@@ -85,6 +88,14 @@ def from_policy(
     for key, price in taken.items():
         policy["models"][key]["price"] = price.model_dump(exclude_none=True)
     return Setup(policy, names, base, judge, taken)
+
+
+def check_prices(rows: Sequence[Record], setup: Setup, policy: Policy) -> None:
+    """The sweep would refuse such a model, but only after the others' answers were paid for."""
+    for route in policy.routes:
+        logged = (setup.outcome(row, route.name) or {} for row in rows)
+        if unpriced(policy, route.model) and not all(outcome.get("cost") for outcome in logged):
+            raise no_price(route.model)
 
 
 def grading_for(rows: Sequence[Record], setup: Setup, grader: str | None, note: Note) -> dict[str, Any]:

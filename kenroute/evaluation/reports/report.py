@@ -13,14 +13,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kenroute.evaluation.reports.headline import per_thousand, shown
 from kenroute.evaluation.reports.plots import draw
-from kenroute.storage import replacing, write_text
+from kenroute.storage import output
 
 
 def write_report(found: Mapping[str, Any], folder: Path) -> None:
     images = draw(found)
     for name, image in images.items():
-        with replacing(folder / f"{name}.png") as file:
-            file.write(image)
+        _write(folder / f"{name}.png", image)
     parts = {"(pooled)": found, **found["sets"]}
     tables = {
         "frontier": [{"curve": name, **point} for name, points in found["frontier"].items() for point in points],
@@ -34,8 +33,8 @@ def write_report(found: Mapping[str, Any], folder: Path) -> None:
     if found["policy"]:
         tables["predictions"] = found["policy"]["rows"]
     for name, rows in tables.items():
-        write_text(folder / f"{name}.csv", _csv(rows))
-    write_text(folder / "sweep.json", json.dumps(found, indent=1, allow_nan=False) + "\n")
+        _write(folder / f"{name}.csv", _csv(rows).encode())
+    _write(folder / "sweep.json", json.dumps(found, indent=1, allow_nan=False).encode() + b"\n")
 
     pages = Environment(
         loader=PackageLoader(__package__, ""),
@@ -51,12 +50,15 @@ def write_report(found: Mapping[str, Any], folder: Path) -> None:
     }
     template = pages.get_template("report.html")
     encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
-    write_text(
-        folder / "report.html",
-        template.render(
-            found=found, images=encoded, policies=_policies, shares=_shares(found), rules=_rules(found, folder), **found
-        ),
+    page = template.render(
+        found=found, images=encoded, policies=_policies, shares=_shares(found), rules=_rules(found, folder), **found
     )
+    _write(folder / "report.html", page.encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    with output(path) as draft:
+        draft.write_bytes(content)
 
 
 def _rules(found: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -5,18 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from kenroute.calls import Call
 from kenroute.cascades.checkpoint import rest_unit
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.needs import Draft, Reading
-from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.spending.budget import Budget, OverRequestCap
 from kenroute.errors import BudgetError, KenrouteError, SignalError, Unsupported
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.evaluation.runs.twins import shared_answers, twin_draft
 from kenroute.measures.case import Case
 from kenroute.policies.schema import Policy
+from kenroute.signals.evidence import Evidence
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
@@ -35,7 +36,6 @@ class Recorder:
         routes: Sequence[str],
         keys: Sequence[Key],
         retried: Sequence[Key] = (),
-        budget: Budget | None = None,
     ) -> None:
         """`retried` are the keys to read again where they could not be computed before."""
         self.run, self.routes = run, routes
@@ -44,12 +44,21 @@ class Recorder:
         self._before = [key for key in keys if raw_signal(key.name).stage == "when"]
         self._after = {r: [k for k in keys if k.scope == r and raw_signal(k.name).stage == "verify"] for r in routes}
         self._captured = {route: [key for key in self._after[route] if not _is_expensive(key)] for route in routes}
-        self.supplier = LiveSupplier(bench, self._captured, budget)
+        self.supplier = LiveSupplier(bench, self._captured, Budget(per_period=0, period=None))
         self.failures: list[tuple[str, KenrouteError]] = []  # (what, why); none of it is stored
         self.spent = 0.0
-        self.is_out_of_money = False
+        self.refusal: KenrouteError | None = None  # once the money has run out
         self._stopped: set[str] = set()
         self._lock = threading.Lock()
+
+    def spend_from(self, budget: Budget) -> None:
+        """Until this is called, nothing that costs anything is done."""
+        self.supplier = LiveSupplier(self.supplier.bench, self._captured, budget)
+
+    def unprobed(self, row: RunRow) -> set[type[Evidence]]:
+        """What the gate has yet to be asked about this row."""
+        kinds = {raw_signal(key.name).needs for key in self._missing(self._before, row.query)}
+        return {kind for kind in kinds if kind.source == "gate"}
 
     def unanswered(self, rows: Sequence[RunRow], route: str) -> list[RunRow]:
         """One row for each query that the route has yet to answer. A refusal is asked again, which is free."""
@@ -67,7 +76,7 @@ class Recorder:
             self._read([key for key in self._before if raw_signal(key.name).needs.source == source], cases)
         todos = {route: {row.query: cases[row.query] for row in self.unanswered(rows, route)} for route in self.routes}
         policy = self.run.policy
-        if not self.is_out_of_money:
+        if not self.refusal:
             self._buy({route: todo for route, todo in todos.items() if policy.models[policy.route(route).model].billed})
         for route, todo in todos.items():
             if not policy.models[policy.route(route).model].billed:
@@ -135,9 +144,6 @@ class Recorder:
             return
         start, keys = time.perf_counter(), self._captured[route]
         drafts = dict(zip(cases, self.supplier.answer(route, list(cases.values())), strict=True))
-        if all(isinstance(draft.error, BudgetError) for draft in drafts.values()):
-            self.is_out_of_money = True
-            return
         good = [query for query in cases if not drafts[query].error]
         readings: dict[str, Mapping[Key, Reading]] = {}
         try:
@@ -165,6 +171,9 @@ class Recorder:
 
     def _lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
         """Whether asking again would give the same. If not, it counts as a failure and is not stored."""
+        if is_want_of_money(value):
+            self.refusal = value
+            return False
         if isinstance(value, KenrouteError) and (value.retryable or not isinstance(value, kinds)):
             self.failures.append((what, value))
             return False
@@ -194,6 +203,11 @@ class Recorder:
             if found or drafts:
                 findings.append(Finding(query, found, route, drafts[query] if drafts else None, times))
         self.run.add(findings)
+
+
+def is_want_of_money(value: object) -> TypeGuard[BudgetError]:
+    """A call that is too dear for one request fails only its own row."""
+    return isinstance(value, BudgetError) and not isinstance(value, OverRequestCap)
 
 
 def in_threads(work: Callable[[T], None], items: Sequence[tuple[str, T]], policy: Policy) -> None:

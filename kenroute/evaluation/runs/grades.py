@@ -27,12 +27,13 @@ Case = list[list[Message]]  # the judge's prompts about one answer
 
 
 class Grader:
-    def __init__(self, run: Run, bench: Any, price: Callable[[str, Usage], float], budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, run: Run, bench: Any, price: Callable[[str, Usage], float]) -> None:
+        self.budget = Budget(per_period=0, period=None)  # until the user has allowed more
         self._run, self._bench, self._price = run, bench, price
         self.failures: dict[str, KenrouteError] = {}  # by grade; these are asked again by the next recording
         self.spent = 0.0
         self._is_prose: dict[str, bool] = {}  # the reference's answer, by row
+        self._matched: set[str] = set()  # the grades that this recording made by matching words
         self._compared = self._contradictions = 0
         self._lock = threading.Lock()
 
@@ -68,7 +69,7 @@ class Grader:
         cases: dict[str, Case] = {}
         for row in rows:
             for route in run.policy.all_routes:
-                if run.grade(row, route.name) is not None or self._is_prose.get(row.key):
+                if self._is_prose.get(row.key) or self._is_settled(row, route.name):
                     continue
                 key, draft, golds = run.grade_key(row, route.name), run.draft(row, route.name), run.golds(row)
                 if not (key and draft and golds) or key in self.failures:
@@ -78,10 +79,12 @@ class Grader:
                 if not grading.reference and ungradable(grading.grader, golds):
                     continue
                 found = self._graded(row, draft, golds)
-                if isinstance(found, bool):
-                    grades[key] = found
-                else:
+                if not isinstance(found, bool):
                     cases[key] = found
+                    continue
+                self._matched.add(key)
+                if found != run.grades.get(key):
+                    grades[key] = found
         run.add_grades(grades)
         if not (judge := grading.judge):
             return
@@ -93,6 +96,16 @@ class Grader:
             in_threads(
                 lambda one: self._judge(judge, one, _VERDICT), [(judge, dict([item])) for item in items], run.policy
             )
+
+    def _is_settled(self, row: RunRow, route: str) -> bool:
+        """Matching words is free, so a grade that an earlier recording made that way is made again."""
+        run = self._run
+        if run.grade(row, route) is None:
+            return False
+        if run.grading.judge or route == run.grading.reference:
+            return True
+        key = run.grade_key(row, route)
+        return key in self._matched or key not in run.grades
 
     def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Case:
         """The grade, or what the judge must be asked for it."""
@@ -120,7 +133,7 @@ class Grader:
         prompts = []
         for messages in (messages for case in cases.values() for messages in case):
             prompt = Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
-            meter = Meter(self._bench, judge, self._budget.open(), prompt.call)
+            meter = Meter(self._bench, judge, self.budget.open(), prompt.call)
             prompts.append(meter.attach(prompt))
         replies, grades = iter(self._bench.backend(judge).generate(prompts)), {}
         cost = 0.0

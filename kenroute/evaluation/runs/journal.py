@@ -13,11 +13,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from kenroute.errors import InputError, KenrouteError
-from kenroute.storage import replacing, write_text
+from kenroute.storage import PRIVATE, adopt, is_unchanged, make_private, output, replacing
 
 FORMAT = "kenroute-run"
 VERSION = 2
 Entry = dict[str, Any]
+_OPENING = b'{"kind":'  # of every entry; other text is somebody's own, and is never cut away
 
 
 class Journal:
@@ -25,19 +26,20 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lines = folder / "journal.jsonl"
+        self._manifest, self._lines = folder / "run.json", folder / "journal.jsonl"
+        self.files = [self._manifest, self._lines]
         self._whole = 0  # bytes, to the end of the last whole line
         self._lock = threading.Lock()
         self._open: tuple[str, dict[str, np.ndarray]] = ("", {})
 
     def exists(self) -> bool:
-        return (self.folder / "run.json").is_file()
+        return self._manifest.is_file()
 
     def read_manifest(self) -> dict[str, Any]:
         if not self.exists():
             raise InputError(f"there is no run at {self.folder}; make one with `kenroute record`")
         try:
-            manifest = json.loads((self.folder / "run.json").read_bytes())
+            manifest = json.loads(self._manifest.read_bytes())
             version = manifest["version"] if manifest["format"] == FORMAT else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self.damaged(f"run.json cannot be read: {error}") from None
@@ -49,7 +51,13 @@ class Journal:
 
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, indent=1)
-        write_text(self.folder / "run.json", text + "\n")
+        if self._manifest.is_file() and not is_unchanged(self._manifest):
+            adopt(self._manifest)
+        with output(self._manifest) as draft:
+            draft.write_text(text + "\n")
+        for path in (self._lines, self.folder / "arrays"):  # an earlier kenroute left them open to all
+            if path.exists():
+                make_private(path)
 
     def entries(self) -> Iterator[Entry]:
         """Every whole line. A last line with no end was cut off by a crash, and the next write replaces it."""
@@ -60,7 +68,9 @@ class Journal:
             with self._lines.open("rb") as file:
                 for number, line in enumerate(file, 1):
                     if not line.endswith(b"\n"):
-                        return
+                        if _OPENING.startswith(line[: len(_OPENING)].rstrip(b"\0")):
+                            return
+                        raise self.damaged(f"line {number} of journal.jsonl is not an entry")
                     try:
                         entry = json.loads(line)
                     except ValueError:
@@ -73,6 +83,7 @@ class Journal:
     def append(self, entries: Sequence[Entry]) -> None:
         data = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
         try:
+            self._lines.touch(PRIVATE)
             with self._lock, self._lines.open("ab") as file:
                 file.truncate(self._whole)
                 file.write(data)

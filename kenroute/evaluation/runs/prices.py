@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from kenroute.errors import InputError, suggest
+from kenroute.errors import InputError, PolicyError, suggest
 from kenroute.evaluation.runs.run import Run
 from kenroute.models.specs import Price
 from kenroute.policies.fingerprints import route_fingerprint
+from kenroute.policies.yaml_text import parse_yaml
 from kenroute.textfiles import read_text
 
 Prices = str | os.PathLike[str] | Mapping[str, Any]
-_MAX_BYTES = 10_000_000
+_MAX_BYTES = 1_000_000
 _FORM = '{"MODEL": {"input_per_million": 0.15, "output_per_million": 0.6}}'
 
 
@@ -35,6 +35,17 @@ def read_prices(given: Prices) -> dict[str, Price]:
             place = ".".join(map(str, (model, *fault["loc"])))
             raise InputError(f"{name}: {place}: {fault['msg']}. Give prices as {_FORM}") from None
     return prices
+
+
+def no_price(model: str) -> InputError:
+    return InputError(
+        f"no price is known for model '{model}', so it would count as free. Give --prices a file such as {_FORM}, "
+        "with zeros if it is free"
+    )
+
+
+def price_file(given: Prices | None) -> Path | None:
+    return None if given is None or isinstance(given, Mapping) else Path(given)
 
 
 def reprice(run: Run, prices: Mapping[str, Price], notes: list[str]) -> None:
@@ -62,9 +73,8 @@ def reprice(run: Run, prices: Mapping[str, Price], notes: list[str]) -> None:
 
 
 def _loaded(path: Path) -> Any:
-    text = read_text(path, _MAX_BYTES)
+    text = read_text(path, _MAX_BYTES).replace("\t", " ")  # JSON may be indented by tabs, and YAML may not
     try:
-        # JSON may be indented by tabs, and YAML may not.
-        return yaml.safe_load(text.replace("\t", " "))
-    except yaml.YAMLError:
-        raise InputError(f"{path} is neither JSON nor YAML; give prices as {_FORM}") from None
+        return parse_yaml(text.encode(), str(path))[0]
+    except PolicyError as error:
+        raise InputError(f"{error}. Give prices in JSON or YAML, as {_FORM}") from None

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.runs.filling import BATCH, Recorder
+from kenroute.evaluation.runs.grades import Grader
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.measures.workbench import Workbench
 from kenroute.models.specs import ModelSpec
@@ -19,6 +21,8 @@ from kenroute.signals import custom
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
+_PAID_SHARD = 8  # queries; a kill loses the shards in flight
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -28,6 +32,7 @@ class Shard:
     drafts: Mapping[str, dict[str, Draft]]
     readings: Mapping[Key, dict[str, Reading]]
     seconds: Mapping[str, dict[str, float]]
+    allowance: float | None = None  # its share of a budget
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Recorded:
     findings: Sequence[Finding]
     failures: Sequence[tuple[str, KenrouteError]]
     spent: float
+    refusal: KenrouteError | None  # if the allowance ran out
 
 
 class _Scratch(Run):
@@ -73,17 +79,22 @@ class Worker:
         recorder = self._recorder
         failed, spent = len(recorder.failures), recorder.spent
         self._run.begin(shard)
+        limit = Budget(self._run.policy.limits.max_cost_per_request, unit=self._run.policy.cost_unit)
+        purse = Budget(per_period=shard.allowance, period=None, unit=limit.unit, within=limit)
+        recorder.spend_from(purse if shard.allowance is not None else Budget())
+        recorder.refusal = None
         recorder.record(shard.rows)
-        return Recorded(len(shard.rows), self._run.findings, recorder.failures[failed:], recorder.spent - spent)
+        spent = max(recorder.spent - spent, purse.spent())
+        return Recorded(len(shard.rows), self._run.findings, recorder.failures[failed:], spent, recorder.refusal)
 
 
-def shards(run: Run, rows: Sequence[RunRow], workers: int) -> list[Shard]:
+def shards(run: Run, rows: Sequence[RunRow], workers: int, most: int = BATCH) -> list[Shard]:
     """Repeats of a query stay together, since they share one answer."""
     by_query: dict[str, list[RunRow]] = {}
     for row in rows:
         by_query.setdefault(row.query, []).append(row)
     queries = list(by_query)
-    size = min(BATCH, math.ceil(len(queries) / workers))
+    size = min(most, math.ceil(len(queries) / workers))
 
     def part(table: Mapping[str, Any], some: Sequence[str]) -> dict[str, Any]:
         return {query: table[query] for query in some if query in table}
@@ -101,44 +112,74 @@ def shards(run: Run, rows: Sequence[RunRow], workers: int) -> list[Shard]:
 
 def record_sharded(
     recorder: Recorder,
+    grades: Grader,
     rows: Sequence[RunRow],
     keys: Sequence[Key],
     retried: Sequence[Key],
     workers: int,
     on_progress: Callable[[int, int], None],
 ) -> None:
-    """Leaves the run and the recorder as `recorder.record(rows)` would."""
-    run = recorder.run
+    """Leaves the run and the recorder as `recorder.record(rows)` would.
+
+    Under a budget the shards go out in rounds. Each has a share of what is left, and the judge is paid between rounds.
+    """
+    run, purse = recorder.run, grades.budget
     _check(recorder, keys)
-    todo, done = shards(run, rows, workers), 0
+    limits = run.policy.limits
+    # A round's money is held in the ledger, where a server may be spending too. It is no single request's.
+    ledger = Budget(None, limits.max_cost_per_period, limits.period, limits.ledger, run.policy.cost_unit)
+    is_capped = purse.per_period is not None
+    todo, done = shards(run, rows, workers, _PAID_SHARD if is_capped else BATCH), 0
     workers = min(workers, len(todo))
     with ray_for(workers) as each:
         import ray
         from ray.exceptions import RayError
         from ray.util import ActorPool
 
-        # A worker that dies is started again, and its shard is tried once more.
-        kind = ray.remote(**each, max_restarts=3, max_task_retries=1)(Worker)
+        # A worker that dies is started again. Its shard is tried once more, unless that would spend its share twice.
+        kind = ray.remote(**each, max_restarts=3, max_task_retries=0 if is_capped else 1)(Worker)
         pool = ActorPool([kind.remote(run.policy.to_dict(), recorder.routes, keys, retried) for _ in range(workers)])
-        for shard in todo:
-            pool.submit(lambda worker, shard: worker.record.remote(shard), shard)
         lost: list[RayError] = []
-        while pool.has_next():
-            try:
-                recorded: Recorded = pool.get_next_unordered()
-            except RayError as error:  # the other shards are being paid for, so they are still collected
-                lost.append(error)
-                continue
-            run.add(recorded.findings)
-            recorder.failures += recorded.failures
-            recorder.spent += recorded.spent
-            on_progress(done := done + recorded.rows, len(rows))
+        step = workers if is_capped else len(todo)
+        for start in range(0, len(todo), step):
+            round_, account = todo[start : start + step], ledger.open()
+            held = _left(purse) if is_capped else 0.0
+            account.reserve(held)
+            share = held / len(round_)
+            for shard in round_:
+                pool.submit(
+                    lambda worker, shard: worker.record.remote(shard),
+                    replace(shard, allowance=share) if is_capped else shard,
+                )
+            spent = 0.0
+            while pool.has_next():
+                try:
+                    recorded: Recorded = pool.get_next_unordered()
+                except RayError as error:  # the other shards are being paid for, so they are still collected
+                    lost.append(error)
+                    spent += share  # nobody knows how much of it was used
+                    continue
+                run.add(recorded.findings)
+                recorder.failures += recorded.failures
+                recorder.refusal = recorder.refusal or recorded.refusal
+                spent += recorded.spent
+                on_progress(done := done + recorded.rows, len(rows))
+            purse.open().charge(spent)
+            account.settle(held, 0.0)
+            recorder.spent += spent
+            grades.grade([row for shard in round_ for row in shard.rows])
     if lost:
         raise KenrouteError(
             f"Ray's workers failed on {len(rows) - done:,} of {len(rows):,} rows ({last_line(lost[0])}). "
             "All else is stored: record again to retry them",
             retryable=True,
         )
+
+
+def _left(purse: Budget) -> float:
+    """What both the budget and the policy's cap for a period have left."""
+    caps = [cap for cap in (purse, purse.within) if cap]
+    return max(0.0, min(cap.per_period - cap.spent() for cap in caps if cap.per_period is not None))
 
 
 def _check(recorder: Recorder, keys: Sequence[Key]) -> None:

@@ -1,11 +1,12 @@
 """What a user asks of a policy, and the candidate that best gives it."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.search import HANDICAP, Search
 from kenroute.policies.schema import Policy
 
@@ -79,3 +80,36 @@ class Target:
                 f"{search.escalated[best]:.1%} and abstains on {1 - search.answered[best]:.1%}; loosen the target"
             )
         return search.policy(best)
+
+
+@dataclass(frozen=True)
+class Aim:
+    """A sweep's target as the user gave it, checked before any work is done."""
+
+    bounds: Target  # without the cost, which may depend on the run
+    max_cost: float | str | None  # a mean cost, or a share of the baseline's such as "60%"
+    delta: float
+    keep_routes: bool
+    match: bool
+
+    def __post_init__(self) -> None:
+        if not 0 < self.delta < 1:
+            raise InputError(f"delta is {self.delta:g}; give a chance between 0 and 1, such as 0.1")
+        self._with_cost(1.0)
+
+    @property
+    def gives_a_policy(self) -> bool:
+        return self.match or self.max_cost is not None or bool(self.bounds.given())
+
+    def target(self, table: Table) -> Target:
+        return self._with_cost(float(table.routes[table.large].cost.mean()))
+
+    def _with_cost(self, baseline: float) -> Target:
+        if self.max_cost is None:
+            return self.bounds
+        text = str(self.max_cost).strip()
+        try:
+            cost = float(text.removesuffix("%"))
+        except ValueError:
+            raise InputError(f"max_cost is {self.max_cost!r}; give a mean cost, or a share such as 60%") from None
+        return replace(self.bounds, max_cost=cost * (baseline / 100) if text.endswith("%") else cost)

@@ -118,7 +118,7 @@ def test_only_the_gaps_are_bought_within_the_budget_and_once(tmp_path):
         assert server.count == 0
         found = tune(data, budget=0.1, **options)
         assert 10 <= found["rows"] == server.count <= 20 and found["spent"] == pytest.approx(server.count * 0.005)
-        found = tune(data, **options)
+        found = tune(data, budget=1, **options)
         assert len({request.question for request in server.requests}) == server.count == found["rows"] == 28
         assert {request.body["model"] for request in server.requests} == {"small"}
     assert (found["large"], found["measure"], routes(tmp_path / "out")) == ("big", "agreement", ["big"])
@@ -127,7 +127,7 @@ def test_only_the_gaps_are_bought_within_the_budget_and_once(tmp_path):
 
 def test_a_prompt_that_a_model_always_refuses_costs_only_its_row(tmp_path):
     with Upstream(lambda request: Fail(400) if number(request) == 3 else str(2 * number(request))) as server:
-        found = tune(log(tmp_path), out=tmp_path / "out", models=["small"], url=server.url, prices=PRICES)
+        found = tune(log(tmp_path), out=tmp_path / "out", models=["small"], url=server.url, prices=PRICES, budget=100)
         router = Router(tmp_path / "out/policy.yaml")
         assert router.ask(question(21)).answer == "42"
         router.close()
@@ -138,7 +138,12 @@ def test_a_prompt_that_a_model_always_refuses_costs_only_its_row(tmp_path):
 def test_paragraphs_are_refused_before_anything_is_bought(tmp_path):
     with Upstream() as server, pytest.raises(InputError, match="24 of 24 answers of big .* --judge"):
         tune(
-            log(tmp_path, answer=lambda n: ESSAY), out=tmp_path / "out", models=["small"], url=server.url, prices=PRICES
+            log(tmp_path, answer=lambda n: ESSAY),
+            out=tmp_path / "out",
+            models=["small"],
+            url=server.url,
+            prices=PRICES,
+            budget=100,
         )
     assert server.count == 0
 
@@ -155,7 +160,7 @@ def test_the_judge_sees_both_orders(tmp_path, is_fair, passing):
     orders, notes = [], []
     with Upstream(model) as server:
         options = {"models": ["small"], "judge": "judge", "url": server.url, "prices": PRICES, "on_note": notes.append}
-        found = tune(log(tmp_path, answer=lambda n: ESSAY), out=tmp_path / "out", **options)
+        found = tune(log(tmp_path, answer=lambda n: ESSAY), out=tmp_path / "out", budget=100, **options)
     assert sorted(orders) == [False] * 24 + [True] * 24
     assert found["always"]["small"]["agreement"]["value"] == passing and "both orders" in found["grader"]
     assert any("24 of 24 comparisons" in note for note in notes) != is_fair
@@ -189,11 +194,13 @@ def test_tool_calls_are_asked_for_and_compared(tmp_path):
     with Upstream(
         lambda request: Say(None, tool_calls=[("double", {"x": 0, "n": min(number(request), 14)})])
     ) as server:
-        found = tune(data, out=tmp_path / "out", baseline="big", models=["small"], url=server.url, prices=PRICES)
+        found = tune(
+            data, out=tmp_path / "out", baseline="big", models=["small"], url=server.url, prices=PRICES, budget=100
+        )
     assert server.count == 20 and server.requests[0].body["tools"] == tools
     assert [message["role"] for message in server.requests[0].body["messages"]] == ["user"]
     assert found["always"]["small"]["agreement"]["value"] == 0.75
-    assert 20e-4 < found["always"]["big"]["cost"]["value"] < 40e-4  # the file has no counts, and the texts are short
+    assert 35e-4 < found["always"]["big"]["cost"]["value"] < 55e-4  # the file has no counts: the texts and the tool
 
 
 def test_a_policys_routes_are_the_candidates(tmp_path, write_policy):
@@ -201,7 +208,9 @@ def test_a_policys_routes_are_the_candidates(tmp_path, write_policy):
     with Upstream(lambda request: f"Twice {number(request)} is not {2 * number(request)} but -1") as server:
         models = {key: {"url": server.url, "name": name} for key, name in (("a", "small"), ("b", "big"))}
         policy = write_policy(version=2, models=models, routes=[{"name": f"by-{k}", "model": k} for k in models])
-        found = tune([log(tmp_path), tmp_path / "golds.csv"], out=tmp_path / "out", policy=policy, prices=PRICES)
+        found = tune(
+            [log(tmp_path), tmp_path / "golds.csv"], out=tmp_path / "out", policy=policy, prices=PRICES, budget=100
+        )
     assert (server.count, found["large"], found["grader"]) == (24, "by-b", "number")
     assert [one["accuracy"]["value"] for one in found["always"].values()] == [0, 1]
 
