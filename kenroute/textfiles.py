@@ -52,10 +52,11 @@ def read_text(path: Path, limit: int, *, html: bool = False) -> str:
 def decode(data: bytes, name: str, *, html: bool = False) -> str:
     """As `text_of` reads it. A web page may declare another charset."""
     try:
-        text = text_of(io.BufferedReader(io.BytesIO(data)), _declared(data) if html else None).read()
+        stream = text_of(io.BufferedReader(io.BytesIO(data)), _declared(data) if html else None)
+        text = stream.read()
     except (UnicodeError, LookupError):
         raise InputError(f"{name} {NOT_TEXT}") from None
-    if "\0" in text:
+    if "\0" in text or stream.encoding.endswith(("-le", "-be")):  # without a BOM, any bytes pass for UTF-16
         raise InputError(f"{name} {NOT_TEXT}")
     return text
 

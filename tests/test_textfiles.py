@@ -6,7 +6,7 @@ from kenroute.textfiles import decode
 TEXT = "Café, „Gruß“ and «\xa0été\xa0» for €2\nseñor"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_the_usual_encodings(encoding):
     assert decode(TEXT.replace("\n", "\r\n").encode(encoding), "a") == TEXT
 
@@ -17,7 +17,7 @@ def test_a_stray_byte_spoils_nothing_else(opening, html):
     assert decode(data, "a", html=html).endswith("São 東京 café señor 東京")
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\0\0", b"a\x81b", "abc".encode("utf-16")[:-1]])
+@pytest.mark.parametrize("data", [b"\x89PNG\0\0", b"\0\1", b"a\x81b", "abc".encode("utf-16")[:-1]])
 def test_what_is_no_text_is_refused(data):
     with pytest.raises(InputError, match="save it as UTF-8"):
         decode(data, "a")

@@ -111,6 +111,8 @@ def as_table(records, delimiter=","):
         lambda text, records: gzip.compress(text.encode()),
         lambda text, records: ("\n" + text.replace("\n", "\r\n")).encode("utf-8-sig"),
         lambda text, records: text.encode("utf-16"),
+        lambda text, records: text.encode("utf-16-le"),
+        lambda text, records: json.dumps({"trace": {"id": "t", "scores": [1]}, "observations": records}, indent=1),
         lambda text, records: text[40:].partition("\n")[0] + "\n" + text + '{"cut": ',
         lambda text, records: json.dumps(records, indent=2).replace('"spend"', '"ratio": NaN, "spend"'),
         lambda text, records: json.dumps({"total": 12345, "data": records}),
