@@ -9,7 +9,7 @@ from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_n
 from kenroute.cascades.contract import abroken, can_break_late
 from kenroute.cascades.costs import priced, unpriced
 from kenroute.cascades.needs import CUT, Draft, Spent, Work
-from kenroute.cascades.spending.budget import Account, OverRequestCap
+from kenroute.cascades.spending.account import Account, OverRequestCap
 from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.measures.answers import prompt_for

@@ -16,7 +16,8 @@ from kenroute.cascades.drafting import Drafting
 from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.probing import probes_due, send_probes
-from kenroute.cascades.spending.budget import Account, Budget
+from kenroute.cascades.spending.account import Account
+from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.spending.meter import Meter
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, SignalError, Unsupported

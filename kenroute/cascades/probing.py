@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from kenroute.capabilities import Capability
-from kenroute.cascades.spending.budget import Account
+from kenroute.cascades.spending.account import Account
 from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case, Measured, Spend

@@ -9,7 +9,8 @@ import pytest
 
 from kenroute.calls import Call
 from kenroute.cascades.spending import budget as module
-from kenroute.cascades.spending.budget import Budget, OverRequestCap, Want
+from kenroute.cascades.spending.account import OverRequestCap, Want
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, InputError
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "ledger-1.json"

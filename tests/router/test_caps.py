@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 from openai import DefaultAsyncHttpxClient
 
@@ -139,6 +140,14 @@ def test_second_opinions_share_the_cap_of_their_request(serve, capped):
     assert 0 < biller.bill <= 0.1
 
 
+def test_the_gates_probes_count_against_the_cap(serve, capped):
+    routes = [{"name": "a", "model": "a", "when": {"p_yes": {"at_least": 0.7}}}, {"name": "b", "model": "b"}]
+    biller = Biller()
+    router = capped(serve(biller), serve(biller), period=0.1, routes=routes)
+    router.ask_many(["ꙮ" * 2000] * 20)
+    assert 0.05 < biller.bill <= 0.1
+
+
 def limit_sent(serve, capped, query="Hi", tier=(), **settings):
     capped(server := serve(), request=0.3, tier=tier).ask(query, **settings)
     body = server.requests[0].body
@@ -204,6 +213,11 @@ async def test_a_langchain_model_is_still_retried_under_a_cap(serve, tmp_path):
         assert (await own_model(tmp_path, model, 0.1).aask("Hi")).answer == "ok" and server.count == 2
 
 
+def test_a_model_that_takes_no_limit_is_not_called_under_a_cap(tmp_path):
+    with pytest.raises(BudgetError, match="takes no token limit"):
+        own_model(tmp_path, RunnableLambda(lambda messages: pytest.fail("it was called")), 1).ask("Hi")
+
+
 CUT = Say("Bram Stoker wrote", finish="length")
 
 
@@ -217,6 +231,19 @@ def test_a_draft_that_our_limit_cut_gives_way(serve, capped):
 def test_a_limit_that_the_policy_chose_is_meant(serve, capped):
     result = capped(serve(CUT), serve(), request=5, generation={"max_tokens": 3}).ask("Who?")
     assert (result.route, result.finish_reason) == ("a", "length")
+
+
+def test_a_local_draft_gives_way_at_the_default_limit_and_not_at_the_policys(serve, tiny, tmp_path):
+    models = {"small": {"hf": tiny()}, "large": {"url": serve("Stoker").url, "name": "large", "price": PRICE}}
+
+    def ask(**small):
+        routes = [{"name": "small", "model": "small", **small}, {"name": "large", "model": "large"}]
+        (tmp_path / "policy.yaml").write_text(json.dumps({"models": models, "routes": routes}, default=str))
+        result = Router(tmp_path / "policy.yaml").ask("Who wrote Dracula?")
+        return result.route, result.finish_reason
+
+    assert ask() == ("large", "stop")
+    assert ask(generation={"max_tokens": 8}) == ("small", "length")
 
 
 def test_a_cut_shows_where_no_route_can_follow(serve, capped):

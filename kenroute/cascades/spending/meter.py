@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kenroute.calls import Call
 from kenroute.cascades.costs import price, unpriced
-from kenroute.cascades.spending.budget import Account, Want
+from kenroute.cascades.spending.account import Account, Want
 from kenroute.errors import BudgetError
 from kenroute.measures.case import Spend
 from kenroute.measures.workbench import Workbench

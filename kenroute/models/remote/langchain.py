@@ -18,13 +18,20 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
-from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
+from kenroute.errors import BudgetError, InputError, KenrouteError, TierError, TooLong, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote import state
 from kenroute.models.remote.apis import completions
 from kenroute.models.remote.billing.attempts import Billing
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
-from kenroute.models.remote.langchain_copies import core_of, own_fields, own_retries, trying_once, with_fields
+from kenroute.models.remote.langchain_copies import (
+    core_of,
+    has_fallbacks,
+    own_fields,
+    own_retries,
+    trying_once,
+    with_fields,
+)
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
 from kenroute.models.remote.lessons import Learned, Lessons
 from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, Pace, backoff
@@ -130,6 +137,8 @@ class LangChainBackend(Backend):
     async def answer(self, prompt: Prompt) -> Generation:
         if refusal := self.refusal(prompt):
             raise refusal
+        if prompt.cap and not (self._by_argument or "max_tokens" in self._field_of):
+            raise BudgetError(f"no spend cap can hold, since {self.name} takes no token limit; use a model that does")
         addressed = replace(prompt, messages=state.addressed(prompt, self._maker))
         lessons = self._learned.lessons_for(prompt)
         pace = self._paces[asyncio.get_running_loop()]
@@ -137,8 +146,7 @@ class LangChainBackend(Backend):
         retries, most_retries = 0, own_retries(self._model) if prompt.cap else 0
         while True:
             sent, refused = self._without_ours(addressed, lessons), dict(lessons.left_out)
-            own_limit = self._own("max_tokens")
-            reply = self._billing.reply_to(sent, own_limit if isinstance(own_limit, int) and own_limit > 0 else None)
+            reply = self._billing.reply_to(sent, self._own_limit())
             # A caller who waits has had the model's own retries, and takes the next route. A batch slows down.
             async with pace.turn(prompt.call, ticket) if prompt.call.in_batch else nullcontext():
                 began = time.monotonic()
@@ -165,14 +173,19 @@ class LangChainBackend(Backend):
                         raise
             await asyncio.sleep(pause)
             retries += 1
+        generation = replace(generation, warnings=(*generation.warnings, *self._unapplied(sent)))
+        return state.marked(generation, self._maker, prompt)
+
+    def _unapplied(self, sent: Prompt) -> list[str]:
         lost = [name for name in _sampling(sent) if name not in self._field_of]
         if "extra_body" not in self._fields:
             lost += [name for name in sent.settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
-        notes = [
-            f"{self.name} has no field for {name}, so it was not applied" for name in lost if not self._by_argument
-        ]
-        generation = replace(generation, warnings=(*generation.warnings, *notes))
-        return state.marked(generation, self._maker, prompt)
+        notes = []
+        if not self._by_argument:
+            notes += [f"{self.name} has no field for {name}, so it was not applied" for name in lost]
+        if sent.cap and has_fallbacks(self._model):
+            notes.append(f"the fallbacks of {self.name} are not used under a spend cap; give each a route of its own")
+        return notes
 
     def _without_ours(self, prompt: Prompt, lessons: Lessons) -> Prompt:
         """A default of ours gives way to the model's own setting, and to its provider's refusal."""
@@ -184,6 +197,10 @@ class LangChainBackend(Backend):
         if lessons.is_left_out(prompt, "logprobs", True):
             prompt = replace(prompt, capture=replace(prompt.capture, logprobs=False))
         return replace(prompt, settings=replace(prompt.settings, **unwanted)) if unwanted else prompt
+
+    def _own_limit(self) -> int | None:
+        limit = self._own("max_tokens") or getattr(self._core, self._field_of.get("max_tokens", ""), None)
+        return limit if isinstance(limit, int) and limit > 0 else None
 
     def _own(self, setting: str) -> Any:
         """What the model's owner set, by `bind` or on the model."""

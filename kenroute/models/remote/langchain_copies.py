@@ -32,6 +32,10 @@ def own_retries(model: Any) -> int:
     return max(attempts, *(getattr(layer, "max_attempt_number", 1) for layer in _layers(model))) - 1
 
 
+def has_fallbacks(model: Any) -> bool:
+    return any(vars(layer).get("fallbacks") for layer in _layers(model))
+
+
 def with_fields(model: Any, changes: dict[str, Any]) -> Any:
     """It shares the model's clients. The model itself where nothing would differ."""
     if slot := _slot(model):
@@ -61,9 +65,10 @@ def trying_once(model: Any) -> Any:
         update["max_retries"] = 1 if "Google" in type(model).__name__ else 0  # Google's counts attempts
     # The clients were made with the old number. OpenAI's, and those built like it, can be copied with another.
     for name, value in vars(model).items():
+        client: Any = getattr(value, "_client", None)
         if _can_retry(value):
             update[name] = value.with_options(max_retries=0)
-        elif _can_retry(client := getattr(value, "_client", None)):
+        elif _can_retry(client):
             update[name] = type(value)(client.with_options(max_retries=0))
     return model.model_copy(update=update) if update else model
 

@@ -50,6 +50,9 @@ def was_cut(prompt: Prompt, usage: Usage) -> bool:
     read = usage.input_tokens + usage.cached_tokens  # some servers count these apart
     if read < 1000 or estimate_input(prompt) < 1.25 * read:
         return False
+    asked = {**(prompt.settings.extra_body or {}), **(prompt.settings.responses_body or {})}
+    if asked.get("truncation") == "auto" or asked.get("transforms") or asked.get("truncate_prompt_tokens"):
+        return False  # the caller wants it cut
     # A chat template leaves out earlier thinking.
     texts = (split_thinking(m.text)[1] if m.role == "assistant" else m.text for m in prompt.messages)
     words = sum(len(_WORD.findall(text)) for text in texts)

@@ -25,6 +25,7 @@ Send = Callable[[Reply], Awaitable[Generation]]
 _OUR_LIMIT = 32_768  # under a cap, where nobody set one
 _SMALLEST_CEILING = 1024
 _LEAST_LIMIT = 256  # a cap lowers no limit below this
+_LONG_PROMPT = 20_000  # tokens; a longer one is measured off the event loop
 _UNKNOWN_CONTEXT = 2**20
 _THINKING_APART = 8192  # xAI's limit leaves the thinking out, so this much more is reserved
 _LIMIT_TOO_HIGH = re.compile(
@@ -71,7 +72,7 @@ class Billing:
             return await self._uncapped(reply, send)
         fields = self._fields_of(reply.prompt)
         context = max(listed_context(self._name, self._url) or 0, self._context or 0) or _UNKNOWN_CONTEXT
-        if has_media(reply.prompt):
+        if has_media(reply.prompt) or estimate_input(reply.prompt) > _LONG_PROMPT:
             read = await in_thread(most_input, reply.prompt, fields, self._name, context)
         else:
             read = most_input(reply.prompt, fields, self._name, context)
@@ -87,7 +88,7 @@ class Billing:
                 can_lower = reply.free and reply.limit_is_ours and reply.limit > _SMALLEST_CEILING
                 if not (can_lower and (is_too_high or isinstance(error, TooLong))):
                     raise
-                found_ceiling = is_too_high
+                found_ceiling = is_too_high and not getattr(error, "quotes_request", False)
                 reply.free = False
                 reply.limit_to(2 ** ((reply.limit - 1).bit_length() - 1), is_ours=True)
             else:

@@ -33,12 +33,12 @@ class Input(NamedTuple):
 
 def most_input(prompt: Prompt, fields: Mapping[str, Any], name: str, context: int) -> Input:
     """`fields` holds all that is sent beside the messages. What cannot be looked into may fill the whole context."""
-    turns, media = [], []
+    turns = []
+    media = [part for message in prompt.messages for part in message.media]
     for message in prompt.messages:
-        notes = [part for part in message.parts if part["type"] != "text" and part not in message.media]
+        notes = [part for part in message.parts if part["type"] in ("refusal", "thinking", "redacted_thinking")]
         calls = [call.to_openai() for call in message.tool_calls]
         turns.append([message.role, message.name, message.tool_call_id, message.text, message.extra, notes, calls])
-        media += message.media
     text = json.dumps([turns, fields], ensure_ascii=False, default=str)
     # Some tokenizers first spell a ligature out, which can make it ten times as long.
     tokens = max(size_of(text), size_of(unicodedata.normalize("NFKC", text))) + TEMPLATE_TOKENS
@@ -55,7 +55,7 @@ def most_input(prompt: Prompt, fields: Mapping[str, Any], name: str, context: in
     for part in media:
         if attached < context:
             count = _part_tokens(part, "4o-mini" in name, context)
-            attached += count
+            attached += count + max(size_of(str(part)) - len(_source(part)), 0)  # its name and its title too
             audio += count if "audio" in str(part["type"]) else 0
     return Input(tokens + min(attached, context), min(audio, context), 0)
 
