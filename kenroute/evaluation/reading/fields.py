@@ -21,7 +21,7 @@ Numbered = tuple[int, dict[str, Any] | str]  # a line number, and the record's f
 IsLog = Callable[[dict[str, Any]], bool]
 _MAX_PRINTED = 400_000  # characters; Python's parser takes hundreds of bytes for each
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
-_NUMPY = re.compile(rf"({_STRING}|[\d}}])(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
+_NUMPY = re.compile(rf"({_STRING}|[\d}}](?=\s))(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
 
 
 class Number(str):
