@@ -1,7 +1,8 @@
 """Writing files so that nothing is lost, and only their owner reads them.
 
-One rule holds for every file that a user names or sees: it is replaced only if kenroute wrote it, nobody has changed
-it since, and the command does not read it. A hidden receipt beside the file holds the digest of what was written.
+One rule holds for every file that a user names or sees: it is replaced only if the same command wrote it, nobody has
+changed it since, and the command does not read it. A hidden receipt beside the file holds the command's name, which is
+`by` below, and the digest of what it wrote.
 """
 
 import glob
@@ -23,7 +24,9 @@ PRIVATE = 0o600
 PUBLIC = 0o666  # less the umask
 
 
-def claim(paths: Iterable[Path], reads: Iterable[PathLike | None] = (), spared: Collection[Path] = ()) -> None:
+def claim(
+    paths: Iterable[Path], reads: Iterable[PathLike | None] = (), spared: Collection[Path] = (), by: str = ""
+) -> None:
     """Refuse, before any work is done, to write where something would be lost.
 
     `reads` are the command's inputs. `spared` are files that the caller will `adopt`.
@@ -35,24 +38,24 @@ def claim(paths: Iterable[Path], reads: Iterable[PathLike | None] = (), spared: 
             _check_place(path)
             if path.exists() and any(map(path.samefile, inputs)):
                 raise InputError(f"{path} is an input of this command, and would be replaced; choose another --out")
-            if path.exists() and given not in spared and not is_unchanged(path):
-                why = "was changed after kenroute wrote it" if was_written(path) else "was not written by kenroute"
+            if path.exists() and given not in spared and not is_unchanged(path, by):
+                why = "was changed after it was written" if writer_of(path) == by else "was not written by this command"
                 raise InputError(f"{path} {why}, and would be replaced; move it away, or choose another place")
 
 
 @contextmanager
-def output(path: Path, mode: int = PRIVATE) -> Iterator[Path]:
+def output(path: Path, by: str = "", mode: int = PRIVATE) -> Iterator[Path]:
     """A draft to write in any way. It takes the place of `path` when the block ends, if `claim` still allows it."""
     with _draft(path, mode) as draft:
         yield draft
-        claim([path])
+        claim([path], by=by)
         # The receipt goes first and covers both files, so a kill between the two steps leaves nothing unexplained.
-        _sign(path, [draft, path] if path.exists() else [draft])
+        _sign(path, by, [draft, path] if path.exists() else [draft])
     for abandoned in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
         abandoned.unlink(missing_ok=True)
 
 
-def adopt(path: Path) -> Path:
+def adopt(path: Path, by: str = "") -> Path:
     """Let the file be replaced, by keeping a copy of it. Returns the copy."""
     with _writing(path):
         for number in itertools.count(1):
@@ -62,7 +65,7 @@ def adopt(path: Path) -> Path:
                     shutil.copyfile(path, draft)
             if copy.is_file() and not copy.is_symlink() and checksum(copy) == checksum(path):
                 break
-        _sign(path, [copy])
+        _sign(path, by, [copy])
     return copy
 
 
@@ -71,11 +74,15 @@ def was_written(path: Path) -> bool:
     return _receipt(path).is_file()
 
 
-def is_unchanged(path: Path) -> bool:
-    """Whether this is a file that kenroute wrote, as it wrote it."""
-    if path.is_symlink() or not (path.is_file() and was_written(path)):
+def writer_of(path: Path) -> str | None:
+    return _signed(path)[0] if was_written(path) else None
+
+
+def is_unchanged(path: Path, by: str = "") -> bool:
+    """Whether this is a file that the command wrote, as it wrote it."""
+    if path.is_symlink() or not path.is_file() or writer_of(path) != by:
         return False
-    return checksum(path).encode() in _receipt(path).read_bytes().split()
+    return checksum(path) in _signed(path)[1:]
 
 
 def checksum(path: Path) -> str:
@@ -180,5 +187,9 @@ def _receipt(path: Path) -> Path:
     return path.with_name(f".{path.name}.kenroute")
 
 
-def _sign(path: Path, contents: Iterable[Path]) -> None:
-    write_text(_receipt(path), "".join(f"{checksum(content)}\n" for content in contents))
+def _sign(path: Path, by: str, contents: Iterable[Path]) -> None:
+    write_text(_receipt(path), "\n".join([by, *map(checksum, contents), ""]))
+
+
+def _signed(path: Path) -> list[str]:
+    return _receipt(path).read_text(errors="replace").split("\n")

@@ -21,7 +21,7 @@ def test_only_our_own_unchanged_file_is_replaced(tmp_path):
     with pytest.raises(InputError, match="was changed after"):
         put(path, "three")
     (tmp_path / "own").write_text("mine")
-    with pytest.raises(InputError, match="not written by kenroute"):
+    with pytest.raises(InputError, match="not written by this command"):
         claim([tmp_path / "own"])
     assert (path.read_text(), (tmp_path / "own").read_text()) == ("edited", "mine")
 
@@ -32,6 +32,12 @@ def test_an_input_is_known_under_any_name(tmp_path, link):
     link(tmp_path / "rows", tmp_path / "other")
     with pytest.raises(InputError, match="is an input"):
         claim([tmp_path / "rows"], reads=[tmp_path / "other"])
+
+
+def test_one_command_does_not_replace_anothers_file(tmp_path):
+    put(tmp_path / "rows", "one")
+    with pytest.raises(InputError, match="not written by this command"):
+        claim([tmp_path / "rows"], by="calibrate")
 
 
 def test_a_file_that_appears_while_the_work_is_done_is_kept(tmp_path):

@@ -27,7 +27,7 @@ def decide(
     rows = answering.read_queries(query, file)
     if plot and file:
         raise InputError("--plot draws one question's map; give the question itself, not --input")
-    claim([plot] if plot else [], reads=docs or ())
+    claim([plot] if plot else [], reads=docs or (), by="decide")
     router = answering.open_router(policy, docs, _pack_weights=len(rows) > 1)
     if plot:
         assert isinstance(rows[0][1], Query)
@@ -59,5 +59,5 @@ def _draw(bench: "Workbench", query: Query, path: Path) -> None:
     axes.set_yticks(range(len(p)), [repr(engine.chat.token_text(i))[1:-1] for i in ids], parse_math=False)
     axes.set(xlabel="hidden state (0 is the embedding)", ylabel="last tokens of the prompt")
     axes.set_title(f"{' '.join(query.question.split())[:80]}\nInternal Confidence {score:.3f}", parse_math=False)
-    with output(path) as draft:
+    with output(path, "decide") as draft:
         figure.savefig(draft, format="png", dpi=130)

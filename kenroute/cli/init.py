@@ -50,7 +50,7 @@ def _ready(preset: str, out: Path, force: bool) -> list[Path]:
     missing = [path for path in sources if path == out or not _is_copy(path, sources[path])]
     _make_room(missing, force, reads=list(sources.values()))
     for path in missing:
-        with output(path, PUBLIC) as draft:
+        with output(path, "init", PUBLIC) as draft:
             draft.write_bytes(sources[path].read_bytes())
     return list(reversed(sources))
 
@@ -74,7 +74,7 @@ def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
     routes = [{"name": name, "model": name} for name in models]
     policy = parse_policy({"version": 2, "models": models, "routes": routes}, Path.cwd(), "--model")
     _make_room([out], force)
-    with output(out) as draft:
+    with output(out, "init") as draft:
         save_policy(policy, draft, _HEADER.format(out=out.name))
     for name, entry in models.items():
         if "url" in entry and "price" not in entry:
@@ -91,5 +91,5 @@ def _make_room(targets: list[Path], force: bool, reads: Sequence[Path] = ()) -> 
     if taken and not force:
         raise InputError(f"{taken[-1]} exists; choose another place with --out, or pass --force")
     for target in taken:
-        if not is_unchanged(target):
-            note(f"{target} is kept as {adopt(target)}")
+        if not is_unchanged(target, "init"):
+            note(f"{target} is kept as {adopt(target, 'init')}")

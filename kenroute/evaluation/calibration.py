@@ -18,7 +18,7 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
-from kenroute.storage import adopt, claim, output, was_written
+from kenroute.storage import adopt, claim, output, writer_of
 
 
 def calibrate(
@@ -31,7 +31,7 @@ def calibrate(
     if Path(out).is_dir():
         raise InputError(f"{out} is a folder, and a profile is one file; name a file such as {Path(out, 'my.profile')}")
     path = Path(out)
-    claim([path], spared=[path] if _is_unsigned_profile(path) else [])
+    claim([path], spared=[path] if _is_foreign_profile(path) else [], by="calibrate")
     table = tabulate(Run.open(run))
     fit = fit_profile(table, trees="fit")
     if not any(head.inputs for head in fit.profile.chances.values()):
@@ -57,9 +57,9 @@ def calibrate(
     profile = _with_factual(with_quantiles(fit.profile, fit.left_out | out_of_fold), table.run.policy)
 
     notes = list(fit.notes)
-    if _is_unsigned_profile(path):
-        notes.append(f"the profile that was there is kept as {adopt(path)}")
-    with output(path) as draft:
+    if _is_foreign_profile(path):
+        notes.append(f"the profile that was there is kept as {adopt(path, 'calibrate')}")
+    with output(path, "calibrate") as draft:
         profile.save(draft)
     if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
         notes.append(f"no row has a graded answer from: {', '.join(ignored)}")
@@ -81,10 +81,10 @@ def calibrate(
     }
 
 
-def _is_unsigned_profile(path: Path) -> bool:
-    """Whether it is a profile that an earlier kenroute wrote, or one that came from elsewhere."""
+def _is_foreign_profile(path: Path) -> bool:
+    """Whether it is a profile that an earlier kenroute or another command wrote."""
     try:
-        return not was_written(path) and Profile.load(path) is not None
+        return writer_of(path) != "calibrate" and Profile.load(path) is not None
     except KenrouteError:
         return False
 

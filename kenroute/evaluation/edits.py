@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.folders import CANDIDATES, POLICY
+from kenroute.evaluation.folders import CANDIDATES, POLICY, PROFILE
 from kenroute.policies.loading import load_policy, parse_policy
 from kenroute.policies.schema import Policy, paths_in
 from kenroute.storage import checksum, write_text
@@ -70,7 +70,7 @@ def read_edits(folder: Path, recorded: Policy | None = None) -> Edits:
     if changed := _differing(_routing(fitted), _routing(now)):
         raise InputError(
             f"{path} has edits under {', '.join(changed)} that a new policy cannot take over, and would be replaced; "
-            "rename the file, or name another folder"
+            f"name another folder, or move the file away, with the {PROFILE} beside it if there is one"
         )
     return _between(fitted, now, carried)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kenroute.errors import InputError
-from kenroute.storage import PathLike, adopt, claim, make_private, was_written
+from kenroute.storage import PathLike, adopt, claim, make_private, was_written, writer_of
 
 POLICY, PROFILE, FIGURES = "policy.yaml", "policy.profile", "sweep.json"
 ROWS, CANDIDATES, RUN = "imported.jsonl", "candidates.yaml", "run"
+SWEEP = "sweep"  # signs the files of both commands
 POLICY_HEADER = "Written by `kenroute sweep`"
 CANDIDATES_HEADER = "The candidates that `kenroute tune` compared."
 
@@ -25,14 +26,19 @@ def claim_folder(
     """Refuse a folder in which one of these names is taken. An edited policy is left for `edits` to judge."""
     unsigned = _from_before_receipts(folder)
     policy = folder / POLICY
-    if POLICY in names and policy.is_file() and not (was_written(policy) or policy in unsigned):
+    if POLICY in names and policy.is_file() and not (writer_of(policy) == SWEEP or policy in unsigned):
         raise InputError(f"{folder} holds a {POLICY} of your own, which would be replaced; name another folder")
-    claim([folder / name for name in names], reads, spared=[policy, *unsigned])
+    for name in names:
+        claim([folder / name], reads, spared=[policy, *unsigned], by=_writer(name))
     for path in unsigned:
         make_private(path)
-        adopt(path)
+        adopt(path, _writer(path.name))
     if unsigned:
         note(f"an earlier kenroute wrote {folder}; each of its files is kept as NAME.1.bak, in case you edited it")
+
+
+def _writer(name: str) -> str:
+    return "" if name == ROWS else SWEEP  # `import` writes the rows
 
 
 def _from_before_receipts(folder: Path) -> list[Path]:

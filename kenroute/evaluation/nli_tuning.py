@@ -124,10 +124,10 @@ def main(
             print(f"step {done:,} of {total:,}, loss {loss:.3f}", file=sys.stderr)
 
     try:
-        claim([out], reads=[pairs])
+        claim([out], reads=[pairs], by="nli")
         given, nli = read_pairs(pairs), Nli(NliSpec(hf=model, device=device))
         tune(nli, given, marker, learning_rate=learning_rate, max_steps=max_steps, on_step=report)
-        with output(out) as draft:
+        with output(out, "nli") as draft:
             nli.save_tuning(draft)
     except (KenrouteError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -11,7 +11,7 @@ from kenroute.cascades.costs import unpriced
 from kenroute.cascades.plan import ADVANTAGES
 from kenroute.errors import InputError, KenrouteError, suggest
 from kenroute.evaluation.edits import read_edits
-from kenroute.evaluation.folders import POLICY, POLICY_FILES, REPORT_FILES, claim_folder
+from kenroute.evaluation.folders import POLICY, POLICY_FILES, REPORT_FILES, SWEEP, claim_folder
 from kenroute.evaluation.reports.examples import changes, mistakes
 from kenroute.evaluation.reports.headline import curve_pays, one_model, pays, verdict
 from kenroute.evaluation.reports.report import write_report
@@ -22,13 +22,13 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
-from kenroute.evaluation.search.picking import Picker, pooled
+from kenroute.evaluation.search.picking import Picker, Trial, pooled
 from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.evaluation.search.targets import Aim, Target, Unmet
 from kenroute.evaluation.writing import with_idle_routes, write_policy
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
-from kenroute.storage import PathLike, sole_writer, was_written
+from kenroute.storage import PathLike, sole_writer, writer_of
 
 VERSION = 1  # of sweep.json
 
@@ -101,15 +101,7 @@ def sweep_into(
 
     picker = Picker(table, given, keep_routes=keep_routes)
     notes += picker.fit.notes
-    if test:
-        trial = picker.try_on(held, target)
-    else:
-        folds, trials = table.folds(), []
-        for fold in range(FOLDS):
-            on_progress(fold + 1, FOLDS + 2)
-            inner = Picker(table.take(folds != fold), given, keep_routes=keep_routes, refit=True)
-            trials.append(inner.try_on(table.take(folds == fold), target))
-        trial = pooled(trials, folds)
+    trial = picker.try_on(held, target) if test else _cross_fitted(table, given, target, keep_routes, on_progress)
     on_progress(FOLDS + 1, FOLDS + 2)
     found = {
         "version": VERSION,
@@ -158,7 +150,7 @@ def sweep_into(
             policy, outcomes, seconds, found["picks"]["target"] = _alone(found["one_model"], picker, table, held)
             purpose = f"one model, since no policy reaches {_described(target)}"
             shown, found["policy"] = "target", write_policy(policy, picker, held, purpose, folder, notes)
-    if not found["policy"] and was_written(folder / POLICY) and (folder / POLICY).exists():
+    if not found["policy"] and writer_of(folder / POLICY) == SWEEP and (folder / POLICY).exists():
         notes.append(f"{POLICY} and predictions.csv are from an earlier sweep, and this report is not about them")
     found |= {"shown": shown, "latency": latency(rows, seconds), "mistakes": mistakes(rows, outcomes, scores)}
     found["changes"] = changes(rows, outcomes)
@@ -172,6 +164,17 @@ def sweep_into(
         )
         raise KenrouteError(f"{what}: {found['unmet']}. The report is {folder / 'report.html'}")
     return found | {"notes": notes}
+
+
+def _cross_fitted(
+    table: Table, profile: Profile | None, target: Target, keep_routes: bool, on_progress: Callable[[int, int], None]
+) -> Trial:
+    folds, trials = table.folds(), []
+    for fold in range(FOLDS):
+        on_progress(fold + 1, FOLDS + 2)
+        picker = Picker(table.take(folds != fold), profile, keep_routes=keep_routes, refit=True)
+        trials.append(picker.try_on(table.take(folds == fold), target))
+    return pooled(trials, folds)
 
 
 def _alone(

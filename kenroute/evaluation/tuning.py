@@ -8,7 +8,16 @@ from typing import Any
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.edits import read_edits
-from kenroute.evaluation.folders import CANDIDATES, CANDIDATES_HEADER, POLICY, ROWS, RUN, TUNE_FILES, claim_folder
+from kenroute.evaluation.folders import (
+    CANDIDATES,
+    CANDIDATES_HEADER,
+    POLICY,
+    ROWS,
+    RUN,
+    SWEEP,
+    TUNE_FILES,
+    claim_folder,
+)
 from kenroute.evaluation.intake.pools import NO_URL, Pool
 from kenroute.evaluation.intake.setups import check_prices, describe, from_models, from_policy, grading_for
 from kenroute.evaluation.intake.spending import check_budget
@@ -72,7 +81,9 @@ def tune(
     aim = Aim(Target(min_accuracy, None, escalate_share, max_abstain, max_error), max_cost, delta, keep_routes, True)
     given = read_prices(prices) if prices else {}
     rows_file, candidates, run = folder / ROWS, folder / CANDIDATES, folder / RUN
-    reads = [*paths_of(data), policy and locate(policy), price_file(prices)]
+    reads = [*paths_of(data), price_file(prices)]
+    if policy:
+        reads += [locate(policy), load_policy(policy, needs_profile=False).gate.profile]
     with sole_writer(folder):
         check_run_folder(run, reads)
         claim_folder(folder, TUNE_FILES, reads, on_note)
@@ -109,7 +120,7 @@ def tune(
         setup.policy["models"] = edits.applied_to_models(setup.policy["models"])
         checked = parse_policy(setup.policy, folder, "the models", needs_profile=False)
         check_prices(rows, setup, checked)
-        with output(candidates) as draft:
+        with output(candidates, SWEEP) as draft:
             save_policy(checked, draft, f"{CANDIDATES_HEADER} It writes this file on every run.")
         grading = grading_for(rows, setup, grader, on_note)
         describe(rows, setup, on_note)

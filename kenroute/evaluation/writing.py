@@ -6,7 +6,7 @@ from typing import Any
 from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation.edits import Edits, read_edits, remember
-from kenroute.evaluation.folders import POLICY, POLICY_HEADER, PROFILE
+from kenroute.evaluation.folders import POLICY, POLICY_HEADER, PROFILE, SWEEP
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import upper_bound
@@ -54,13 +54,14 @@ def write_policy(
         policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
         header += "\nAny edit voids the certificate."
 
-    if (folder / POLICY).is_file() and not is_unchanged(folder / POLICY):
-        notes.append(f"your edits to {POLICY} are carried over, and the edited file is {adopt(folder / POLICY).name}")
+    if (folder / POLICY).is_file() and not is_unchanged(folder / POLICY, SWEEP):
+        copy = adopt(folder / POLICY, SWEEP)
+        notes.append(f"your edits to {POLICY} are carried over, and the edited file is kept as {copy.name}")
     remember(folder, _without_blanks(fitted), edits)
-    with output(folder / POLICY) as draft:
+    with output(folder / POLICY, SWEEP) as draft:
         save_policy(policy, draft, header)
         if has_profile:  # last, so that the old policy is without its own for no more than a moment
-            with output(folder / PROFILE) as profile_draft:
+            with output(folder / PROFILE, SWEEP) as profile_draft:
                 profile.save(profile_draft)
     names = [*table.routes, None]  # -1 is no route
     return {

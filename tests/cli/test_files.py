@@ -1,5 +1,6 @@
 """No command that writes loses a file, shows one to other users, or is undone by a kill."""
 
+import copy
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import pytest
 import typer
 
 from benchmarks.synthetic import make_run
-from kenroute.evaluation import folders, nli_tuning
+from kenroute.evaluation import folders, nli_tuning, sweeping
 from kenroute.evaluation.reports import report
 from kenroute.evaluation.runs.run import Run
 from tests.evaluation.logs.test_tune import PRICES, log, number, question
@@ -28,6 +29,23 @@ COMMANDS = ["tune", "sweep", "record", "calibrate", "import", "index", "init", "
 @pytest.fixture(autouse=True)
 def quick_plots(monkeypatch):
     monkeypatch.setattr(report, "draw", lambda found: {"frontier": b"plot"})
+
+
+@pytest.fixture(autouse=True)
+def one_search(monkeypatch):
+    """Each test sweeps the same rows again and again, and only what is written matters here."""
+    found = {}
+
+    def once(function):
+        def first_result(*given, **keys):
+            if function not in found:
+                found[function] = function(*given, **keys)
+            return copy.deepcopy(found[function])
+
+        return first_result
+
+    monkeypatch.setattr(sweeping, "_cross_fitted", once(sweeping._cross_fitted))
+    monkeypatch.setattr(sweeping, "figures", once(sweeping.figures))
 
 
 @pytest.fixture
@@ -138,6 +156,14 @@ def test_nothing_of_the_users_is_lost(command, tmp_path, server):
             assert any(one.read_bytes().startswith(content) for one in files_in(out)), (name, kind)
         assert (out / ".lock").read_text() == "mine too"
         assert status == 0 or server.count == calls, (name, kind)
+
+
+@pytest.mark.parametrize("command", ["tune", "sweep"], indirect=True)
+def test_a_policy_that_init_wrote_is_the_users(command, tmp_path):
+    assert kenroute("init", "--out", tmp_path / "out/policy.yaml").code == 0
+    content = (tmp_path / "out/policy.yaml").read_bytes()
+    assert command.run(command.source, tmp_path / "out") == 2
+    assert (tmp_path / "out/policy.yaml").read_bytes() == content
 
 
 @pytest.mark.parametrize("command", COMMANDS[:-2], indirect=True)

@@ -155,7 +155,7 @@ def test_a_route_that_is_always_right_gets_a_constant(tmp_path):
 
 def test_a_failed_write_leaves_the_earlier_profile(tmp_path, monkeypatch):
     run, out = make_run(tmp_path / "r", 60), tmp_path / "p"
-    with output(out) as draft:
+    with output(out, "calibrate") as draft:
         draft.write_text("earlier")
 
     def full(_):

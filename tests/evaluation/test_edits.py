@@ -133,7 +133,7 @@ def test_an_older_profile_is_kept_beside_the_new(tmp_path):
     calibrate(run, out=path)
     without_receipts(path.parent)
     calibrate(run, out=path)
-    assert is_unchanged(path) and path.with_name("my.profile.1.bak").is_file()
+    assert is_unchanged(path, "calibrate") and path.with_name("my.profile.1.bak").is_file()
 
 
 def test_a_sweep_refuses_a_paid_model_with_no_price(tmp_path):

@@ -141,9 +141,27 @@ def sharded(folder, policy):
     assert sum("draft" in entry for entry in run.journal.entries()) == 22  # none was generated twice
 
 
+def paid(folder):
+    from tests.support.commands import kenroute
+    from tests.support.tiers import write_policy
+    from tests.support.upstream import Upstream
+
+    data = folder / "questions.jsonl"
+    data.write_text("".join(json.dumps({"question": f"Is it {n}?", "answer": "ok"}) + "\n" for n in range(60)))
+    with Upstream() as server:
+        limits = {"max_cost_per_request": 0.2, "max_cost_per_period": 9, "ledger": "spend.json"}
+        policy = write_policy(folder, {"only": server.url}, generation={"max_tokens": 10}, limits=limits)
+        words = ["record", data, "--policy", policy, "--out", folder / "run", "--ray-workers", 2]
+        assert kenroute(*words).code == 2 and server.count == 0
+        done = kenroute(*words, "--budget", 0.8)
+    spent = max(json.loads((folder / "spend.json").read_text())["spent"].values())
+    assert done.code == 0 and "unfinished" in done.err, done.err
+    assert 0.5 < spent <= 0.8 + 1e-9 and abs(spent - 0.02 * server.count) < 1e-9, (spent, server.count)
+
+
 if __name__ == "__main__":
     confirm_isolation(sys.argv[1])
     for number in (signal.SIGTERM, signal.SIGALRM):  # a namespace's first process ignores signals with no handler
         signal.signal(number, lambda *_: os._exit(1))
     signal.alarm(900)
-    {"replicas": replicas, "ports": ports, "sharded": sharded}[sys.argv[2]](*map(Path, sys.argv[3:]))
+    {"replicas": replicas, "ports": ports, "sharded": sharded, "paid": paid}[sys.argv[2]](*map(Path, sys.argv[3:]))

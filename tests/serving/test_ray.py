@@ -61,3 +61,7 @@ def test_no_port_is_open_to_other_machines_without_a_token(tmp_path):
 
 def test_a_sharded_recording_equals_a_plain_one(tmp_path, policy):
     isolated("sharded", tmp_path, policy)
+
+
+def test_shards_together_keep_to_the_budget(tmp_path):
+    isolated("paid", tmp_path)

@@ -14,7 +14,7 @@ from kenroute.evaluation.questions.outcomes import UNNAMED
 from kenroute.evaluation.runs.grades import PAIRWISE
 from kenroute.evaluation.runs.prices import no_price
 from kenroute.models.prices import Price
-from kenroute.models.providers import label_of
+from kenroute.models.providers import is_same_model, label_of
 from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import Policy
 
@@ -32,7 +32,14 @@ class Setup:
     prices: dict[str, Price]  # those that overrule the log's costs
 
     def outcome(self, row: Record, route: str) -> Record | None:
-        return next((found for name, found in row.get("outcomes", {}).items() if name in self.names[route]), None)
+        """A route keeps its name when it is given another model, so the model must match too."""
+        key = next(one["model"] for one in self.policy["routes"] if one["name"] == route)
+        entry = self.policy["models"][key]
+        model = entry.get("name") or entry.get("hf") or entry.get("gguf") or key
+        for name, found in row.get("outcomes", {}).items():
+            if name in self.names[route] and is_same_model(found.get("model") or model, model):
+                return found
+        return None
 
 
 def from_models(

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from kenroute.evaluation.folders import SWEEP
 from kenroute.evaluation.reports.headline import per_thousand, shown
 from kenroute.evaluation.reports.plots import draw
 from kenroute.storage import output
@@ -57,7 +58,7 @@ def write_report(found: Mapping[str, Any], folder: Path) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with output(path) as draft:
+    with output(path, SWEEP) as draft:
         draft.write_bytes(content)
 
 

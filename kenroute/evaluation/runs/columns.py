@@ -29,6 +29,7 @@ class RouteColumns:
     refused: np.ndarray  # it cannot take the row
     correct: np.ndarray
     broken: np.ndarray  # empty, or not in the form that was asked for
+    cut: np.ndarray  # broken only by a token limit of ours, which the last route may still serve
     calls: np.ndarray  # it calls a tool
     output_tokens: np.ndarray  # 0 where a log does not say
     work: Costs
@@ -169,6 +170,7 @@ def _route(run: Run, rows: Sequence[RunRow], name: str, marks: Sequence[bool | N
         refused=np.array([bool(draft and draft.error) for draft in drafts]),
         correct=np.array([bool(mark) for mark in marks]),
         broken=np.array([not draft or bool(draft.fault) for draft in drafts]),
+        cut=np.array([bool(draft and draft.is_only_cut) for draft in drafts]),
         calls=np.array([bool(draft and draft.tool_calls) for draft in drafts]),
         output_tokens=np.array([draft.usage.output_tokens if draft else 0 for draft in drafts], float),
         work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),

@@ -51,9 +51,9 @@ class Journal:
 
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, indent=1)
-        if self._manifest.is_file() and not is_unchanged(self._manifest):
-            adopt(self._manifest)
-        with output(self._manifest) as draft:
+        if self._manifest.is_file() and not is_unchanged(self._manifest, "record"):
+            adopt(self._manifest, "record")
+        with output(self._manifest, "record") as draft:
             draft.write_text(text + "\n")
         for path in (self._lines, self.folder / "arrays"):  # an earlier kenroute left them open to all
             if path.exists():

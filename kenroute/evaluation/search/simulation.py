@@ -104,8 +104,9 @@ class Simulation:
     def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
         columns = self._table.routes[route.name]
         is_last = route.name == self._plan.policy.routes[-1].name
-        if (route.verify or not is_last) and columns.broken.any():
-            rows = rows & ~columns.broken
+        broken = columns.broken & ~columns.cut if is_last else columns.broken
+        if (route.verify or not is_last) and broken.any():
+            rows = rows & ~broken
         if not (route.verify or route.verified_if):
             return rows
         unjudged = None
