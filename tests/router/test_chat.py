@@ -112,6 +112,8 @@ async def test_inner_models_leak_no_drafts_and_count_once(policy, small, large):
     chain = PROMPT | ChatRouter(policy=policy, models=models) | StrOutputParser()
     with get_usage_metadata_callback() as usage:
         events = [event async for event in chain.astream_events({"book": "Dracula"}, {"callbacks": [Spy()]})]
+    for model in models.values():
+        await model.root_async_client.close()
     assert "Shelley" not in str(events) and small.count == 1
     assert "".join(Spy.tokens) == "Bram Stoker" and len(Spy.ends) == 1
     assert {name: used["total_tokens"] for name, used in usage.usage_metadata.items()} == {"large": 30}
@@ -132,6 +134,7 @@ async def test_cancelling_a_task_drops_the_tiers_connection(llm, large, how):
 
 
 def test_leaving_a_stream_drops_the_tiers_connection(llm, large):
+    llm.invoke("Hi")  # a model's first reply is held until it is whole
     large.steps = [Say("word " * 2000, gap=0.01)]
     stream = llm.stream("Who?")
     next(stream)

@@ -176,15 +176,14 @@ IMAGE = [
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}]}
 
 
-@pytest.mark.parametrize(("query", "settings", "word"), [(IMAGE, {}, "image_url"), (QUESTION, TOOLS, "tools")])
-def test_images_and_tools_skip_a_local_tier_and_are_never_dropped(make, query, settings, word):
+def test_an_image_skips_a_local_tier_and_is_never_dropped(make):
     with Upstream("seen") as large:
-        result = make(large=large).ask(query, **settings)
-    assert (result.steps[0].outcome, result.answer) == ("skipped", "seen") and word in result.steps[0].reason
-    assert word in json.dumps(large.requests[0].body)
+        result = make(large=large).ask(IMAGE)
+    assert (result.steps[0].outcome, result.answer) == ("skipped", "seen") and "image_url" in result.steps[0].reason
+    assert "image_url" in json.dumps(large.requests[0].body)
 
 
-def test_a_local_model_refuses_an_image_and_takes_tools_where_no_remote_one_can(make):
+def test_a_local_model_refuses_an_image_and_takes_tools(make):
     with pytest.raises(InputError, match="image_url"):
         make().ask(IMAGE)
     assert make().ask(QUESTION, **TOOLS).route == "direct"
