@@ -144,6 +144,12 @@ def test_another_script_stops_the_run_where_that_embedder_cannot_be_had(docs, ou
     assert len(texts(out)) == 3 and len(list(out.glob("data-*"))) == 1
 
 
+def test_encoded_data_is_not_another_script(docs, out):
+    (docs / "key.txt").write_text("QUJD" * 1000)
+    report = build_index([docs], out)
+    assert (report.passages, report.warnings) == (3, ()) and report.skipped[0][0].startswith("docs/key.txt, QUJD")
+
+
 def test_a_named_embedder_stays_with_a_warning(docs, out, counter):
     (docs / "thai.txt").write_text(THAI)
     report = build_index([docs], out, embedder=counter.name)

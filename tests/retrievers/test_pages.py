@@ -65,6 +65,10 @@ def test_the_cascade_decides_what_shows(read, css, body, shown):
         ("<html><body>One.</body></html><p>Two.", "One. Two."),
         ("<font>" * 1000 + "10<sup>6</sup><i hidden>x</i>", "10⁶"),
         (
+            "<table><tr><td rowspan=2>City<td colspan=2>2027<tr><td>Inn<td>Taxi<tr><td>Lyon<td>1<td>2</table>",
+            "City: Lyon | 2027 Inn: 1 | 2027 Taxi: 2",
+        ),
+        (
             "<table><tr><th rowspan=2>City<th colspan=2>Fee<tr><th>Day<th>Night"
             "<tr><td>Lyon<td rowspan=0>1<td>2<tr><td>Rome<td colspan=999>3</table>",
             "City: Lyon | Fee Day: 1 | Fee Night: 2 / City: Rome | Fee Day: 1 | Fee Night: 3",

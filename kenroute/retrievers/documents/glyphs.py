@@ -18,8 +18,9 @@ from kenroute.typography import lowered, raised, struck
 
 Box = tuple[float, float, float, float]  # left, bottom, right, top, in points from the page's lower left corner
 WIDE = 0.75  # a gap that parts two columns, in heights of a line. A space is about 0.22
-_LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl", "\0": "", "\xad": ""})
 _RIGHT_TO_LEFT = re.compile("[\u05d0-\u05ea\u0620-\u064a\u066e-\u06d3]")
+# A word whose middle may leave the line, as in H2O, or be out of order. Any other needs a look only at each end.
+_UNEVEN = re.compile(rf"\d(?![.,]\d)\D|{_RIGHT_TO_LEFT.pattern}")
 _IN_ORDER = re.compile("\u0644[\u0622\u0623\u0625\u0627]|\u0627\u0644\u0644\u0647")  # lam-alef, and "Allah"
 
 
@@ -46,6 +47,7 @@ class Page:
         self._striking: dict[float, list[Box]] = {}  # those that strike text out, by its baseline
         self._walls: list[Box] = []  # upright ones
         self._rect, self._x, self._y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+        self._bottom = math.nan
         objects = [raw.FPDFPage_GetObject(page.raw, at) for at in range(raw.FPDFPage_CountObjects(page.raw))]
         self._text = page.get_textpage()
         count = self._text.count_chars()
@@ -118,8 +120,7 @@ class Page:
         for word in re.finditer(r"(\s*)(\S+)", characters.rstrip()):
             start, end = word.span(2)
             first = self._glyph(start, word[2], word[1])
-            is_plain = word[2].isascii() and word[2].rstrip(".,:;").isalpha()
-            if is_plain and not self._strikes(first):  # most words need a look only at each end
+            if not (_UNEVEN.search(word[2]) or (self._rules and self._strikes(first))):
                 last = self._box(end - 1)
                 if abs(last[1] - first.box[1]) < 0.5:
                     first.box = (first.box[0], first.box[1], last[2], first.box[3])
@@ -134,8 +135,11 @@ class Page:
                 yield _joined(list(run), "")
 
     def _glyph(self, at: int, text: str, before: str) -> Word:
-        raw.FPDFText_GetCharOrigin(self._text.raw, at, self._x, self._y)
-        return Word(text, self._box(at), self._y.value, before)
+        box = self._box(at)
+        if box[1] != self._bottom:  # else it stands on the same baseline as the last
+            self._bottom = box[1]
+            raw.FPDFText_GetCharOrigin(self._text.raw, at, self._x, self._y)
+        return Word(text, box, self._y.value, before)
 
     def _box(self, at: int) -> Box:
         rect = self._rect
@@ -192,7 +196,6 @@ def _words(runs: list[Word]) -> list[Word]:
             text = (raised if shift > 0 else lowered)(text) if shift else text
             parts = [replace(_joined(parts, ""), text=struck(text) if is_struck else text)]
         for part in parts:
-            part.text = part.text.translate(_LIGATURES)
             if words and not part.before:
                 words[-1].text += part.text
                 words[-1].box = (*words[-1].box[:2], part.box[2], words[-1].box[3])

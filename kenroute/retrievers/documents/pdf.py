@@ -3,7 +3,6 @@
 import ctypes
 import re
 import statistics
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,6 +15,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from kenroute.errors import InputError
+from kenroute.models.remote.billing.bounds import PDFIUM_LOCK
 from kenroute.records import Passage
 from kenroute.retrievers.documents.glyphs import WIDE, Box, Page, Word
 from kenroute.retrievers.documents.plain import EMPTY_CELL, laid_out
@@ -23,8 +23,8 @@ from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, 
 from kenroute.textfiles import read_bytes
 from kenroute.typography import check_box
 
-_lock = threading.Lock()  # PDFium is not safe for threads
 _BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
+_LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 _PAGE_NUMBER = re.compile(r"[-– ]*(?:page )?(?:\d{1,4}|[ivx]{1,5})(?: ?(?:of|/) ?\d+)?[-– ]*", re.IGNORECASE)
 _CONTENTS_LINE = re.compile(r"(?:\.\s?){5}\s*\d+$")
 _MARGIN = 0.12  # of the page's height
@@ -67,7 +67,7 @@ def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     data = read_bytes(path, MAX_FILE_BYTES)
     pages, troubles = [], defaultdict[str, list[int]](list)
     try:
-        with _lock, closing(pdfium.PdfDocument(data)) as document:
+        with PDFIUM_LOCK, closing(pdfium.PdfDocument(data)) as document:
             document.init_forms()
             title = document.get_metadata_value("Title")
             for number in range(len(document)):
@@ -211,7 +211,10 @@ def _place(lines: list[Line], name: str, value: Word) -> None:
 
 
 def _mend_words(words: list[Word]) -> None:
-    """A hyphen at a line's end goes, unless the document spells the word with one elsewhere."""
+    """Ligatures become letters. A hyphen at a line's end goes, unless the word has one elsewhere."""
+    for word in words:
+        if not word.text.isascii():
+            word.text = word.text.translate(_LIGATURES)
     spellings = {_letters(word.text, also="-") for word in words if "-" in word.text}
     for word in words:
         if _BROKEN_WORD in word.text:
@@ -222,11 +225,11 @@ def _mend_words(words: list[Word]) -> None:
 
 def _part_tight_rows(lines: list[Line]) -> None:
     """In a table's longest rows, and often its first, the gaps are narrow. They count if they match a neighbour's."""
-    pairs = list(pairwise(lines))
+    widths = [len(line.cells) for line in lines]
+    pairs = list(pairwise(range(len(lines))))
     for row, neighbour in (*pairs, *(pair[::-1] for pair in reversed(pairs))):
-        width = len(row.cells)
-        if width > 1 and width > len(neighbour.cells) and len(replace(neighbour, gap=_NARROW).cells) == width:
-            neighbour.gap = _NARROW
+        if widths[row] > widths[neighbour] and len(replace(lines[neighbour], gap=_NARROW).cells) == widths[row]:
+            lines[neighbour].gap, widths[neighbour] = _NARROW, widths[row]
 
 
 def _drop_furniture(pages: list[list[Line]]) -> None:
@@ -244,7 +247,11 @@ def _drop_furniture(pages: list[list[Line]]) -> None:
             if counts_pages or repeated or (numbered and _PAGE_NUMBER.fullmatch(line.text)):
                 lines.remove(line)
             seen.add(line.text)
-        lines[:] = [line for line in lines if not _CONTENTS_LINE.search(line.text)]
+        lines[:] = [line for line in lines if not _is_contents(line)]
+
+
+def _is_contents(line: Line) -> bool:
+    return line.words[-1].text[-1:].isdigit() and bool(_CONTENTS_LINE.search(line.text))
 
 
 def _offset(line: Line, page: int) -> int | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat, zip_longest
+from itertools import chain, pairwise, repeat, zip_longest
 
 from kenroute.records import Passage
 from kenroute.textfiles import listed
@@ -133,6 +133,8 @@ def table(rows: Iterable[Sequence[str]], header_rows: int | None = None) -> Iter
         if header_rows and start and _has_groups(filled[start - 1][1], filled[start][1]):
             start, header_rows = start - 1, 2
             filled[start] = (filled[start][0], _spread(filled[start][1], len(filled[start + 1][1])))
+        elif header_rows and _has_parts([row for _, row in filled[start : start + 3]]):
+            header_rows = 2
     longest = max((len(name) for _, row in filled[start : start + header_rows] for name in row), default=0)
     if len(filled) <= start + header_rows or longest > MAX_TITLE:  # every row would repeat such a name
         header_rows = 0
@@ -150,6 +152,12 @@ def _has_groups(above: Sequence[str], names: Sequence[str]) -> bool:
     """Names that repeat are told apart by the row above, such as "2026" and "2027" over two pairs of columns."""
     named = [name for name in names if name]
     return len(set(named)) < len(named) and len(set(above) - {""}) > 1
+
+
+def _has_parts(rows: Sequence[Sequence[str]]) -> bool:
+    """A name merged over columns, such as "2027", with their own names below it and then figures."""
+    is_merged = any(name and name == following for name, following in pairwise(rows[0]))
+    return is_merged and len(rows) == 3 and is_header(rows[1]) and not is_header(rows[2])
 
 
 def _spread(groups: Sequence[str], width: int) -> list[str]:

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 
 from lxml import etree
 
+from kenroute.errors import InputError
 from kenroute.retrievers.documents.sections import Skip
 from kenroute.retrievers.documents.styles import ZERO, Style, cascade
 from kenroute.typography import check_box, lowered, note_mark, raised, struck
@@ -34,31 +35,40 @@ _MAX_DEPTH = 120  # unclosed tags nest too deeply for recursion
 class _Builder:
     """A tree of limited depth. At the limit, the inner half of the open elements are closed early."""
 
-    def __init__(self) -> None:
-        self._tree, self._depth = TreeBuilder(), 0
+    def __init__(self, end_tags: int) -> None:
+        self._tree = TreeBuilder()
+        self._depth = self._unclosed = 0  # in the tree, and in the page
+        self._max_unclosed = 300_000_000 // (end_tags + 1)  # libxml2 looks through them all at each stray end tag
         self._root = self._tree.start("html", {})
         self.data = self._tree.data
 
     def start(self, tag: str, attributes: Any) -> None:
+        self._unclosed += 1
+        if self._unclosed > self._max_unclosed:
+            raise InputError("it has too many tags that are never closed; open it in a browser and save it again")
         if self._depth == _MAX_DEPTH:
-            for _ in range(_MAX_DEPTH // 2):
-                self.end(tag)
+            while self._depth > _MAX_DEPTH // 2:
+                self._leave()
         self._depth += 1
         self._tree.start(tag.removeprefix("mml:"), dict(attributes))
 
     def end(self, tag: str) -> None:
+        self._unclosed -= 1
         if self._depth:
-            self._depth -= 1
-            self._tree.end(tag)
+            self._leave()
 
     def close(self) -> Element:
         self._tree.end("html")
         return self._root
 
+    def _leave(self) -> None:
+        self._depth -= 1
+        self._tree.end("")
+
 
 def shown(markup: str, leave_out: Skip) -> tuple[Element, str]:
     """The page's tree and its title. `leave_out` is told of each part that cannot be read, and why."""
-    parser = etree.HTMLParser(target=_Builder(), huge_tree=True)
+    parser = etree.HTMLParser(target=_Builder(markup.count("</")), huge_tree=True)
     parser.feed(markup or " ")
     root: Element = parser.close()
     title = root.findtext(".//head/title", "")

@@ -32,6 +32,7 @@ from kenroute.storage import PRIVATE, cache_folder, digest, make_folder, sole_wr
 
 DEFAULT_CHUNK_TOKENS = 64
 MIN_CHUNK_TOKENS = 8
+_ENDLESS = 2000  # characters of one unknown word, which counts as a token and would fill a prompt
 _FOREIGN_LETTERS = 200  # in a file, or a fifth of it. Fewer are a name or a list of languages
 
 
@@ -73,7 +74,10 @@ class _Reading:
                 for passage in chunk(section, self.model, self.size, self.overlap):
                     length += len(passage.text)
                     if self.model.unknown_share([passage.text])[0] > MAX_UNKNOWN:
-                        unknown += sum(map(str.isalpha, passage.text))
+                        if passage.text.isascii() and len(passage.text) > _ENDLESS:
+                            self.skipped.append((f"{source}, {passage.text[:20]}…", "it is encoded data, not words"))
+                            continue
+                        unknown += sum(letter.isalpha() and not letter.isascii() for letter in passage.text)
                     self.sources.add(source)
                     key = hashlib.blake2b(embedded_text(passage, self.model).encode(), digest_size=8).digest()
                     yield int.from_bytes(key), passage
