@@ -66,7 +66,7 @@ def describe_index(path: Path) -> IndexInfo:
 
 
 def write_manifest(path: Path, info: IndexInfo) -> None:
-    with output(path / MANIFEST) as draft:
+    with output(path / MANIFEST, by="index") as draft:
         draft.write_text(json.dumps({"format": FORMAT, **asdict(info)}, indent=1) + "\n")
 
 

@@ -45,6 +45,7 @@ def test_the_cascade_decides_what_shows(read, css, body, shown):
     [
         ("10<sup>6</sup> of H<sub>2</sub>O, V<sub>max</sub>, 1<sup>st</sup>", "10⁶ of H₂O, V_(max), 1st"),
         ("$10<sup><a href='#fn2'>2</a></sup> or 7<a href='#n'><sup>3</sup></a>", "$10[2] or 7[3]"),
+        ("<a href='#life'>10<sup>6</sup> cycles</a>", "10⁶ cycles"),
         ("<del>10<sup>6</sup></del> <ins>9</ins>", "[struck out: 10⁶] 9"),
         ("<del><p>One.</p><p>Two.</p></del>", "[struck out: One.] [struck out: Two.]"),
         (
@@ -53,6 +54,7 @@ def test_the_cascade_decides_what_shows(read, css, body, shown):
             "((x²+1)/(√(y)))",
         ),
         ("<ol type=A start=2><li>b<li value=5>e<li hidden>x<li>f</ol>", "B. b E. e F. f"),
+        ("<table><tr><th>Job<th>Steps<tr><td>Fit<td><ol><li>a<li>b</ol></table>", "Job: Fit | Steps: 1. a 2. b"),
         ("<ol reversed><li>b<li>a</ol>", "2. b 1. a"),
         ("<input type=checkbox checked>Pets<input type=radio>Boats", "[checked] Pets [not checked] Boats"),
         ("Name<input value=Ada><input type=hidden value=x><input type=password value=x>", "Name Ada"),
@@ -88,19 +90,21 @@ def test_a_cell_spans_any_number_of_rows(read):
 def test_markdown_keeps_what_its_formatting_says(read):
     page = "~~$40~~ for 10<sup>6</sup>, or 5[^1] ![a tick](a.png)\n\n[^1]: Weekdays."
     assert text(read, "a.md", page) == "[struck out: $40] for 10⁶, or 5[^1] a tick [^1]: Weekdays."
+    assert text(read, "a.md", "Add a <script> tag, or\n\n<title>\n\nhere.") == "Add a <script> tag, or <title> here."
 
 
 @pytest.mark.parametrize(
     "name, page, part",
     [
         ("a.html", "<iframe src=fees.html></iframe>", "frame fees.html"),
+        ("a.html", "<embed src=fees.pdf>", "frame fees.pdf"),
         ("a.html", "<style>p[{display:none}</style>", "style rule p["),
         ("a.html", "<style>q " + "div " * 12 + "{display:none}</style>" + "<div>" * 100, "style sheets"),
         ("a.html", "<table>" + "<tr><td rowspan=0 colspan=1000>a<td>b" * 500 + "</table>", "a table's columns"),
         ("a.md", ">" * 200 + " deep\n\n", "deepest lists or quotes"),
         ("a.md", "![" * 50_000 + "\n\n", "formatting"),
     ],
-    ids=["frame", "rule", "selector", "spans", "quotes", "brackets"],
+    ids=["frame", "embed", "rule", "selector", "spans", "quotes", "brackets"],
 )
 def test_a_part_that_cannot_be_read_is_named_and_the_rest_is_kept(read, name, page, part):
     sections, skipped = read(name, page + "<p>Kept.</p>")

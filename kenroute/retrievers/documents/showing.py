@@ -85,7 +85,7 @@ class _Inherited:
     visible: bool = True
     sized: bool = True  # its letters have a size
     struck: bool = False
-    in_note: bool = False  # in a link to a place on the page
+    in_note: bool = False  # it is all that a link to a place on the page holds
 
 
 @dataclass
@@ -121,7 +121,7 @@ class _Page:
             return LINE_END
         if tag in ("iframe", "frame", "object", "embed"):
             self.leave_out(f"frame {get('src') or get('data') or ''}"[:80].strip(), "index its content as a file")
-            return ""
+            return "" if tag == "iframe" else None  # libxml2 puts all that follows an <embed> inside it
         if tag == "input" and get("type", "").lower() in ("checkbox", "radio"):
             return f" {check_box('checked' in element.attrib)} "
         if tag == "input":
@@ -160,11 +160,11 @@ def _is_mostly_links(element: Element) -> bool:
 
 def _inherit(element: Element, style: Style, outer: _Inherited) -> _Inherited:
     lined = element.tag in ("del", "s", "strike") or "line-through" in style.get("text-decoration", "")
-    in_note = _links_to_note(element)
+    in_note = _links_to_note(element) and len(element) == 1 and text_of(element) == text_of(element[0])
     if not (style or lined or in_note):
         return outer
     visible, sized = outer.visible, outer.sized
-    if element.tag != "body" and style.get("visibility") in ("visible", "hidden", "collapse"):
+    if element.tag not in ("html", "body") and style.get("visibility") in ("visible", "hidden", "collapse"):
         visible = style["visibility"] == "visible"
     if ZERO.fullmatch(size := style.get("font", "inherit")):
         sized = False

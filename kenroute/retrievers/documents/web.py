@@ -73,7 +73,11 @@ def read_markdown(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
                 child.type = "text"  # a placeholder, as in "ssh <host>"
             elif child.attrs:  # an address may be long, and used again and again
                 child.attrs = {"href": str(child.attrs.get("href"))[:1]}
-    return _Reader(source, skip, spaces=r"[ \t]+").read(markdown.renderer.render(tokens, markdown.options, {}), title)
+    markup = markdown.renderer.render(tokens, markdown.options, {})
+    for tag in ("script", "style", "title", "textarea", "template", "iframe", "select", "nav"):
+        if f"</{tag}" not in markup:  # it is only being mentioned, and would swallow the rest
+            markup = markup.replace(f"<{tag}>", f"&lt;{tag}>")
+    return _Reader(source, skip, spaces=r"[ \t]+").read(markup, title)
 
 
 class _Reader:
@@ -140,6 +144,9 @@ class _Reader:
         if len(rows) < 2 or max(map(len, rows)) < 2:
             return None
         for inner in table.iter():
+            if inner.tag == "ol":
+                for item, label in _labels(inner).items():
+                    item.text = label + (item.text or "")
             if BLOCK.fullmatch(inner.tag):
                 set_apart(inner)
         try:
@@ -196,18 +203,28 @@ def _number(element: Element, name: str, default: int) -> int:
     return int(found[1]) if found else default
 
 
-def _items(element: Element) -> list[Part]:
+def _labels(element: Element) -> dict[Element, str]:
+    """The number or bullet of each item of a list."""
+    items = element.findall("li")
+    if element.tag == "ul":
+        return dict.fromkeys(items, "- ")
     step = -1 if "reversed" in element.attrib else 1
-    number = _number(element, "start", len(element.findall("li")) if step < 0 else 1)
+    number = _number(element, "start", len(items) if step < 0 else 1)
+    labels = {}
+    for item in items:
+        number = _number(item, "value", number)
+        labels[item] = numeral(number, item.get("type") or element.get("type", "")) + ". "
+        number += step
+    return labels
+
+
+def _items(element: Element) -> list[Part]:
+    labels = _labels(element)
     parts: list[Part] = [Block("\n\n")]
     for item in _filled(element):
-        if not (isinstance(item, Element) and item.tag == "li"):
+        if not (isinstance(item, Element) and (label := labels.get(item))):
             parts.append(item)
             continue
-        number, label = _number(item, "value", number), "- "
-        if element.tag == "ol":
-            label = numeral(number, item.get("type") or element.get("type", "")) + ". "
-        number += step
         first, *rest = _filled(item) or [""]
         if rest and (term := _term(first)):  # an item with a heading of its own
             heading = Block(label.removeprefix("- ") + term.text, TERM + 20)

@@ -53,8 +53,8 @@ def would_drop(out: Path, what: str) -> InputError:
 def new_data(out: Path, old: IndexInfo | None, inputs: Sequence[Path]) -> Path:
     """A folder for the next version, once it is sure that nothing of the user's would be replaced."""
     if old and not was_written(out / MANIFEST):  # it is older than receipts
-        adopt(out / MANIFEST)
-    claim([out / MANIFEST], reads=inputs)
+        adopt(out / MANIFEST, by="index")
+    claim([out / MANIFEST], reads=inputs, by="index")
     if old and (out / old.data).is_dir() and not (out / old.data / _RECEIPT).exists():
         seal(out / old.data)
     folder = out / f"data-{uuid.uuid4().hex[:12]}"
