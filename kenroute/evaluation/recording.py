@@ -55,7 +55,7 @@ def record(
     `reference` is a route's name, or True for the last route. Grading that is left out stays as the run has it.
     `budget` caps what this call spends, in the policy's unit; the summary counts the rows that it left `unfinished`,
     and has an `estimate` of their cost. Paid work needs `budget` or `confirm`, which is given the estimated cost and
-    may refuse. With no `budget`, the cap is the accepted estimate and half as much again.
+    may refuse. With no `budget`, the cap is the accepted estimate and half as much again, or one call more.
     Returns a summary. If any call failed, the rest is stored and a KenrouteError is raised.
     """
     for name, number in (("limit", limit), ("ray_workers", ray_workers)):

@@ -38,7 +38,8 @@ def test_a_warning_that_rows_share_is_said_once(tmp_path):
 def test_the_first_words_are_shown_before_the_last_are_written(tmp_path):
     with Upstream(Say("First " + "word " * 3000, gap=0.02)) as tier:
         with subprocess.Popen(
-            command(remote_policy(tmp_path, {"only": tier.url}), "Hi"), stdout=subprocess.PIPE
+            command(remote_policy(tmp_path, {"only": {"url": tier.url, "name": "gpt-4o"}}), "Hi"),
+            stdout=subprocess.PIPE,
         ) as child:
             first = child.stdout.read(5)
             child.kill()

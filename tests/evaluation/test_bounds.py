@@ -66,7 +66,12 @@ def test_an_accepted_estimate_is_a_cap(serve):  # noqa: F811
     summary = setup.record(rows(40), routes=["strong"], budget=None, confirm=lambda cost: not estimates.append(cost))
     assert estimates[0] < sum(billed) <= 1.5 * estimates[0] and summary["unfinished"]
     assert summary["spent"] == pytest.approx(sum(billed))
-    assert any("50% over the estimate" in note for note in setup.notes)
+    assert any("it will stop at" in note for note in setup.notes)
+
+
+def test_an_accepted_estimate_has_room_for_the_smallest_job(setup):
+    summary = setup.record(rows(1), keys=SHORT, budget=None, confirm=lambda cost: True)
+    assert not summary["unfinished"] and setup.calls == (1, 1)
 
 
 def test_a_budget_does_not_start_again_with_the_month(setup, monkeypatch):

@@ -12,7 +12,8 @@ from kenroute.errors import InputError
 from kenroute.evaluation.runs.filling import BATCH, Recorder
 from kenroute.evaluation.runs.run import RunRow
 from kenroute.measures.case import Case
-from kenroute.models.remote.tokens import estimate_tokens
+from kenroute.models.backend import Prompt
+from kenroute.models.remote.tokens import BYTES_PER_TOKEN, estimate_input
 from kenroute.policies.schema import Policy
 from kenroute.records import Usage
 
@@ -21,12 +22,14 @@ MARGIN = 0.5  # of an accepted estimate, which may be spent on top of it
 _SAMPLE = 32  # rows from which the spend is estimated
 _USUAL_ANSWER = 1000  # tokens, where neither the policy nor the log says
 _VERDICT_TOKENS = 200
+_SPARE_TOKENS = 1024  # for a provider's own preamble, and for an answer
 _INSTRUCTION_TOKENS = 200  # of a judge's or a probe's prompt
 
 
 @dataclass
 class Estimate:
     cost: float = 0.0  # in the policy's unit
+    one_call: float = 0.0  # what the dearest call may have to reserve
     models: set[str] = field(default_factory=set)  # those that are still to be called
     line: str = ""  # says what the cost is made of
 
@@ -52,8 +55,9 @@ def allowed(
     if budget is None and confirm is None:
         raise InputError(f"nothing was spent. This would cost {cost}; say the most that it may spend, with --budget")
     if budget is None:
-        budget = needed.cost * (1 + MARGIN)
-        note(f"it will stop at {budget:.3g} {unit}, which is {MARGIN:.0%} over the estimate")
+        # A call is sent only if its worst case fits, so the margin of a small job must hold one.
+        budget = needed.cost + max(MARGIN * needed.cost, needed.one_call)
+        note(f"it will stop at {budget:.3g} {unit}: the estimate, and {MARGIN:.0%} more or else room for one call")
     if confirm and not confirm(needed.cost):
         raise InputError("nothing was spent. To spend less, give --budget or --limit")
     own = Budget(limits.max_cost_per_request, limits.max_cost_per_period, limits.period, limits.ledger, unit)
@@ -87,6 +91,10 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
             found.cost += sum(supplier.price(model, call) for call in calls)
             found.models.add(model)
             work.append(f"up to {len(calls):,} calls to {who}")
+    if billed := [model for model in found.models if policy.models[model].billed]:
+        longest = max(rows, key=lambda row: len(str(row.messages)))
+        worst = Usage(BYTES_PER_TOKEN * _prompt_tokens(longest) + _SPARE_TOKENS, _SPARE_TOKENS)
+        found.one_call = max(supplier.price(model, worst) for model in billed)
     amount = f"about {found.cost:.3g} {policy.cost_unit}"
     amount = f"up to {amount}" if is_bounded else f"{amount}, at {length:,} tokens an answer"
     found.line = "; ".join([f"{len(rows):,} rows", *([*work, amount] if work else ["no answer is left to generate"])])
@@ -117,7 +125,8 @@ def _sample(rows: Sequence[RunRow]) -> Sequence[RunRow]:
 
 
 def _prompt_tokens(row: RunRow) -> int:
-    return estimate_tokens(str(row.messages)) + _INSTRUCTION_TOKENS
+    query = row.parsed()
+    return estimate_input(Prompt(query.messages, query.settings)) + _INSTRUCTION_TOKENS
 
 
 def _probes(recorder: Recorder, rows: Sequence[RunRow]) -> list[Usage]:

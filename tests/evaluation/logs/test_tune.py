@@ -232,6 +232,19 @@ def test_mistakes_are_named_before_any_call(tmp_path, options, why):
         tune(log(tmp_path), out=tmp_path / "out", **options)
 
 
+def test_a_route_does_not_inherit_another_models_answers(tmp_path, write_policy):
+    outcomes = {"a": {"correct": True, "cost": 1, "model": "old"}, "b": {"correct": True, "cost": 1, "model": "big"}}
+    rows = [{"question": question(n), "answer": str(2 * n), "outcomes": outcomes} for n in range(12)]
+    notes = []
+    with Upstream("no idea") as server:
+        models = {"a": {"url": server.url, "name": "small"}, "b": {"url": server.url, "name": "big"}}
+        policy = write_policy(models=models, routes=[{"name": key, "model": key} for key in models])
+        options = {"policy": policy, "prices": PRICES, "budget": 9, "on_note": notes.append}
+        found = tune(write(tmp_path / "rows.jsonl", rows), out=tmp_path / "out", **options)
+    assert server.count == 12 and found["always"]["a"]["accuracy"]["value"] == 0
+    assert f"a: answers come from {server.url}" in notes
+
+
 def test_a_policy_of_the_users_own_is_not_replaced(tmp_path):
     (tmp_path / "policy.yaml").write_text("mine")
     with pytest.raises(InputError, match="of your own"):
