@@ -57,7 +57,9 @@ class Engine:
             constraint = await in_thread(self._constraint, settings)
             # An agent sends the same long opening on every turn.
             fixed = (*takewhile(lambda message: message.role == "system", prompt.messages), Message("user", "?"))
-        prefix = self._prefix(fixed, settings)
+            prefix = await in_thread(self._prefix, fixed, settings)  # it tokenises the caller's text
+        else:
+            prefix = self._prefix(fixed, settings)
         if prefix and not prefix.done():
             await asyncio.wrap_future(prefix)
         text = Text(ids, prefix.result() if prefix else None)
