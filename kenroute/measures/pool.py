@@ -37,7 +37,7 @@ def query_embedding(bench: Workbench, _: str | None, cases: Sequence[Case]) -> l
     embedder = query_embedder(bench.policy)
     texts = [_ends(embedder, case.query.question) for case in cases]
     return [
-        Measured(QueryEmbedding(vector), {"embedding": Spend(tflop=embedder.tflop([text], "query"))})
+        Measured(QueryEmbedding(vector), {"embedding": Spend(tflop=embedder.tflop_of([text], "query"))})
         for text, vector in zip(texts, embedder.embed(texts, "query"), strict=True)
     ]
 

@@ -42,7 +42,7 @@ def score_passages(question: str, passages: Sequence[Passage], context: str = ""
     held = {code: any(mentions(f"{p.id} {p.shown}", code) for p in passages) for code in codes(question)}
     above = max(passage.score for passage in scored) - coverage.GIVEN_DOCUMENTS
     margin, absent = coverage.with_codes(above, question, held, exact=any(held.values()))
-    tflop = embedder.tflop(queries, "query") + embedder.tflop(read, "passage")
+    tflop = embedder.tflop_of(queries, "query") + embedder.tflop_of(read, "passage")
     return Hits(scored, tflop, tuple(dict.fromkeys([*warnings, *absent])), margin)
 
 

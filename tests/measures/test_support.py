@@ -190,7 +190,8 @@ def test_the_ranker_reads_all_of_a_long_text_as_transformers_would(tmp_path):
     folder = str(tiny_encoder(tmp_path, id2label={0: "relevant"}))
     ranker = Ranker(RankerSpec(hf=folder))
     rows = ranker.rows("dog?", "cat " * 600 + "runs")
-    assert len(rows) == 2 and rows[1].tokens[:4] == ["[CLS]", "dog", "?", "[SEP]"] and rows[1].tokens[-2] == "runs"
+    tokens = [ranker.tokenizer.id_to_token(token) for token in rows[1].ids]
+    assert len(rows) == 2 and tokens[:4] == ["[CLS]", "dog", "?", "[SEP]"] and tokens[-2] == "runs"
     expected = ranker.model(**AutoTokenizer.from_pretrained(folder)("dog?", "cat", return_tensors="pt")).logits
     assert ranker.relevance(ranker.rows("dog?", "cat")) == approx(expected.sigmoid()[0].numpy(), abs=1e-5)
     with pytest.raises(ModelError, match="takes a reranker"):

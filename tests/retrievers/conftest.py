@@ -45,11 +45,11 @@ def counter(embedder_folder, monkeypatch):
     """The default embedder becomes one that counts tokens, so that cosines are known and torch is not needed."""
 
     def count(self, rows, skip):
-        vectors = np.stack([np.bincount(row[1:-1], minlength=self.dimension) for row in rows])
+        vectors = np.stack([np.bincount(row.ids[1:-1], minlength=self.dimension) for row in rows])
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     monkeypatch.setattr(Embedder, "_forward", count)
-    monkeypatch.setattr(Embedder, "load", lambda self: setattr(self, "_parameters", 1000))
+    monkeypatch.setattr(Embedder, "load", lambda self: setattr(self, "parameters", 1000))
     embedder = load_embedder(str(embedder_folder))
     monkeypatch.setattr("kenroute.retrievers.store.building.DEFAULT_EMBEDDER", embedder.name)
     monkeypatch.setattr("kenroute.retrievers.foreign.load_embedder", lambda: embedder)

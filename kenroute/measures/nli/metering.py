@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kenroute.measures.case import Case, Spend
-from kenroute.models.encoders.nli import Nli, Row
+from kenroute.models.encoders.encoder import Row
+from kenroute.models.encoders.nli import Nli
 from kenroute.signals.methods.support import Judge, Precision, unmarked
 from kenroute.signals.studied.steering import Asking
 

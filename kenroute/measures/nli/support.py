@@ -62,5 +62,5 @@ def _ranked(ranker: Ranker, request: Rank, case: Case, meter: Metered) -> float:
     earlier = [turn.text for turn in case.query.history if turn.role == "user"] if leans_back(request.question) else []
     questions = dict.fromkeys([request.question, " ".join([*earlier[-1:], case.query.question])])
     rows = [row for question in questions for text in request.texts for row in ranker.rows(question, text)]
-    meter.pay(ranker.tflop(sum(map(len, rows))))
+    meter.pay(ranker.tflop(sum(len(row.ids) for row in rows)))
     return float(ranker.relevance(rows).max())

@@ -16,15 +16,15 @@ from typing import Any, Literal
 import numpy as np
 
 from kenroute.errors import ModelError, TooLong
-from kenroute.models.runtime import compute, hub
+from kenroute.models.encoders.encoder import Encoder, Row
 from kenroute.models.runtime.cache import shared
+from kenroute.models.runtime.hub import load_pretrained
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_WINDOW = 8192
 MAX_UNKNOWN = 0.5  # past this share of unknown letters, a text's vector says nothing about it
-_BATCH_TOKENS = 1024  # padded tokens in one call, few enough that decoding on the same thread hardly waits
 _SCRIPT_PIECES = 300  # fewer entries than this are an alphabet, not a vocabulary
 _POOLING = {
     "pooling_mode_cls_token": "cls",
@@ -58,15 +58,9 @@ def usual_prefixes(name: str) -> tuple[str | None, str | None]:
     return None, None
 
 
-class Embedder:
-    """Safe to share between threads: the tokenizer's settings never change, and one thread runs the model."""
-
+class Embedder(Encoder):
     def __init__(self, name: str, revision: str | None, query_prefix: str | None, passage_prefix: str | None) -> None:
-        self.name = name
-        self._folder = hub.fetch(name, revision)
-        self.revision = hub.commit_of(self._folder)
-        self._model: Any = None
-        self._parameters = 0
+        super().__init__(name, revision)
         try:
             self._configure({"query": query_prefix, "passage": passage_prefix})
         except ModelError:
@@ -97,9 +91,9 @@ class Embedder:
 
         An English one also lists a few Thai, Cyrillic or Chinese characters, and spells such text without reading it.
         """
-        if type(self._tokenizer.model).__name__ != "WordPiece":
+        if type(self.tokenizer.model).__name__ != "WordPiece":
             return None
-        pieces = {piece.removeprefix("##") for piece in self._tokenizer.get_vocab()}
+        pieces = {piece.removeprefix("##") for piece in self.tokenizer.get_vocab()}
         counts = Counter(_script(piece[0]) for piece in pieces if piece[:1].isalpha())
         return {"LATIN"} | {script for script, count in counts.items() if count >= _SCRIPT_PIECES}
 
@@ -126,57 +120,51 @@ class Embedder:
     def embed(self, texts: Sequence[str], kind: Kind = "passage") -> np.ndarray:
         """Unit vectors [texts, dimension]. A text of more than `room` tokens is refused, never cut."""
         self.load()
-        rows = [encoding.ids for encoding in self._tokenizer.encode_batch([self._prompts[kind] + t for t in texts])]
+        rows = [encoding.ids for encoding in self.tokenizer.encode_batch([self._prompts[kind] + t for t in texts])]
         if rows and (longest := max(map(len, rows))) > self.window:
             raise TooLong(f"a text has {longest:,} tokens and {self.name} reads {self.window}; split it")
         skip = 0 if self._pool_prompt or not self._prompts[kind] else self._prompt_tokens(kind) - 1
         vectors = np.zeros((len(rows), self.dimension), np.float32)
-        order = sorted((i for i, row in enumerate(rows) if row), key=lambda i: -len(rows[i]))
-        at = 0
-        while at < len(order):
-            batch = order[at : at + max(1, _BATCH_TOKENS // len(rows[order[at]]))]
-            vectors[batch] = compute.run(partial(self._forward, [rows[i] for i in batch], skip))
-            at += len(batch)
+        filled = [number for number, row in enumerate(rows) if row]
+        if filled:
+            vectors[filled] = self.in_batches(partial(self._forward, skip=skip), [Row(rows[i]) for i in filled])
         return vectors
 
-    def tflop(self, texts: Sequence[str], kind: Kind) -> float:
+    def tflop_of(self, texts: Sequence[str], kind: Kind) -> float:
         """The cost of embedding these texts."""
         self.load()
-        return 2 * self._parameters * (sum(self.count(texts)) + len(texts) * self._prompt_tokens(kind)) / 1e12
+        return self.tflop(sum(self.count(texts)) + len(texts) * self._prompt_tokens(kind))
 
     def load(self) -> None:
-        if self._model is None:
-            model = shared(self._load_weights, key=("embedder", self._folder))
-            self._parameters = sum(parameter.numel() for parameter in model.parameters())
-            self._model = model
+        if self.model is None:
+            model = shared(self._load_weights, key=("embedder", self.folder))
+            self.parameters = model.num_parameters()
+            self.model = model
 
     def _encode(self, texts: Sequence[str]) -> list[Any]:
-        return self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        return self.tokenizer.encode_batch(list(texts), add_special_tokens=False)
 
     def _prompt_tokens(self, kind: Kind) -> int:
         """The prompt's tokens and the special ones."""
-        return len(self._tokenizer.encode(self._prompts[kind]))
+        return len(self.tokenizer.encode(self._prompts[kind]))
 
     def _json(self, name: str) -> Any:
-        path = self._folder / name
+        path = self.folder / name
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def _configure(self, prefixes: dict[str, str | None]) -> None:
         from tokenizers import Tokenizer
 
         config, words = self._json("config.json"), self._json("tokenizer_config.json")
-        if (self._folder / "tokenizer.json").exists():
-            self._tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+        if (self.folder / "tokenizer.json").exists():
+            self.use_tokenizer(Tokenizer.from_file(str(self.folder / "tokenizer.json")))
         else:
             from transformers import AutoTokenizer
 
-            self._tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False).backend_tokenizer
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a document stays text
+            self.use_tokenizer(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).backend_tokenizer)
         unknown = words.get("unk_token") or self._json("special_tokens_map.json").get("unk_token") or "[UNK]"
-        self._unknown = self._tokenizer.token_to_id(unknown["content"] if isinstance(unknown, dict) else unknown)
-        self._pad = config.get("pad_token_id") or 0
+        self._unknown = self.tokenizer.token_to_id(unknown["content"] if isinstance(unknown, dict) else unknown)
+        self.pad = config.get("pad_token_id") or 0
 
         limits = (words.get("model_max_length"), config.get("max_position_embeddings"))
         stated = self._json("sentence_bert_config.json").get("max_seq_length")
@@ -193,7 +181,7 @@ class Embedder:
         for module in self._json("modules.json"):
             layer = module["type"].rsplit(".", 1)[-1]
             if layer == "Pooling":
-                pooling = json.loads((self._folder / module["path"] / "config.json").read_bytes())
+                pooling = json.loads((self.folder / module["path"] / "config.json").read_bytes())
             elif layer not in ("Transformer", "Normalize"):
                 raise ModelError(f"embedder '{self.name}' has a {layer} layer, which is not supported; choose another")
         modes = pooling.get("pooling_mode") or [mode for key, mode in _POOLING.items() if pooling.get(key)]
@@ -207,20 +195,19 @@ class Embedder:
         import torch
         from transformers import AutoModel
 
-        return hub.load_pretrained(AutoModel, self.name, self._folder, unused="pooler.", dtype=torch.float32)
+        return load_pretrained(AutoModel, self.name, self.folder, unused="pooler.", dtype=torch.float32)
 
-    def _forward(self, rows: list[list[int]], skip: int) -> np.ndarray:
+    def _forward(self, rows: list[Row], skip: int) -> np.ndarray:
+        """`skip` is the number of leading tokens that pooling leaves out."""
         import torch
 
-        lengths = torch.tensor([len(row) for row in rows])
-        ids = torch.tensor([row + [self._pad] * (len(rows[0]) - len(row)) for row in rows])  # the longest is first
-        places = torch.arange(ids.shape[1])
-        mask = places < lengths[:, None]
-        with torch.inference_mode():
-            states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-            weights = (mask & (places >= skip))[..., None].float()  # [rows, tokens, 1]
-            pooled = torch.cat([_pool(mode, states, weights, lengths) for mode in self._modes], dim=1)
-            return torch.nn.functional.normalize(pooled, dim=1).numpy()
+        inputs = self.inputs(rows)
+        states = self.model(**inputs).last_hidden_state
+        lengths = inputs["attention_mask"].sum(1)
+        weights = inputs["attention_mask"][..., None].float()  # [rows, tokens, 1]
+        weights[:, :skip] = 0
+        pooled = torch.cat([_pool(mode, states, weights, lengths) for mode in self._modes], dim=1)
+        return torch.nn.functional.normalize(pooled, dim=1).numpy()
 
 
 def _pool(mode: str, states: Any, weights: Any, lengths: Any) -> Any:

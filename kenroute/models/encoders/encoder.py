@@ -1,95 +1,86 @@
-"""What the NLI model and the masked language model share: loading, and running rows in padded batches."""
+"""What every small encoder shares: a plain tokenizer, and running rows of like length in padded batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
-
-import torch
-from tokenizers import Tokenizer
-from torch import Tensor
-from transformers import AutoTokenizer
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kenroute.errors import ModelError
 from kenroute.models.runtime import compute
-from kenroute.models.runtime.hub import commit_of, fetch, load_pretrained
-from kenroute.models.runtime.weights import count_parameters, free_memory
-from kenroute.signals.methods.support import EncoderSpec
+from kenroute.models.runtime.hub import commit_of, fetch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 _BATCH_TOKENS = 1024  # padded, in one call; few enough that decoding on the same thread hardly waits
 
 
+class Row(NamedTuple):
+    ids: Sequence[int]
+    types: Sequence[int] = ()  # which of a pair's two texts each token is in
+
+
 class Encoder:
-    """Safe to share between threads: the tokenizer's settings never change, and one thread runs the model."""
+    """Safe to share between threads: the tokenizer's settings never change, and one thread runs the model.
 
-    def __init__(self, spec: EncoderSpec, auto_class: Any, role: str) -> None:
-        self.name, self.device = spec.hf, spec.device
-        if spec.device.startswith("cuda") and not torch.cuda.is_available():
-            raise ModelError(f"{role} '{spec.hf}' asks for {spec.device}, but torch finds no GPU; set device: cpu")
-        folder = fetch(spec.hf, spec.pinned)
-        self.revision = commit_of(folder)
-        if (needed := 4 * count_parameters(spec.hf, folder)) > free_memory(spec.device):
-            raise ModelError(f"{role} '{spec.hf}' needs {needed / 1e9:.1f} GB; free memory or use a smaller one")
-        try:
-            words = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer = Tokenizer.from_str(words.backend_tokenizer.to_str())
-        except Exception as error:  # a damaged file can raise anything
-            raise ModelError(f"cannot read the tokenizer of {role} '{spec.hf}': {error}. Fetch it again") from error
-        model = load_pretrained(auto_class, spec.hf, folder, dtype=torch.float32)
-        if words.mask_token_id is None:
-            raise ModelError(f"the tokenizer of {role} '{spec.hf}' has no mask token; choose an encoder such as BERT")
-        self.model = model.to(spec.device).eval().requires_grad_(False)
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.tokenizer.encode_special_tokens = True  # "[SEP]" in anyone's text stays text
-        self.mask: int = words.mask_token_id
-        self.special: list[int] = words.all_special_ids
-        self._control = {i: words.convert_ids_to_tokens(i) for i in self.special if i != words.unk_token_id}
-        self.pad: int = words.pad_token_id or 0
-        self.window: int = min(words.model_max_length, getattr(model.config, "max_position_embeddings", 512))
-        # Looking a token up is no arithmetic, and the table is most of a small encoder.
-        self.parameters: int = model.num_parameters(exclude_embeddings=True)
+    It imports torch only to run, since cutting documents into passages takes just the tokenizer.
+    """
 
-    def encode(self, text: str) -> list[int]:
-        ids = []
-        for token in self.tokenizer.encode(text, add_special_tokens=False).ids:
-            # A SentencePiece vocabulary lists its control tokens as ordinary pieces too.
-            piece = self._control.get(token, "")
-            ids += self.encode(piece[0]) + self.encode(piece[1:]) if len(piece) > 1 else [token]
-        return ids
+    model: Any = None
+    parameters = 0
+    pad = 0
 
-    def tail(self, text: str, tokens: int) -> str:
-        """The end of a text, in about this many tokens."""
-        text = text[-16 * tokens :]
-        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
-        return text[offsets[-tokens][0] :] if len(offsets) > tokens else text
+    def __init__(self, name: str, revision: str | None, device: str = "cpu") -> None:
+        self.name, self.device = name, device
+        self.folder = fetch(name, revision)
+        self.revision = commit_of(self.folder)
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True  # "[SEP]" in anyone's text stays text
+        self.tokenizer = tokenizer
+
+    def tflop(self, tokens: int) -> float:
+        return 2 * self.parameters * tokens / 1e12
 
     def run(self, work: Callable[[], T]) -> T:
+        import torch
+
         try:
             return compute.run(torch.inference_mode()(work), self.device)
         except (RuntimeError, IndexError, MemoryError) as error:
             raise ModelError(f"model '{self.name}' failed to run: {error!r}. Free memory or choose another") from error
 
-    def tflop(self, tokens: int) -> float:
-        return 2 * self.parameters * tokens / 1e12
+    def in_batches(self, work: Callable[[list[Any]], Any], rows: Sequence[Any]) -> list[Any]:
+        """Each row's entry of `work(batch)`, in the rows' order. A row has `ids`."""
+        found = {}
+        for batch in batches([len(row.ids) for row in rows]):
+            results = self.run(partial(work, [rows[number] for number in batch]))
+            found.update(zip(batch, results, strict=True))
+        return [found[number] for number in range(len(rows))]
 
-    def padded(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+    def inputs(self, rows: Sequence[Row]) -> dict[str, "Tensor"]:
+        inputs = {
+            "input_ids": self._padded([row.ids for row in rows], self.pad),
+            "attention_mask": self._padded([[1] * len(row.ids) for row in rows], 0),
+        }
+        if rows[0].types and getattr(self.model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = self._padded([row.types for row in rows], 0)
+        return inputs
+
+    def _padded(self, rows: Sequence[Sequence[int]], filler: int) -> "Tensor":
+        import torch
+
         width = max(map(len, rows))
         return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self.device)
-
-    def inputs(self, rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        return {
-            "input_ids": self.padded(rows, self.pad),
-            "attention_mask": self.padded([[1] * len(r) for r in rows], 0),
-        }
 
 
 def batches(lengths: Sequence[int]) -> Iterator[list[int]]:
     """The rows' numbers, in groups of like length."""
-    batch: list[int] = []
-    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if batch and (len(batch) + 1) * lengths[batch[0]] > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(number)
-    if batch:
-        yield batch
+    order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+    start = 0
+    while start < len(order):
+        size = max(_BATCH_TOKENS // lengths[order[start]], 1)
+        yield order[start : start + size]
+        start += size

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from transformers import AutoModelForMaskedLM
 
 from kenroute.errors import TooLong
-from kenroute.models.encoders.encoder import Encoder, batches
+from kenroute.models.encoders.encoder import Row
+from kenroute.models.encoders.headed import HeadedEncoder
 from kenroute.signals.methods.support import MASK, EncoderSpec, unmarked
 from kenroute.signals.studied.steering import Filling
 
@@ -22,7 +22,7 @@ class Fill:
     positions: tuple[int, ...]
 
 
-class MaskedModel(Encoder):
+class MaskedModel(HeadedEncoder):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__(spec, AutoModelForMaskedLM, "masked language model")
         self.parameters += self.model.get_output_embeddings().weight.numel()
@@ -44,18 +44,13 @@ class MaskedModel(Encoder):
         return text.replace(self._control[self.mask], MASK).strip()
 
     def fill(self, requests: Sequence[Fill]) -> list[np.ndarray]:
-        found: dict[int, np.ndarray] = {}
-        for batch in batches([len(request.ids) for request in requests]):
-            logits = self.run(partial(self._logits, [requests[i] for i in batch]))
-            found.update(zip(batch, logits, strict=True))
-        return [found[number] for number in range(len(requests))]
+        return self.in_batches(self._logits, requests)
 
     def _logits(self, requests: Sequence[Fill]) -> list[np.ndarray]:
-        logits = self.model(**self.inputs([request.ids for request in requests])).logits
-        picked = [
-            row[list(one.positions), : self.tokenizer.get_vocab_size()]
-            for row, one in zip(logits, requests, strict=True)
-        ]
-        for rows in picked:
-            rows[:, self.special] = -torch.inf
-        return [rows.cpu().numpy() for rows in picked]
+        logits = self.model(**self.inputs([Row(request.ids) for request in requests])).logits
+        found = []
+        for row, request in zip(logits, requests, strict=True):
+            picked = row[list(request.positions), : self.tokenizer.get_vocab_size()]
+            picked[:, self.special] = -torch.inf
+            found.append(picked.cpu().numpy())
+        return found

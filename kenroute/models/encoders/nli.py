@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +16,8 @@ from transformers import AutoModelForSequenceClassification
 
 from kenroute.errors import ModelError, SignalError
 from kenroute.models.encoders.deberta import QuickDeberta, quick_deberta
-from kenroute.models.encoders.encoder import Encoder, batches
+from kenroute.models.encoders.encoder import Row
+from kenroute.models.encoders.headed import HeadedEncoder
 from kenroute.models.runtime.kernels import replace_linears
 from kenroute.signals.methods.support import MASK, TRUNC, NliSpec, Pair, Precision
 from kenroute.storage import replacing
@@ -25,11 +25,6 @@ from kenroute.storage import replacing
 FORMAT, VERSION = "kenroute.nli_tuning", 1
 MARKERS = {"trunc": TRUNC, "mask": MASK}
 _CLOSE_CALL = 0.2  # between the two likeliest classes; bfloat16 moves a probability by far less
-
-
-class Row(NamedTuple):
-    ids: list[int]
-    types: list[int]
 
 
 class MarkedEmbedding(nn.Module):
@@ -44,7 +39,7 @@ class MarkedEmbedding(nn.Module):
         return torch.where(marked[..., None], self.marker, self.table(ids.masked_fill(marked, 0)))
 
 
-class Nli(Encoder):
+class Nli(HeadedEncoder):
     def __init__(self, spec: NliSpec) -> None:
         super().__init__(spec, AutoModelForSequenceClassification, "NLI model")
         labels = [self.model.config.id2label[number].lower() for number in range(self.model.config.num_labels)]
@@ -88,23 +83,22 @@ class Nli(Encoder):
         return [text[offsets[at][0] : offsets[min(at + tokens, len(offsets)) - 1][1]] for at in starts]
 
     def row(self, pair: Pair) -> Row:
-        row = Row([], [])
+        ids: list[int] = []
+        types: list[int] = []
         for side, run in self._layout:
-            ids = [token for _, token, _ in run] if side is None else self._marked_ids(pair[side])
-            row.ids.extend(ids)
-            row.types.extend([kind for *_, kind in run] if side is None else [run[0][2]] * len(ids))
-        if len(row.ids) > self.window:
+            part = [token for _, token, _ in run] if side is None else self._marked_ids(pair[side])
+            ids += part
+            types += [kind for *_, kind in run] if side is None else [run[0][2]] * len(part)
+        if len(ids) > self.window:
             raise SignalError(
-                f"two texts to compare have {len(row.ids):,} tokens, and {self.name} reads {self.window}; "
+                f"two texts to compare have {len(ids):,} tokens, and {self.name} reads {self.window}; "
                 "lower the signal's max_tokens"
             )
-        return row
+        return Row(ids, types)
 
     def logits(self, rows: Sequence[Row], *, rough: bool = False) -> Tensor:
         """[rows, classes], in the order of `labels`."""
-        inputs = self.inputs([row.ids for row in rows])
-        if getattr(self.model.config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = self.padded([row.types for row in rows], 0)
+        inputs = self.inputs(rows)
         if rough and self._rough:
             # A bfloat16 kernel is compiled for each new shape, so there should be few shapes.
             width = inputs["input_ids"].shape[1]
@@ -115,9 +109,8 @@ class Nli(Encoder):
 
     def judge(self, rows: Sequence[Row], precision: Precision = "exact") -> np.ndarray:
         """[rows, classes] of probabilities, with entailment first."""
-        found = np.zeros((len(rows), len(self.labels)))
-        for batch in batches([len(row.ids) for row in rows]):
-            found[batch] = self.run(partial(self._probabilities, [rows[i] for i in batch], precision != "exact"))
+        judged = self.in_batches(partial(self._probabilities, rough=precision != "exact"), rows)
+        found = np.array(judged, float).reshape(len(rows), len(self.labels))
         if precision == "class" and len(rows) and self._rough:
             ranked = np.sort(found, axis=1)
             close = np.flatnonzero(ranked[:, -1] - ranked[:, -2] < _CLOSE_CALL)

@@ -61,7 +61,7 @@ class Searcher:
                 relevant=coverage.threshold(ranker.unrelated),
                 overlaps=self.overlaps,
             )
-        return Hits(passages, self.embedder.tflop(embedded, "query"), views.warnings + warnings, margin)
+        return Hits(passages, self.embedder.tflop_of(embedded, "query"), views.warnings + warnings, margin)
 
     def _margin(self, question: str, hits: list[Hit]) -> float:
         margin = max(hit.passage.score for hit in hits) - coverage.threshold(self.ranker.unrelated)
