@@ -1,6 +1,6 @@
 # The setting of docs/results.md: short answers to SciQ and TriviaQA questions, with SciQ's passages to retrieve from.
 # It has no conditions: `kenroute sweep` chooses them.
-version: 1
+version: 2
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
   large: {hf: HuggingFaceTB/SmolLM2-1.7B-Instruct, revision: 31b70e2e869a7173562077fd711b654946d38674}

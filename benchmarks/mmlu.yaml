@@ -1,5 +1,5 @@
 # RouteLLM's two models on MMLU. Both outcomes are logged, so neither server is ever contacted: only the gate runs.
-version: 1
+version: 2
 cost_unit: usd
 models:
   gate: {hf: HuggingFaceTB/SmolLM2-135M-Instruct, revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac}

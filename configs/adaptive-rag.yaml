@@ -2,7 +2,7 @@
 # It is here to show the papers' method: Internal Confidence decides and GLU verifies, with no training. On a model
 # this small, Internal Confidence is close to chance (docs/results.md), so for real work start from `default`.
 # Each of their thresholds is a quantile measured on SciQ and TriviaQA questions.
-version: 1
+version: 2
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
 retrievers:

@@ -1,5 +1,5 @@
 # Answers from your documents or not at all: an NLI model checks that the passages say what the answer says.
-version: 1
+version: 2
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
 retrievers:

@@ -1,7 +1,7 @@
 # A cascade that buys a second opinion only when it is in doubt. A high GLU accepts the small model's answer and a low
 # one rejects it. In between, further answers are sampled, and it is accepted if they agree in meaning.
 # With these small models the samples cost more than escalating, and tell little: see docs/research/studies.md.
-version: 1
+version: 2
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
   # Downloaded (3.4 GB) and loaded on the first escalation.

@@ -1,6 +1,6 @@
 # For recording the signals of the Internal Confidence and GLU papers on their own models. It needs a GPU, and has not
 # been run by us. It has no conditions, so it always answers. docs/research/papers.md has the recipe.
-version: 1
+version: 2
 models:
   # Internal Confidence: Qwen/Qwen2.5-14B-Instruct, meta-llama/Llama-3.1-8B-Instruct, microsoft/Phi-3-mini-4k-instruct.
   # GLU: Qwen/Qwen2.5-7B-Instruct, google/gemma-3-12b-it, QCRI/Fanar-1-9B-Instruct.

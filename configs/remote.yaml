@@ -2,7 +2,7 @@
 # It is here to show the papers' method: Internal Confidence decides and GLU verifies, with no training. On a model
 # this small, Internal Confidence is close to chance (docs/results.md), so for real work start from `default`.
 # Each threshold is a quantile measured on SciQ and TriviaQA questions.
-version: 1
+version: 2
 cost_unit: usd  # the local model is free
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
@@ -27,7 +27,7 @@ generation:
 routes:
   - name: direct
     model: small
-    when: {internal_confidence: {at_least: 0.796}}  # the median
+    when: {structured: {below: 1}, internal_confidence: {at_least: 0.796}}  # no tools or JSON; the median
     verify: {glu: {at_least: -0.085}}  # the upper quartile
   # GLU needs a local model. If the server gives log-probabilities, `kenroute sweep` can find a threshold for
   # `verify: {mean_logprob: ...}` here; without one, this route never abstains.

@@ -1,6 +1,6 @@
 # Answers of a few words: a small model answers when it is likely to be right, a larger one when it is not, and otherwise
 # the router abstains. It needs no key and runs on a CPU. Its profile was fitted on TriviaQA and Natural Questions.
-version: 1
+version: 2
 models:
   small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
   # Downloaded (3.4 GB) and loaded on the first escalation.

@@ -16,10 +16,10 @@ from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from kenroute.measures.beliefs import text_energies
+from kenroute.measures.local.beliefs import text_energies
 from kenroute.models.local import LocalBackend
 from kenroute.models.specs import LocalSpec
-from kenroute.signals.bte import features
+from kenroute.signals.studied.bte import features
 
 
 def main(path: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

@@ -65,9 +65,7 @@ def test_help_and_check_import_nothing_heavy(arguments):
 def test_importing_needs_no_key_no_connection_and_no_torch():
     code = (
         "import sys; sys.addaudithook(lambda event, _: event == 'socket.connect' and sys.exit('connected'));"
-        "from kenroute import ChatRouter, KenrouteError, Router; from kenroute.router import Router;"
-        "from kenroute.policies import Policy; from kenroute.retrievers import FaissRetriever;"
-        "from kenroute.cascades import Walk; assert 'torch' not in sys.modules"
+        "from kenroute import ChatRouter, FaissRetriever, KenrouteError, Router; assert 'torch' not in sys.modules"
     )
     done = subprocess.run([sys.executable, "-c", code], env={}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

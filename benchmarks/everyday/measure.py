@@ -17,7 +17,7 @@ import structured
 
 from kenroute import KenrouteError, Router
 from kenroute.evaluation.fitting.statistics import auroc
-from kenroute.evaluation.grading import contains
+from kenroute.grading.words import contains
 from kenroute.policies.conditions import Condition
 from kenroute.policies.loading import load_policy, save_policy
 from kenroute.policies.schema import Gate

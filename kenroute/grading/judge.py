@@ -56,6 +56,3 @@ def parse_grade(text: str) -> bool | None:
     found = re.findall(r"(\bnot (?:\w+ )?|n['’]t (?:\w+ )?)?(?<!the )\b(in)?correct\b", text)
     grades = {bool(negated) == bool(prefix) for negated, prefix in found}
     return grades.pop() if len(grades) == 1 else None
-
-
-parse_verdict = parse_grade  # its released name

@@ -9,7 +9,7 @@ from kenroute.measures.retrieval import nothing_to_search, retrieved
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
 from kenroute.policies import prompts
-from kenroute.policies.schema import Policy, Route
+from kenroute.policies.schema import Route
 from kenroute.records import Passage
 from kenroute.signals.evidence import Retrieved
 from kenroute.storage import digest
@@ -20,7 +20,7 @@ _SHORTEST_PASSAGE = 200  # characters
 def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Passage] = ()) -> Prompt:
     spec, query = bench.policy.generation_of(route), case.query
     return Prompt(
-        messages=prompts.answer_messages(spec, query, passages, verbatim=bench.policy.is_transparent(route.model)),
+        messages=prompts.answer_messages(spec, query, passages, verbatim=bench.policy.models[route.model].billed),
         settings=prompts.answer_settings(spec, query.settings),
         call=case.call,
         seed=int(digest([query.question, len(query.messages), route.name, query.settings.seed]), 16),
@@ -33,15 +33,7 @@ def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Pa
 def refusal(bench: Workbench, route: Route, case: Case) -> Unsupported | None:
     if route.retriever and case.query.documents is None and not bench.has_retriever(route.retriever):
         return nothing_to_search(route.retriever)
-    if case.query.settings.is_structured and _leaves_structure_to_others(bench.policy, route):
-        return Unsupported("under policy version 1, tools and JSON go to the remote models; set version: 2 to try here")
     return bench.backend(route.model).refusal(prompt_for(bench, route, case))
-
-
-def _leaves_structure_to_others(policy: Policy, route: Route) -> bool:
-    """Version 1 policies were written when a local model could take neither, and their thresholds count on that."""
-    has_remote = any(policy.models[other.model].billed for other in policy.routes)
-    return policy.version == 1 and has_remote and not policy.models[route.model].billed
 
 
 def passages_for(bench: Workbench, route: Route, cases: Sequence[Case]) -> list[Measured]:

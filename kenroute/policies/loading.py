@@ -14,6 +14,7 @@ from kenroute.models.specs import ModelSpec
 from kenroute.policies.checks import Problem, problems
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, paths_in
+from kenroute.policies.upgrading import upgraded
 from kenroute.policies.yaml_text import Place, parse_yaml
 from kenroute.signals.registry import REGISTRY
 from kenroute.storage import write_text
@@ -79,7 +80,7 @@ def parse_policy(
         found += problems(policy, needs_profile=needs_profile)
     if found:
         raise PolicyError("\n".join(_located(source, lines or {}, *problem) for problem in found[:8]))
-    return policy
+    return upgraded(policy, is_served=needs_profile) if policy.version == 1 else policy
 
 
 def save_policy(policy: Policy, path: Path, header: str = "") -> None:

@@ -183,15 +183,11 @@ class Policy(Options):
         if route is None:
             return self.generation
         update: dict[str, Any] = {}
-        if self.is_transparent(route.model):
+        if self.models[route.model].billed:  # it gets no defaults of ours
             update = dict.fromkeys({"max_tokens", "temperature"} - self.generation.model_fields_set)
         if route.generation:
             update |= {key: getattr(route.generation, key) for key in route.generation.model_fields_set}
         return self.generation.model_copy(update=update) if update else self.generation
-
-    def is_transparent(self, model: str) -> bool:
-        """Whether the model gets the caller's request as it came, with no defaults of ours."""
-        return self.version >= 2 and self.models[model].billed
 
     def options(self, signal: str) -> Any:
         """A signal's options, typed by its own class."""

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING
 from kenroute.errors import InputError
 from kenroute.models.encoders.embedder import load_embedder
 from kenroute.retrievers import coverage
-from kenroute.retrievers.manifest import IndexInfo, damaged, describe_index
+from kenroute.retrievers.manifest import damaged, describe_index
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.store.passages import StoredPassages
 
 if TYPE_CHECKING:
     from kenroute.retrievers.search.searcher import Searcher
-
-__all__ = ["IndexInfo", "IndexRetriever", "describe_index"]
 
 
 class IndexRetriever:

@@ -9,7 +9,7 @@ import pytest
 
 from kenroute import Decision, InputError, Result, Router
 from kenroute.errors import Cancelled, DeadlineError, TierError
-from kenroute.policies import load_policy
+from kenroute.policies.loading import load_policy
 from kenroute.records import ToolCall
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Say, Stall, Upstream
