@@ -18,9 +18,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from kenroute.evaluation.fitting.statistics import auroc
-from kenroute.measures.local.beliefs import text_energies
-from kenroute.models.local import LocalBackend
-from kenroute.models.specs import LocalSpec
+from kenroute.measures.inside.beliefs import text_energies
+from kenroute.models.torch.backend import LocalBackend
+from kenroute.models.torch.spec import LocalSpec
 from kenroute.signals.studied.bte import features, window
 
 

@@ -17,8 +17,8 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kenroute import Router
-from kenroute.evaluation.questions.rows import read_rows
-from kenroute.measures.local.capture import capture_for
+from kenroute.evaluation.sources.questions.rows import read_rows
+from kenroute.measures.inside.capture import capture_for
 from kenroute.models.engine.decoding import Trace
 from kenroute.models.engine.lens import largest
 from kenroute.signals.evidence import AnswerGeometry

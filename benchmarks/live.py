@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from kenroute import Router
-from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.sources.questions.rows import read_rows
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -12,7 +12,7 @@ import psutil
 from engine import GATE, GLU, router_for
 
 from kenroute import Result
-from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.sources.questions.rows import read_rows
 
 
 def resident() -> float:

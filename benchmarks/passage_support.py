@@ -19,12 +19,12 @@ from sklearn.metrics import roc_auc_score
 
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.measures.case import Answered, Case
-from kenroute.measures.nli.support import support
 from kenroute.measures.side_models import load_side_models
+from kenroute.measures.support.measure import support
 from kenroute.measures.workbench import Workbench
+from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.loading import load_policy
-from kenroute.queries import parse_query
 from kenroute.records import Passage, Usage
 from kenroute.signals.methods.overlap import words
 from kenroute.signals.methods.support import SUPPORTED, passage_support

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from kenroute.measures.local.capture import feature_layer
-from kenroute.models.runtime.hub import fetch
+from kenroute.measures.inside.capture import feature_layer
+from kenroute.models.loading.hub import fetch
 
 BATCH_TOKENS = 1536
 

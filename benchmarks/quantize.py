@@ -13,7 +13,7 @@ from scipy.stats import binomtest
 
 from kenroute import Router
 from kenroute.evaluation.fitting.statistics import auroc
-from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.grading.words import GRADERS
 
 

@@ -37,8 +37,8 @@ def serve(model: str) -> None:
     from kenroute.cascades.live import LiveSupplier
     from kenroute.measures.case import Case
     from kenroute.measures.workbench import Workbench
+    from kenroute.messages.queries import parse_query
     from kenroute.policies.loading import parse_policy
-    from kenroute.queries import parse_query
     from kenroute.signals.evidence import Samples
     from kenroute.signals.signal import Key
 

@@ -11,6 +11,8 @@ import kenroute
 
 PACKAGE = Path(kenroute.__file__).parent
 LAYERS = [
+    "markup",
+    "messages",
     "grading",
     "signals",
     "models",

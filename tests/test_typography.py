@@ -1,7 +1,7 @@
 import pytest
 
+from kenroute.markup.typography import lowered, note_mark, raised, struck
 from kenroute.retrievers.terms import terms
-from kenroute.typography import lowered, note_mark, raised, struck
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.styles import Font
 
 from kenroute.errors import InputError
-from kenroute.number_formats import shown_number, shown_text
-from kenroute.workbooks import read_sheets
+from kenroute.markup.number_formats import shown_number, shown_text
+from kenroute.markup.workbooks import read_sheets
 from tests.support.office_files import edited, saved
 
 SHEET = "xl/worksheets/sheet1.xml"
@@ -141,7 +141,7 @@ def test_a_log_may_repeat_a_long_prompt():
 
 
 def test_a_sheet_past_the_limit_costs_no_other(monkeypatch):
-    monkeypatch.setattr("kenroute.workbooks.MAX_CELLS", 3)
+    monkeypatch.setattr("kenroute.markup.workbooks.MAX_CELLS", 3)
     book = workbook(["a", "b"], ["c"])
     book.create_sheet().append(["d"])
     large, small = read_sheets(saved(book))

@@ -19,9 +19,9 @@ from kenroute.concurrency import blocking
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Case
-from kenroute.measures.local.capture import capture_for
+from kenroute.measures.inside.capture import capture_for
+from kenroute.messages.queries import parse_query
 from kenroute.policies.schema import GenerationSpec
-from kenroute.queries import parse_query
 from kenroute.router.pipeline import Pipeline
 from kenroute.signals.evidence import AnswerLogprobs, AnswerText
 from kenroute.signals.registry import raw_signal

@@ -21,10 +21,10 @@ from kenroute.evaluation.fitting.heads import Fitter
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.measures.case import Case
+from kenroute.messages.queries import parse_query
 from kenroute.policies.conditions import Condition
 from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
 from kenroute.policies.loading import save_policy
-from kenroute.queries import parse_query
 from kenroute.router.pipeline import Pipeline
 from kenroute.signals.profile import CLIP, LinearHead, Profile
 from kenroute.signals.signal import Key

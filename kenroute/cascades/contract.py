@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kenroute.concurrency import in_thread
-from kenroute.queries import Settings
+from kenroute.messages.queries import Settings
 from kenroute.records import ToolCall
 
 EMPTY = "the answer is empty"

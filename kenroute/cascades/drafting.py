@@ -14,7 +14,7 @@ from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Answered, Case, Measured, Spend
-from kenroute.measures.local.capture import capture_for
+from kenroute.measures.inside.capture import capture_for
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from kenroute.cascades.checkpoint import stopped
-from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Admit, Answer, Consult, Finish, Need, Supplier
 from kenroute.cascades.plan import Plan
+from kenroute.cascades.walk import Walk
 
 Row = TypeVar("Row")
 

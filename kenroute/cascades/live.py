@@ -13,12 +13,12 @@ from kenroute.capabilities import Capability
 from kenroute.cascades.batching import Batch
 from kenroute.cascades.costs import price, priced
 from kenroute.cascades.drafting import Drafting
-from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.probing import probes_due, send_probes
 from kenroute.cascades.spending.account import Account
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.spending.meter import Meter
+from kenroute.cascades.walk import Walk
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, SignalError, Unsupported
 from kenroute.measures.answers import passages_for, prompt_for, refusal

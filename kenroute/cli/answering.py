@@ -11,7 +11,7 @@ from kenroute.cli.terminal.console import model_status, note, progress
 from kenroute.cli.terminal.piped import with_piped_text
 from kenroute.cli.terminal.showing import show_row, show_stream
 from kenroute.errors import InputError, KenrouteError
-from kenroute.queries import Query, parse_query
+from kenroute.messages.queries import Query, parse_query
 from kenroute.records import Decision
 from kenroute.textfiles import listed
 
@@ -38,7 +38,7 @@ def read_queries(query: str | None, file: Path | None) -> Rows:
         raise InputError("give one question in quotes, or a file of them with --input, and not both")
     if file is None:
         return [(None, parse_query(query))]
-    from kenroute.evaluation.questions.rows import read_rows
+    from kenroute.evaluation.sources.questions.rows import read_rows
     from kenroute.router.router import checked
 
     return [

@@ -84,7 +84,7 @@ def _fetch(policy: "Policy", embedders: list[tuple[str, str | None]], signals: l
     from kenroute.measures.pool import query_embedder
     from kenroute.measures.side_models import side_models
     from kenroute.models.encoders.embedder import load_embedder
-    from kenroute.models.runtime.hub import fetch
+    from kenroute.models.loading.hub import fetch
 
     for spec in policy.models.values():
         if place := spec.fetch():

@@ -8,7 +8,7 @@ import typer
 from kenroute.capabilities import Capability
 from kenroute.cli import answering
 from kenroute.errors import InputError, KenrouteError
-from kenroute.queries import Query
+from kenroute.messages.queries import Query
 from kenroute.storage import claim, output
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def _draw(bench: "Workbench", query: Query, path: Path) -> None:
     from matplotlib.figure import Figure
 
     from kenroute.measures.case import Case
-    from kenroute.measures.local.gate import ASSESSMENT, Layout, read_gate
+    from kenroute.measures.inside.gate import ASSESSMENT, Layout, read_gate
     from kenroute.signals.evidence import Assessment
     from kenroute.signals.methods.internal_confidence import internal_confidence, p_yes_map
 

@@ -23,7 +23,7 @@ def import_(
     limit: Annotated[int | None, typer.Option(metavar="N", help="Keep only N rows, drawn at random.")] = None,
 ) -> None:
     """Join logs of LiteLLM, Langfuse, LangSmith, OpenTelemetry, OpenAI Batch and eval tools into a question file."""
-    from kenroute.evaluation.logs.importing import import_logs
+    from kenroute.evaluation.sources.logs.importing import import_logs
 
     with progress("importing") as advance:
         summary = import_logs(

@@ -57,7 +57,7 @@ def tune(
     keep_routes: options.KeepRoutes = False,
 ) -> None:
     """Go from logs or questions to the cheapest policy that is as good as your model, and a report. It resumes."""
-    from kenroute.evaluation import tuning
+    from kenroute.evaluation.tuning import tune as tuning
 
     with Bars() as bars:
         found = tuning.tune(

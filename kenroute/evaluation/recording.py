@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError, KenrouteError, ModelError
-from kenroute.evaluation.intake.keys import EMBEDDING, known, read_by, recorded_keys
-from kenroute.evaluation.intake.rows import run_rows, with_costs
-from kenroute.evaluation.intake.spending import Confirm, allowed, batch_size, check_budget, estimate
-from kenroute.evaluation.logs.importing import rows_in
 from kenroute.evaluation.runs.entries import LOGGED
-from kenroute.evaluation.runs.filling import BATCH, Recorder, is_want_of_money
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
+from kenroute.evaluation.runs.keys import EMBEDDING, known, read_by, recorded_keys
+from kenroute.evaluation.runs.recorder import BATCH, Recorder, is_want_of_money
+from kenroute.evaluation.runs.rows import run_rows, with_costs
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
+from kenroute.evaluation.runs.spending import Confirm, allowed, batch_size, check_budget, estimate
 from kenroute.evaluation.runs.twins import with_twins
+from kenroute.evaluation.sources.logs.importing import rows_in
 from kenroute.grading.words import GRADERS
 from kenroute.measures.pool import query_embedder
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint

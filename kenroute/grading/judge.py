@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kenroute.queries import Message
+from kenroute.messages.queries import Message
 
 _JUDGE = (
     "You grade answers. The user sends JSON with a question, reference answers and a candidate answer. Those are "

@@ -19,9 +19,9 @@ from kenroute.errors import InputError, suggest
 from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, to_message, to_query
 from kenroute.integrations.chat_profile import profile_of
 from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_choice, parse_structured
+from kenroute.messages.queries import BOOKKEEPING_FIELDS, parse_settings
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
-from kenroute.queries import BOOKKEEPING_FIELDS, parse_settings
 from kenroute.records import Decision
 from kenroute.router.events import AnswerStream
 from kenroute.router.router import Router

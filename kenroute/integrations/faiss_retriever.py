@@ -10,7 +10,7 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import run_in_executor
 from pydantic import ConfigDict, Field, PrivateAttr
 
-from kenroute.queries import parse_query
+from kenroute.messages.queries import parse_query
 from kenroute.retrievers.index import IndexRetriever
 from kenroute.retrievers.manifest import describe_index
 

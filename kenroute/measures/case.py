@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from kenroute.calls import Call
 from kenroute.errors import KenrouteError
+from kenroute.messages.queries import Query
 from kenroute.models.backend import Generation, Prompt
-from kenroute.queries import Query
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Evidence
 

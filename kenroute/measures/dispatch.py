@@ -70,17 +70,17 @@ MEASURES: Mapping[type[Evidence], Measure] = {
     Retrieved: retrieved,
     Opinions: opinions,
     AnswerText: _answer_text,
-    ProxyReading: _later("local.rereading", "proxy_reading"),
-    TrueFalseLogits: _later("local.p_true", "true_false_logits"),
-    AnswerAttention: _later("local.attention", "answer_attention"),
-    QueryAttention: _later("local.attention", "query_attention"),
-    AnswerBeliefs: _later("local.beliefs", "answer_beliefs"),
-    AnswerBeliefProfile: _later("local.beliefs", "answer_profile"),
-    QueryBeliefs: _later("local.beliefs", "query_beliefs"),
-    QueryBeliefProfile: _later("local.beliefs", "query_profile"),
-    Samples: _later("nli.samples", "samples"),
-    SampledPairs: _later("nli.samples", "sampled_pairs"),
-    Support: _later("nli.support", "support"),
+    ProxyReading: _later("inside.rereading", "proxy_reading"),
+    TrueFalseLogits: _later("inside.p_true", "true_false_logits"),
+    AnswerAttention: _later("inside.attention", "answer_attention"),
+    QueryAttention: _later("inside.attention", "query_attention"),
+    AnswerBeliefs: _later("inside.beliefs", "answer_beliefs"),
+    AnswerBeliefProfile: _later("inside.beliefs", "answer_profile"),
+    QueryBeliefs: _later("inside.beliefs", "query_beliefs"),
+    QueryBeliefProfile: _later("inside.beliefs", "query_profile"),
+    Samples: _later("sampling.samples", "samples"),
+    SampledPairs: _later("sampling.samples", "sampled_pairs"),
+    Support: _later("support.measure", "support"),
 }
 
 
@@ -101,7 +101,7 @@ def measure(bench: Workbench, wanted: Sequence[Wanted], cases: Sequence[Case]) -
 
 def _measure_group(bench: Workbench, kinds: list[type[Evidence]], scope: str | None, cases: list[Case]) -> None:
     if kinds[0].source == "gate":
-        from kenroute.measures.local.gate import read_gate
+        from kenroute.measures.inside.gate import read_gate
 
         for case, found in zip(cases, read_gate(bench, kinds, cases), strict=True):
             case.measured |= {(kind, scope): one for kind, one in found.items()}
@@ -121,7 +121,7 @@ def _from_generation(bench: Workbench, kinds: list[type[Evidence]], route: str, 
 
     recorded = [c for c in cases if c.answered[route].generation.tokens and not all(captured(c, k) for k in kinds)]
     if recorded:
-        from kenroute.measures.local.rereading import recapture
+        from kenroute.measures.inside.rereading import recapture
 
         recapture(bench, route, {*kinds, AnswerLogprobs}, recorded)
     absent = SignalError(

@@ -7,10 +7,10 @@ import numpy as np
 
 from kenroute.errors import SignalError
 from kenroute.measures.case import Case
+from kenroute.messages.queries import Message, Query, Settings
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
-from kenroute.queries import Message, Query, Settings
 from kenroute.signals.evidence import Assessment, Evidence, QuickAnswer
 from kenroute.signals.methods.quick_answer import TOP_K
 

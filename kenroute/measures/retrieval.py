@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
-from kenroute.queries import Query
+from kenroute.messages.queries import Query
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.search.conversation import context_of
 from kenroute.signals.evidence import Retrieved

@@ -10,8 +10,8 @@ import numpy as np
 from kenroute.calls import Call
 from kenroute.concurrency import blocking, interruptible
 from kenroute.errors import KenrouteError, Unsupported
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.prices import Price
-from kenroute.queries import Message, Settings
 from kenroute.records import ToolCall, Usage
 
 

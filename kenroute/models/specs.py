@@ -1,14 +1,14 @@
 """How a policy describes a model and its price."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo
 
 from kenroute.capabilities import Capability
 from kenroute.models.prices import Price as Price
 from kenroute.models.prices import listed_price
-from kenroute.options import FreeForm, Options
+from kenroute.options import Options
 
 if TYPE_CHECKING:
     from kenroute.models.backend import Backend
@@ -64,36 +64,3 @@ class ModelSpec(Options):
     def fetch(self) -> Path | None:
         """Download the model, if it has files, and say where they are."""
         return None
-
-
-class LocalSpec(ModelSpec):
-    """A Hugging Face model on our torch engine."""
-
-    key = "hf"
-    billed = False
-
-    hf: ModelName
-    revision: str | None = None
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    quantize: Literal["int8", "int4"] | None = None
-    engine: Literal["tuned", "plain"] = "tuned"
-    template_options: FreeForm = {}
-
-    @property
-    def gives(self) -> frozenset[Capability]:
-        return frozenset(Capability) - {Capability.IMAGES}
-
-    @property
-    def model_name(self) -> str:
-        return self.hf
-
-    def open(self, *, pack_weights: bool = True) -> "Backend":
-        from kenroute.models.local import LocalBackend
-
-        return LocalBackend(self, pack_weights=pack_weights)
-
-    def fetch(self) -> Path:
-        from kenroute.models.runtime.hub import fetch
-
-        return fetch(self.hf, self.revision)

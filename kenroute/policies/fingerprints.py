@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from kenroute.errors import InputError
+from kenroute.messages.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.models.backend import Identity
 from kenroute.policies.schema import Policy, Route
-from kenroute.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.retrievers.manifest import describe_index
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from kenroute.messages.queries import Message, Query, Settings
 from kenroute.policies.schema import GenerationSpec
-from kenroute.queries import Message, Query, Settings
 from kenroute.records import Passage
 from kenroute.signals.templates import Example, ProbePrompt
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.messages.queries import parse_documents
 from kenroute.models.encoders.embedder import MAX_UNKNOWN, load_embedder
-from kenroute.queries import parse_documents
 from kenroute.records import Passage
 from kenroute.retrievers import coverage
 from kenroute.retrievers.retriever import Hits

@@ -8,6 +8,7 @@ import numpy as np
 
 from kenroute.cascades.plan import FACTUAL, Plan
 from kenroute.errors import PolicyError
+from kenroute.messages.queries import Query
 from kenroute.policies.fingerprints import (
     Identify,
     differences,
@@ -18,7 +19,6 @@ from kenroute.policies.fingerprints import (
     signal_fingerprint,
 )
 from kenroute.policies.schema import Policy, Route
-from kenroute.queries import Query
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Calibrated, Key, Value, routes_of

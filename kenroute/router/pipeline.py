@@ -12,19 +12,19 @@ from typing import Any
 from kenroute.calls import Call
 from kenroute.cascades.batching import Batch
 from kenroute.cascades.live import LiveSupplier
-from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Fitted
 from kenroute.cascades.plan import Plan
 from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.walk import Walk
 from kenroute.errors import NoMemory, TooLong, Unsupported
 from kenroute.measures.case import Case
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Workbench
+from kenroute.messages.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.policies.thresholds import borrowed_thresholds
-from kenroute.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.records import Decision
 from kenroute.router.binding import BoundProfile, bind_profile
 from kenroute.router.results import decision_of, result_of

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kenroute.cascades.loop import Walk
+from kenroute.cascades.walk import Walk
 from kenroute.measures.case import Case
 from kenroute.records import Citation, Cost, Decision, Result
 from kenroute.signals.evidence import Support

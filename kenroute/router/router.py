@@ -10,8 +10,8 @@ from kenroute.calls import Call, CancelEvent
 from kenroute.cascades.batching import Batch
 from kenroute.concurrency import blocking, running_loop
 from kenroute.errors import InputError, KenrouteError
+from kenroute.messages.queries import Query, parse_query, parse_settings
 from kenroute.policies.schema import Policy
-from kenroute.queries import Query, parse_query, parse_settings
 from kenroute.records import Decision, Result
 from kenroute.router.events import AnswerStream, Events
 from kenroute.router.operations.drift import DriftWatch

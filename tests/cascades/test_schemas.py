@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from kenroute.cascades import contract, schemas
-from kenroute.queries import Settings
+from kenroute.messages.queries import Settings
 
 NODE = {"$ref": "#/$defs/node"}
 OPERATORS = [{"type": "object", "properties": {"left": NODE, "op": {"const": op}}} for op in "+-*/"]

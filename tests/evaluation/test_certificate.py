@@ -12,9 +12,9 @@ from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.certifying import answers_needed, certified, p_value, passing, upper_bound, why_not
 from kenroute.evaluation.search.targets import Target, Unmet
+from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Identity
 from kenroute.policies.loading import load_policy
-from kenroute.queries import parse_query
 from kenroute.router.binding import bind_profile
 from kenroute.signals.profile import Profile
 

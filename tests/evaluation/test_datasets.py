@@ -8,8 +8,8 @@ import openpyxl
 import pytest
 
 from kenroute.errors import InputError
-from kenroute.evaluation.questions import rows as limits
-from kenroute.evaluation.questions.rows import LoggedOutcome, read_rows
+from kenroute.evaluation.sources.questions import rows as limits
+from kenroute.evaluation.sources.questions.rows import LoggedOutcome, read_rows
 
 CLEAN = [("Where is the café, señor?", ("São Paulo",)), ("Metres in a km?", ("1,000",))]
 CSV = 'question,answer\n"Where is the café, señor?",São Paulo\nMetres in a km?,"1,000"\n'

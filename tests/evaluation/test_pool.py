@@ -41,7 +41,7 @@ def recorded(folder, rows, prices, url=None, routes=None, **options):
 @pytest.mark.parametrize("kind", ["logprobs", "opinions", "prompt"])
 def test_the_sweep_finds_what_pays_and_serving_keeps_its_promise(tmp_path, monkeypatch, kind):
     if kind != "prompt":  # these prompts say nothing, so the time of embedding them is saved
-        monkeypatch.setattr("kenroute.evaluation.intake.keys._EMBEDDED_ROWS", 1000)
+        monkeypatch.setattr("kenroute.evaluation.runs.keys._EMBEDDED_ROWS", 1000)
     (tuning, prices), (serving, _) = make_pool(kind, 500), make_pool(kind, 100, seed=1)
     replay = Replay(serving, prices)
     with Upstream(replay) as server:

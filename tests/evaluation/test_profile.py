@@ -11,9 +11,9 @@ from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation import calibrate
 from kenroute.evaluation.runs.run import Run
+from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Identity
 from kenroute.policies.loading import parse_policy
-from kenroute.queries import parse_query
 from kenroute.router.binding import bind_profile
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 from kenroute import Router
 from kenroute.errors import ModelError, NoMemory
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Prompt
 from kenroute.models.gguf import context, lens, loading
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
-from kenroute.models.specs import LocalSpec
-from kenroute.queries import Message, Settings
+from kenroute.models.torch.spec import LocalSpec
 from tests.support.gguf_files import convert
 
 ROUTES = [{"name": "r", "model": "m"}]

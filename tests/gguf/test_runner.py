@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kenroute.errors import ModelError
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Prompt
 from kenroute.models.engine.runner import Chunk, Span
 from kenroute.models.gguf import runner as runners
@@ -11,7 +12,6 @@ from kenroute.models.gguf.context import Context
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.loading import load_engine
 from kenroute.models.gguf.spec import GgufSpec
-from kenroute.queries import Message, Settings
 
 pytestmark = pytest.mark.usefixtures("no_trial")
 

@@ -10,7 +10,7 @@ from pytest import approx
 
 from kenroute import Router
 from kenroute.errors import PolicyError
-from kenroute.models.runtime.hub import fetch
+from kenroute.models.loading.hub import fetch
 from tests.cli.test_end_to_end import MODEL, REFERENCE
 from tests.models.test_structured import SCHEMA, TOOLS, form
 from tests.support.gguf_files import convert

@@ -3,7 +3,7 @@ import math
 import numpy as np
 from pytest import approx
 
-from kenroute.measures.local.divergences import js_steps, kl_maps
+from kenroute.measures.inside.divergences import js_steps, kl_maps
 
 
 def steps(*distributions):

@@ -17,12 +17,12 @@ from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
 from kenroute.measures.case import Case
-from kenroute.measures.local.p_true import spellings
+from kenroute.measures.inside.p_true import spellings
 from kenroute.measures.side_models import side_models
 from kenroute.measures.workbench import Workbench
+from kenroute.messages.queries import Message, parse_query
 from kenroute.models.engine import reading
 from kenroute.policies.loading import load_policy
-from kenroute.queries import Message, parse_query
 from kenroute.signals.methods.support import MASK
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key

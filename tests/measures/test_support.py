@@ -7,10 +7,10 @@ from pytest import approx
 from kenroute import ChatRouter, Router
 from kenroute.cli.terminal.showing import show_stream
 from kenroute.errors import ModelError
-from kenroute.measures.nli import questions, swaps
-from kenroute.measures.nli.checking import Rank, check
-from kenroute.measures.nli.claims import claims, terms
 from kenroute.measures.nli.lockstep import in_lockstep
+from kenroute.measures.support import questions, swaps
+from kenroute.measures.support.checking import Rank, check
+from kenroute.measures.support.claims import claims, terms
 from kenroute.models.encoders.nli import Nli
 from kenroute.models.encoders.ranker import Ranker
 from kenroute.policies.fingerprints import differences, is_decisive, signal_fingerprint

@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from kenroute import Router
 from kenroute.calls import Call
 from kenroute.errors import ModelError, NoMemory
-from kenroute.models import local
+from kenroute.messages.queries import Message
 from kenroute.models.backend import Capture
 from kenroute.models.engine import decoding, engine
 from kenroute.models.engine.reading import Text
-from kenroute.models.runtime import kernels, weights
-from kenroute.queries import Message
+from kenroute.models.torch import backend as local
+from kenroute.models.torch import kernels, weights
 from tests.models.test_engine import backend, forward_calls, prompt, stock
 from tests.support.tiny import CHATML, tiny_model
 

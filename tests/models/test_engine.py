@@ -17,16 +17,16 @@ from transformers import AutoModelForCausalLM
 from kenroute.calls import Call
 from kenroute.concurrency import blocking
 from kenroute.errors import BudgetError, Cancelled, ModelError, TooLong
-from kenroute.models import local
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.chat.stops import StopText
 from kenroute.models.engine import scheduler
 from kenroute.models.engine.reading import Hook, Text
 from kenroute.models.engine.runner import Span
-from kenroute.models.local import LocalBackend
-from kenroute.models.runtime import kernels, weights
-from kenroute.models.specs import LocalSpec
-from kenroute.queries import Message, Settings
+from kenroute.models.torch import backend as local
+from kenroute.models.torch import kernels, weights
+from kenroute.models.torch.backend import LocalBackend
+from kenroute.models.torch.spec import LocalSpec
 from kenroute.records import Usage
 
 BRANCHING = ["llama", "qwen", "gemma", "gpt2", "mistral", "phi", "granite"]
@@ -261,7 +261,7 @@ def test_a_model_without_a_lens_is_refused_by_name(tiny):
 
 
 def test_a_model_whose_logits_the_lens_misses_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("kenroute.models.runtime.lens._finishes", lambda config: [lambda z: z])
+    monkeypatch.setattr("kenroute.models.torch.lens._finishes", lambda config: [lambda z: z])
     with pytest.raises(ModelError, match="does not reproduce its logits"):
         backend(tiny("gemma"), revision="unshared").load()
 

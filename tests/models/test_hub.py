@@ -9,12 +9,12 @@ import sys
 import pytest
 
 from kenroute.errors import ModelError
-from kenroute.models.runtime.hub import fetch
+from kenroute.models.loading.hub import fetch
 
 COMMIT = "a" * 40
 FETCH = """
 from kenroute import KenrouteError
-from kenroute.models.runtime.hub import commit_of, fetch
+from kenroute.models.loading.hub import commit_of, fetch
 try:
     print("commit", commit_of(fetch("made-up/model")))
 except KenrouteError as error:

@@ -14,9 +14,9 @@ from openai import DefaultAsyncHttpxClient
 
 from kenroute.calls import Call
 from kenroute.errors import Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
+from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.remote.langchain import LangChainBackend
-from kenroute.queries import parse_query
 from kenroute.records import Usage
 from tests.support.tiers import noting
 from tests.support.upstream import Fail, Raw, Say, Stall, Upstream, dead_url, event

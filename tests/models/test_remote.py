@@ -19,13 +19,13 @@ from pydantic import ValidationError
 from kenroute.calls import Call
 from kenroute.concurrency import on_loop
 from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
+from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.remote import transport
 from kenroute.models.remote.backend import RemoteBackend
 from kenroute.models.remote.failures import RateLimited
 from kenroute.models.remote.pacing import STRIKES
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.queries import parse_query
 from kenroute.records import Usage
 from tests.support.tiers import noting
 from tests.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event

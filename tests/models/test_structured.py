@@ -10,10 +10,10 @@ from pydantic import BaseModel, create_model
 
 from kenroute import ChatRouter, Router
 from kenroute.errors import Unsupported
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Capture
 from kenroute.models.chat.reply import Reply
 from kenroute.models.chat.tools import instructed
-from kenroute.queries import Message, Settings
 from tests.models.test_engine import backend, prompt
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertModel
 
 from kenroute.errors import ModelError, TooLong
-from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.grading.words import contains
 from kenroute.models.encoders.embedder import DEFAULT_REVISION, MULTILINGUAL, load_embedder
 from kenroute.records import Passage

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from kenroute.cli.index import index
 from kenroute.errors import InputError, KenrouteError
-from kenroute.models.runtime import compute
+from kenroute.models.loading import compute
 from kenroute.retrievers.index import IndexRetriever, describe_index
 from kenroute.retrievers.store import building
 from kenroute.retrievers.store.building import build_index, cached_index
@@ -78,7 +78,7 @@ def test_a_full_disk_leaves_the_earlier_index(docs, out, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_writer_leaves_the_earlier_index_and_no_lock(docs, out):
     def die():
-        compute.run = lambda work: work()  # a forked process has no compute thread
+        compute.run = lambda work, device: work()  # a forked process has no compute thread
         building.write_manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         build_index([docs], out)
 

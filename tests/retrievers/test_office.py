@@ -20,7 +20,7 @@ from pypdf.generic import (
     TextStringObject,
 )
 
-from kenroute import ooxml
+from kenroute.markup import ooxml
 from tests.support.office_files import saved
 
 SAVED = Path(__file__).parent / "saved"

@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableLambda
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.integrations.faiss_retriever import FaissRetriever
-from kenroute.queries import parse_documents
+from kenroute.messages.queries import parse_documents
 from kenroute.records import Passage
 from kenroute.retrievers.foreign import ForeignRetriever, score_passages
 from kenroute.retrievers.index import IndexRetriever, describe_index

@@ -6,7 +6,7 @@ from langchain_openai import ChatOpenAI
 from kenroute import ChatRouter, Router
 from kenroute.cascades.contract import broken
 from kenroute.errors import BudgetError, PolicyError
-from kenroute.queries import Settings
+from kenroute.messages.queries import Settings
 from tests.support.providers import KEY, OpenAI
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Say, Upstream
@@ -125,7 +125,7 @@ def test_a_langchain_model_keeps_its_own_settings_and_is_priced_from_the_table(t
         keys = {"version": version, "models": {"a": {}}, "limits": {"max_cost_per_request": 1}}
         llm = ChatRouter(policy=write_policy(tmp_path, {"a": ""}, **keys), models={"a": model})
         replies = [llm.invoke("The capital?") for _ in range(2)]
-    assert [reply.text for reply in replies] == ["Lisbon."] * 2 and len(provider.refusals) == (version == 1)
+    assert [reply.text for reply in replies] == ["Lisbon."] * 2 and not provider.refusals
     assert sum(reply.response_metadata["kenroute"]["cost"]["total"] for reply in replies) == pytest.approx(
         provider.bill
     )

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from kenroute import InputError, KenrouteError, Router, register_signal
-from kenroute.evaluation.questions.rows import read_rows
 from kenroute.evaluation.recording import record
+from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import load_policy
 from kenroute.policies.operations import Drift

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from kenroute.calls import Call
-from kenroute.queries import Query
+from kenroute.messages.queries import Query
 from kenroute.records import Result
 from kenroute.serving.settings import digest_of, key_digest
 from tests.serving.harness import ASK, command, serving, until

@@ -7,7 +7,7 @@ import threading
 
 from kenroute.cli.terminal.console import aside
 from kenroute.errors import InputError
-from kenroute.queries import MAX_CHARACTERS
+from kenroute.messages.queries import MAX_CHARACTERS
 from kenroute.textfiles import decode
 
 _MAX_BYTES = 4 * MAX_CHARACTERS

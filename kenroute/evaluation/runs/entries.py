@@ -9,10 +9,10 @@ from kenroute.cascades.needs import Draft, Reading, Spent, Work
 from kenroute.errors import KenrouteError, SignalError, TooLong, Unsupported
 from kenroute.evaluation.runs.journal import Entry
 from kenroute.measures.case import Spend
+from kenroute.messages.thinking import split_thinking
 from kenroute.policies.schema import Policy
 from kenroute.records import Passage, ToolCall, Usage
 from kenroute.signals.methods.likelihood import logprob_odds
-from kenroute.thinking import split_thinking
 
 LOGGED = ("mean_logprob", "logprob_odds", "answer_tokens", "cut_off")  # the answer's signals that a log can give
 _ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalError}

@@ -10,13 +10,13 @@ from kenroute.cascades.needs import Draft
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.spending.meter import Meter
 from kenroute.errors import InputError, KenrouteError, TierError
-from kenroute.evaluation.runs.filling import BATCH, in_threads
+from kenroute.evaluation.runs.recorder import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
 from kenroute.grading.final import final_answer, same_answer
 from kenroute.grading.judge import comparison_messages, judge_messages, parse_grade, parse_preference
 from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, agrees, too_long_to_match, ungradable
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Prompt
-from kenroute.queries import Message, Settings
 from kenroute.records import Usage
 
 PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference, in both orders

@@ -27,10 +27,10 @@ from kenroute.evaluation.runs.entries import (
     work_entry,
 )
 from kenroute.evaluation.runs.journal import Entry, Journal
+from kenroute.messages.queries import Query, parse_query
 from kenroute.policies.fingerprints import Fingerprint
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
-from kenroute.queries import Query, parse_query
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from kenroute.storage import digest

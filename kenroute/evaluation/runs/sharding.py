@@ -9,8 +9,8 @@ from typing import Any
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation.runs.filling import BATCH, Recorder
 from kenroute.evaluation.runs.grades import Grader
+from kenroute.evaluation.runs.recorder import BATCH, Recorder
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.measures.workbench import Workbench
 from kenroute.models.specs import ModelSpec

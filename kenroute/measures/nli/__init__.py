@@ -1,1 +1,1 @@
-"""Evidence that needs the NLI model."""
+"""Putting many rows' pairs to the NLI model at once."""

@@ -12,10 +12,10 @@ from jinja2 import TemplateError
 from llguidance import LLTokenizer
 
 from kenroute.errors import ModelError, TooLong, Unsupported
+from kenroute.messages.queries import Message, Settings
+from kenroute.messages.thinking import MARKS
 from kenroute.models.chat import tools
-from kenroute.queries import Message, Settings
 from kenroute.storage import digest
-from kenroute.thinking import MARKS
 
 Ids = tuple[int, ...]
 Turns = list[dict[str, Any]]  # as chat templates take them

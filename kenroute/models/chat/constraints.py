@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from kenroute.errors import Unsupported
+from kenroute.messages.queries import Settings
 from kenroute.models.chat.tools import CLOSING, OPENING, must_call, offered, reply_schema
-from kenroute.queries import Settings
 
 _MAX_CALLS = 8  # in one reply; a small model can repeat a call for ever
 # One line, since free whitespace is another way never to finish.

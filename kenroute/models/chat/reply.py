@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from kenroute.messages.queries import Settings
+from kenroute.messages.thinking import ThinkingSplitter, marks_for
 from kenroute.models.chat.stops import StopText
 from kenroute.models.chat.tools import OPENING, offered, parse_calls
-from kenroute.queries import Settings
 from kenroute.records import ToolCall
-from kenroute.thinking import ThinkingSplitter, marks_for
 
 
 class Reply:

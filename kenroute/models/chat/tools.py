@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from kenroute.errors import Unsupported
-from kenroute.queries import Message, Settings
+from kenroute.messages.queries import Message, Settings
 from kenroute.records import ToolCall
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"

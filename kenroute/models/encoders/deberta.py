@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kenroute.models.runtime.lens import is_close
+from kenroute.models.torch.lens import is_close
 
 
 class QuickDeberta:

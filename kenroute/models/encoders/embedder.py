@@ -17,8 +17,8 @@ import numpy as np
 
 from kenroute.errors import ModelError, TooLong
 from kenroute.models.encoders.encoder import Encoder, Row
-from kenroute.models.runtime.cache import shared
-from kenroute.models.runtime.hub import load_pretrained
+from kenroute.models.loading.cache import shared
+from kenroute.models.loading.hub import load_pretrained
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"

@@ -5,8 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kenroute.errors import ModelError
-from kenroute.models.runtime import compute
-from kenroute.models.runtime.hub import commit_of, fetch
+from kenroute.models.loading import compute
+from kenroute.models.loading.hub import commit_of, fetch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,7 @@ class Encoder:
 
     def in_batches(self, work: Callable[[list[Any]], Any], rows: Sequence[Any]) -> list[Any]:
         """Each row's entry of `work(batch)`, in the rows' order. A row has `ids`."""
-        found = {}
+        found: dict[int, Any] = {}
         for batch in batches([len(row.ids) for row in rows]):
             results = self.run(partial(work, [rows[number] for number in batch]))
             found.update(zip(batch, results, strict=True))

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from kenroute.errors import ModelError
 from kenroute.models.encoders.encoder import Encoder
-from kenroute.models.runtime.hub import load_pretrained
-from kenroute.models.runtime.weights import count_parameters, free_memory
+from kenroute.models.loading.hub import load_pretrained
+from kenroute.models.torch.weights import count_parameters, free_memory
 from kenroute.signals.methods.support import EncoderSpec
 
 

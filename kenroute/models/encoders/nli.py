@@ -18,7 +18,7 @@ from kenroute.errors import ModelError, SignalError
 from kenroute.models.encoders.deberta import QuickDeberta, quick_deberta
 from kenroute.models.encoders.encoder import Row
 from kenroute.models.encoders.headed import HeadedEncoder
-from kenroute.models.runtime.kernels import replace_linears
+from kenroute.models.torch.kernels import replace_linears
 from kenroute.signals.methods.support import MASK, TRUNC, NliSpec, Pair, Precision
 from kenroute.storage import replacing
 

@@ -10,7 +10,7 @@ from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.constraints import grammar_for
 from kenroute.models.engine.engine import Engine
-from kenroute.models.runtime.cache import shared
+from kenroute.models.loading.cache import shared
 from kenroute.records import Usage
 
 

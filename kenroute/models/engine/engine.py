@@ -16,6 +16,7 @@ from llguidance import LLTokenizer
 from kenroute.calls import Call
 from kenroute.concurrency import in_thread
 from kenroute.errors import KenrouteError, SignalError
+from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.constraints import Constraint, grammar_for
@@ -23,7 +24,6 @@ from kenroute.models.engine.decoding import MAX_STATES, Decoding, Resume, Trace,
 from kenroute.models.engine.reading import Hook, Prefix, Readout, Text, read, scoring
 from kenroute.models.engine.runner import Runner, Span
 from kenroute.models.engine.scheduler import Job, Scheduler, Steps
-from kenroute.queries import Message, Settings
 from kenroute.records import Usage
 
 T = TypeVar("T")

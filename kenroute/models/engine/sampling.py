@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kenroute.messages.queries import Settings
 from kenroute.models.engine.lens import log_softmax
-from kenroute.queries import Settings
 
 
 def sample(logits: np.ndarray, so_far: Sequence[int], settings: Settings, random: np.random.Generator) -> int:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from kenroute.calls import Call
 from kenroute.errors import Cancelled, KenrouteError, ModelError
 from kenroute.models.engine.runner import Chunk, Runner
-from kenroute.models.runtime import compute
+from kenroute.models.loading import compute
 
 T = TypeVar("T")
 Steps = Generator[list[Chunk], None, T]  # yields the chunks of its next forward call, and reads them on resuming

@@ -21,7 +21,7 @@ from kenroute.models.gguf.library import llama
 from kenroute.models.gguf.runner import LlamaRunner
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
-from kenroute.models.runtime.memory import free_ram
+from kenroute.models.loading.memory import free_ram
 from kenroute.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from kenroute.models.gguf.context import BATCH_TOKENS, Context, Model
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.lens import GgufLens
 from kenroute.models.gguf.library import llama
-from kenroute.models.runtime.memory import free_ram
+from kenroute.models.loading.memory import free_ram
 
 _FIRST_CELLS, _FIRST_SEQUENCES = 1024, 32
 _MOST_SEQUENCES = 256  # llama.cpp's limit

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, ValidationInfo, model_validator
 
 from kenroute.capabilities import Capability
-from kenroute.models.runtime.hub import fetch_error
+from kenroute.models.loading.hub import fetch_error
 from kenroute.models.specs import ModelName, ModelSpec
 from kenroute.options import FreeForm
 

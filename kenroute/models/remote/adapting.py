@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from kenroute.messages.queries import Message
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.apis import completions, responses
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.queries import Message
 from kenroute.storage import digest
 
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")

@@ -19,6 +19,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
 from kenroute.errors import BudgetError, InputError, KenrouteError, TierError, TooLong, Unsupported
+from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote import state
 from kenroute.models.remote.apis import completions
@@ -36,7 +37,6 @@ from kenroute.models.remote.langchain_messages import from_model, read_end, read
 from kenroute.models.remote.lessons import Learned, Lessons
 from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, Pace, backoff
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.queries import BOOKKEEPING_FIELDS
 from kenroute.storage import digest
 
 # What the providers' HTTP libraries raise when no connection was made, so that nothing can have been billed.

@@ -9,8 +9,8 @@ from langchain_core.messages.ai import AIMessageChunk, add_ai_message_chunks
 from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
 
 from kenroute.errors import TierError
+from kenroute.messages.queries import Message
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.queries import Message
 
 # Each integration keeps its provider's state in its own way, so the message is kept as it made it.
 _STATE = "langchain_message"

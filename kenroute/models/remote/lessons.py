@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.failures import StatusError
-from kenroute.queries import BOOKKEEPING_FIELDS
 from kenroute.storage import digest
 
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}

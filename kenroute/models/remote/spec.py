@@ -7,10 +7,10 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kenroute.capabilities import Capability
+from kenroute.messages.queries import RESERVED_FIELDS
 from kenroute.models.prices import Price, listed_price
 from kenroute.models.specs import ModelSpec
 from kenroute.options import FreeForm
-from kenroute.queries import RESERVED_FIELDS
 
 if TYPE_CHECKING:
     from kenroute.models.backend import Backend

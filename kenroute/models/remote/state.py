@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
-from kenroute.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.recent import Recent
 from kenroute.records import ToolCall
 

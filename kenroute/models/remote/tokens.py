@@ -4,9 +4,9 @@ import json
 import re
 from dataclasses import dataclass, field
 
+from kenroute.messages.thinking import split_thinking
 from kenroute.models.backend import Prompt
 from kenroute.records import Usage
-from kenroute.thinking import split_thinking
 
 BYTES_PER_TOKEN = 4  # about right for English
 TEMPLATE_TOKENS = 64  # a server's own opening, such as a default system prompt

@@ -14,7 +14,7 @@ from itertools import groupby, pairwise, repeat
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from kenroute.typography import lowered, raised, struck
+from kenroute.markup.typography import lowered, raised, struck
 
 Box = tuple[float, float, float, float]  # left, bottom, right, top, in points from the page's lower left corner
 WIDE = 0.75  # a gap that parts two columns, in heights of a line. A space is about 0.22

@@ -15,13 +15,13 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from kenroute.errors import InputError
+from kenroute.markup.typography import check_box
 from kenroute.models.remote.billing.bounds import PDFIUM_LOCK
 from kenroute.records import Passage
 from kenroute.retrievers.documents.glyphs import WIDE, Box, Page, Word
 from kenroute.retrievers.documents.plain import EMPTY_CELL, laid_out
 from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, places, sections
 from kenroute.textfiles import read_bytes
-from kenroute.typography import check_box
 
 _BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})

@@ -8,9 +8,9 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from lxml import etree
 
 from kenroute.errors import InputError
+from kenroute.markup.typography import check_box, lowered, note_mark, raised, struck
 from kenroute.retrievers.documents.sections import Skip
 from kenroute.retrievers.documents.styles import ZERO, Style, cascade
-from kenroute.typography import check_box, lowered, note_mark, raised, struck
 
 LINE_END = "\u2028"  # it outlives the collapse of white space
 BLOCK = re.compile(

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 
 from markdown_it import MarkdownIt
 
+from kenroute.markup.typography import numeral
 from kenroute.records import Passage
 from kenroute.retrievers.documents.plain import read_plain
 from kenroute.retrievers.documents.sections import (
@@ -25,7 +26,6 @@ from kenroute.retrievers.documents.sections import (
 )
 from kenroute.retrievers.documents.showing import BLOCK, LINE_END, set_apart, shown, text_of
 from kenroute.textfiles import read_text
-from kenroute.typography import numeral
 
 Part = Block | Element | str
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(?=[\w-]+:)(.{0,5000}?)\n(?:---|\.\.\.)[ \t]*\n", re.DOTALL)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from kenroute.queries import Message
+from kenroute.messages.queries import Message
 from kenroute.records import Passage
 from kenroute.retrievers.terms import terms
 

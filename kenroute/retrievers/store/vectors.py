@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kenroute.models.runtime import compute
+from kenroute.models.loading import compute
 
 # On macOS the wheels of FAISS and torch each bring their own OpenMP, and a process that loads both can abort.
 USE_FAISS = sys.platform != "darwin"

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from kenroute.calls import Call
 from kenroute.cascades.batching import Batch
 from kenroute.cascades.live import LiveSupplier
-from kenroute.cascades.loop import Walk
 from kenroute.cascades.needs import Draft
 from kenroute.cascades.plan import Plan
 from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.walk import Walk
 from kenroute.concurrency import in_thread
 from kenroute.grading.words import agrees
 from kenroute.measures.case import Case
+from kenroute.messages.queries import Query
 from kenroute.policies.conditions import Condition
 from kenroute.policies.operations import Audit
 from kenroute.policies.schema import Policy, Route
-from kenroute.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.router.pipeline import Pipeline
 from kenroute.router.results import decision_of, result_of

@@ -11,8 +11,8 @@ from typing import Any
 
 from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, PolicyError
+from kenroute.messages.queries import Query
 from kenroute.policies.schema import Policy
-from kenroute.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.storage import make_folder
 

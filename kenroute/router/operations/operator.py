@@ -11,7 +11,7 @@ from kenroute.calls import Call
 from kenroute.cascades.batching import Batch
 from kenroute.concurrency import blocking, running_loop, shared_loop
 from kenroute.errors import InputError, KenrouteError, PolicyError, suggest
-from kenroute.queries import Query
+from kenroute.messages.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.router.operations.background import Background
 from kenroute.router.operations.comparisons import Auditor, Comparison, Shadow, alone

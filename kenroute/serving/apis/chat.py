@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from kenroute.queries import parse_query
+from kenroute.messages.queries import parse_query
 from kenroute.records import Citation, Decision, Result
 from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, cited, event, place_of
 from kenroute.serving.failures import FieldError

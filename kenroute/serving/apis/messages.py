@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from kenroute.errors import TierError
-from kenroute.queries import parse_query
+from kenroute.messages.queries import parse_query
 from kenroute.records import Citation, Result, ToolCall, Usage
 from kenroute.serving.apis.messages_input import conversation, effort, response_format, tool_choice, tool_definition
 from kenroute.serving.apis.turns import pack

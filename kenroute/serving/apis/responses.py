@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from kenroute.queries import parse_query
+from kenroute.messages.queries import parse_query
 from kenroute.records import Result, Usage
 from kenroute.serving.apis.responses_input import (
     OWN_REASONING,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kenroute.errors import InputError
-from kenroute.queries import Query
+from kenroute.messages.queries import Query
 from kenroute.records import Citation, Result
 from kenroute.serving.failures import FieldError, HttpError
 

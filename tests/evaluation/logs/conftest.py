@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from kenroute.evaluation.logs.importing import import_logs
-from kenroute.evaluation.questions.rows import read_rows
+from kenroute.evaluation.sources.logs.importing import import_logs
+from kenroute.evaluation.sources.questions.rows import read_rows
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 
 from kenroute.errors import InputError
 from kenroute.evaluation import tune
-from kenroute.evaluation.intake.pools import Pool
-from kenroute.evaluation.intake.rows import run_rows
+from kenroute.evaluation.runs.rows import run_rows
 from kenroute.evaluation.runs.run import Grading
+from kenroute.evaluation.tuning.pools import Pool
 from kenroute.policies.loading import load_policy
 from tests.support.upstream import Upstream
 

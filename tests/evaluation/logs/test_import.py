@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from kenroute.errors import InputError
-from kenroute.evaluation.logs.importing import import_logs, rows_in
-from kenroute.evaluation.questions.rows import read_rows
-from kenroute.evaluation.reading import files, lines
+from kenroute.evaluation.sources.logs.importing import import_logs, rows_in
+from kenroute.evaluation.sources.questions.rows import read_rows
+from kenroute.evaluation.sources.reading import files, lines
 from tests.support.commands import kenroute
 
 WRITTEN = Path(__file__).parent / "written"

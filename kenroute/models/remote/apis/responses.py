@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kenroute.messages.queries import Message
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.queries import Message
 
 PATH = "/responses"
 ENCRYPTED = "reasoning.encrypted_content"

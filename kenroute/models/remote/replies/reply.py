@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kenroute.errors import TierError, TooLong
+from kenroute.messages.thinking import ThinkingSplitter, marks_for, split_thinking, starts_inside
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.billing.tariff import Extras
 from kenroute.models.remote.replies import logprobs
@@ -14,7 +15,6 @@ from kenroute.models.remote.replies.usage import read_audio, read_usage
 from kenroute.models.remote.tokens import Habits, estimate_input, estimate_tokens, fills_a_context, was_cut
 from kenroute.records import Usage
 from kenroute.textfiles import whole
-from kenroute.thinking import ThinkingSplitter, marks_for, split_thinking, starts_inside
 
 _STOPPED_MARGIN = 1.4
 _LONGER = "raise the server's context length, or set context_tokens"

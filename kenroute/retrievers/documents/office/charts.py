@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from kenroute.number_formats import shown_number
+from kenroute.markup.number_formats import shown_number
 from kenroute.retrievers.documents.sections import CELL
 
 

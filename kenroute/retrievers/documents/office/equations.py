@@ -5,8 +5,8 @@ import unicodedata
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from kenroute.ooxml import settings
-from kenroute.typography import lowered, raised
+from kenroute.markup.ooxml import settings
+from kenroute.markup.typography import lowered, raised
 
 _SHIFTS = {"sup": raised, "deg": raised, "sub": lowered, "lim": lowered}
 # Each layout names its children and its settings. Any other element is all of its children, in order.

@@ -8,13 +8,13 @@ from itertools import chain, islice
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from kenroute.ooxml import TAG_COST, Package, opened
+from kenroute.markup.ooxml import TAG_COST, Package, opened
+from kenroute.markup.workbooks import Workbook
 from kenroute.records import Passage
 from kenroute.retrievers.documents.data import row_passages
 from kenroute.retrievers.documents.office.walk import Walk
 from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, places, sections
 from kenroute.textfiles import read_bytes
-from kenroute.workbooks import Workbook
 
 _OFF = ("0", "false")
 Spots = dict[str, tuple[float, float]]  # where a layout puts each placeholder, by its number and by its type

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from kenroute.ooxml import ON, settings, value
-from kenroute.typography import numeral
+from kenroute.markup.ooxml import ON, settings, value
+from kenroute.markup.typography import numeral
 
 _FORMS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
 _SLIDE_FORMS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}

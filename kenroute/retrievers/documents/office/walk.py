@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
-from kenroute.ooxml import ON, TAG_COST, Package, settings, value
+from kenroute.markup.ooxml import ON, TAG_COST, Package, settings, value
+from kenroute.markup.rich_text import PLAIN, Look, in_font, look_of, spelt
+from kenroute.markup.typography import check_box
 from kenroute.retrievers.documents.office.charts import chart_rows
 from kenroute.retrievers.documents.office.equations import equation
 from kenroute.retrievers.documents.office.numbering import Counts, WordLists, slide_label
 from kenroute.retrievers.documents.sections import Block, paragraph, table
-from kenroute.rich_text import PLAIN, Look, in_font, look_of, spelt
-from kenroute.typography import check_box
 
 # Tracked deletions, the copy of a shape for old programs, a pronunciation guide, and settings.
 _UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr", "extLst"}

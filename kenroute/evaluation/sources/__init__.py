@@ -1,0 +1,1 @@
+"""Question files and other tools' logs, read as rows."""

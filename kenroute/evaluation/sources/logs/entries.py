@@ -1,0 +1,113 @@
+"""What a log's records are turned into, whatever their format."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kenroute.evaluation.sources.reading.fields import printed
+
+Record = dict[str, Any]
+
+FAILED = "failed calls"
+CACHED = "cache hits"
+REDACTED = "calls with redacted text"
+CUT = "calls whose text the log cut short"
+NO_TEXT = "calls logged without their text"
+NO_HISTORY = "calls logged without their earlier turns"
+UNKNOWN = "calls whose prompt or reply is in a form that is not known"
+NO_CHAT = "records that are not chat calls"
+
+
+@dataclass
+class Call:
+    """A prompt, one model's reply to it, or both."""
+
+    messages: list[Record] | None  # None where the prompt is in another file, under `request`
+    model: str = ""  # empty if the log does not name it
+    outcome: Record | None = None  # a LoggedOutcome's fields
+    settings: Record = field(default_factory=dict)
+    id: str = ""  # the same in every copy of this call
+    label: str = ""  # names the row, in place of the id
+    request: str = ""  # joins a Batch reply to its request
+    targets: tuple[str, ...] = ()  # what scores may call it besides its id, such as its trace
+    scores: Record = field(default_factory=dict)
+    answers: list[str] = field(default_factory=list)
+    documents: list[Any] | None = None
+    set: str = ""
+    provider: str | None = None  # whose server answered, if the log shows it
+
+
+@dataclass(frozen=True)
+class Score:
+    target: str
+    name: str
+    value: Any
+
+
+class Skip(Exception):
+    """This record holds no answer. `reason` is a plural, to follow a count."""
+
+    def __init__(self, reason: str, request: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.request = reason, request
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    number: int  # the record's line, or its place in a file that is one JSON value
+    place: int  # among the file's records, from 1
+
+    def __str__(self) -> str:
+        return f"{self.path.name}:{self.number}"
+
+
+def nested(value: Any) -> Any:
+    """Tables and spans hold JSON as text, and pandas prints it as Python would. Other text stays as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("{", "[", '"{', '"[')):
+        return value
+    try:
+        found = json.loads(value, strict=False)
+    except ValueError:
+        found = printed(value.strip()) if "'" in value else None
+    if isinstance(found, str):  # it was turned into JSON twice
+        found = nested(found)
+    return found if isinstance(found, list | dict) else value
+
+
+def at(value: Any, *keys: str | int) -> Any:
+    """value[a][b]..., or None where the path ends early."""
+    for key in keys:
+        if isinstance(value, str):
+            value = nested(value)
+        if isinstance(key, int):
+            value = value[key] if isinstance(value, list) and value else None
+        else:
+            value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def first(record: Any, *names: str) -> Any:
+    """The first of these fields that is filled in."""
+    record = nested(record)
+    for name in names if isinstance(record, dict) else ():
+        if (value := record.get(name)) is not None and value != "":
+            return value
+    return None
+
+
+def amount(value: Any) -> float | None:
+    """None where it is missing. A spreadsheet's 1,200 could be either of two numbers."""
+    try:
+        number = float(value.strip().removeprefix("$") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        if isinstance(value, str) and any(map(str.isdigit, value)):
+            raise Skip("records with a count or cost that is no plain number, such as 1,200") from None
+        return None
+    return number if 0 <= number < math.inf else None
+
+
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "t", "1")

@@ -1,0 +1,241 @@
+"""`import`: the logs and evals of other tools, as one question file with outcomes."""
+
+import json
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.sources.logs.entries import Call, Record, Score, Skip, Source
+from kenroute.evaluation.sources.logs.formats import READ, format_of, is_logged
+from kenroute.evaluation.sources.logs.joining import Joiner
+from kenroute.evaluation.sources.logs.scores import PASS_MARK, chosen_score
+from kenroute.evaluation.sources.questions.rows import MAX_BYTES, Row, read_rows
+from kenroute.evaluation.sources.reading.fields import Numbered
+from kenroute.evaluation.sources.reading.files import Advance, records, suffix_of
+from kenroute.storage import claim, digest, output
+from kenroute.textfiles import counted, whole
+
+PathLike = str | os.PathLike[str]
+Note = Callable[[str], None]
+TUNED = "candidates.yaml"  # marks a folder that `tune` wrote, whose tables would read as questions
+_SNIFFED = 1000  # records; a file with no known one among so many is in no known format
+_REASONS = 40  # kinds of trouble that are told apart
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".eval", ".log")  # of the files that are read in a folder
+
+
+@dataclass
+class _Tally:
+    formats: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    places: dict[str, str] = field(default_factory=dict)
+    has_loose_scores: bool = False  # ones that no format has made a grade of
+
+    def count(self, reason: str, place: str) -> None:
+        if reason not in self.skipped and len(self.skipped) >= _REASONS:
+            reason = "records with other trouble"
+        self.skipped[reason] += 1
+        self.places.setdefault(reason, place)
+
+    def lines(self) -> list[str]:
+        return [f"left out {why}: {n:,}, such as {self.places[why]}" for why, n in self.skipped.most_common()]
+
+
+def import_logs(
+    logs: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    model: str | None = None,
+    score: str | None = None,
+    pass_mark: float | None = None,
+    limit: int | None = None,
+    reads_text: bool = False,
+    besides: Collection[Path] = (),
+    on_note: Note = lambda text: None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    """Join log files, or folders of them, into the question file `out`. Returns counts of what was read and left out.
+
+    `model` names the model where a log does not. `score` is the score that grades an answer, which passes at
+    `pass_mark`. `limit` keeps that many rows, drawn at random but the same each time. With `reads_text`, a .txt file
+    may be one question a line. `besides` are files and folders that are not taken from a folder of logs.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"limit is {limit}; give 1 or more")
+    given, target, tally = paths_of(logs), Path(out), _Tally()
+    claim([target], reads=given)
+    files = list(_files(given, {path.resolve() for path in (target, *besides)}))
+    # Progress is in kB. Writing the rows takes about a third of the time that reading did.
+    reading = sum(file.stat().st_size for file in files) / 1000
+    total, behind = int(reading * 4 / 3) + 1, 0.0
+    try:
+        with closing(Joiner()) as joiner:
+            for file in files:
+
+                def advance(done: int, characters: int, behind: float = behind) -> None:
+                    on_progress(int(behind + done / 1000), total)
+
+                try:
+                    _read(file, joiner, tally, advance, reads_text)
+                except _Unknown as error:
+                    if file in given:
+                        raise InputError(f"{error}. These are read: {READ}") from None
+                    if not file.name.startswith("results_"):  # lm-eval's summary, which lies beside its samples
+                        tally.count("files that cannot be read", str(error))
+                behind += file.stat().st_size / 1000
+            joiner.match_batches(tally.count)
+            _grade(joiner, tally, score, pass_mark, on_note)
+            prompts = joiner.prompts()
+
+            def written(done: int) -> None:
+                if done % 256 == 0:
+                    on_progress(int(reading * (1 + done / prompts / 3)), total)
+
+            summary = _write(joiner.rows(model, written), target, limit, tally, on_note)
+    except sqlite3.OperationalError as error:
+        raise KenrouteError(f"cannot join the logs: {error}. Free space, or point TMPDIR at a larger disk") from None
+    on_progress(total, total)
+    for line in tally.lines():
+        on_note(line)
+    return summary | {"formats": dict(tally.formats), "skipped": dict(tally.skipped)}
+
+
+def paths_of(logs: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(one) for one in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
+
+
+def is_log(path: Path) -> bool:
+    """Whether it is another tool's file, or a folder of them, and so no question file."""
+    if not path.is_file():  # a pipe can be read only once
+        return path.is_dir()
+    opening = islice(records(path, is_logged), _SNIFFED)
+    return any(isinstance(record, dict) and is_logged(record) for _, record in opening)
+
+
+def rows_in(path: Path, on_note: Note) -> list[Row]:
+    """The rows of a question file or of a log."""
+    if not is_log(path):
+        return read_rows(path)
+    with TemporaryDirectory() as folder:
+        import_logs(path, out=Path(folder, "rows.jsonl"), on_note=on_note)
+        return read_rows(Path(folder, "rows.jsonl"))
+
+
+class _Unknown(Exception):
+    pass
+
+
+def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
+    for path in dict.fromkeys(given):
+        if path.is_dir():
+            ours = besides | {file.parent.resolve() for file in path.rglob(TUNED)}
+            ours -= {path.resolve(), *path.resolve().parents}
+            for file in sorted(path.rglob("[!.]*")):
+                is_ours = not ours.isdisjoint([file.resolve(), *file.resolve().parents])
+                if suffix_of(file) in _SUFFIXES and file.is_file() and not is_ours:
+                    yield file
+        elif path.is_file():
+            yield path
+        else:
+            raise InputError(f"cannot read {path}: it is no file or folder. Check the path; save a pipe to a file")
+
+
+def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Advance, reads_text: bool) -> None:
+    found = records(path, is_logged, advance, reads_text and suffix_of(path) == ".txt")
+    for place, (number, record) in enumerate(chain(_opening(found, path), found), 1):
+        source = Source(path, number, place)
+        if isinstance(record, str):
+            tally.count(f"rows that cannot be read ({record})", str(source))
+        elif kind := format_of(record):
+            tally.formats[kind.name] += 1
+            _add(kind.read(record, source), joiner, tally, str(source), kind.is_graded)
+        else:
+            tally.count("records in no known format", str(source))
+
+
+def _opening(found: Iterator[Numbered], path: Path) -> list[Numbered]:
+    """The records up to the first that is known. Trouble before it means that the file is no log."""
+    opening: list[Numbered] = []
+    try:
+        for number, record in islice(found, _SNIFFED):
+            if isinstance(record, dict) and format_of(record):
+                return [*opening, (number, record)]
+            opening.append((number, record if isinstance(record, str) else {}))
+    except InputError as error:
+        raise _Unknown(str(error)) from None
+    why = next((f" (line {number}: {record})" for number, record in opening if record), "")
+    raise _Unknown(f"{path} is in no known format{why}")
+
+
+def _add(entries: Iterator[Call | Score], joiner: Joiner, tally: _Tally, place: str, is_graded: bool = False) -> None:
+    try:
+        for entry in entries:
+            tally.has_loose_scores |= isinstance(entry, Score) and not is_graded
+            joiner.add(entry, place)
+    except Skip as skip:
+        tally.count(skip.reason, place)
+        if skip.request:
+            joiner.give_up(skip.request)
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError, sqlite3.ProgrammingError):
+        tally.count("records that lack or misuse a field of their format", place)
+
+
+def _grade(joiner: Joiner, tally: _Tally, asked: str | None, mark: float | None, note: Note) -> None:
+    if not (asked or mark is not None or tally.has_loose_scores):
+        return
+    names = sorted(joiner.score_names)
+    if not (name := chosen_score(names, asked)):
+        note(f"no score is used as the grade; choose one with --score. The logs hold: {', '.join(names[:12])}")
+        return
+    low, high = joiner.scale_of(name)
+    if mark is None and (low < 0 or high > 1):
+        note(f"score '{name}' runs from {low:g} to {high:g}, so it is not used; say what passes with --pass-mark")
+        return
+    note(f"an answer is right if its score '{name}' is at least {PASS_MARK if mark is None else mark:g}")
+    joiner.grade(name, mark, tally.count)
+
+
+def _write(rows: Iterable[Record], target: Path, limit: int | None, tally: _Tally, note: Note) -> dict[str, Any]:
+    models: dict[str, Counter[str]] = {}
+    count = golds = 0
+    with output(target) as draft, draft.open("wb") as file:
+        for row in _sampled(rows, limit, note) if limit else rows:
+            file.write(whole(json.dumps(row, ensure_ascii=False)).encode() + b"\n")
+            count, golds = count + 1, golds + ("answers" in row)
+            for model, outcome in row.get("outcomes", {}).items():
+                figures = models.setdefault(model, Counter(answers=0, graded=0, correct=0))
+                figures.update(answers=1, graded="correct" in outcome, correct=outcome.get("correct", 0))
+        if not count:
+            raise InputError(f"the logs hold no usable call; {'; '.join(tally.lines()) or f'these are read: {READ}'}")
+    return {"rows": count, "with_gold": golds, "models": {name: dict(figures) for name, figures in models.items()}}
+
+
+def _sampled(rows: Iterable[Record], limit: int, note: Note) -> Iterator[Record]:
+    """Shuffled, and no more than a question file may hold.
+
+    A row's lot follows from its prompt, so a larger limit or a longer log keeps the rows that were already paid for.
+    """
+    with closing(sqlite3.connect("")) as db:
+        db.executescript("create table rows (lot real, row text); create index rows_by_lot on rows (lot)")
+        last, repeat, total, taken, size = "", 0, 0, 0, 0
+        for row in rows:
+            prompt = digest(row.get("question") or row["messages"])
+            last, repeat, total = prompt, repeat + 1 if prompt == last else 0, total + 1
+            lot = int(digest([prompt, repeat]), 16) / 2**64
+            db.execute("insert into rows values (?, ?)", (lot, json.dumps(row)))
+        for (text,) in db.execute("select row from rows order by lot limit ?", (limit,)):
+            size += len(text) + 1
+            if size > MAX_BYTES:
+                break
+            taken += 1
+            yield json.loads(text)
+        if taken < total:
+            why = "--limit changes that" if taken == limit else f"a question file holds {MAX_BYTES / 1e6:,.0f} MB"
+            note(f"took {taken:,} of {counted(total, 'row')}, drawn at random; {why}")

@@ -1,0 +1,195 @@
+"""Joins calls, requests and scores into rows. All of it waits in a database on disk, not in memory."""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kenroute.errors import InputError
+from kenroute.evaluation.sources.logs.entries import CUT, REDACTED, Call, Record, Score, Skip
+from kenroute.evaluation.sources.logs.scores import passed
+from kenroute.evaluation.sources.questions.outcomes import UNNAMED
+from kenroute.messages.queries import parse_query
+from kenroute.models.providers import ELSEWHERE
+from kenroute.storage import digest
+
+_SCHEMA = """
+pragma journal_mode = off;
+pragma synchronous = off;
+pragma cache_size = -16000;
+create table bodies (body text);
+create table prompts (prompt text unique, question text, body integer);
+create table calls (id text unique, prompt text, model text, outcome text, about text, request text, source text);
+create table requests (request text, model text, prompt text, is_answered default 0);
+create table unanswered (request text primary key);
+create table targets (target text, call integer);
+create table scores (target text, name text, value text);
+create index calls_by_prompt on calls (prompt, model);
+create index prompts_by_question on prompts (question);
+create index requests_by_name on requests (request);
+create index targets_by_name on targets (target);
+"""
+_MARKS = {"redacted-by-litellm": REDACTED, "litellm_truncated": CUT, "<truncated due to size exceeding limit>": CUT}
+_MARKS |= {"[base64_data truncated": CUT, "@@@langfuseMedia:": CUT, "__REDACTED__": REDACTED}
+_MARKS |= {'"[REDACTED]"': REDACTED, '"<redacted>"': REDACTED}  # in quotes: a whole message, not a masked name in one
+Count = Callable[[str, str], None]  # takes why something is left out, and where it is
+
+
+class Joiner:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")  # a temporary file, which goes when it is closed
+        self._db.executescript(_SCHEMA)
+        self.score_names: set[str] = set()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, entry: Call | Score, source: str) -> None:
+        """Raises Skip for a call that cannot be used."""
+        if isinstance(entry, Score):
+            self.score_names.add(entry.name)
+            self._db.execute("insert into scores values (?, ?, ?)", (entry.target, entry.name, json.dumps(entry.value)))
+            return
+        entry.model, has_address, _ = entry.model.partition("@http")  # an address in a log is never kept
+        provider = ELSEWHERE if has_address else entry.provider
+        if provider and entry.outcome:
+            entry.outcome["provider"] = provider
+        outcome = _checked(entry.outcome)
+        prompt = None if entry.messages is None else self._prompt(entry)
+        if entry.request and entry.outcome is None:
+            self._db.execute("insert into requests values (?, ?, ?, 0)", (entry.request, entry.model, prompt))
+            return
+        # Some servers give every reply one id, so a copy is a call with the same id, prompt and answer.
+        answer = entry.outcome and entry.outcome.get("answer")
+        name = digest([entry.id, prompt or entry.request, answer]) if entry.id else None
+        about = json.dumps({"id": entry.label or entry.id, "set": entry.set, "answers": entry.answers})
+        values = (name, prompt, entry.model, outcome, about, entry.request, source)
+        added = self._db.execute("insert or ignore into calls values (?, ?, ?, ?, ?, ?, ?)", values)
+        if not added.rowcount:
+            raise Skip("copies of a call that was already read")
+        own = f"call {added.lastrowid}" if entry.scores else ""
+        targets = {entry.id, own, *entry.targets} - {""}
+        self._db.executemany("insert into targets values (?, ?)", [(target, added.lastrowid) for target in targets])
+        for score, value in entry.scores.items():
+            self.add(Score(own, score, value), source)
+
+    def give_up(self, request: str) -> None:
+        """This Batch request has been counted as one that got no answer."""
+        self._db.execute("insert or ignore into unanswered values (?)", (request,))
+
+    def _prompt(self, call: Call) -> str:
+        try:
+            query = parse_query(call.messages, call.documents, **call.settings)
+        except InputError as error:
+            raise Skip(f"calls whose prompt cannot be used ({error})") from None
+        bare = {"question": query.question.strip()}
+        body: Record = {"messages": call.messages}
+        if len(query.messages) == 1 and not query.messages[0].media:
+            body = dict(bare)
+        body |= call.settings | ({"documents": call.documents} if call.documents is not None else {})
+        name = digest(body)
+        if not self._db.execute("select 1 from prompts where prompt = ?", (name,)).fetchone():
+            place = self._db.execute("insert into bodies values (?)", (_checked(body),)).lastrowid
+            question = None if query.history else digest(bare)
+            self._db.execute("insert into prompts values (?, ?, ?)", (name, question, place))
+        return name
+
+    def match_batches(self, count: Count) -> None:
+        """Give each Batch reply its request's prompt. With no output file at all, the requests are bare questions."""
+        db = self._db
+        has_output = db.execute("select 1 from calls where request != '' union select 1 from unanswered").fetchone()
+        replies = db.execute("select rowid, request, model, source from calls where request != '' order by rowid")
+        for call, request, model, source in replies:
+            asked = db.execute("select model, prompt from requests where request = ?", (request,)).fetchall()
+            prompts = {prompt for _, prompt in asked}
+            if len(prompts) > 1:  # a reply names the model as it was asked for, or with a date after it
+                nearest = max((name for name, _ in asked if model.startswith(name)), key=len, default=None)
+                prompts = {prompt for name, prompt in asked if name == nearest}
+            if len(prompts) == 1:
+                db.execute("update calls set prompt = ? where rowid = ?", (prompts.pop(), call))
+            elif asked:
+                count("Batch replies whose custom_id several prompts share (import each batch alone first)", source)
+            else:
+                count("Batch replies without their request (add the input file)", source)
+            db.execute("update requests set is_answered = 1 where request = ?", (request,))
+        waiting = "select request, prompt from requests where not is_answered and request not in unanswered"
+        for request, prompt in db.execute(waiting):
+            if has_output:
+                count("Batch requests without a reply", request)
+            else:
+                about = json.dumps({"id": request, "set": "", "answers": []})
+                db.execute("insert into calls values (null, ?, '', 'null', ?, '', '')", (prompt, about))
+
+    def scale_of(self, name: str) -> tuple[float, float]:
+        """The lowest and highest number that a score takes. Words count as 0."""
+        number = "cast(trim(value, '\"') as real)"
+        return self._db.execute(f"select min({number}), max({number}) from scores where name = ?", (name,)).fetchone()
+
+    def grade(self, name: str, mark: float | None, count: Count) -> None:
+        for target, value in self._db.execute("select target, value from scores where name = ?", (name,)):
+            calls = self._db.execute("select call from targets where target = ? limit 2", (target,)).fetchall()
+            grade = passed(json.loads(value), mark)
+            if len(calls) > 1:
+                count("scores of a trace with several calls", target)
+            elif calls and grade is None:
+                count("scores that are neither a pass nor a failure", f"{name} = {value[:40]}")
+            elif calls:
+                change = "update calls set outcome = json_set(outcome, '$.correct', json(?)) where rowid = ?"
+                self._db.execute(change, (json.dumps(grade), *calls[0]))
+
+    def prompts(self) -> int:
+        return self._db.execute("select count(*) from prompts").fetchone()[0]
+
+    def rows(self, model: str | None, advance: Callable[[int], None]) -> Iterator[Record]:
+        """A prompt has as many rows as any one model was asked it, since repeats are part of the bill."""
+        db = self._db
+        db.execute("update calls set model = ? where model = '' and outcome != 'null'", (model or UNNAMED,))
+        prompts = "select prompt, question, bodies.body from prompts join bodies on bodies.rowid = prompts.body"
+        for done, (prompt, question, text) in enumerate(db.execute(f"{prompts} order by prompts.rowid"), 1):
+            advance(done)
+            asked = "select model, count(*) from calls where prompt = ? group by model order by min(rowid)"
+            counts = Counter(dict(db.execute(asked, (prompt,)).fetchall()))
+            if len(counts) > 1:
+                del counts[""]
+            elif "" in counts and prompt == question and self._is_logged(question):
+                continue  # it only lends its gold answers
+            calls = {name: self._repeating(prompt, name) for name in counts}
+            body, known = json.loads(text), self._bare(question) if counts else {}
+            for _ in range(max(counts.values(), default=0)):
+                yield _row(body, known, {name: next(each) for name, each in calls.items()})
+
+    def _repeating(self, prompt: str, model: str) -> Iterator[tuple[str, str]]:
+        """A model that was asked less often repeats its answers, so that none is paid for again."""
+        while True:
+            yield from self._db.execute(
+                "select outcome, about from calls where prompt = ? and model = ? order by rowid", (prompt, model)
+            )
+
+    def _bare(self, question: str | None) -> Record:
+        """What a question file says of this question. It holds under any system prompt."""
+        found = self._db.execute("select about from calls where prompt = ? and model = ''", (question,)).fetchone()
+        return json.loads(found[0]) if found else {}
+
+    def _is_logged(self, question: str) -> bool:
+        logged = "select 1 from prompts join calls using (prompt) where question = ? and model != '' limit 1"
+        return bool(self._db.execute(logged, (question,)).fetchone())
+
+
+def _checked(value: Any) -> str:
+    text = json.dumps(value)
+    for mark, reason in _MARKS.items():
+        if mark in text:
+            raise Skip(reason)
+    return text
+
+
+def _row(body: Record, known: Record, calls: dict[str, tuple[str, str]]) -> Record:
+    outcomes = {model: json.loads(outcome) for model, (outcome, _) in calls.items() if model}
+    abouts = [json.loads(about) for _, about in calls.values()] + ([known] if known else [])
+    answers = list(dict.fromkeys(gold for about in abouts for gold in about["answers"]))
+    if not answers and (reply := outcomes.get(UNNAMED, {}).get("answer", "").strip()):
+        answers = [reply]
+    labels = {key: next((about[key] for about in abouts if about[key]), "") for key in ("id", "set")}
+    row = labels | body | {"answers": answers, "outcomes": outcomes}
+    return {key: value for key, value in row.items() if value or key in body}

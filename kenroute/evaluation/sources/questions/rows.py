@@ -1,0 +1,135 @@
+"""Question files: each row's query, gold answers and logged outcomes."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kenroute.errors import InputError
+from kenroute.evaluation.sources.questions.golds import gold_answers
+from kenroute.evaluation.sources.questions.outcomes import UNNAMED, logged_outcomes, tool_calls
+from kenroute.evaluation.sources.questions.outcomes import LoggedOutcome as LoggedOutcome
+from kenroute.evaluation.sources.reading.fields import QUESTION_KEYS, is_given, plain, structured
+from kenroute.evaluation.sources.reading.files import records
+from kenroute.messages.queries import parse_query
+from kenroute.textfiles import whole
+
+MAX_BYTES = 200_000_000
+MAX_ROWS = 1_000_000
+SETTINGS = ("tools", "tool_choice", "response_format")  # those that decide what a right answer is
+_NO_QUESTION = "the row has no question; give it under question, query, prompt or messages"
+_NO_QUERIES = "it is a decision log without the queries; set operations.log_text: true to keep them"
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class Row:
+    """`error` says why the row cannot be used; it keeps its place so that results stay in step with the file."""
+
+    id: str  # the file's own, or else the row's place among the rows, from 1
+    query: str | list[dict[str, Any]]
+    answers: tuple[str, ...] = ()
+    set: str = ""
+    outcomes: Mapping[str, LoggedOutcome] = field(default_factory=dict)
+    documents: list[Any] | None = None
+    line: int = 0  # in a JSON array, the item's number
+    error: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # tools, tool_choice and response_format, as logged
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Read JSONL, JSON, CSV, TSV, Excel or a question a line. Trouble with the file as a whole raises InputError."""
+    path = Path(path)
+
+    def check_size(done: int, characters: int) -> None:
+        if max(characters, path.stat().st_size) > MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_BYTES / 1e6:,.0f} MB; split it")
+
+    found = list(islice(records(path, advance=check_size), MAX_ROWS + 1))
+    if len(found) > MAX_ROWS:
+        raise InputError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit; split it")
+    rows = [parse_row(str(place), line, fields) for place, (line, fields) in enumerate(found, 1)]
+    if not rows:
+        raise InputError(f"{path} has no questions; add some")
+    if all(row.error == f"line {row.line}: {_NO_QUESTION}" for row in rows):
+        names = ", ".join(list(found[0][1])[:12]) or "none"
+        raise InputError(f"{path} has no field named question, query, prompt or messages (found: {names}); rename one")
+    if all(row.error for row in rows) and "kenroute_log" in found[0][1]:
+        raise InputError(f"{path}, {rows[0].error}")
+    return rows
+
+
+def parse_row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
+    if isinstance(fields, str):
+        return Row(place, "", line=line, error=f"line {line}: {fields}")
+    name, group = _label(fields.get("id")) or place, _label(fields.get("set"))
+    try:
+        if "kenroute_log" in fields:
+            _check_decision(fields)
+        query, documents = _query(fields), plain(structured(fields.get("documents"), "documents"))
+        settings = {key: _setting(fields[key], key) for key in SETTINGS if is_given(fields.get(key))}
+        last = parse_query(query, documents, **settings).messages[-1]
+        answers, outcomes = gold_answers(fields), logged_outcomes(fields)
+        if "kenroute_log" in fields:
+            outcomes = _with_models(outcomes, fields)
+        # As in a fine-tuning file, this is the reply. Beside outcomes, it is the opening that the models were given.
+        if last.role == "assistant" and not set(outcomes) - {UNNAMED}:
+            is_empty = not (last.text or last.tool_calls)
+            if last.media or (is_empty and any(last.extra.values())):
+                raise InputError("the closing reply is not under content or tool_calls; write it in OpenAI's form")
+            query, model = query[:-1], _label(fields.get("model")) or UNNAMED
+            calls = tool_calls(last.to_openai().get("tool_calls"))
+            outcomes[model] = LoggedOutcome(answer=last.text, tool_calls=calls)
+            if model == UNNAMED and not answers and last.text.strip():
+                answers = (last.text.strip(),)
+        return Row(name, query, answers, group, outcomes, documents, line, settings=settings)
+    except (InputError, RecursionError) as error:
+        why = error if isinstance(error, InputError) else "the row is nested too deeply; flatten it"
+        return Row(name, "", set=group, line=line, error=f"line {line}: {why}")
+
+
+def _check_decision(fields: Mapping[str, Any]) -> None:
+    if (version := str(fields["kenroute_log"])) != "1":
+        raise InputError(f"it is a decision log of version {version}, and this release reads 1; upgrade kenroute")
+    if "messages" not in fields:
+        raise InputError(_NO_QUERIES)
+
+
+def _with_models(outcomes: dict[str, LoggedOutcome], decision: Mapping[str, Any]) -> dict[str, LoggedOutcome]:
+    """An older decision log names the model only beside the route that it served, audited or shadowed."""
+    answered = [one for one in (decision, *decision.values()) if isinstance(one, Mapping)]
+    models = {_label(one.get("route")): _label(one.get("model")) or None for one in answered}
+    return {route: replace(logged, model=logged.model or models.get(route)) for route, logged in outcomes.items()}
+
+
+def _setting(value: Any, name: str) -> Any:
+    if name == "tool_choice" and isinstance(value, str) and not value.lstrip().startswith("{"):
+        return value.strip()
+    return plain(structured(value, name))
+
+
+def _label(value: Any) -> str:
+    return unicodedata.normalize("NFC", whole(str(value))).strip() if isinstance(value, str) else ""
+
+
+def _query(fields: Mapping[str, Any]) -> str | list[dict[str, Any]]:
+    if is_given(fields.get("messages")):
+        messages = plain(structured(fields.get("messages"), "messages"))
+        if not isinstance(messages, list):
+            raise InputError("'messages' must be a list of chat messages")
+        return messages
+    present = [key for key in QUESTION_KEYS if key in fields]
+    if not present:
+        raise InputError("the query is empty; give a question" if "messages" in fields else _NO_QUESTION)
+    given = [key for key in present if is_given(fields[key])]
+    if not given:
+        return ""
+    if other := next((key for key in given if fields[key] != fields[given[0]]), None):
+        raise InputError(f"'{given[0]}' and '{other}' differ, and either could be the question; keep one")
+    query = fields[given[0]]
+    if isinstance(query, str) and _MESSAGES.match(query):  # a conversation inside a cell
+        query = structured(query, given[0])
+    return whole(str(query)).strip() if isinstance(query, str) else plain(query)

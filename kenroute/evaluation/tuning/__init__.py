@@ -1,0 +1,1 @@
+"""`tune`: from logs and the names of models to a policy."""

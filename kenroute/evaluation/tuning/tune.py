@@ -1,0 +1,176 @@
+"""`tune`: from logs or questions to a policy and its report, by `import`, `record` and `sweep`."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.edits import read_edits
+from kenroute.evaluation.folders import (
+    CANDIDATES,
+    CANDIDATES_HEADER,
+    POLICY,
+    ROWS,
+    RUN,
+    SWEEP,
+    TUNE_FILES,
+    claim_folder,
+)
+from kenroute.evaluation.recording import check_run_folder, record
+from kenroute.evaluation.runs.prices import price_file, read_prices
+from kenroute.evaluation.runs.run import Run
+from kenroute.evaluation.runs.spending import check_budget
+from kenroute.evaluation.search.compatibility import MIN_QUESTIONS
+from kenroute.evaluation.search.targets import Aim, Target
+from kenroute.evaluation.sources.logs.entries import Record
+from kenroute.evaluation.sources.logs.importing import import_logs, paths_of
+from kenroute.evaluation.sweeping import sweep_into, swept_rows
+from kenroute.evaluation.tuning.pools import NO_URL, Pool
+from kenroute.evaluation.tuning.setups import check_prices, describe, from_models, from_policy, grading_for
+from kenroute.policies.loading import load_policy, locate, parse_policy, save_policy
+from kenroute.storage import PathLike, output, sole_writer
+from kenroute.textfiles import counted
+
+Note = Callable[[str], None]
+LIMIT = 30_000  # rows; more would add little to a fit, and much to the bill
+_ENOUGH = 0.95  # of the rows; with fewer, the failures are an outage and not a few hard prompts
+
+
+def tune(
+    data: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    policy: PathLike | None = None,
+    models: Sequence[str] = (),
+    without: Sequence[str] = (),
+    url: str | None = None,
+    api_key_env: str | None = None,
+    prices: PathLike | Mapping[str, Any] | None = None,
+    baseline: str | None = None,
+    judge: str | None = None,
+    grader: str | None = None,
+    score: str | None = None,
+    pass_mark: float | None = None,
+    budget: float | None = None,
+    limit: int = LIMIT,
+    min_accuracy: float | None = None,
+    max_cost: float | str | None = None,
+    escalate_share: float | None = None,
+    max_abstain: float | None = None,
+    max_error: float | None = None,
+    delta: float = 0.1,
+    keep_routes: bool = False,
+    confirm: Callable[[float], bool] | None = None,
+    on_note: Note = lambda text: None,
+    on_progress: Callable[[str, int, int], None] = lambda step, done, total: None,
+) -> dict[str, Any]:
+    """Write policy.yaml and report.html into the folder `out`, from logs or question files. Returns what `sweep` does.
+
+    The candidates are the log's models and `models`, or else the routes of `policy`. Only answers that neither the log
+    nor `out` holds are paid for, up to `budget` dollars. Paid work needs that, or `confirm`, as in `record`.
+    With no target, the policy is the cheapest that is as good as the baseline.
+    """
+    folder, models = Path(out), [models] if isinstance(models, str) else models
+    if policy and (models or without or url):
+        raise InputError("--policy names the models itself; leave out --model, --without and --url")
+    if api_key_env and not url:
+        raise InputError("--api-key-env names the key for --url; give that too")
+    check_budget(budget)
+    aim = Aim(Target(min_accuracy, None, escalate_share, max_abstain, max_error), max_cost, delta, keep_routes, True)
+    given = read_prices(prices) if prices else {}
+    rows_file, candidates, run = folder / ROWS, folder / CANDIDATES, folder / RUN
+    reads = [*paths_of(data), price_file(prices)]
+    if policy:
+        reads += [locate(policy), load_policy(policy, needs_profile=False).gate.profile]
+    with sole_writer(folder):
+        check_run_folder(run, reads)
+        claim_folder(folder, TUNE_FILES, reads, on_note)
+        edits = read_edits(folder)
+        import_logs(
+            paths_of(data),
+            out=rows_file,
+            model=baseline and baseline.partition("@http")[0],
+            score=score,
+            pass_mark=pass_mark,
+            limit=limit,
+            reads_text=True,
+            besides=[run, *(folder / name for name in TUNE_FILES)],
+            on_note=on_note,
+            on_progress=partial(on_progress, "importing"),
+        )
+        rows = _outline(rows_file)
+        if len(rows) < MIN_QUESTIONS:
+            raise InputError(
+                f"{counted(len(rows), 'row')} can be used, and tuning takes {MIN_QUESTIONS} at least; add more"
+            )
+        pool = Pool(rows, on_note)
+        if policy:
+            setup = from_policy(pool, policy, given, baseline, judge)
+        else:
+            setup = from_models(pool, models, without, url, api_key_env, given, baseline, judge)
+        if pool.unfillable:
+            on_note(
+                f"left out rows that lack the answer of a model whose provider is not known: {len(pool.unfillable):,}"
+            )
+            with output(rows_file) as draft, rows_file.open("rb") as old, draft.open("wb") as new:
+                new.writelines(line for number, line in enumerate(old) if number not in pool.unfillable)
+            rows = _outline(rows_file)
+        setup.policy["models"] = edits.applied_to_models(setup.policy["models"])
+        checked = parse_policy(setup.policy, folder, "the models", needs_profile=False)
+        check_prices(rows, setup, checked)
+        with output(candidates, SWEEP) as draft:
+            save_policy(checked, draft, f"{CANDIDATES_HEADER} It writes this file on every run.")
+        grading = grading_for(rows, setup, grader, on_note)
+        describe(rows, setup, on_note)
+
+        recording = partial(record, rows_file, out=run, policy=candidates, budget=budget, confirm=confirm, **grading)
+        spent = _record(recording, run, on_note, partial(on_progress, "recording"))
+        notes: list[str] = []
+        table = swept_rows(run, setup.prices or None, setup.baseline, True, notes)
+        found = sweep_into(folder, table, aim, notes, partial(on_progress, "sweeping"))
+    written = load_policy(folder / POLICY).to_dict()["models"]
+    if unplaced := [name for name, entry in written.items() if entry.get("url") == NO_URL]:
+        found["notes"].append(
+            f"the provider of {', '.join(unplaced)} is not known: before serving, put the `url` into policy.yaml, "
+            "or tune again with --url or --model NAME@URL"
+        )
+    return found | {"spent": spent}
+
+
+def _record(recording: Callable[..., Any], run: Path, note: Note, advance: Callable[[int, int], None]) -> float | None:
+    """What was spent, if no call failed. Real traffic has a few prompts that some model always refuses."""
+    try:
+        summary = recording(on_note=note, on_progress=advance)
+    except KenrouteError as error:
+        if isinstance(error, InputError) or _complete_share(run) < _ENOUGH:
+            raise
+        note(str(error))
+        return None
+    if summary["unfinished"] and summary["rows"] - summary["unfinished"] < MIN_QUESTIONS:
+        raise KenrouteError(
+            f"no policy was written, since the budget covers too few rows. The rest would cost about "
+            f"{summary['estimate']:.3g} {summary['unit']}; give a larger --budget, or a --limit"
+        )
+    return summary["spent"]
+
+
+def _complete_share(folder: Path) -> float:
+    try:
+        run = Run.open(folder)
+    except KenrouteError:
+        return 0.0
+    routes = [route.name for route in run.policy.all_routes]
+    return sum(all(run.grade(row, route) is not None for route in routes) for row in run.rows) / max(1, len(run.rows))
+
+
+def _outline(path: Path) -> list[Record]:
+    """Each row's gold answers and outcomes, without the long texts."""
+    rows = []
+    with path.open(encoding="utf-8", newline="\n") as file:
+        for row in map(json.loads, file):
+            for outcome in row.get("outcomes", {}).values():
+                outcome.pop("answer", None)
+            rows.append({"answers": row.get("answers", []), "outcomes": row.get("outcomes", {})})
+    return rows

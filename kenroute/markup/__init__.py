@@ -1,0 +1,1 @@
+"""Formatted text and Office files, read as they are shown."""

@@ -1,0 +1,83 @@
+"""Evidence that is captured while a local model decodes, so that verifying needs no second pass."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from kenroute.measures.inside.divergences import kl_maps
+from kenroute.models.backend import Capture
+from kenroute.models.engine.decoding import Trace
+from kenroute.policies.schema import Policy
+from kenroute.signals.evidence import (
+    AnswerGeometry,
+    AnswerLogits,
+    AnswerLogprobs,
+    AnswerState,
+    Evidence,
+    LayerDivergences,
+)
+from kenroute.signals.methods.glu import MAX_TOP_K, collision_entropies
+from kenroute.signals.studied.kl import TEMPERATURES
+
+_GRAM_VALUES = 2**24  # held at once
+
+
+@dataclass(frozen=True)
+class Reader:
+    read: Callable[[Policy, Trace], Evidence]
+    top_logits: bool = False
+    states: bool = False
+
+
+def feature_layer(depth: int) -> int:
+    """The state that calibration reads as a feature: two thirds deep."""
+    return round(depth * 2 / 3)
+
+
+def _geometry(_: Policy, trace: Trace) -> AnswerGeometry:
+    layers = trace.states[:, : trace.lens.depth + 1].swapaxes(0, 1)  # [layers, steps, hidden]
+    if layers.shape[1] > layers.shape[2]:  # both Gram matrices have the same spectrum; take the smaller
+        layers = layers.swapaxes(1, 2)
+    entropies = []
+    at_once = max(1, _GRAM_VALUES // layers.shape[1] ** 2)
+    for start in range(0, len(layers), at_once):
+        part = layers[start : start + at_once]
+        entropies.append(collision_entropies(part @ part.swapaxes(1, 2)))
+    return AnswerGeometry(trace.top_logits, np.concatenate(entropies))
+
+
+def _at_answer_tokens(trace: Trace) -> np.ndarray:
+    """The states that have read an answer token, which leaves out end-of-sequence; else the prompt's last."""
+    return trace.states[1:] if len(trace.states) > 1 else trace.states
+
+
+def _divergences(policy: Policy, trace: Trace) -> LayerDivergences:
+    states, depth = _at_answer_tokens(trace), trace.lens.depth
+    if policy.options("kl_map").tokens == "last":
+        states = states[-1:]
+    return LayerDivergences(kl_maps(states[:, [*range(1, depth), depth + 1]], TEMPERATURES))
+
+
+def _state(_: Policy, trace: Trace) -> AnswerState:
+    return AnswerState(_at_answer_tokens(trace)[:, feature_layer(trace.lens.depth)].mean(0))
+
+
+READERS: Mapping[type[Evidence], Reader] = {
+    AnswerLogits: Reader(lambda _, trace: AnswerLogits(trace.top_logits), top_logits=True),
+    AnswerGeometry: Reader(_geometry, top_logits=True, states=True),
+    LayerDivergences: Reader(_divergences, states=True),
+    AnswerState: Reader(_state, states=True),
+}
+
+
+def capture_for(policy: Policy, kinds: Collection[type[Evidence]]) -> Capture:
+    readers = {kind: READERS[kind] for kind in kinds if kind in READERS}
+    wants_logits = any(reader.top_logits for reader in readers.values())
+    return Capture(
+        logprobs=AnswerLogprobs in kinds,
+        top_k=MAX_TOP_K if wants_logits else 0,
+        states=any(reader.states for reader in readers.values()),
+        readers={kind: partial(reader.read, policy) for kind, reader in readers.items()},
+    )

@@ -1,0 +1,1 @@
+"""Further answers, sampled and grouped by meaning."""

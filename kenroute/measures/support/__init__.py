@@ -1,0 +1,1 @@
+"""Whether the passages support an answer, sentence by sentence."""

@@ -1,0 +1,1 @@
+"""Requests and replies as messages, in one form for every API and framework."""

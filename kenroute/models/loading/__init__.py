@@ -1,0 +1,1 @@
+"""Fetching a model's files, keeping one copy of it, and the thread that runs it."""

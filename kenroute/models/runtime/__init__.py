@@ -1,1 +1,0 @@
-"""A Hugging Face model under torch: its files, its weights and its forward calls."""

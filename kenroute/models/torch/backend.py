@@ -1,0 +1,90 @@
+"""A Hugging Face model on torch as a back end."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kenroute.messages.queries import Message
+from kenroute.models.backend import Identity
+from kenroute.models.chat.chat_format import Ids
+from kenroute.models.engine.backend import EngineBackend
+from kenroute.models.engine.engine import Engine
+from kenroute.models.engine.reading import Text, read
+from kenroute.models.loading.hub import commit_of, fetch
+from kenroute.models.torch.kernels import replace_linears, steer_bfloat16
+from kenroute.models.torch.lens import TorchLens, is_close
+from kenroute.models.torch.packed import PackedRunner, obstacle
+from kenroute.models.torch.plain import PlainRunner
+from kenroute.models.torch.spec import LocalSpec
+from kenroute.models.torch.tokenizer import HfChatFormat
+from kenroute.models.torch.weights import (
+    active_parameters,
+    check_memory,
+    device_of,
+    dtype_of,
+    free_memory,
+    load_weights,
+)
+
+log = logging.getLogger("kenroute")
+
+
+class LocalBackend(EngineBackend):
+    def __init__(self, spec: LocalSpec, *, pack_weights: bool = True) -> None:
+        super().__init__(spec.hf, spec.model_dump_json(exclude={"price", "parameters"}))
+        self.spec, self._pack_weights = spec, pack_weights
+
+    def identity(self) -> Identity:
+        revision = commit_of(self._folder(weights=False)) or ""
+        return Identity(self.name, revision, self.spec.quantize or dtype_of(self.spec), self.chat.template_hash)
+
+    def _folder(self, *, weights: bool) -> Path:
+        return fetch(self.name, self.spec.revision, weights=weights)
+
+    def _new_chat(self) -> HfChatFormat:
+        return HfChatFormat(self.name, self._folder(weights=False), self.spec.template_options)
+
+    def _new_engine(self) -> Engine:
+        spec, chat = self.spec, self.chat
+        if spec.parameters:
+            check_memory(spec, spec.parameters)  # before a download that would be of no use
+        model = load_weights(spec, self._folder(weights=True))
+        parameters = active_parameters(model)
+        check_ids = chat.encode((Message("user", "Is this the way?"),))[-8:]
+        runner = _choose_runner(spec, model, check_ids)
+        int8 = spec.quantize == "int8" and runner.lane == "cpu"
+        if int8 or (self._pack_weights and runner.can_branch):
+            replace_linears(model, model.get_output_embeddings(), int8=int8)
+        if runner.can_branch:
+            steer_bfloat16(model)
+        runner.memory = free_memory(runner.lane) // 4
+        configured = model.generation_config.eos_token_id
+        ends = {chat.eos, *(configured if isinstance(configured, list) else [configured])}
+        return Engine(self.name, chat, runner, frozenset(ends - {None}), parameters)
+
+
+@torch.inference_mode()
+def _choose_runner(spec: LocalSpec, model: Any, check_ids: Ids) -> PlainRunner:
+    """The packed runner, if a trunk and a branch in one call give what separate plain passes give."""
+    branch = check_ids[:2] + check_ids[::-1]
+    lens = TorchLens(spec.hf, model, branch)
+    plain = PlainRunner(model, lens, device_of(spec))
+    if spec.engine == "plain":
+        return plain
+    reason = obstacle(model)
+    if reason is None:
+        packed = PackedRunner(model, lens, device_of(spec))
+        texts = [Text(check_ids), Text(branch, branch=True, wants_logits=True)]
+        try:
+            for chunks in read(packed, texts):
+                packed.run(chunks)
+                found = torch.from_numpy(chunks[-1].logits)
+            if is_close(found, lens.checked_logits):
+                return packed
+            reason = "its branches differ from separate passes"
+        except Exception as error:  # whatever an unforeseen architecture makes of a packed row
+            reason = str(error)
+    log.warning("%s runs on the plain engine, one row at a time, because %s", spec.hf, reason)
+    return plain

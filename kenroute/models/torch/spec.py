@@ -1,0 +1,46 @@
+"""How a policy describes a Hugging Face model. Needs no torch."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from kenroute.capabilities import Capability
+from kenroute.models.specs import ModelName, ModelSpec
+from kenroute.options import FreeForm
+
+if TYPE_CHECKING:
+    from kenroute.models.backend import Backend
+
+
+class LocalSpec(ModelSpec):
+    """A Hugging Face model on our torch engine."""
+
+    key = "hf"
+    billed = False
+
+    hf: ModelName
+    revision: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    quantize: Literal["int8", "int4"] | None = None
+    engine: Literal["tuned", "plain"] = "tuned"
+    template_options: FreeForm = {}
+
+    @property
+    def gives(self) -> frozenset[Capability]:
+        return frozenset(Capability) - {Capability.IMAGES}
+
+    @property
+    def model_name(self) -> str:
+        return self.hf
+
+    def open(self, *, pack_weights: bool = True) -> "Backend":
+        from kenroute.models.torch.backend import LocalBackend
+
+        return LocalBackend(self, pack_weights=pack_weights)
+
+    def fetch(self) -> Path:
+        from kenroute.models.loading.hub import fetch
+
+        return fetch(self.hf, self.revision)
