@@ -16,7 +16,13 @@ questions, policy = sys.argv[1], sys.argv[2] if len(sys.argv) == 3 else None
 
 try:
     # To use your own LangChain model, add models={"large": your_chat_model}.
-    record(questions, policy=policy, out="questions.run", on_note=print)
+    record(
+        questions,
+        policy=policy,
+        out="questions.run",
+        on_note=print,
+        confirm=lambda estimate: input("Go on? [y/N] ") == "y",
+    )
     found = sweep("questions.run", out="report", max_cost="60%")
 except KenrouteError as error:
     sys.exit(f"error: {error}")

@@ -6,7 +6,6 @@ from enum import Enum
 class Capability(Enum):
     """Each value is how messages name it."""
 
-    TEXT = "text"
     LOGPROBS = "log-probabilities"
     TOP_K = "the likeliest next tokens"
     TOKENS = "its tokenizer"

@@ -37,8 +37,8 @@ class NoMemory(ModelError):
     """A model does not fit this machine's memory. The loop skips its routes, with a warning."""
 
 
-class TierError(KenrouteError):
-    """A remote tier failed."""
+class RemoteError(KenrouteError):
+    """A remote model failed."""
 
 
 class SignalError(KenrouteError):

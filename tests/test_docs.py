@@ -129,6 +129,7 @@ def test_the_sweep_example_writes_a_policy(write_policy, tmp_path, monkeypatch, 
         return "even" if len(request.question) < 20 else "unsure"
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("builtins.input", lambda question: "y")
     rows = [f"Is {2 * n} even or odd{' then' * (n % 2) * 3}?,even\n" for n in range(80)]
     Path("questions.csv").write_text("question,answer\n" + "".join(rows))
     with Upstream(small) as cheap, Upstream(lambda request: "odd" if "7" in request.question else "even") as strong:

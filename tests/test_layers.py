@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -33,8 +34,11 @@ def height(parts):
     return LAYERS.index(parts[0]) if parts and parts[0] in LAYERS else -1  # the ground floor
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imported(path, annotations=True):
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    if not annotations:
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,6 +56,15 @@ def test_imports_go_down():
         if name.startswith("kenroute.") and height(name.split(".")[1:]) > height(path.relative_to(PACKAGE).parts)
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {}
+    for module, path in modules.items():
+        names = list(imported(path, annotations=False))
+        graph[module] = modules.keys() & {*names, *(name.rpartition(".")[0] for name in names)}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(modules)  # raises CycleError
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["check", "default"], ["check", "four-actions"], ["ask", "--help"]])

@@ -28,6 +28,6 @@ def unpriced(policy: Policy, model: str) -> tuple[str, ...]:
     """A warning, if the model's work is counted as free only because its price is unknown."""
     key = "price" if policy.cost_unit == "usd" else "parameters"
     spec = policy.models[model]
-    if not spec.billed or (spec.rates if key == "price" else spec.parameters) is not None:
+    if spec.in_process or (spec.rates if key == "price" else spec.parameters) is not None:
         return ()
     return (f"the cost leaves out model '{model}'; give it `{key}` in the policy",)

@@ -209,7 +209,7 @@ class Drafting:
         """A limit that the caller or the policy chose is meant. An answer whose start was accepted is final."""
         if answer.finish_reason != "length" or self._checked():
             return False
-        if self._bench.policy.models[self._route.model].billed:
+        if not self._bench.policy.in_process(self._route.model):
             return answer.is_cut_by_us
         return "max_tokens" in prompt.defaults
 

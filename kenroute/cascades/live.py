@@ -78,7 +78,7 @@ class LiveSupplier:
 
     async def draft(self, route: Route, case: Case, batch: Batch, *, held: bool = False) -> Draft:
         """With `held`, no text is streamed, even if the route has no `verify`."""
-        if route.retriever or not self.bench.policy.models[route.model].billed:
+        if route.retriever or self.bench.policy.in_process(route.model):
             found, share = await batch.together(Answer(route.name), partial(self._prepare, route), case)
         else:
             found, share = passages_for(self.bench, route, [case])[0], 1.0
@@ -88,7 +88,7 @@ class LiveSupplier:
     def _prepare(self, route: Route, cases: Sequence[Case]) -> list[tuple[Measured, float]]:
         """Each case's passages, and its share of the time that the model will take."""
         found = passages_for(self.bench, route, cases)
-        if self.bench.policy.models[route.model].billed:
+        if not self.bench.policy.in_process(route.model):
             return [(one, 1.0) for one in found]
         try:
             if not all(isinstance(one.evidence, KenrouteError) for one in found):

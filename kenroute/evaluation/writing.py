@@ -40,7 +40,7 @@ def write_policy(
     has_profile = certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named)
     if has_profile:
         gate["profile"] = (folder / PROFILE).resolve()
-    if policy.models[policy.gate_model].billed and not any(raw_signal(k.name).needs.needs_gate for k in plan.keys):
+    if not policy.in_process(policy.gate_model) and not any(raw_signal(k.name).needs.needs_gate for k in plan.keys):
         gate.pop("model", None)  # there is no gate, so the first route answers and the others escalate
     edits = read_edits(folder, table.run.policy)
     policy = _with_operated_routes(policy.changed(gate=Gate.model_validate(gate)), edits, table.run.policy)

@@ -20,7 +20,7 @@ _SHORTEST_PASSAGE = 200  # characters
 def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Passage] = ()) -> Prompt:
     spec, query = bench.policy.generation_of(route), case.query
     return Prompt(
-        messages=prompts.answer_messages(spec, query, passages, verbatim=bench.policy.models[route.model].billed),
+        messages=prompts.answer_messages(spec, query, passages, verbatim=not bench.policy.in_process(route.model)),
         settings=prompts.answer_settings(spec, query.settings),
         call=case.call,
         seed=int(digest([query.question, len(query.messages), route.name, query.settings.seed]), 16),

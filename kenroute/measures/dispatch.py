@@ -58,7 +58,7 @@ def _answer_text(bench: Workbench, route: str | None, cases: Sequence[Case]) -> 
 
 
 def _later(module: str, name: str) -> Measure:
-    """A measure whose module imports torch, which a policy of remote tiers never needs."""
+    """A measure whose module imports torch, which a policy of remote models never needs."""
     return lambda *arguments: getattr(import_module(f"kenroute.measures.{module}"), name)(*arguments)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kenroute.errors import PolicyError, suggest
 from kenroute.models.backend import Backend, Identity
+from kenroute.models.registry import open_backend
 from kenroute.policies.schema import Policy
 from kenroute.retrievers.retriever import Retriever
 
@@ -93,7 +94,7 @@ class Workbench:
         spec = self.policy.models[model]
         if self._max_retries is not None and "retries" in type(spec).model_fields:
             spec = spec.model_copy(update={"retries": self._max_retries})
-        if (backend := spec.open(pack_weights=self._pack_weights)) is None:
+        if (backend := open_backend(spec, pack_weights=self._pack_weights)) is None:
             raise PolicyError(
                 f"model '{model}' has neither `hf` nor `url`; give it one, or pass a LangChain chat model as "
                 f"models={{'{model}': ...}}"

@@ -73,7 +73,7 @@ class Generation:
     finish_reason: str  # stop, length, tool_calls, content_filter or stopped
     usage: Usage
     tool_calls: tuple[ToolCall, ...] = ()
-    logprobs: np.ndarray | None = None  # [steps], if asked for and the tier gives them
+    logprobs: np.ndarray | None = None  # [steps], if asked for and the model gives them
     evidence: Mapping[type, object] = field(default_factory=dict)  # by `Capture.readers`
     tokens: tuple[int, ...] = ()  # local models only, end-of-sequence included
     cached_tokens: int = 0  # of the input: the policy's fixed opening, which a local model computes only once

@@ -1,7 +1,7 @@
 """How a policy describes a model and its price."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo
 
@@ -9,9 +9,6 @@ from kenroute.capabilities import Capability
 from kenroute.models.prices import Price as Price
 from kenroute.models.prices import listed_price
 from kenroute.options import Options
-
-if TYPE_CHECKING:
-    from kenroute.models.backend import Backend
 
 
 def _count(value: Any) -> Any:
@@ -31,7 +28,7 @@ class ModelSpec(Options):
     """With these keys alone, a model that the caller supplies as a LangChain chat model. Needs no torch."""
 
     key: ClassVar[str] = ""  # the key that marks this kind in a policy
-    billed: ClassVar[bool] = True  # someone charges for each call, so no answer should be lost or go unpriced
+    in_process: ClassVar[bool] = False  # its weights load here, and it reads our plain form of a prompt
 
     price: Price | None = None
     parameters: Annotated[float, BeforeValidator(_count), Field(gt=0)] | None = None  # 7e10 or 70B
@@ -42,6 +39,11 @@ class ModelSpec(Options):
         """The policy's price, or else the table's."""
         return self.price or (listed_price(*self._sold_as) if self._sold_as else None)
 
+    @property
+    def billed(self) -> bool:
+        """Whether someone may charge for each call. A price of zeros says that nobody does."""
+        return not self.in_process and (self.rates is None or any(self.rates.model_dump().values()))
+
     def sold_as(self, name: str, url: str | None) -> Self:
         """A copy that is priced as this model, for one that the caller supplies."""
         other = self.model_copy()
@@ -50,15 +52,11 @@ class ModelSpec(Options):
 
     @property
     def gives(self) -> frozenset[Capability]:
-        return frozenset({Capability.TEXT, Capability.LOGPROBS, Capability.TOOLS, Capability.IMAGES})
+        return frozenset({Capability.LOGPROBS, Capability.TOOLS, Capability.IMAGES})
 
     @property
     def model_name(self) -> str | None:
         """The model's own name, where the policy says it."""
-        return None
-
-    def open(self, *, pack_weights: bool = True) -> "Backend | None":
-        """The back end, with no weights loaded. None if the caller must supply it."""
         return None
 
     def fetch(self) -> Path | None:

@@ -25,7 +25,7 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
                 if message:
                     yield place, message
     for name, spec in policy.models.items():
-        if spec.key and spec.billed and policy.cost_unit == "tflop" and spec.parameters is None:
+        if spec.key and not spec.in_process and policy.cost_unit == "tflop" and spec.parameters is None:
             yield ("models", name), "cost_unit is tflop, so give `parameters` (such as 70B), or set cost_unit: usd"
         is_capped = policy.limits.max_cost_per_request is not None or policy.limits.max_cost_per_period is not None
         if spec.key and spec.billed and policy.cost_unit == "usd" and is_capped and spec.rates is None:

@@ -126,7 +126,7 @@ class Policy(Options):
         """Where some model is paid for. A file with no version that gives such a model's size counts in TFLOP."""
         if not isinstance(given, dict) or str(given.get("version")) == "1" or not isinstance(given.get("models"), dict):
             return given
-        free = [f"<{kind.key}>" for kind in SPECS if not kind.billed]
+        free = [f"<{kind.key}>" for kind in SPECS if kind.in_process]
         paid = [spec for spec in given["models"].values() if _kind(spec) not in free]
         if not paid:
             return given
@@ -171,6 +171,9 @@ class Policy(Options):
     def _opinions(self) -> dict[str, tuple[Route, ...]]:
         return {}
 
+    def in_process(self, model: str) -> bool:
+        return self.models[model].in_process
+
     def gives(self, model: str, capability: Capability) -> bool:
         return capability in self.models[model].gives
 
@@ -183,7 +186,7 @@ class Policy(Options):
         if route is None:
             return self.generation
         update: dict[str, Any] = {}
-        if self.models[route.model].billed:  # it gets no defaults of ours
+        if not self.in_process(route.model):  # it gets no defaults of ours
             update = dict.fromkeys({"max_tokens", "temperature"} - self.generation.model_fields_set)
         if route.generation:
             update |= {key: getattr(route.generation, key) for key in route.generation.model_fields_set}

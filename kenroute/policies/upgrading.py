@@ -10,14 +10,14 @@ from kenroute.policies.schema import FORMAT_VERSION, Policy, Route
 def upgraded(old: Policy, *, is_served: bool) -> Policy:
     """`is_served` is false for a policy that is only recorded, where every route answers whatever its `when`."""
     new = old.changed(version=FORMAT_VERSION, cost_unit=old.cost_unit)
-    paid = [old.models[route.model] for route in old.all_routes if old.models[route.model].billed]
+    paid = [old.models[route.model] for route in old.all_routes if not old.in_process(route.model)]
 
     # A LangChain model keeps its own settings, unless a profile was fitted under ours.
     if any(spec.key for spec in paid) or (paid and (old.gate.profile or not is_served)):
         implied = old.generation.model_dump(include={"max_tokens", "temperature"})
         new = new.changed(generation=old.generation.model_copy(update=implied))
     if paid and is_served:
-        routes = [route if old.models[route.model].billed else _for_plain_text(route) for route in old.routes]
+        routes = [_for_plain_text(route) if old.in_process(route.model) else route for route in old.routes]
         new = new.changed(routes=tuple(routes))
 
     if old.certificate and old.gate.profile:

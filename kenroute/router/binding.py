@@ -115,7 +115,7 @@ class BoundProfile:
             route = policy.route(routes_of(key)[-1])
             # A local model whose answers are only predicted need not be fetched to be compared.
             is_predicted = REGISTRY[key.name].stage == "when" or key.name == "rival_confidence"
-            unread = not policy.models[route.model].billed and is_predicted
+            unread = policy.in_process(route.model) and is_predicted
             found.append(
                 self._route_changes(route, None if unread and route.model != policy.gate_model else self._identity)
             )

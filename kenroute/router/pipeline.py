@@ -77,7 +77,7 @@ class Pipeline:
         if needs_profile:
             _ = pipeline.plan  # a profile that does not suit the policy is refused now, not at the first query
             for route in loaded.all_routes:
-                if loaded.models[route.model].billed:
+                if not loaded.in_process(route.model):
                     bench.backend(route.model)
         return pipeline
 
@@ -181,7 +181,7 @@ def _unused(case: Case, walk: Walk) -> list[str]:
     names = [name[:80] for name in settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
     if settings.reasoning_effort:
         names.append("reasoning_effort")
-    if not (names and walk.route and walk.draft) or walk.plan.policy.models[walk.route.model].billed:
+    if not (names and walk.route and walk.draft) or not walk.plan.policy.in_process(walk.route.model):
         return []
     return [f"{walk.draft.model} runs here, and does not use {', '.join(names)}"]
 

@@ -12,7 +12,7 @@ from kenroute.errors import (
     InputError,
     KenrouteError,
     PolicyError,
-    TierError,
+    RemoteError,
     TooLong,
     Unsupported,
 )
@@ -31,7 +31,7 @@ _KINDS: tuple[tuple[Any, int, str], ...] = (
     (Filtered, 400, "content_filter"),
     (RequestRefused, 400, "tier_refused_request"),
     (Cancelled, 503, "shutting_down"),  # a caller who left is not there to read it
-    (TierError, 502, "tier_failed"),
+    (RemoteError, 502, "tier_failed"),
     (KenrouteError, 500, "internal_error"),
 )
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -110,7 +110,7 @@ class Opinions(Evidence):
 class AnswerLogprobs(Evidence):
     stage, source = "verify", "generation"
     needs_answerer = Capability.LOGPROBS
-    logprobs: np.ndarray  # [steps], end-of-sequence included where the tier reports it
+    logprobs: np.ndarray  # [steps], end-of-sequence included where the model reports it
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class AnswerGeometry(Evidence):
 
 @dataclass(frozen=True)
 class ProxyReading(Evidence):
-    """Another tier's answer, read through the gate's model."""
+    """Another model's answer, read through the gate's model."""
 
     stage, source = "verify", "extra"
     needs_gate = Capability.STATES
@@ -209,7 +209,7 @@ class Samples(Evidence):
 
     stage, source = "verify", "extra"
     log_weights: np.ndarray  # [samples]: log p - log q
-    controls: np.ndarray  # [samples]: surprisal less entropy, summed over steps; 0 where the tier hides its logits
+    controls: np.ndarray  # [samples]: surprisal less entropy, summed over steps; 0 where the model hides its logits
     clusters: np.ndarray  # [samples, turns]
     texts: tuple[tuple[str, ...], ...]  # by sample and turn
 

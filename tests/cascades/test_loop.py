@@ -7,7 +7,7 @@ import pytest
 from kenroute.cascades.driver import drive
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.cascades.plan import Plan
-from kenroute.errors import InputError, SignalError, TierError, TooLong, Unsupported
+from kenroute.errors import InputError, RemoteError, SignalError, TooLong, Unsupported
 from kenroute.policies.loading import parse_policy
 from kenroute.records import ToolCall
 from kenroute.signals.signal import Key
@@ -100,9 +100,9 @@ def test_rejecting_the_last_route_is_an_abstention_not_an_error():
 @pytest.mark.parametrize("retryable", [True, False])
 def test_an_outage_is_an_error_that_says_whether_to_retry(retryable):
     done = walk(
-        {"internal_confidence": 1.0, "glu@direct": -1.0, "strong": Draft(error=TierError("x", retryable=retryable))}
+        {"internal_confidence": 1.0, "glu@direct": -1.0, "strong": Draft(error=RemoteError("x", retryable=retryable))}
     )
-    assert isinstance(done.error, TierError) and done.error.retryable == retryable
+    assert isinstance(done.error, RemoteError) and done.error.retryable == retryable
     assert ("may help" if retryable else "will not help") in str(done.error)
 
 
@@ -127,7 +127,7 @@ def test_empty_text_never_verifies_and_a_local_tool_call_is_verified():
 
 
 def test_no_route_follows_text_that_has_reached_the_caller():
-    done = walk({"internal_confidence": 1.0, "direct": Draft(error=TierError("cut"), released=True)})
+    done = walk({"internal_confidence": 1.0, "direct": Draft(error=RemoteError("cut"), released=True)})
     assert outcomes(done) == ["failed"] and str(done.error) == "cut"
 
 
@@ -194,7 +194,7 @@ def test_a_route_can_make_its_rejection_final_but_not_its_skipping():
     assert outcomes(skipped) == ["skipped", "accepted"]
 
 
-DOWN = Draft(error=TierError("down"))
+DOWN = Draft(error=RemoteError("down"))
 
 
 @pytest.mark.parametrize(
@@ -207,11 +207,11 @@ DOWN = Draft(error=TierError("down"))
 def test_a_failed_route_falls_back_to_the_next_best_that_was_passed_over(down, steps):
     done = walk(dict.fromkeys(down, DOWN), routes=BEST_BUY)
     assert ", ".join(f"{step.route} {step.outcome}" for step in done.steps).endswith(steps)
-    assert isinstance(walk(dict.fromkeys(["direct", "grounded", "strong"], DOWN), routes=BEST_BUY).error, TierError)
+    assert isinstance(walk(dict.fromkeys(["direct", "grounded", "strong"], DOWN), routes=BEST_BUY).error, RemoteError)
 
 
 def test_a_route_that_its_own_threshold_skipped_is_no_fallback():
-    assert isinstance(walk({"strong": DOWN}).error, TierError)
+    assert isinstance(walk({"strong": DOWN}).error, RemoteError)
 
 
 def test_where_abstaining_is_no_rival_a_hopeless_query_takes_the_best_buy():

@@ -20,6 +20,7 @@ from kenroute.models.gguf import context, lens, loading
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
+from kenroute.models.registry import open_backend
 from kenroute.models.torch.spec import LocalSpec
 from tests.support.gguf_files import convert
 
@@ -44,7 +45,7 @@ def edited(checkpoint, tmp_path):
 
 
 def load(path, **keys):
-    GgufSpec(gguf=str(path), threads=1, **keys).open().load()
+    open_backend(GgufSpec(gguf=str(path), threads=1, **keys)).load()
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_kernels_that_crash_are_left_out_with_a_warning(tiny_gguf, monkeypatch, 
 
 
 def test_a_file_overwritten_while_in_use_spares_the_process(tiny_gguf, tmp_path, no_trial):
-    backend = GgufSpec(gguf=shutil.copy(tiny_gguf()["gguf"], tmp_path), threads=1).open()
+    backend = open_backend(GgufSpec(gguf=shutil.copy(tiny_gguf()["gguf"], tmp_path), threads=1))
     prompt = Prompt((Message("user", "Who?"),), Settings(max_tokens=4))
     (before,) = backend.generate([prompt])
     backend.file.path.write_bytes(b"")
@@ -183,7 +184,7 @@ def test_a_file_is_found_beside_the_policy_in_shards_and_in_a_repository(
 
 def test_the_identity_is_the_weights_and_their_quantisation(tiny_gguf, tmp_path, no_trial):
     def identity(path):
-        return GgufSpec(gguf=str(path)).open().identity()
+        return open_backend(GgufSpec(gguf=str(path))).identity()
 
     whole, rough, other = (identity(m["gguf"]) for m in (tiny_gguf(), tiny_gguf(kind="Q8_0"), tiny_gguf("qwen")))
     assert identity(shutil.copy(tiny_gguf()["gguf"], tmp_path)) == whole
@@ -220,6 +221,6 @@ def test_a_very_long_word_does_not_overflow_the_tokenizers_stack(checkpoint, tmp
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_the_files_template_gives_the_checkpoints_ids(checkpoint, tiny_gguf, family, no_trial):
     messages = (Message("system", "Be <b>brief</b>."), Message("user", "Wie heißt 日本?\n"), Message("assistant", "No"))
-    ours, theirs = GgufSpec(**tiny_gguf(family)).open().chat, LocalSpec(hf=checkpoint(family)).open().chat
+    ours, theirs = open_backend(GgufSpec(**tiny_gguf(family))).chat, open_backend(LocalSpec(hf=checkpoint(family))).chat
     assert [*map(ours.token_text, ours.encode(messages))] == [*map(theirs.token_text, theirs.encode(messages))]
     assert ours.encode(messages) == theirs.encode(messages) and ours.first_token("Yes") == theirs.first_token("Yes")

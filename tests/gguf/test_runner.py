@@ -12,6 +12,7 @@ from kenroute.models.gguf.context import Context
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.loading import load_engine
 from kenroute.models.gguf.spec import GgufSpec
+from kenroute.models.registry import open_backend
 
 pytestmark = pytest.mark.usefixtures("no_trial")
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("no_trial")
 def new_runner(tiny_gguf):
     def build(family="llama"):
         spec = GgufSpec(**tiny_gguf(family))
-        return load_engine(spec, GgufFile(spec.fetch()), spec.open().chat).runner
+        return load_engine(spec, GgufFile(spec.fetch()), open_backend(spec).chat).runner
 
     return build
 
@@ -81,7 +82,7 @@ def prompt(text, max_tokens=8, **fields):
 
 
 def test_requests_are_decoded_together_and_stream(tiny_gguf, monkeypatch):
-    backend, pieces, sizes, decode = GgufSpec(**tiny_gguf()).open(), [], [], Context.decode
+    backend, pieces, sizes, decode = open_backend(GgufSpec(**tiny_gguf())), [], [], Context.decode
     alone = [backend.generate([prompt(f"Question {n}?")])[0] for n in range(8)]
     monkeypatch.setattr(Context, "decode", lambda self, rows: sizes.append(len(rows)) or decode(self, rows))
     prompts = [prompt(f"Question {n}?", on_text=pieces.append if n == 0 else None) for n in range(8)]
@@ -90,7 +91,7 @@ def test_requests_are_decoded_together_and_stream(tiny_gguf, monkeypatch):
 
 
 def test_a_prompt_too_long_for_memory_fails_alone(tiny_gguf, monkeypatch):
-    backend = GgufSpec(**tiny_gguf(context=4096)).open()
+    backend = open_backend(GgufSpec(**tiny_gguf(context=4096)))
     (before,) = backend.generate([prompt("Who?")])
     monkeypatch.setattr(runners, "free_ram", lambda: 0)
     (failed,) = backend.generate([prompt("#" * 2000)])

@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from openai import DefaultAsyncHttpxClient
 
 from kenroute.calls import Call
-from kenroute.errors import Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
+from kenroute.errors import Cancelled, DeadlineError, InputError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.remote.langchain import LangChainBackend
@@ -56,7 +56,7 @@ def test_settings_reach_the_model_and_leave_it_unchanged(server, wrap):
     sent = {"temperature": 0, "max_completion_tokens": 20, "stop": ["\n"], "seed": 3, "tools": TOOLS}
     assert {name: server.requests[0].body[name] for name in sent} == sent
     server.steps = [Fail(400)]
-    assert isinstance(ask(model, capture=Capture(logprobs=True)), TierError)
+    assert isinstance(ask(model, capture=Capture(logprobs=True)), RemoteError)
     assert vars(model) == before
 
 
@@ -103,7 +103,7 @@ def test_a_stream_equals_the_whole_reply(server):
 def test_a_cut_stream_is_an_error(server, step):
     server.steps = [step]
     error = ask(chat(server.url), on_text=[].append)
-    assert isinstance(error, TierError) and error.retryable
+    assert isinstance(error, RemoteError) and error.retryable
 
 
 def test_the_callers_callbacks_do_not_see_the_inner_call(server):
@@ -124,7 +124,7 @@ def test_the_callers_callbacks_do_not_see_the_inner_call(server):
 def test_errors_say_whether_to_retry_and_hold_no_key(server, status, retryable):
     server.steps, settled = [Fail(status, {"error": {"message": f"trouble with {KEY}"}})], []
     error = ask(chat(server.url), settle=settled.append)
-    assert isinstance(error, TierError) and error.retryable == retryable and settled == [Usage()]
+    assert isinstance(error, RemoteError) and error.retryable == retryable and settled == [Usage()]
     assert "trouble with" in str(error) and KEY[-8:] not in str(error) and error.__cause__ is None
 
 

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from kenroute.calls import Call
 from kenroute.concurrency import on_loop
-from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, TierError, TooLong, Unsupported
+from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.remote import transport
@@ -128,7 +128,7 @@ def test_an_echoed_key_reaches_no_error_or_log(tier, monkeypatch, caplog, step):
     with caplog.at_level(logging.DEBUG):
         error = ask(backend)
     assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
-    assert isinstance(error, TierError)
+    assert isinstance(error, RemoteError)
     shown = "".join(traceback.format_exception(error)) + caplog.text
     assert not any(KEY[i : i + 8] in shown for i in range(len(KEY) - 7)) and KEY[-4:] not in shown
 
@@ -166,7 +166,7 @@ def test_a_wait_past_the_deadline_fails_now_and_pauses_the_tier(tier, after):
     after = formatdate(time.time() + 20, usegmt=True) if after == "date" else after
     backend, server = tier(Fail(429, headers={"retry-after": after}))
     error = ask(backend, call=within(10))
-    assert isinstance(error, TierError) and error.retryable and 10 < error.retry_after <= 20
+    assert isinstance(error, RemoteError) and error.retryable and 10 < error.retry_after <= 20
     again = ask(backend, call=within(10))
     assert isinstance(again, RateLimited) and 10 < again.retry_after <= 20 and server.count == 1
 
@@ -185,7 +185,7 @@ def test_a_wait_past_the_deadline_fails_now_and_pauses_the_tier(tier, after):
 def test_retries_are_bounded_and_only_where_they_can_help(tier, step, calls, words):
     backend, server = tier(step)
     error = ask(backend)
-    assert isinstance(error, TierError) and words in str(error) and str(error).isprintable()
+    assert isinstance(error, RemoteError) and words in str(error) and str(error).isprintable()
     assert (server.count, error.retryable) == (calls, calls > 1)
 
 
@@ -225,7 +225,7 @@ SLOW = [
 def test_the_timeout_and_the_deadline_hold_against_a_stall_or_a_drip(tier, step):
     backend, server = tier(step, timeout_seconds=0.3, retries=0)
     error = ask(backend)
-    assert isinstance(error, TierError) and error.retryable and "timeout_seconds" in str(error)
+    assert isinstance(error, RemoteError) and error.retryable and "timeout_seconds" in str(error)
     assert server.dropped.wait(5)
     backend, server = tier(step)
     backend.load()
@@ -301,7 +301,7 @@ def test_a_broken_stream_is_an_error_and_is_not_retried_once_text_is_out(tier, s
     (backend, server), pieces = tier("ok", step), []
     assert ask(backend).text == "ok"  # a model's first reply is not streamed
     error = ask(backend, on_text=pieces.append)
-    assert isinstance(error, TierError) and error.retryable
+    assert isinstance(error, RemoteError) and error.retryable
     assert pieces == ["Bram"] and server.count == 2
 
 

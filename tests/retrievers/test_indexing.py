@@ -78,7 +78,7 @@ def test_a_full_disk_leaves_the_earlier_index(docs, out, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_writer_leaves_the_earlier_index_and_no_lock(docs, out):
     def die():
-        compute.run = lambda work, device: work()  # a forked process has no compute thread
+        compute.run = lambda work, *_: work()  # a forked process has no compute thread
         building.write_manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         build_index([docs], out)
 

@@ -11,7 +11,7 @@ from langchain_openai import ChatOpenAI
 from openai import DefaultAsyncHttpxClient
 
 from kenroute import KenrouteError, Router
-from kenroute.errors import BudgetError, DeadlineError, TierError
+from kenroute.errors import BudgetError, DeadlineError, RemoteError
 from tests.serving.harness import until
 from tests.support.biller import IMAGE, PRICE, STORED_FILE, Biller, asking, bill_under, file_of, pdf
 from tests.support.tiers import SURE, write_policy
@@ -88,7 +88,7 @@ def test_a_limit_of_ours_comes_down_to_what_the_server_takes(serve, capped):
     router = capped(server := serve(at_most_8192), request=5)
     assert router.ask("Hi").answer == router.ask("Hi").answer == "ok"
     assert [request.body["max_tokens"] for request in server.requests] == [32768, 16384, 8192, 8192]
-    with pytest.raises(TierError, match="valid range"):
+    with pytest.raises(RemoteError, match="valid range"):
         router.ask("Hi", max_tokens=9000)
 
 
@@ -110,7 +110,7 @@ def test_a_reply_that_shows_no_final_usage_counts_in_full(serve, capped, say):
 
 def test_an_error_after_unseen_thinking_is_not_free(serve, capped, tmp_path):
     step = Raw([event({"role": "assistant"}), event(error={"message": "overloaded"})])
-    with pytest.raises(TierError):
+    with pytest.raises(RemoteError):
         list(capped(serve(step), period=5, tier={"retries": 0}).stream("Hi", max_tokens=1000))
     assert spent(tmp_path) > 0.015
 

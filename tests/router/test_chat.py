@@ -17,7 +17,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from kenroute import ChatRouter, InputError, KenrouteError
-from kenroute.errors import TierError
+from kenroute.errors import RemoteError
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
@@ -156,7 +156,8 @@ def test_errors_belong_to_both_families(llm, large, step, kind, retryable):
     for call in (llm.invoke, lambda query: list(llm.stream(query))):
         with pytest.raises(kind) as caught:
             call("Who?")
-        assert isinstance(caught.value, TierError) and caught.value.is_retryable == caught.value.retryable == retryable
+        assert isinstance(caught.value, RemoteError)
+        assert caught.value.is_retryable == caught.value.retryable == retryable
     assert pickle.loads(pickle.dumps(caught.value)).retryable == retryable
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from kenroute import Decision, InputError, Result, Router
-from kenroute.errors import Cancelled, DeadlineError, TierError
+from kenroute.errors import Cancelled, DeadlineError, RemoteError
 from kenroute.policies.loading import load_policy
 from kenroute.records import ToolCall
 from tests.support.tiers import write_policy
@@ -54,7 +54,7 @@ def test_a_failure_is_raised_where_the_stream_is_read(serve, open_router):
     events = open_router({"one": {"url": serve(Fail(500)).url, "retries": 0}}).events("Hi")
     with pytest.raises(InputError, match="not finished"):
         _ = events.result
-    with pytest.raises(TierError):
+    with pytest.raises(RemoteError):
         list(events)
 
 
@@ -119,7 +119,7 @@ def test_timeout_and_retries_leave_the_hash_alone(tmp_path, serve):
     server = serve(Fail(500), Stall(), "ok")
     policy = load_policy(write_policy(tmp_path, {"one": server.url}))
     with Router(policy, timeout=1.5, max_retries=0) as router:
-        with pytest.raises(TierError):
+        with pytest.raises(RemoteError):
             router.ask("Hi")
         with pytest.raises(DeadlineError):
             router.ask("Hi")

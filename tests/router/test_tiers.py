@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from kenroute import Router
-from kenroute.errors import BudgetError, DeadlineError, PolicyError, TierError
+from kenroute.errors import BudgetError, DeadlineError, PolicyError, RemoteError
 from tests.support.tiers import write_policy
 from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
@@ -62,7 +62,7 @@ def test_a_failing_tier_falls_through_and_then_cools_down(tmp_path, serve, step)
 @pytest.mark.parametrize(("step", "retryable"), [(Fail(401), False), (None, True)])
 def test_a_rejected_draft_and_an_outage_give_an_error_not_an_abstention(tmp_path, serve, step, retryable):
     tiers = {"a": serve(POOR).url, "b": {"url": serve(step).url if step else dead_url(), "retries": 0}}
-    with pytest.raises(TierError) as caught:
+    with pytest.raises(RemoteError) as caught:
         Router(write_policy(tmp_path, tiers, verified=["a"])).ask("Who?")
     assert caught.value.retryable == retryable and "Shelley" not in str(caught.value)
 
@@ -77,7 +77,7 @@ def test_a_stream_cut_part_way_is_not_continued_by_another_tier(tmp_path, serve)
     second, seen = serve("Bram Stoker"), []
     router = Router(write_policy(tmp_path, {"a": serve("ok", Say("Mary Shelley", cut_after=2)).url, "b": second.url}))
     router.ask("Who?")  # a model's first reply is not streamed
-    with pytest.raises(TierError):
+    with pytest.raises(RemoteError):
         for text in router.stream("Who?"):
             seen.append(text)
     assert seen == ["Mary"] and second.count == 0

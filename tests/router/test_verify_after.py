@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from kenroute import Router
-from kenroute.errors import PolicyError, TierError
+from kenroute.errors import PolicyError, RemoteError
 from tests.support.tiers import PRICE, SURE
 from tests.support.upstream import Say, Upstream
 
@@ -51,7 +51,7 @@ def test_a_break_after_the_check_escalates_unless_text_has_gone_out(remote):
     router, _ = remote(Say(LONG, cut_after=30))
     result = router.ask("Hi")
     assert (result.route, result.verified, result.checked_tokens) == ("large", None, None)
-    with pytest.raises(TierError):
+    with pytest.raises(RemoteError):
         list(router.stream("Hi"))
 
 

@@ -34,7 +34,7 @@ class Meter:
     def attach(self, prompt: Prompt) -> Prompt:
         spec = self._bench.policy.models[self._model]
         cap = self._account.cap
-        if cap and not (spec.billed and self._price(Usage(1, 1))):
+        if cap and (spec.in_process or not self._price(Usage(1, 1))):
             cap = None
         return replace(prompt, reserve=self.reserve, settle=self.settle, cap=cap, price=spec.price)
 

@@ -54,14 +54,14 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
     sunk = set(table.routes[table.direct].work) if table.direct else set()
     read = before if like else _select(table, fit, learnable, before, sunk)
     paid = {unit for key in read for unit in table.signals[key].work}
-    if table.direct in routes and not table.policy.models[table.policy.gate_model].billed:
+    if table.direct in routes and table.policy.in_process(table.policy.gate_model):
         add(Key("confidence"), str(table.direct), [key for key in read if key.scope is None])
     for route in routes:
         if len(np.unique(table.groups[table.routes[route].graded])) >= MIN_ROWS:
             add(Key("route_confidence", route), route, read)
     for route in table.routes:
         key = Key("expected_cost", route)
-        is_billed = table.policy.models[table.policy.route(route).model].billed
+        is_billed = not table.policy.in_process(table.policy.route(route).model)
         if is_billed and table.routes[route].graded.sum() >= MIN_ROWS and (like is None or key in like.heads):
             inputs = covered(table, route, like.heads[key].inputs if like else read)
             if costed := cost_head(table, fit.fitters[route], route, inputs, paid):

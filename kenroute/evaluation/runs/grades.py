@@ -9,7 +9,7 @@ from kenroute.calls import Call
 from kenroute.cascades.needs import Draft
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.spending.meter import Meter
-from kenroute.errors import InputError, KenrouteError, TierError
+from kenroute.errors import InputError, KenrouteError, RemoteError
 from kenroute.evaluation.runs.recorder import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
 from kenroute.grading.final import final_answer, same_answer
@@ -89,7 +89,7 @@ class Grader:
         if not (judge := grading.judge):
             return
         items = list(cases.items())
-        if not run.policy.models[judge].billed:
+        if run.policy.in_process(judge):
             for start in range(0, len(items), BATCH):
                 self._judge(judge, dict(items[start : start + BATCH]), _LOCAL_VERDICT)
         else:
@@ -144,7 +144,7 @@ class Grader:
             if len(texts) < len(said):
                 self.failures[key] = next(reply for reply in said if isinstance(reply, KenrouteError))
             elif (grade := self._preferred(texts) if len(texts) == 2 else parse_grade(texts[0])) is None:
-                self.failures[key] = TierError(f"it gave no verdict ({texts[0][:60]!r}); try a stronger judge")
+                self.failures[key] = RemoteError(f"it gave no verdict ({texts[0][:60]!r}); try a stronger judge")
             else:
                 grades[key] = grade
         with self._lock:

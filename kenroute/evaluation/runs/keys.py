@@ -30,7 +30,7 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
         wanted.discard("p_yes")
     if "structured" not in asked:
         wanted.discard("structured")  # the same on every row of most runs
-    hosted = {route.model for route in policy.all_routes if policy.models[route.model].billed}
+    hosted = {route.model for route in policy.all_routes if not policy.in_process(route.model)}
     if not hosted and "prompt_bytes" not in asked:
         wanted.discard("prompt_bytes")
     has_choice = len(hosted) > 1 or (len(routes) > 1 and not policy.gives(policy.gate_model, Capability.STATES))

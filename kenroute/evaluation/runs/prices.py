@@ -60,7 +60,7 @@ def reprice(run: Run, prices: Mapping[str, Price], notes: list[str]) -> None:
         raise InputError(
             f"the prices name no model of {run.folder}, such as '{first}'; {suggest(first, policy.models)}"
         )
-    if kept := [key for key, spec in policy.models.items() if key not in new and spec.billed]:
+    if kept := [key for key, spec in policy.models.items() if key not in new and not spec.in_process]:
         notes.append(f"the prices leave out {', '.join(kept)}, which keep the run's own")
     run.use(policy.changed(models=policy.models | new), repriced=new.keys())
     for route in run.policy.all_routes:

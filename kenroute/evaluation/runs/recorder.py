@@ -77,9 +77,11 @@ class Recorder:
         todos = {route: {row.query: cases[row.query] for row in self.unanswered(rows, route)} for route in self.routes}
         policy = self.run.policy
         if not self.refusal:
-            self._buy({route: todo for route, todo in todos.items() if policy.models[policy.route(route).model].billed})
+            self._buy(
+                {route: todo for route, todo in todos.items() if not policy.in_process(policy.route(route).model)}
+            )
         for route, todo in todos.items():
-            if not policy.models[policy.route(route).model].billed:
+            if policy.in_process(policy.route(route).model):
                 self._generate(route, self._admitted(route, todo))
             drafts = self.run.drafts[route]
             answered = {query: case for query, case in cases.items() if query in drafts and not drafts[query].error}

@@ -49,7 +49,7 @@ def allowed(
             raise InputError(
                 f"model '{model}' has no price, so no budget could hold; give it one, with zeros if it is free"
             )
-    if not any(_is_paid(policy, model) for model in needed.models):
+    if not any(policy.models[model].billed for model in needed.models):
         return Budget(per_period=budget, period=None, unit=unit)
     cost = f"about {needed.cost:.3g} {unit}"
     if budget is None and confirm is None:
@@ -72,7 +72,7 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
     for name in recorder.routes:
         route, todo = policy.route(name), recorder.unanswered(rows, name)
         # Every row is tested for a billed model, since a sample could miss the only ones that it takes.
-        tested = todo if policy.models[route.model].billed else _sample(todo)
+        tested = todo if not policy.in_process(route.model) else _sample(todo)
         cases = (Case(row.parsed()) for row in tested)
         taken = [row for row, case in zip(tested, cases, strict=True) if supplier.admit(name, [case]) == [None]]
         if taken:
@@ -91,7 +91,7 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
             found.cost += sum(supplier.price(model, call) for call in calls)
             found.models.add(model)
             work.append(f"up to {len(calls):,} calls to {who}")
-    if billed := [model for model in found.models if policy.models[model].billed]:
+    if billed := [model for model in found.models if not policy.in_process(model)]:
         longest = max(rows, key=lambda row: len(str(row.messages)))
         worst = Usage(BYTES_PER_TOKEN * _prompt_tokens(longest) + _SPARE_TOKENS, _SPARE_TOKENS)
         found.one_call = max(supplier.price(model, worst) for model in billed)
@@ -115,11 +115,6 @@ def _usual_length(recorder: Recorder, rows: Sequence[RunRow]) -> int:
     return round(float(np.mean(lengths))) if lengths else _USUAL_ANSWER
 
 
-def _is_paid(policy: Policy, model: str) -> bool:
-    spec = policy.models[model]
-    return spec.billed and (spec.rates is None or any(spec.rates.model_dump().values()))
-
-
 def _sample(rows: Sequence[RunRow]) -> Sequence[RunRow]:
     return rows[:: max(1, len(rows) // _SAMPLE)]
 
@@ -132,7 +127,7 @@ def _prompt_tokens(row: RunRow) -> int:
 def _probes(recorder: Recorder, rows: Sequence[RunRow]) -> list[Usage]:
     """The calls to a billed gate that are still to make."""
     policy = recorder.run.policy
-    if not policy.models[policy.gate_model].billed:
+    if policy.in_process(policy.gate_model):
         return []
     distinct = {row.query: row for row in rows}.values()
     return [Usage(_prompt_tokens(row), 1) for row in distinct for _ in recorder.unprobed(row)]

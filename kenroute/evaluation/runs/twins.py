@@ -24,7 +24,7 @@ def shared_answers(policy: Policy) -> dict[str, str]:
         # A local model's sampling is seeded by the route's name, so its twin would say something else.
         if route.verify_after
         and _twin(route) in policy.routes
-        and (policy.models[route.model].billed or not policy.generation_of(route).temperature)
+        and (not policy.in_process(route.model) or not policy.generation_of(route).temperature)
     }
 
 

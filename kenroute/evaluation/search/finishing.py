@@ -39,6 +39,6 @@ def _fallback(policy: Policy, table: Table) -> Route | None:
     if (is_scored and policy.gate.may_abstain) or policy.operations.audit:  # it would be a rival, or the auditor
         return None
     taken, limit = {route.model for route in policy.routes}, _FALLBACK_COST * table.routes[last.name].mean_cost
-    others = [route for route in table.policy.routes if route.model not in taken and policy.models[route.model].billed]
+    others = [route for route in table.policy.routes if route.model not in taken and not policy.in_process(route.model)]
     others = [route for route in others if table.routes[route.name].mean_cost <= limit and not route.retriever]
     return max(others, key=lambda route: table.routes[route.name].correct.mean(), default=None)

@@ -176,13 +176,13 @@ def pooled(trials: Sequence[Trial], folds: np.ndarray) -> Trial:
 
 
 def _is_hosted(table: Table) -> bool:
-    return any(table.policy.models[route.model].billed for route in table.policy.routes)
+    return any(not table.policy.in_process(route.model) for route in table.policy.routes)
 
 
 def _few_routes(table: Table, shortlist: Shortlist) -> list[Route]:
     """Those to try in every arrangement, in the policy's order. Hosted models are mostly left to the designer."""
     routes, policy = table.policy.routes, table.policy
-    is_pool = all(policy.models[route.model].billed and not route.retriever for route in routes)
+    is_pool = all(not policy.in_process(route.model) and not route.retriever for route in routes)
     wanted = [table.large, *(route.name for route in routes if route.retriever), *([] if is_pool else [table.direct])]
     wanted += [*shortlist.drafters, *shortlist.ranked] if shortlist.routes else []
     chosen = [name for name in dict.fromkeys(wanted) if name][: 2 if is_pool else _ALL_SUBSETS]

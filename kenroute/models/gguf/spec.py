@@ -3,7 +3,7 @@
 import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field, ValidationInfo, model_validator
 
@@ -11,9 +11,6 @@ from kenroute.capabilities import Capability
 from kenroute.models.loading.hub import fetch_error
 from kenroute.models.specs import ModelName, ModelSpec
 from kenroute.options import FreeForm
-
-if TYPE_CHECKING:
-    from kenroute.models.backend import Backend
 
 _log = logging.getLogger(__name__)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
@@ -31,7 +28,7 @@ class GgufSpec(ModelSpec):
     """A GGUF file on llama.cpp: a path, or with `hf` a file of that repository."""
 
     key = "gguf"
-    billed = False
+    in_process = True
 
     gguf: str = Field(min_length=1)
     hf: ModelName | None = None
@@ -57,11 +54,6 @@ class GgufSpec(ModelSpec):
     @property
     def model_name(self) -> str:
         return Path(self.gguf).name
-
-    def open(self, *, pack_weights: bool = True) -> "Backend":
-        from kenroute.models.gguf.backend import GgufBackend
-
-        return GgufBackend(self)
 
     def fetch(self) -> Path:
         if self.hf is None or Path(self.hf).is_absolute():

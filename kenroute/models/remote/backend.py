@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from kenroute.errors import InputError, KenrouteError, TierError, TooLong, Unsupported
+from kenroute.errors import InputError, KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote import state
 from kenroute.models.remote.adapting import Adapter
@@ -48,7 +48,7 @@ class RemoteBackend(Backend):
             if needed > spec.context_tokens:
                 return TooLong(
                     f"the prompt and max_tokens come to about {needed:,} tokens, and {self.name} takes "
-                    f"{spec.context_tokens:,}; shorten it or add a tier with a larger context"
+                    f"{spec.context_tokens:,}; shorten it or add a model with a larger context"
                 )
         return None
 
@@ -79,7 +79,7 @@ class RemoteBackend(Backend):
                     if replies and _stalled(replies[-1]):
                         self._cool_down.failed(prompt, TimedOut("no reply before the request's deadline"))
                     raise
-                except TierError as error:
+                except RemoteError as error:
                     if not error.retryable:
                         raise
                     if isinstance(error, RateLimited):
@@ -159,7 +159,7 @@ class RemoteBackend(Backend):
             # Some servers give no finish reason, but only a whole answer is followed by its usage and the end.
             if not (whole or reply.finish or (reply.ended and (reply.usage or reply.calls))):
                 problem = f"{self._label} ended its stream before the answer was whole; try again"
-                raise TierError(problem, retryable=True)
+                raise RemoteError(problem, retryable=True)
             return reply.generation()
 
     def _read(self, reply: Reply, api: Any, data: bytes, whole: bool, is_first: bool) -> None:
@@ -175,7 +175,7 @@ class RemoteBackend(Backend):
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             quotation = scrub(data[:2000].decode(errors="replace"), self._transport.key())
             problem = f"sent something that is not a chat completion ({quotation}); check the url or try again"
-            error: KenrouteError = TierError(f"{self._label} {problem}", retryable=True)
+            error: KenrouteError = RemoteError(f"{self._label} {problem}", retryable=True)
         else:
             error = status_error(self._label, 200, {}, failure, self._transport.key(), reply.prompt)
             # A stream that breaks down after its start may have thought unseen for a long time.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from kenroute.errors import KenrouteError, TierError, TooLong, Unsupported
+from kenroute.errors import KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.models.backend import Prompt
 
 # Matched in this order, against the error's message and codes in lower case.
@@ -48,14 +48,14 @@ _STATUSES = {  # for an error inside a 200, which may have no number
     "model_not_found": 404,
 }
 _FIXES = {
-    400: "check the settings, or the tier's api, tools, images and omit keys",
+    400: "check the settings, or the model's api, tools, images and omit keys",
     403: "check what the key is allowed to use",
-    404: "check the tier's name, and its url, which usually ends in /v1",
+    404: "check the model's name, and its url, which usually ends in /v1",
 }
 
 
-class StatusError(TierError):
-    """A tier answered with an error. The kind is in the class, so that it survives a rewording of the message."""
+class StatusError(RemoteError):
+    """A model answered with an error. The kind is in the class, so that it survives a rewording of the message."""
 
     status = 0
     said = ""  # the server's own words and codes, in lower case
@@ -78,11 +78,11 @@ class Filtered(RequestRefused):
     """The provider's content filter refused the prompt."""
 
 
-class Unreachable(TierError):
+class Unreachable(RemoteError):
     pass
 
 
-class TimedOut(TierError):
+class TimedOut(RemoteError):
     """The model fell silent. It may still have run, and billed."""
 
 
@@ -191,7 +191,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _meaning(status: int, said: str, has_key: bool, is_limit: bool) -> tuple[type[KenrouteError], str, bool]:
     """The kind, the fix, and whether trying again may help."""
-    shorten = "shorten it or add a tier with a larger context"
+    shorten = "shorten it or add a model with a larger context"
     if status < 400:
         return StatusError, "redirects are not followed, so give the final url", False
     if status == 402 or _NO_CREDIT.search(said):
@@ -199,11 +199,11 @@ def _meaning(status: int, said: str, has_key: bool, is_limit: bool) -> tuple[typ
     if _OVER_ANY_MINUTE.search(said):
         return TooLong, shorten, False
     if is_limit:
-        return RateLimited, "lower the tier's concurrency or try later", True
+        return RateLimited, "lower the model's concurrency or try later", True
     if status == 413 or _OVERFLOW.search(said):
         return TooLong, shorten, False
     if status == 401 or _BAD_KEY.search(said):
-        fix = "check the key in the variable that api_key_env names" if has_key else "give the tier an api_key_env"
+        fix = "check the key in the variable that api_key_env names" if has_key else "give the model an api_key_env"
         return KeyRefused, fix, False
     if _FILTERED.search(said):
         return Filtered, "the provider's content filter refused this prompt", False

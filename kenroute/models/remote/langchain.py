@@ -1,4 +1,4 @@
-"""A tier made of the caller's own LangChain chat model."""
+"""The caller's own LangChain chat model as a back end."""
 
 import asyncio
 import contextvars
@@ -18,7 +18,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
-from kenroute.errors import BudgetError, InputError, KenrouteError, TierError, TooLong, Unsupported
+from kenroute.errors import BudgetError, InputError, KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote import state
@@ -155,7 +155,7 @@ class LangChainBackend(Backend):
                     pace.succeeded()
                     self._learned.helped(prompt, lessons)
                     break
-                except TierError as error:
+                except RemoteError as error:
                     if isinstance(error, RateLimited):
                         pace.limited(error, began)
                         limits += 1
@@ -299,7 +299,7 @@ class LangChainBackend(Backend):
                 said = scrub(said, str(value.get_secret_value()))
         message = f"{self.name} failed with {type(error).__name__}: {scrub(said, None)}"
         if isinstance(error, exceptions.ContextOverflowError) or code == "context_length_exceeded":
-            return TooLong(f"{message}; shorten the prompt or add a tier with a larger context")
+            return TooLong(f"{message}; shorten the prompt or add a model with a larger context")
         known = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
         status = getattr(error, "status_code", None) or next(known, 0)
         if isinstance(status, int) and status >= 400:
@@ -309,7 +309,7 @@ class LangChainBackend(Backend):
         for word, kind in (("Timeout", TimedOut), ("Connect", Unreachable)):
             if any(word in parent.__name__ for parent in type(error).__mro__):
                 return kind(message, retryable=True)
-        return TierError(message, retryable=bool(getattr(error, "is_retryable", False)))
+        return RemoteError(message, retryable=bool(getattr(error, "is_retryable", False)))
 
 
 def sold_as(chat_model: Any) -> tuple[str, str | None]:

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.messages.ai import AIMessageChunk, add_ai_message_chunks
 from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
 
-from kenroute.errors import TierError
+from kenroute.errors import RemoteError
 from kenroute.messages.queries import Message
 from kenroute.models.remote.replies.reply import Reply
 
@@ -64,7 +64,7 @@ def read_piece(reply: Reply, message: AIMessage) -> None:
 def read_end(reply: Reply, messages: list[Any]) -> None:
     """Add what only the pieces together can tell."""
     if not messages:
-        raise TierError(f"{reply.name} ended its stream with no answer; try again", retryable=True)
+        raise RemoteError(f"{reply.name} ended its stream with no answer; try again", retryable=True)
     whole = add_ai_message_chunks(*messages) if len(messages) > 1 else messages[0]
     metadata = whole.response_metadata
     reply.count(whole.usage_metadata)
@@ -82,7 +82,7 @@ def read_end(reply: Reply, messages: list[Any]) -> None:
     finish = next((metadata[name] for name in names if metadata.get(name)), None)
     # A provider always ends on a finish reason, but its client accepts a stream that just stops.
     if reply.streamed and metadata.get("model_provider") and not (finish or metadata.get("status")):
-        raise TierError(f"{reply.name} ended its stream before the answer was whole; try again", retryable=True)
+        raise RemoteError(f"{reply.name} ended its stream before the answer was whole; try again", retryable=True)
     reply.finish = str(finish or metadata.get("status") or "stop")
 
 

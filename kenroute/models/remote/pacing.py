@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 
 from kenroute.calls import Call
-from kenroute.errors import TierError
+from kenroute.errors import RemoteError
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable
 
-STRIKES = 3  # requests in a row that fail after all their retries; fewer would trip on a merely flaky tier
+STRIKES = 3  # requests in a row that fail after all their retries; fewer would trip on a merely flaky model
 # In seconds, for a caller who waits and for a row of a batch. Past these, the request takes its next route.
 LONGEST_WAIT = {False: 30, True: 120}  # one pause
 _PATIENCE = {False: 10, True: 90}  # refusals with no success between them
@@ -115,7 +115,7 @@ class Pace:
 
 
 class CoolDown:
-    """Fails fast while a tier looks dead. After the pause, one more failure starts the next and one success ends it.
+    """Fails fast while a model looks dead. After the pause, one more failure starts the next and one success ends it.
 
     It takes outages on different prompts to look dead. A prompt that keeps failing cools down alone. What the
     server said is not kept, since it may quote another caller.
@@ -136,7 +136,7 @@ class CoolDown:
             until, cause = self._pauses.get(whom, (0.0, ""))
             if (left := until - time.monotonic()) > 0:
                 state = f"{self._name} is cooling down{words} for {math.ceil(left)} s more"
-                raise TierError(f"{state}, since it {cause}", retryable=True, retry_after=left)
+                raise RemoteError(f"{state}, since it {cause}", retryable=True, retry_after=left)
 
     def succeeded(self) -> None:
         self._answered_at = time.monotonic()
@@ -144,7 +144,7 @@ class CoolDown:
         self._outages.clear()
         self._pauses.clear()
 
-    def failed(self, prompt: Prompt, error: TierError, *, was_sent: bool = True, asked_to_wait: float = 0) -> None:
+    def failed(self, prompt: Prompt, error: RemoteError, *, was_sent: bool = True, asked_to_wait: float = 0) -> None:
         which, cause, now = _identity(prompt), _cause(error), time.monotonic()
         if which in self._failures or len(self._failures) < _REMEMBERED_PROMPTS:
             self._failures[which] = self._failures.get(which, 0) + 1
@@ -158,7 +158,7 @@ class CoolDown:
         if pause:
             self._pauses[None] = max(self._pauses.get(None, (0.0, "")), (now + pause, cause))
 
-    def _is_outage(self, error: TierError) -> bool:
+    def _is_outage(self, error: RemoteError) -> bool:
         """Whether the failure says more about the model than about the prompt."""
         if isinstance(error, StatusError) and error.quotes_request:
             return False
@@ -173,7 +173,7 @@ def _identity(prompt: Prompt) -> int:
     return hash(repr((prompt.messages, prompt.settings)))
 
 
-def _cause(error: TierError) -> str:
+def _cause(error: RemoteError) -> str:
     if isinstance(error, StatusError):
         return f"answered HTTP {error.status}"
     if isinstance(error, Unreachable):

@@ -1,7 +1,7 @@
 """How a policy describes an OpenAI-compatible server."""
 
 import re
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -11,9 +11,6 @@ from kenroute.messages.queries import RESERVED_FIELDS
 from kenroute.models.prices import Price, listed_price
 from kenroute.models.specs import ModelSpec
 from kenroute.options import FreeForm
-
-if TYPE_CHECKING:
-    from kenroute.models.backend import Backend
 
 _SECRET = re.compile(r"(.*[-_])?((api|access|auth)?key|token|secret|password|authorization|auth|sig|code)", re.I)
 _KEY_FIELDS = {"key", "apikey", "api_key", "api-key", "token", "authorization", "password", "secret"}
@@ -42,7 +39,7 @@ class RemoteSpec(ModelSpec):
 
     @property
     def gives(self) -> frozenset[Capability]:
-        gives = {Capability.TEXT, Capability.LOGPROBS, Capability.TOP_K}
+        gives = {Capability.LOGPROBS, Capability.TOP_K}
         if self.tools:
             gives.add(Capability.TOOLS)
         if self.images:
@@ -56,11 +53,6 @@ class RemoteSpec(ModelSpec):
     @property
     def rates(self) -> Price | None:
         return self.price or listed_price(self.name, self.url)
-
-    def open(self, *, pack_weights: bool = True) -> "Backend":
-        from kenroute.models.remote.backend import RemoteBackend
-
-        return RemoteBackend(self)
 
     @model_validator(mode="before")
     @classmethod

@@ -14,7 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import certifi
 
-from kenroute.errors import TierError
+from kenroute.errors import RemoteError
 from kenroute.models.remote.failures import TimedOut, Unreachable, scrub, status_error
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
@@ -41,9 +41,9 @@ class Transport:
             return None
         key = os.environ.get(variable, "").strip()
         if not key:
-            raise TierError(f"{self.label} needs a key; set the environment variable {variable}")
+            raise RemoteError(f"{self.label} needs a key; set the environment variable {variable}")
         if not (key.isascii() and key.isprintable()):
-            raise TierError(f"{variable} holds a line break or a character that is not ASCII; set it to the key alone")
+            raise RemoteError(f"{variable} holds a line break or a character that is not ASCII; give the key alone")
         return key
 
     @cached_property
@@ -57,13 +57,13 @@ class Transport:
             if proxy := proxies.get(self._url.scheme) or proxies.get("all"):
                 options["proxy"] = proxy if "://" in proxy else f"http://{proxy}"
                 if not options["proxy"].startswith("http"):
-                    raise TierError(f"the proxy for {self.label} is not an HTTP proxy; check the *_PROXY variables")
+                    raise RemoteError(f"the proxy for {self.label} is not an HTTP proxy; check the *_PROXY variables")
         if self._url.scheme == "https":
             file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
             try:
                 options["ssl"] = ssl.create_default_context(cafile=file or certifi.where(), capath=folder)
             except OSError as error:
-                raise TierError(f"cannot read the certificates ({error}); check the SSL_CERT_* variables") from None
+                raise RemoteError(f"cannot read the certificates ({error}); check the SSL_CERT_* variables") from None
         return options
 
     async def post(self, path: str, body: bytes, reply: Reply) -> AsyncGenerator[tuple[bytes, bool], None]:
@@ -95,7 +95,7 @@ class Transport:
                         piece = await response.content.readany()
                     size += len(piece)
                     if size > MAX_REPLY_BYTES:
-                        raise TierError(f"{self.label} sent over {MAX_REPLY_BYTES:,} bytes; check the url")
+                        raise RemoteError(f"{self.label} sent over {MAX_REPLY_BYTES:,} bytes; check the url")
                     if not streamed:
                         pieces.append(piece)
                         if piece.strip():  # blanks and comments only keep the connection open
@@ -116,7 +116,7 @@ class Transport:
                         yield data, not streamed
                 return
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            failure: type[TierError] = Unreachable
+            failure: type[RemoteError] = Unreachable
             cause = scrub(getattr(error, "message", "") or str(error), key)
             if isinstance(error, _NEVER_SENT):
                 reply.free = True

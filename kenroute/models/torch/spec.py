@@ -1,7 +1,7 @@
 """How a policy describes a Hugging Face model. Needs no torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -9,15 +9,12 @@ from kenroute.capabilities import Capability
 from kenroute.models.specs import ModelName, ModelSpec
 from kenroute.options import FreeForm
 
-if TYPE_CHECKING:
-    from kenroute.models.backend import Backend
-
 
 class LocalSpec(ModelSpec):
     """A Hugging Face model on our torch engine."""
 
     key = "hf"
-    billed = False
+    in_process = True
 
     hf: ModelName
     revision: str | None = None
@@ -34,11 +31,6 @@ class LocalSpec(ModelSpec):
     @property
     def model_name(self) -> str:
         return self.hf
-
-    def open(self, *, pack_weights: bool = True) -> "Backend":
-        from kenroute.models.torch.backend import LocalBackend
-
-        return LocalBackend(self, pack_weights=pack_weights)
 
     def fetch(self) -> Path:
         from kenroute.models.loading.hub import fetch

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from kenroute.errors import TierError
+from kenroute.errors import RemoteError
 from kenroute.messages.queries import parse_query
 from kenroute.records import Citation, Result, ToolCall, Usage
 from kenroute.serving.apis.messages_input import conversation, effort, response_format, tool_choice, tool_definition
@@ -172,7 +172,7 @@ def _input(call: ToolCall, result: Result) -> Json:
     except (ValueError, RecursionError):
         if result.finish_reason == "length":
             return {}
-    raise TierError(f"{result.model} called '{call.name}' with arguments that are not a JSON object", retryable=True)
+    raise RemoteError(f"{result.model} called '{call.name}' with arguments that are not a JSON object", retryable=True)
 
 
 def _citation(result: Result, citation: Citation) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kenroute.errors import TierError, TooLong
+from kenroute.errors import RemoteError, TooLong
 from kenroute.messages.thinking import ThinkingSplitter, marks_for, split_thinking, starts_inside
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.billing.tariff import Extras
@@ -158,7 +158,7 @@ class Reply:
         said = (self.finish or ("length" if is_at_limit else "stop")).lower()
         finish = "content_filter" if self.refusal else finish_of(said) or "stop"
         if finish == "broken":
-            raise TierError(f"{self.name} broke off its answer (finish reason '{said}'); try again", retryable=True)
+            raise RemoteError(f"{self.name} broke off its answer (finish reason '{said}'); try again", retryable=True)
         if self.usage and was_cut(self.prompt, self.usage):
             raise TooLong(f"{self.name} {self._read_too_little(self.usage)}, so its server has cut it; {_LONGER}")
         self._habits.note_read_whole(self.prompt)
