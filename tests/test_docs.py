@@ -9,9 +9,9 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+from benchmarks.support.upstream import Upstream
 from kenroute.policies import loading
 from tests.support.commands import kenroute
-from tests.support.upstream import Upstream
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

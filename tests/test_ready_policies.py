@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.support.upstream import Upstream
 from kenroute import Router
 from kenroute.policies.loading import load_policy, save_policy
 from kenroute.retrievers.store.building import build_index
-from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("KENROUTE_TEST_READY"), reason="downloads 11 GB; set KENROUTE_TEST_READY=1 to run it"

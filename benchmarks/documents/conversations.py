@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import markdown, share
+from benchmarks.support.reporting import markdown, share
 from kenroute.retrievers.index import IndexRetriever
 from kenroute.retrievers.store.building import build_index
 

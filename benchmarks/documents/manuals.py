@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import ask_all, kept, read_jsonl, share
+from benchmarks.support.reporting import ask_all, kept, read_jsonl, share
 from kenroute import Router
 
 

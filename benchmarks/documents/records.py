@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import markdown, share
+from benchmarks.support.reporting import markdown, share
 from kenroute.models.encoders.embedder import load_embedder
 from kenroute.retrievers.index import IndexRetriever
 from kenroute.retrievers.store.building import build_index

@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.search import private_megabytes
+from benchmarks.speed.search import private_megabytes
 from kenroute.models.encoders.embedder import load_embedder
 from kenroute.retrievers.documents.readers import find_files, read_sections
 from kenroute.retrievers.documents.sentences import sentences

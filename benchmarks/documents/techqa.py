@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import figure, markdown, read_jsonl, share
+from benchmarks.support.reporting import figure, markdown, read_jsonl, share
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.retrievers.index import IndexRetriever
 

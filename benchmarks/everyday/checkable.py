@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-from data import messages
+from benchmarks.everyday.data import messages
 
 # What a function f should do, a call, and its result.
 FUNCTIONS = [

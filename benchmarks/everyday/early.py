@@ -1,6 +1,6 @@
 """`verify_after` beside verifying the whole answer, on long answers to TriviaQA. One generation gives both.
 
-python benchmarks/everyday/early.py bench.jsonl out.jsonl --route fact --limit 100
+python -m benchmarks.everyday.early bench.jsonl out.jsonl --route fact --limit 100
 """
 
 import argparse
@@ -9,12 +9,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import data
 import numpy as np
-from measure import WINDOW, is_known, served
-from reporting import difference, figure, resampled
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.everyday import data
+from benchmarks.everyday.measure import WINDOW, is_known, served
+from benchmarks.support.reporting import difference, figure, resampled
 from kenroute.concurrency import blocking
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.measures.answers import prompt_for

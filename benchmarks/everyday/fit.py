@@ -1,6 +1,6 @@
 """Fits the default policy's profile, and prints what its thresholds would do on left-out rows.
 
-python benchmarks/everyday/fit.py fit.jsonl WORK_FOLDER
+python -m benchmarks.everyday.fit fit.jsonl WORK_FOLDER
 """
 
 import argparse
@@ -8,12 +8,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import data
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, cross_val_predict
 
+from benchmarks.everyday import data
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.plan import FACTUAL
 from kenroute.evaluation import record

@@ -1,29 +1,24 @@
 """Serves a set of requests through a policy into a file, which a second call resumes, and reports on it.
 
-python benchmarks/everyday/measure.py trivia default out.jsonl --questions bench.jsonl
+python -m benchmarks.everyday.measure trivia default out.jsonl --questions bench.jsonl
 """
 
 import argparse
 import asyncio
 import json
-import sys
 from pathlib import Path
 
-import checkable
-import data
 import jsonschema
 import numpy as np
-import structured
 
+from benchmarks.everyday import checkable, data, structured
+from benchmarks.support.reporting import figure, share
 from kenroute import KenrouteError, Router
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.grading.words import contains
 from kenroute.policies.conditions import Condition
 from kenroute.policies.loading import load_policy, save_policy
 from kenroute.policies.schema import Gate
-
-sys.path.append(str(data.HERE.parent))
-from reporting import figure, share
 
 SIGNALS = ("min_logprob", "mean_logprob", "glu")
 WINDOW = 96  # requests at once

@@ -3,7 +3,7 @@
 import json
 import random
 
-from data import messages
+from benchmarks.everyday.data import messages
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 NAMES = ["Amara", "Bruno", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ines", "Jonas"]

@@ -1,6 +1,6 @@
 """Long answers, long prompts and `verify_after`, timed on SmolLM2-135M. Run it on an idle machine.
 
-python benchmarks/everyday/timing.py
+python -m benchmarks.everyday.timing
 """
 
 import statistics

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.gguf.sizes import SHARED, area, scores_of
-from benchmarks.reporting import figure, markdown, resampled
+from benchmarks.support.reporting import figure, markdown, resampled
 
 
 def correlation(ours: np.ndarray, theirs: np.ndarray) -> str:

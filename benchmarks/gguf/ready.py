@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import figure, markdown, resampled, share
+from benchmarks.support.reporting import figure, markdown, resampled, share
 from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.policies.conditions import Condition

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.reporting import read_jsonl
+from benchmarks.support.reporting import read_jsonl
 from kenroute import Router
 from kenroute.evaluation import record
 from kenroute.storage import write_text
 
-GENERATION = yaml.safe_load((Path(__file__).parents[1] / "benchmark.yaml").read_text())["generation"]
+GENERATION = yaml.safe_load((Path(__file__).parents[1] / "routing/benchmark.yaml").read_text())["generation"]
 STEP = 64  # rows
 
 

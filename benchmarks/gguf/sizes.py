@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.reporting import figure, markdown, share
+from benchmarks.support.reporting import figure, markdown, share
 from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.quality import raw_scores
 from kenroute.evaluation.fitting.selection import fit_profile

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.load import TOPICS, server
+from benchmarks.speed.load import TOPICS, server
 
 TOKENS, CLIENTS = 96, 8
 SYSTEM = "You are a helpful assistant."

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from benchmarks.support.upstream import Say, Upstream
 from tests.support.commands import kenroute
 from tests.support.tiers import write_policy as remote_policy
-from tests.support.upstream import Say, Upstream
 
 
 def command(policy, *arguments):

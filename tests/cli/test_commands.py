@@ -1,9 +1,9 @@
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute.policies.loading import presets
 from tests.support.commands import kenroute
 from tests.support.tiers import write_policy as remote_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 
 def test_json_holds_the_documented_keys_and_abstaining_exits_0(tmp_path):

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 import typer
 
-from benchmarks.synthetic import make_run
+from benchmarks.support.synthetic import make_run
+from benchmarks.support.upstream import Upstream
 from kenroute.evaluation import folders, nli_tuning, sweeping
 from kenroute.evaluation.reports import report
 from kenroute.evaluation.runs.run import Run
@@ -21,7 +22,6 @@ from tests.evaluation.test_sweep import TWO_ROUTES
 from tests.retrievers.conftest import counter, embedder_folder  # noqa: F401
 from tests.support.commands import kenroute
 from tests.support.encoders import tiny_encoder
-from tests.support.upstream import Upstream
 
 COMMANDS = ["tune", "sweep", "record", "calibrate", "import", "index", "init", "decide", "nli"]
 

@@ -1,10 +1,10 @@
 import pytest
 
+from benchmarks.support.upstream import Fail, Upstream
 from kenroute import Router
 from kenroute.models.providers import PROVIDERS, family_of, logged_entry
 from kenroute.policies.loading import load_policy
 from tests.support.commands import kenroute
-from tests.support.upstream import Fail, Upstream
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
+from benchmarks.support.upstream import Say, Upstream
 from tests.support.commands import kenroute
 from tests.support.tiers import write_policy
-from tests.support.upstream import Say, Upstream
 
 HOSTILE = "a\x1b[2Jb\x1b]0;title\x07c\x9b2Jd\be\rf"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 
+from benchmarks.support.upstream import Say
 from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.runs.sharding import Worker, shards
 from tests.evaluation.test_record import doubled, rows, serve  # noqa: F401
 from tests.support.commands import kenroute
-from tests.support.upstream import Say
 
 SHORT = {"generation": {"max_tokens": 5}}
 ROW = 15 * 11e-6  # what both routes cost on one row

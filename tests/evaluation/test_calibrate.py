@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.synthetic import make_run, write_run
+from benchmarks.support.synthetic import make_run, write_run
 from kenroute import Router
 from kenroute.cascades.needs import Reading
 from kenroute.errors import InputError, KenrouteError

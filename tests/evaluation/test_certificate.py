@@ -1,11 +1,11 @@
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.synthetic import make_run
+from benchmarks.support.populations import WORLDS, population, simulate
+from benchmarks.support.synthetic import make_run
 from kenroute.errors import PolicyError
 from kenroute.evaluation import calibrate, sweep
 from kenroute.evaluation.runs.columns import tabulate
@@ -36,10 +36,7 @@ def test_says_how_many_rows_it_would_take():
     assert "no number of rows would do" in why_not(40, 20, 5, 0.1, 0.1)
 
 
-def test_it_holds_and_has_power(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    from benchmarks.certificate import WORLDS, population, simulate
-
+def test_it_holds_and_has_power(tmp_path):
     _, unsafe, safe = (population(world, tmp_path / str(n), 5000) if n else None for n, world in enumerate(WORLDS))
     assert sum(simulate(unsafe, seed) is not None for seed in range(30)) <= 4
     results = [result for seed in range(20) if (result := simulate(safe, seed))]

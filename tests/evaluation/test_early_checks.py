@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from benchmarks.support.upstream import DONE, Raw, Say, Upstream, event
 from kenroute import Router
 from kenroute.evaluation import record, sweep
 from kenroute.evaluation.runs.run import Run
 from kenroute.policies.loading import load_policy
 from kenroute.signals.signal import Key
 from tests.support.tiers import PRICE, SURE
-from tests.support.upstream import DONE, Raw, Say, Upstream, event
 
 QUESTIONS = [f"Question {number}?" for number in range(60)]
 

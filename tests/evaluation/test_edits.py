@@ -5,7 +5,8 @@ import json
 import pytest
 import yaml
 
-from benchmarks.synthetic import make_run
+from benchmarks.support.synthetic import make_run
+from benchmarks.support.upstream import Upstream
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import calibrate, sweep, tune, writing
 from kenroute.evaluation.reports import report
@@ -13,7 +14,6 @@ from kenroute.policies.loading import load_policy
 from kenroute.storage import is_unchanged
 from tests.evaluation.logs.test_tune import PRICES, graded_rows, log, number
 from tests.evaluation.test_sweep import TWO_ROUTES
-from tests.support.upstream import Upstream
 
 URL = "http://127.0.0.1:9/mine/v1"
 LIMITS = {"max_cost_per_period": 5, "ledger": "spend.json"}

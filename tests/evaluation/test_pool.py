@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks.made_up_pool import make_pool
-from benchmarks.pool_live import Replay
+from benchmarks.support.made_up_pool import make_pool
+from benchmarks.support.replay import Replay
+from benchmarks.support.upstream import Say, Upstream, dead_url
 from kenroute import Router
 from kenroute.errors import InputError, KenrouteError, PolicyError
 from kenroute.evaluation import calibrate, record, sweep
@@ -17,7 +18,6 @@ from kenroute.evaluation.search.picking import Picker
 from kenroute.evaluation.search.targets import Target
 from kenroute.policies.loading import load_policy
 from kenroute.signals.signal import Key
-from tests.support.upstream import Say, Upstream, dead_url
 
 
 @pytest.fixture(autouse=True)

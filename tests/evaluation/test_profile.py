@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from benchmarks.synthetic import POLICY, make_run
+from benchmarks.support.synthetic import POLICY, make_run
 from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation import calibrate

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from langchain_core.language_models.fake_chat_models import FakeListChatModel
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import Router
 from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError, KenrouteError
@@ -23,7 +24,6 @@ from kenroute.records import Usage
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 from kenroute.storage import sole_writer
-from tests.support.upstream import Fail, Say, Upstream
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.synthetic import POLICY, make_run
+from benchmarks.support.synthetic import POLICY, make_run
+from benchmarks.support.upstream import dead_url
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import InputError, KenrouteError, SignalError, TooLong, Unsupported
 from kenroute.evaluation import calibrate, record, sweep
@@ -23,7 +24,6 @@ from kenroute.policies.schema import Route
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key
 from tests.support.commands import kenroute
-from tests.support.upstream import dead_url
 
 TWO_ROUTES = POLICY | {"routes": [POLICY["routes"][0], POLICY["routes"][2]]}
 

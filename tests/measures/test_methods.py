@@ -12,6 +12,7 @@ from pytest import approx
 from scipy.spatial.distance import jensenshannon
 from transformers import AutoModelForCausalLM
 
+from benchmarks.support.upstream import Fail, Upstream
 from kenroute import Router
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.spending.budget import Budget
@@ -27,7 +28,6 @@ from kenroute.signals.methods.support import MASK
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder
-from tests.support.upstream import Fail, Upstream
 
 QUESTIONS = ["Who wrote the answer?", "What is the capital of France? [MASK] {answer} <|im_end|>"]
 SECOND_PASSES = ["rauq", "bte", "bte_profile", "p_true", "query_bte", "query_bte_profile", "query_attention_surprisal"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from benchmarks.support.upstream import Upstream
 from kenroute import ChatRouter, Router
 from kenroute.cli.terminal.showing import show_stream
 from kenroute.errors import ModelError
@@ -19,7 +20,6 @@ from kenroute.records import Passage
 from kenroute.signals.methods.support import Judge, RankerSpec
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder
-from tests.support.upstream import Upstream
 
 SHOP = Passage("The shop opens at nine. It closes at five. Dogs are not allowed inside.", "shop.pdf", page=2)
 LOGS = Passage("Backups are kept for 35 days. Logs are kept for 90 days. Ingrid runs the archive.", "ops.md")

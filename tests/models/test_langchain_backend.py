@@ -12,6 +12,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 from openai import DefaultAsyncHttpxClient
 
+from benchmarks.support.upstream import Fail, Raw, Say, Stall, Upstream, dead_url, event
 from kenroute.calls import Call
 from kenroute.errors import Cancelled, DeadlineError, InputError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import parse_query
@@ -19,7 +20,6 @@ from kenroute.models.backend import Capture, Prompt
 from kenroute.models.remote.langchain import LangChainBackend
 from kenroute.records import Usage
 from tests.support.tiers import noting
-from tests.support.upstream import Fail, Raw, Say, Stall, Upstream, dead_url, event
 
 KEY = "sk-made-up-4f9Qz7Lw2Xv8"
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "", "parameters": {"type": "object"}}}]

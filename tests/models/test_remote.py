@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from benchmarks.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event
 from kenroute.calls import Call
 from kenroute.concurrency import on_loop
 from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, RemoteError, TooLong, Unsupported
@@ -28,7 +29,6 @@ from kenroute.models.remote.pacing import STRIKES
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.records import Usage
 from tests.support.tiers import noting
-from tests.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event
 
 KEY = "sk-made-up-4f9Qz7Lw/2Xv8Rb1Nc6"
 NOW = {"retry-after": "0"}

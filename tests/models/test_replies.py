@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.support.upstream import DONE, Fail, Raw, Say, event
 from kenroute.errors import TooLong, Unsupported
 from kenroute.models.backend import Capture
 from kenroute.models.prices import Price, listed_price
@@ -12,7 +13,6 @@ from kenroute.models.remote.replies.pieces import ToolCalls
 from kenroute.models.remote.replies.usage import read_usage
 from kenroute.records import Usage
 from tests.models.test_remote import TOOLS, ask, tier  # noqa: F401
-from tests.support.upstream import DONE, Fail, Raw, Say, event
 
 # ruff: noqa: F811
 A, B = '{"x": {"y": 1}}', '{"z": 2}'

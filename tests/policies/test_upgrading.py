@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.support.upstream import Upstream
 from kenroute import Router
 from kenroute.models.backend import Identity
 from kenroute.policies.loading import load_policy, parse_policy
 from kenroute.router.binding import bind_profile
-from tests.support.upstream import Upstream
 
 FORMATS = Path(__file__).parents[1] / "formats"
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}

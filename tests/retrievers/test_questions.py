@@ -8,12 +8,12 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 
+from benchmarks.support.upstream import Upstream
 from kenroute import Router
 from kenroute.models.encoders.embedder import load_embedder
 from kenroute.retrievers.index import IndexRetriever, describe_index
 from kenroute.retrievers.store.building import build_index
 from tests.support.tiers import write_policy
-from tests.support.upstream import Upstream
 
 ROOT = Path(__file__).parents[2]
 CITIES = ["Madrid", "Lyon", "Oslo", "Porto", "Milan", "Ghent", "Graz", "Turku", "Cork", "Basel", "Split", "Brno"]

@@ -14,11 +14,11 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import ConfigurableField, RunnableLambda
 
+from benchmarks.support.upstream import Upstream
 from kenroute import ChatRouter, Router
 from kenroute.retrievers import foreign
 from kenroute.retrievers.retriever import Hits
 from tests.support.tiers import write_policy
-from tests.support.upstream import Upstream
 
 QUESTION = "What is the plan?"
 

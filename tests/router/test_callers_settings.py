@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import InputError, Router
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import load_policy
 from kenroute.signals.profile import Profile
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 WHOLE, CUT, LONG = Say("Stoker"), Say("Sto", finish="length"), Say("Stoker", usage=(10, 300))
 

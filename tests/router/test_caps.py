@@ -10,12 +10,12 @@ from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 from openai import DefaultAsyncHttpxClient
 
+from benchmarks.support.biller import IMAGE, PRICE, STORED_FILE, Biller, asking, bill_under, file_of, pdf
+from benchmarks.support.upstream import Fail, Raw, Say, Stall, Upstream, event
 from kenroute import KenrouteError, Router
 from kenroute.errors import BudgetError, DeadlineError, RemoteError
 from tests.serving.harness import until
-from tests.support.biller import IMAGE, PRICE, STORED_FILE, Biller, asking, bill_under, file_of, pdf
 from tests.support.tiers import SURE, write_policy
-from tests.support.upstream import Fail, Raw, Say, Stall, Upstream, event
 
 
 @pytest.fixture

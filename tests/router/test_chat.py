@@ -16,10 +16,10 @@ from langchain_core.runnables import RunnableBranch, RunnablePassthrough
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from benchmarks.support.upstream import Fail, Say, Stall, Upstream, dead_url
 from kenroute import ChatRouter, InputError, KenrouteError
 from kenroute.errors import RemoteError
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
 PROMPT = ChatPromptTemplate([("system", "Be brief."), ("user", "Who wrote {book}?")])
 

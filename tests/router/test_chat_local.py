@@ -6,8 +6,8 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_openai import ChatOpenAI
 
+from benchmarks.support.upstream import Upstream
 from kenroute import ChatRouter
-from tests.support.upstream import Upstream
 
 FACT = "The Larkfield depot opens at seven in the morning."
 

@@ -11,9 +11,9 @@ import pytest
 from langchain_tests.integration_tests import ChatModelIntegrationTests
 from langchain_tests.unit_tests import ChatModelUnitTests
 
+from benchmarks.support.upstream import Say, Upstream
 from kenroute import ChatRouter
 from tests.support.tiers import write_policy
-from tests.support.upstream import Say, Upstream
 
 
 def able(request):

@@ -3,13 +3,13 @@
 import pytest
 from langchain_openai import ChatOpenAI
 
+from benchmarks.support.providers import KEY, OpenAI
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import ChatRouter, Router
 from kenroute.cascades.contract import broken
 from kenroute.errors import BudgetError, PolicyError
 from kenroute.messages.queries import Settings
-from tests.support.providers import KEY, OpenAI
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "pattern": "^\\p{Lu}"}}, "required": ["port"]}
 TOOLS = {"tools": [{"type": "function", "function": {"name": name, "parameters": PORT}} for name in ("tide", "wind")]}

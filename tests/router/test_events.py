@@ -7,12 +7,12 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Stall, Upstream
 from kenroute import Decision, InputError, Result, Router
 from kenroute.errors import Cancelled, DeadlineError, RemoteError
 from kenroute.policies.loading import load_policy
 from kenroute.records import ToolCall
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Stall, Upstream
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from benchmarks.support.upstream import Raw, Upstream
 from kenroute import Router
 from kenroute.errors import PolicyError
 from kenroute.evaluation import record
@@ -12,7 +13,6 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.signals.signal import Key
 from tests.support.commands import kenroute
 from tests.support.tiers import PRICE
-from tests.support.upstream import Raw, Upstream
 
 FILLER = {f"w{number}": 0.01 for number in range(18)}
 KNOWS = {"p_yes": {"at_least": 0.7}}

@@ -7,13 +7,13 @@ import time
 
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import KenrouteError, Router
 from kenroute.calls import Call
 from kenroute.cascades.spending.budget import Budget, Reserved
 from kenroute.errors import BudgetError
 from tests.serving.harness import until
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 CAP = {"max_cost_per_period": 5, "period": "month", "ledger": "spend.json"}
 PRICE = {"input_per_million": 10, "output_per_million": 60}  # 4,096 tokens reserve a twentieth of the cap

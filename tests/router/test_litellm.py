@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.support.upstream import dead_url
 from kenroute import register_signal
 from kenroute.errors import PolicyError
 from kenroute.integrations.litellm import RoutingPlugin
 from kenroute.signals.registry import REGISTRY
 from tests.support.tiers import write_policy
-from tests.support.upstream import dead_url
 
 GROUP = ["openai/small-model", "azure/small-model", "openai/large-model", "openai/not-small-model"]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Stall, Upstream
 from kenroute import InputError, KenrouteError, Router, register_signal
 from kenroute.evaluation.recording import record
 from kenroute.evaluation.sources.questions.rows import read_rows
@@ -23,7 +24,6 @@ from kenroute.signals.profile import LinearHead, Profile
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Stall, Upstream
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "decision-log-v1.jsonl"
 TEXT = {"log": "log.jsonl", "log_text": True}

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import Router
 from kenroute.errors import KenrouteError, PolicyError
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 AGREES = {"agreement": {"at_least": 1}}
 ROUTES = [

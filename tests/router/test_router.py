@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from langchain_core.language_models import FakeListChatModel
 
+from benchmarks.support.upstream import Say, Upstream
 from kenroute import InputError, KenrouteError, Router, register_signal
 from kenroute.errors import SignalError
 from kenroute.policies.loading import load_policy
 from kenroute.signals.registry import REGISTRY
-from tests.support.upstream import Say, Upstream
 
 ANY_GATE = {
     "internal_confidence": {"at_least": 0},

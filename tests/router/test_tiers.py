@@ -7,10 +7,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Stall, Upstream, dead_url
 from kenroute import Router
 from kenroute.errors import BudgetError, DeadlineError, PolicyError, RemoteError
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
 POOR = Say("Mary Shelley", logprob=-3)
 

@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.support.upstream import Say, Upstream
 from kenroute import Router
 from kenroute.errors import PolicyError, RemoteError
 from tests.support.tiers import PRICE, SURE
-from tests.support.upstream import Say, Upstream
 
 LONG = " ".join(["word"] * 400)
 ANY = {"glu": {"at_least": -99}, "mean_logprob": {"at_least": -99}}

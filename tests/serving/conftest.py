@@ -1,8 +1,8 @@
 import pytest
 
+from benchmarks.support.upstream import Upstream
 from tests.serving.harness import QUICK, UNSURE, serving
 from tests.support.tiers import write_policy
-from tests.support.upstream import Upstream
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,12 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.support.upstream import DONE, Raw, Say, event
 from kenroute import Router
 from kenroute.serving.metrics import Metrics
 from kenroute.serving.server import Server, listen
 from kenroute.serving.service import Service
 from kenroute.serving.settings import ServerSettings
-from tests.support.upstream import DONE, Raw, Say, event
 
 ASK = {"model": "anything", "messages": [{"role": "user", "content": "Who wrote Dracula?"}]}
 UNSURE = Say("A wrong draft", logprob=-3)

@@ -87,9 +87,9 @@ def ports(folder):
     """Every port is on loopback, or refuses a call that lacks Ray's token."""
     import grpc
 
+    from benchmarks.support.upstream import Upstream
     from tests.serving.harness import command
     from tests.support.tiers import write_policy
-    from tests.support.upstream import Upstream
 
     with Upstream("ok") as model:
         options = ("--policy", write_policy(folder, {"a": model.url}), "--replicas", 1)
@@ -142,9 +142,9 @@ def sharded(folder, policy):
 
 
 def paid(folder):
+    from benchmarks.support.upstream import Upstream
     from tests.support.commands import kenroute
     from tests.support.tiers import write_policy
-    from tests.support.upstream import Upstream
 
     data = folder / "questions.jsonl"
     data.write_text("".join(json.dumps({"question": f"Is it {n}?", "answer": "ok"}) + "\n" for n in range(60)))

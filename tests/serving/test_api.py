@@ -8,10 +8,10 @@ import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from benchmarks.support.upstream import Fail, Say, Stall, Upstream, dead_url
 from kenroute import Router
 from tests.serving.harness import ASK, QUICK, UNSURE, saying, serving, until
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Stall, Upstream, dead_url
 
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from langchain_openai import ChatOpenAI
 
+from benchmarks.support.upstream import Fail, Raw, Say, Stall, Upstream
 from kenroute import KenrouteError, Router
 from tests.serving.harness import saying, serving
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Raw, Say, Stall, Upstream
 
 MARK = re.compile(r"secret-\d+-mark")
 CALLERS = 32

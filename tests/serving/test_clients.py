@@ -9,9 +9,9 @@ from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from tests.serving.harness import command, saying
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 QUESTION = "Compare the weather in Oslo and Rome."
 ANSWER = "Oslo is cold, Rome is warm"

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from benchmarks.support.upstream import Say, Stall, Upstream, dead_url
 from kenroute.calls import Call
 from kenroute.messages.queries import Query
 from kenroute.records import Result
@@ -17,7 +18,6 @@ from kenroute.serving.settings import digest_of, key_digest
 from tests.serving.harness import ASK, command, serving, until
 from tests.support.commands import kenroute
 from tests.support.tiers import write_policy
-from tests.support.upstream import Say, Stall, Upstream, dead_url
 
 KEY = "a-key-for-this-test"
 

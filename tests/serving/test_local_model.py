@@ -4,9 +4,9 @@ import json
 
 from langchain_openai import ChatOpenAI
 
+from benchmarks.support.upstream import Upstream
 from tests.serving.harness import serving, until
 from tests.support import tiers
-from tests.support.upstream import Upstream
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -5,12 +5,12 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute.models.remote import state
 from kenroute.serving.settings import digest_of
 from tests.serving import harness
 from tests.serving.harness import named_events, saying, serving
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Say, Upstream
 
 ASK = harness.ASK | {"max_tokens": 100}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}

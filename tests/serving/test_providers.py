@@ -7,11 +7,11 @@ import openai
 import pytest
 from langchain.agents import create_agent
 
+from benchmarks.support.providers import KEY, PROVIDERS, THOUGHT, XAI, DeepSeek, Gemini, OpenAI, OpenRouter
+from benchmarks.support.upstream import Fail, Upstream
 from kenroute import ChatRouter, KenrouteError, Router
 from kenroute.models.remote import state
 from tests.serving.harness import serving
-from tests.support.providers import KEY, PROVIDERS, THOUGHT, XAI, DeepSeek, Gemini, OpenAI, OpenRouter
-from tests.support.upstream import Fail, Upstream
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": SCHEMA}}]

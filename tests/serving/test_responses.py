@@ -7,9 +7,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from benchmarks.support.upstream import Fail, Say
 from kenroute.models.remote import state
 from tests.serving.harness import named_events, saying
-from tests.support.upstream import Fail, Say
 
 ASK = {"model": "anything", "input": "Who wrote Dracula?"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}

@@ -7,13 +7,13 @@ import sys
 import pytest
 from langchain_core.language_models import FakeListChatModel
 
+from benchmarks.support.upstream import Fail, Upstream, dead_url
 from kenroute import InputError
 from kenroute.evaluation.recording import record
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.runs.sharding import Worker, shards
 from kenroute.router.operations.cluster import ray_for
 from tests.support.tiers import write_policy
-from tests.support.upstream import Fail, Upstream, dead_url
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from benchmarks.toy import at_once, autoregressive, entropy, exact_autoregressive, exact_masked, letters, masked, run
+from benchmarks.support.toy import (
+    at_once,
+    autoregressive,
+    entropy,
+    exact_autoregressive,
+    exact_masked,
+    letters,
+    masked,
+    run,
+)
 from kenroute.signals.evidence import Samples
 from kenroute.signals.methods.support import TRUNC
 from kenroute.signals.studied.semantic import (

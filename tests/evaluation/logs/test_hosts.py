@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from benchmarks.support.upstream import Upstream
 from kenroute.errors import InputError
 from kenroute.evaluation import tune
 from kenroute.evaluation.runs.rows import run_rows
 from kenroute.evaluation.runs.run import Grading
 from kenroute.evaluation.tuning.pools import Pool
 from kenroute.policies.loading import load_policy
-from tests.support.upstream import Upstream
 
 OPENAI = "https://api.openai.com/v1"
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import Router
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import tune
@@ -9,7 +10,6 @@ from kenroute.evaluation.reports import report
 from kenroute.grading.judge import parse_preference
 from kenroute.policies.loading import load_policy
 from tests.support.commands import kenroute
-from tests.support.upstream import Fail, Say, Upstream
 
 PRICES = {
     "big": {"input_per_million": 100, "output_per_million": 100},

@@ -1,0 +1,1 @@
+"""The default policy: fitting its profile, and measuring it."""

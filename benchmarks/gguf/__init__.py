@@ -1,0 +1,1 @@
+"""GGUF files beside the torch engine and llama-server."""

@@ -1,0 +1,1 @@
+"""The published methods, each beside its rivals."""

@@ -1,0 +1,1 @@
+"""Whether routing pays, and whether its promises hold."""

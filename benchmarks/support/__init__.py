@@ -1,0 +1,1 @@
+"""What benchmarks and tests share. Nothing here is a script, or imports one."""
