@@ -2,16 +2,17 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
 
-from kenroute.grading.words import NEGATIONS, words_of
+from kenroute.grading.words import GRADERS, NEGATIONS, is_denied, words_of
 from kenroute.records import ToolCall
 
-Kind = Literal["call", "value", "number", "words", "prose"]
+Form = Literal["call", "value", "words", "prose"]
 MAX_WORDS = 40  # past this, a sentence is an explanation
 _BRIEF_WORDS = 120
 _ENDS = 2000  # characters at each end of a reply in which a final answer is looked for
@@ -31,45 +32,55 @@ _DECLINES = re.compile(
     r"(?:(?:I'm |I am )?sorry,? (?:but )?)?I (?:don.t|do not|can.t|cannot) (?:know|answer|help)", re.I
 )
 _FILLER = set(words_of("is are was were be been it its that this of in on at to by for as and s so with"))
+_RIVALS = NEGATIONS | set(words_of("or nor neither rather instead wrong incorrect"))
 
 
 @dataclass(frozen=True)
 class Final:
-    """`text` is in one spelling. For `words`, it holds those of a sentence that the question did not."""
+    reply: str
+    said: str  # what the reply marks as its answer, or else all of it
+    kind: Form
+    text: str  # in one spelling; for `words`, those of a sentence that the question did not hold
 
-    kind: Kind
-    text: str
 
-
-def final_answer(text: str, tool_calls: Sequence[ToolCall] = (), question: str = "") -> Final:
+def final_answer(reply: str, tool_calls: Sequence[ToolCall] = (), question: str = "") -> Final:
     """The first of: tool calls, a JSON field, a tagged, boxed or stated result, an option, a sentence, a number."""
+    reply = reply.strip()
     if tool_calls:
-        return Final("call", json.dumps(sorted([call.name, _canonical(call.arguments)] for call in tool_calls)))
-    text = text.strip()
+        calls = sorted([call.name, _canonical(call.arguments)] for call in tool_calls)
+        return Final(reply, reply, "call", json.dumps(calls))
     for find in (_json_field, _tagged, _boxed):
-        if (found := find(text)) is not None:
-            return _value(found or "''")
-    if _DECLINES.match(text):
-        return Final("prose", "")
-    if stated := _stated(text):
-        return _value(stated, question)
-    lead = text.lstrip("*")
-    if option := _OPTION.fullmatch(lead):
-        return Final("value", (option[1] or option[2]).lower())
-    if verdict := _YES_OR_NO.match(lead):
-        return Final("value", verdict[1].lower())
-    if "```" in text:
-        return Final("prose", " ".join(text.split()))
-    if bold := _bold(text, question):
-        return _value(bold, question)
-    if number := _worked_number(text, question):
-        return _value(number)
-    if len(text.split()) <= MAX_WORDS and "\n" not in text:
-        return _value(text, question)
-    return Final("prose", " ".join(text.split()))
+        found = find(reply)
+        if found is not None:
+            return Final(reply, found, *_value(found or "''"))
+    if _DECLINES.match(reply):
+        return Final(reply, reply, "prose", "")
+    if stated := _stated(reply):
+        return Final(reply, stated, *_value(stated, question))
+    return Final(reply, reply, *_unmarked(reply, question))
 
 
-def same_answer(ours: Final, theirs: Final) -> bool:
+def same_answer(ours: Final, theirs: Final, grader: str | None = None) -> bool:
+    """Whether two models gave the same answer, in either order. A grader compares them in its own way."""
+    if grader is None or "call" in (ours.kind, theirs.kind):
+        return _same_result(ours, theirs)
+    if grader == "contains" and _same_result(ours, theirs):
+        return True
+    matches = GRADERS[grader]
+    if grader == "number":
+        return matches(ours.reply, [theirs.reply])
+    one, other = words_of(ours.said), words_of(theirs.said)
+    if not one or not other:
+        return bool(ours.said) and ours.said == theirs.said
+    if NEGATIONS.isdisjoint(one) != NEGATIONS.isdisjoint(other):  # "safe" appears in "not safe"
+        return False
+    found = matches(ours.said, [theirs.said]), matches(theirs.said, [ours.said])
+    if grader == "contains":
+        return any(found) or Counter(one) == Counter(other)
+    return all(found)
+
+
+def _same_result(ours: Final, theirs: Final) -> bool:
     """An empty answer or an "I don't know" agrees with nothing, and prose only with the same prose."""
     if not ours.text or not theirs.text:
         return False
@@ -82,7 +93,23 @@ def same_answer(ours: Final, theirs: Final) -> bool:
     fewer, more = sorted((set(ours.text.split()), set(theirs.text.split())), key=len)
     extra = more - fewer
     rival_number = any(map(_is_number, extra)) and all(map(_is_number, fewer))
-    return fewer <= more and not rival_number and not extra & (NEGATIONS | {"or"})
+    return fewer <= more and not rival_number and not extra & _RIVALS
+
+
+def _unmarked(reply: str, question: str) -> tuple[Form, str]:
+    lead = reply.lstrip("*")
+    if option := _OPTION.fullmatch(lead):
+        return "value", (option[1] or option[2]).lower()
+    if verdict := _YES_OR_NO.match(lead):
+        return "value", verdict[1].lower()
+    if "```" not in reply:
+        if bold := _bold(reply, question):
+            return _value(bold, question)
+        if number := _worked_number(reply, question):
+            return _value(number)
+        if len(reply.split()) <= MAX_WORDS and "\n" not in reply:
+            return _value(reply, question)
+    return "prose", " ".join(reply.split())
 
 
 def _json_field(text: str) -> str | None:
@@ -135,7 +162,8 @@ def _bold(text: str, question: str) -> str:
         spans = _BOLD.findall(_first_sentence(text.partition("\n")[0])) or _BOLD.findall(text)[-1:]
     elif len(spans := _BOLD.findall(text)) > 1:
         return ""
-    return " ".join(span for span in spans if set(words_of(span)) - _asked(question))
+    new = [span for span in spans if set(words_of(span)) - _asked(question)]
+    return " ".join(span for span in new if not is_denied(words_of(span), text))
 
 
 def _worked_number(text: str, question: str) -> str | None:
@@ -154,14 +182,14 @@ def _asked(question: str) -> frozenset[str]:
 
 
 @lru_cache(maxsize=1024)
-def _value(text: str, question: str = "") -> Final:
+def _value(text: str, question: str = "") -> tuple[Form, str]:
     if len(text) > _ENDS:
-        return Final("prose", " ".join(text.split()))
+        return "prose", " ".join(text.split())
     text = re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}", r"\1", _boxed(text) or text)
     text = _MARKUP.sub("", text).replace("\\%", "%").replace("\\$", "$").replace("{,}", ",").replace("\u2212", "-")
     text = re.sub(r"\\[dt]?frac\{(-?\w+)\}\{(\w+)\}", r"\1/\2", text).strip()
     if option := _OPTION.fullmatch(text):
-        return Final("value", (option[1] or option[2]).lower())
+        return "value", (option[1] or option[2]).lower()
     bare = text.removesuffix(".") or text
     if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "'\"":
         bare = bare[1:-1] or "''"
@@ -170,12 +198,12 @@ def _value(text: str, question: str = "") -> Final:
         above, _, below = quantity[1].replace(",", "").partition("/")
         if int(below or 1):
             number = Fraction(above) / int(below or 1)
-            return Final("number", str(number) if number.denominator == 1 else f"{float(number):.10g}")
+            return "value", str(number) if number.denominator == 1 else f"{float(number):.10g}"
     if _CODE.search(bare) or not (words := words_of(bare)):
-        return Final("value", re.sub(r"\s+", "", bare).replace('"', "'"))
+        return "value", re.sub(r"\s+", "", bare).replace('"', "'")
     # An answer that only repeats the question's words, such as a choice between two, keeps them in their order.
     new = [word for word in words if word not in _asked(question) and word not in _FILLER]
-    return Final("words", " ".join(new)) if new else Final("value", " ".join(words))
+    return ("words", " ".join(new)) if new else ("value", " ".join(words))
 
 
 def _first_sentence(text: str) -> str:

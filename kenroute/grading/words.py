@@ -1,4 +1,4 @@
-"""Comparing an answer, by its words, with gold answers or with another model's answer."""
+"""Comparing an answer with gold answers, by its words."""
 
 import re
 import unicodedata
@@ -50,7 +50,7 @@ def contains(answer: str, golds: Sequence[str]) -> bool:
     said = f" {' '.join(words_of(answer))} "
     for gold in _usable(golds, answer):
         appears = f" {' '.join(gold)} " in said or _is_letter(gold, answer)
-        if appears and not _is_denied(gold, answer):
+        if appears and not is_denied(gold, answer):
             return True
     return False
 
@@ -62,7 +62,7 @@ def exact(answer: str, golds: Sequence[str]) -> bool:
 def f1(answer: str, golds: Sequence[str]) -> bool:
     """Whether the token F1 with some gold answer reaches F1_CUTOFF."""
     said = words_of(answer)
-    return any(_overlap(said, gold) >= F1_CUTOFF and not _is_denied(gold, answer) for gold in _usable(golds, answer))
+    return any(_overlap(said, gold) >= F1_CUTOFF and not is_denied(gold, answer) for gold in _usable(golds, answer))
 
 
 def number(answer: str, golds: Sequence[str]) -> bool:
@@ -70,7 +70,7 @@ def number(answer: str, golds: Sequence[str]) -> bool:
     said = _final_number(answer)
     if said is None:
         return False
-    return any(said == _final_number(gold) and not _is_denied(words_of(gold), answer) for gold in golds)
+    return any(said == _final_number(gold) and not is_denied(words_of(gold), answer) for gold in golds)
 
 
 GRADERS: Mapping[str, Callable[[str, Sequence[str]], bool]] = {
@@ -83,8 +83,8 @@ GRADERS: Mapping[str, Callable[[str, Sequence[str]], bool]] = {
 
 def ungradable(grader: str, golds: Sequence[str]) -> str | None:
     """Why this grader cannot grade against these gold answers, or None if it can."""
-    if grader != "judge":
-        _check(grader)
+    if grader != "judge" and grader not in GRADERS:
+        raise InputError(f"unknown grader '{grader}'; {suggest(grader, GRADERS)}")
     if not any(gold.strip() for gold in golds):
         return "there is no gold answer; add one under `answer`, or grade by agreement with --reference"
     if grader == "judge":
@@ -105,31 +105,9 @@ def too_long_to_match(grader: str, reference: str) -> bool:
     return grader != "number" and _length(words_of(reference)) > MAX_REFERENCE_WORDS
 
 
-def agrees(answer: str, reference: str, grader: str = "contains") -> bool:
-    """Whether two models gave the same answer. The order of the two does not matter."""
-    _check(grader)
-    if grader == "number":
-        return number(answer, [reference])
-    ours, theirs = words_of(answer), words_of(reference)
-    if not ours or not theirs:
-        return bool(answer.strip()) and answer.strip() == reference.strip()
-    if ours == theirs or grader == "exact":
-        return ours == theirs
-    if bool(NEGATIONS & set(ours)) != bool(NEGATIONS & set(theirs)):  # "safe" appears in "not safe"
-        return False
-    if grader == "f1":
-        return _overlap(ours, theirs) >= F1_CUTOFF
-    return contains(answer, [reference]) or contains(reference, [answer]) or Counter(ours) == Counter(theirs)
-
-
 def _length(words: list[str]) -> int:
     """In words. A run of a script with no spaces counts as one."""
     return len(re.sub(f"[{_UNSPACED}] (?=[{_UNSPACED}])", "", " ".join(words)).split())
-
-
-def _check(grader: str) -> None:
-    if grader not in GRADERS:
-        raise InputError(f"unknown grader '{grader}'; {suggest(grader, GRADERS)}")
 
 
 def _fold(text: str) -> str:
@@ -172,7 +150,7 @@ def _usable(golds: Sequence[str], answer: str = "") -> list[list[str]]:
     return [words for gold in fitting if (words := words_of(gold))]
 
 
-def _is_denied(gold: list[str], answer: str) -> bool:
+def is_denied(gold: list[str], answer: str) -> bool:
     """Whether the answer names the gold only to deny it: "not in Paris", or "Paris is not the capital"."""
     if not re.search(r"(?i)n[o'’]t\b|\b(?:ne[vi]|no[r ]|rather|instead|wrong|incorrect)", answer):
         return False

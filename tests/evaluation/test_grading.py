@@ -5,8 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kenroute.errors import InputError
+from kenroute.grading.final import final_answer, same_answer
 from kenroute.grading.judge import judge_messages, parse_grade
-from kenroute.grading.words import GRADERS, agrees, ungradable
+from kenroute.grading.words import GRADERS, ungradable
+
+
+def agrees(one, other, grader):
+    return same_answer(final_answer(one), final_answer(other), grader)
+
 
 CASES = {
     "contains": [
@@ -130,6 +136,14 @@ def test_what_cannot_be_graded_names_the_judge():
         ("", "", "contains", False),
         ("Paris", "It is Paris.", "exact", False),
         ("so 12", "12.0", "number", True),
+        *[("Six sevens, so the answer is 42.", "It is not 40: the answer is 42", name, True) for name in GRADERS],
+        *[("42", "Add 1 to 42, and the answer is 43.", name, False) for name in GRADERS],
+        ("Venus", "B) Venus", "contains", True),
+        ("Paris", "France has many cities.\nIts capital is Paris.", "contains", True),
+        ("Paris", "Paris is wrong.", "contains", False),
+        ("Paris", "It is not **Paris**.", "contains", False),
+        ("Paris", "Lyon rather than Paris", "contains", False),
+        ("Stoker", "Bram Stoker, who lived in Dublin and London", "f1", False),
     ],
 )
 def test_agreement(one, other, grader, same):

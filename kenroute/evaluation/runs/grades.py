@@ -14,7 +14,7 @@ from kenroute.evaluation.runs.recorder import BATCH, in_threads
 from kenroute.evaluation.runs.run import Run, RunRow
 from kenroute.grading.final import final_answer, same_answer
 from kenroute.grading.judge import comparison_messages, judge_messages, parse_grade, parse_preference
-from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, agrees, too_long_to_match, ungradable
+from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, too_long_to_match, ungradable
 from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Prompt
 from kenroute.records import Usage
@@ -44,7 +44,7 @@ class Grader:
             return
         for row in rows:
             if row.key not in self._is_prose and (golds := self._run.golds(row)):
-                self._is_prose[row.key] = too_long_to_match(grading.grader, golds[0])
+                self._is_prose[row.key] = too_long_to_match(grading.grader, final_answer(golds[0]).said)
         if (count := sum(self._is_prose.values())) > _MOST_PROSE * len(self._is_prose):
             raise InputError(
                 f"{count:,} of {len(self._is_prose):,} answers of {grading.reference} have over {MAX_REFERENCE_WORDS} "
@@ -111,8 +111,9 @@ class Grader:
         """The grade, or what the judge must be asked for it."""
         grading = self._run.grading
         reference = self._run.draft(row, grading.reference) if grading.reference else None
-        if reference and (reference.tool_calls or draft.tool_calls):
-            same = same_answer(*(final_answer(one.text, one.tool_calls) for one in (draft, reference)))
+        if reference and (reference.tool_calls or draft.tool_calls or not grading.judge):
+            finals = [final_answer(one.text, one.tool_calls, row.question) for one in (draft, reference)]
+            same = same_answer(finals[0], finals[1], grading.grader)
             if same or grading.grader != PAIRWISE:
                 return same
         elif not draft.text.strip():
@@ -125,8 +126,6 @@ class Grader:
             return [comparison_messages(conversation, ours, theirs), comparison_messages(conversation, theirs, ours)]
         if grading.judge:
             return [judge_messages(row.question, draft.text, golds)]
-        if reference:
-            return agrees(draft.text, golds[0], grading.grader)
         return GRADERS[grading.grader](draft.text, golds)
 
     def _judge(self, judge: str, cases: dict[str, Case], settings: Settings) -> None:

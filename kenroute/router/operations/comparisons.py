@@ -13,7 +13,7 @@ from kenroute.cascades.plan import Plan
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.walk import Walk
 from kenroute.concurrency import in_thread
-from kenroute.grading.words import agrees
+from kenroute.grading.final import final_answer, same_answer
 from kenroute.measures.case import Case
 from kenroute.messages.queries import Query
 from kenroute.policies.conditions import Condition
@@ -67,7 +67,7 @@ class Shadow:
         reused = supplier.work if would.route == served.route else {}
         spent = sum(cost for unit, cost in walk.work.items() if unit not in reused)
         is_cheap = would.route not in (self._route, served.route)
-        return Comparison(would, would.route, _agreement(policy, would, served) if is_cheap else None, spent)
+        return Comparison(would, would.route, _agreement(policy, query, would, served) if is_cheap else None, spent)
 
 
 class _Reusing(LiveSupplier):
@@ -110,7 +110,9 @@ class Auditor:
         budget = _left_after(served, self._pipeline)
         second = await self._pipeline.under(self._policy, budget=budget).run(query, call, Batch())
         assert isinstance(second, Result)
-        return Comparison(second, served.route, _agreement(self._pipeline.policy, served, second), second.cost.total)
+        return Comparison(
+            second, served.route, _agreement(self._pipeline.policy, query, served, second), second.cost.total
+        )
 
 
 def _left_after(served: Result, pipeline: Pipeline) -> Budget:
@@ -129,7 +131,8 @@ def alone(policy: Policy, name: str) -> Policy:
     return policy.changed(routes=routes, gate=gate, certificate=None)
 
 
-def _agreement(policy: Policy, cheap: Result, large: Result) -> bool | None:
+def _agreement(policy: Policy, query: Query, cheap: Result, large: Result) -> bool | None:
     if any(result.route is None or result.tool_calls or not result.answer.strip() for result in (cheap, large)):
         return None
-    return agrees(cheap.answer, large.answer, policy.operations.grader)
+    ours, theirs = (final_answer(one.answer, question=query.question) for one in (cheap, large))
+    return same_answer(ours, theirs, policy.operations.grader)
