@@ -4,12 +4,13 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
 
+Note = Callable[[str], None]  # takes a line for the user
 NOT_TEXT = "is binary, or text in an unknown encoding; save it as UTF-8 text"
 # All up to the next UTF-8 character. The bytes of ß“ and of é » only happen to form one.
 _STRAY = re.compile(rb".(?:[^\xc2-\xf4]|.(?=[^\x80-\xbf])|\xdf|\xe9(?=\xa0\xbb))*+", re.DOTALL)
