@@ -5,6 +5,7 @@
 The turns are model-labelled, and were written after the rules were fixed.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -60,6 +61,7 @@ UNRELATED = [
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     table = []
     with tempfile.TemporaryDirectory() as name:
         build_index([Path(__file__).parents[2] / "examples" / "handbook"], Path(name) / "index")

@@ -23,7 +23,7 @@ def is_right(answer: str, golds: list[str]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("documents", type=Path, help="the manuals, or an index of them")
     parser.add_argument("--questions", type=Path, default=Path(__file__).with_name("manuals.jsonl"))
     parser.add_argument("--policy", default="documents-only")

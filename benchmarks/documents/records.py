@@ -3,14 +3,14 @@
 python -m benchmarks.documents.records
 """
 
-import json
+import argparse
 import random
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.support.reporting import markdown, share
+from benchmarks.support.reporting import markdown, share, write_jsonl
 from kenroute.models.encoders.embedder import load_embedder
 from kenroute.retrievers.index import IndexRetriever
 from kenroute.retrievers.store.building import build_index
@@ -30,6 +30,7 @@ KINDS = {
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     draw, embedder, table = random.Random(0), load_embedder(), []
     for kind, (count, form, record, question) in KINDS.items():
         numbers = [form.format(101 + at) for at in range(count + 20)]  # the last 20 are in no record
@@ -37,7 +38,7 @@ def main() -> None:
         questions = [question.format(number) for number in numbers]
         with tempfile.TemporaryDirectory() as name:
             path = Path(name) / "records.jsonl"
-            path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+            write_jsonl(path, ({"text": text} for text in texts))
             build_index([path], Path(name) / "index")
             found = IndexRetriever(Path(name) / "index").search(questions, 3)
         ours = np.array([text in [p.text for p in hits.passages] for text, hits in zip(texts, found, strict=False)])

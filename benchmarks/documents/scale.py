@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.speed.search import private_megabytes
+from benchmarks.support.timing import private_megabytes
 from kenroute.models.encoders.embedder import load_embedder
 from kenroute.retrievers.documents.readers import find_files, read_sections
 from kenroute.retrievers.documents.sentences import sentences
@@ -41,7 +41,7 @@ def write_corpus(manuals: Path, path: Path, count: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("manuals", type=Path)
     parser.add_argument("--passages", type=int, default=10_000)
     parser.add_argument("--embed", type=int, default=512)

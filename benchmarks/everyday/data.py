@@ -1,9 +1,10 @@
 """The requests and questions that the default policy is fitted and measured on."""
 
-import json
 from pathlib import Path
 
 import yaml
+
+from benchmarks.support.reporting import read_jsonl
 
 HERE = Path(__file__).parent
 
@@ -26,7 +27,7 @@ def everyday(half):
 
 
 def trivia(path, limit):
-    rows = [json.loads(line) for line in Path(path).read_text().splitlines()]
+    rows = read_jsonl(path)
     return [
         {"id": row["id"], "messages": messages(row["question"]), "answers": row["answers"]}
         for row in rows

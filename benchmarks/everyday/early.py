@@ -5,15 +5,15 @@ python -m benchmarks.everyday.early bench.jsonl out.jsonl --route fact --limit 1
 
 import argparse
 import asyncio
-import json
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.everyday import data
-from benchmarks.everyday.measure import WINDOW, is_known, served
+from benchmarks.everyday.measure import WINDOW, is_known, keep, served
 from benchmarks.support.reporting import difference, figure, resampled
 from kenroute.concurrency import blocking
 from kenroute.evaluation.fitting.statistics import auroc
@@ -21,6 +21,7 @@ from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Case
 from kenroute.measures.inside.capture import capture_for
 from kenroute.messages.queries import parse_query
+from kenroute.models.engine.decoding import Decoding
 from kenroute.policies.schema import GenerationSpec
 from kenroute.router.pipeline import Pipeline
 from kenroute.signals.evidence import AnswerLogprobs, AnswerText
@@ -54,11 +55,10 @@ async def generate(pipeline, name, row, path):
 
     prompt = prompt_for(pipeline.bench, route.model_copy(update={"generation": LONG}), case)
     capture = capture_for(pipeline.policy, {raw_signal(one.name).needs for one in inputs})
-    prompt = replace(prompt, capture=replace(capture, past_watch=True), watch=watch, watch_after=route.verify_after)
+    prompt = replace(prompt, capture=capture, watch=watch, watch_after=route.verify_after)
     answer = await pipeline.bench.backend(route.model).answer(prompt)
     found |= {"id": row["id"], "whole": signals(answer), "tokens": len(answer.tokens), "answer": answer.text}
-    with path.open("a") as file:
-        file.write(json.dumps(found | {"right": is_known(row, answer.text), "checked": route.verify_after}) + "\n")
+    keep(path, found | {"right": is_known(row, answer.text), "checked": route.verify_after})
 
 
 def report(results):
@@ -78,7 +78,7 @@ def report(results):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--route", default="fact")
@@ -90,8 +90,10 @@ def main():
     async def some(rows):
         await asyncio.gather(*(generate(pipeline, options.route, row, options.out) for row in rows))
 
-    for start in range(0, len(todo), WINDOW):
-        blocking(some(todo[start : start + WINDOW]))
+    # In service, nothing is captured once the start has passed. Here the whole answer is scored too.
+    with patch.object(Decoding, "stop_capturing"):
+        for start in range(0, len(todo), WINDOW):
+            blocking(some(todo[start : start + WINDOW]))
     report(list(served(options.out).values()))
 
 

@@ -4,7 +4,6 @@ python -m benchmarks.everyday.fit fit.jsonl WORK_FOLDER
 """
 
 import argparse
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, cross_val_predict
 
 from benchmarks.everyday import data
+from benchmarks.support.reporting import write_jsonl
 from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.plan import FACTUAL
 from kenroute.evaluation import record
@@ -111,7 +111,7 @@ def fit(pipeline, run, others):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--limit", type=int, default=300, help="TriviaQA rows")
@@ -121,7 +121,7 @@ def main():
     pipeline = Pipeline.open("default", needs_profile=False)
     save_policy(recording_policy(pipeline.policy), work / "recording.yaml")
     rows = facts + data.trivia(options.questions, options.limit)
-    (work / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_jsonl(work / "questions.jsonl", rows)
     record(work / "questions.jsonl", policy=work / "recording.yaml", out=work / "run", signals=["glu", "answer_state"])
     states = gate_states(pipeline.bench, others, work / "others.npy")
     fit(pipeline, Run.open(work / "run"), states).save(pipeline.policy.gate.profile)

@@ -12,7 +12,7 @@ import jsonschema
 import numpy as np
 
 from benchmarks.everyday import checkable, data, structured
-from benchmarks.support.reporting import figure, share
+from benchmarks.support.reporting import figure, read_jsonl, share
 from kenroute import KenrouteError, Router
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.grading.words import contains
@@ -25,7 +25,12 @@ WINDOW = 96  # requests at once
 
 
 def served(path):
-    return {row["id"]: row for row in map(json.loads, path.read_text().splitlines())} if path.exists() else {}
+    return {row["id"]: row for row in read_jsonl(path)} if path.exists() else {}
+
+
+def keep(path, result):
+    with path.open("a") as file:
+        file.write(json.dumps(result) + "\n")
 
 
 async def serve(router, row, path):
@@ -33,8 +38,7 @@ async def serve(router, row, path):
         result = (await router.aask(row["messages"], **row.get("settings", {}))).to_dict()
     except KenrouteError as error:
         result = {"route": None, "answer": "", "verified": None, "error": str(error)}
-    with path.open("a") as file:
-        file.write(json.dumps({"id": row["id"], **result}) + "\n")
+    keep(path, {"id": row["id"], **result})
 
 
 async def serve_all(router, rows, path):
@@ -108,7 +112,7 @@ SETS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("set", choices=SETS)
     parser.add_argument("policy")
     parser.add_argument("out", type=Path)

@@ -3,17 +3,15 @@
 python -m benchmarks.everyday.timing
 """
 
+import argparse
 import statistics
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
-import yaml
 
-from kenroute import Router
+from benchmarks.support.timing import GLU, warmed
 
 STORY = "Write a very long story about a lighthouse."
 
@@ -21,13 +19,9 @@ STORY = "Write a very long story about a lighthouse."
 def router_for(**route):
     policy = {
         "models": {"m": {"hf": "HuggingFaceTB/SmolLM2-135M-Instruct"}},
-        "routes": [{"name": "direct", "model": "m", "verify": {"glu": {"at_least": -1000}}, **route}],
+        "routes": [{"name": "direct", "model": "m", "verify": GLU, **route}],
     }
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "policy.yaml").write_text(yaml.safe_dump(policy))
-        router = Router(path)
-    router.ask("Is it warm yet?", max_tokens=2)
-    return router
+    return warmed(policy)
 
 
 def seconds(work):
@@ -65,6 +59,7 @@ def beside_a_long_prompt(router):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     whole, early = router_for(), router_for(verify_after=32)
     beside_a_long_prompt(whole)
     engine = whole._operator.pipeline.bench.local().engine

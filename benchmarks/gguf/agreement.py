@@ -8,19 +8,8 @@ Each back end writes its own answers, so a changed answer counts against GLU's c
 import argparse
 from pathlib import Path
 
-import numpy as np
-from scipy.stats import spearmanr
-
 from benchmarks.gguf.sizes import SHARED, area, scores_of
-from benchmarks.support.reporting import figure, markdown, resampled
-
-
-def correlation(ours: np.ndarray, theirs: np.ndarray) -> str:
-    def weighted(weights: np.ndarray) -> float:
-        rows = np.repeat(np.arange(len(ours)), weights.astype(int))
-        return spearmanr(ours[rows], theirs[rows], nan_policy="omit").statistic
-
-    return figure(resampled(weighted, np.arange(len(ours))), ".4f")
+from benchmarks.support.reporting import correlation, figure, markdown
 
 
 def main() -> None:
@@ -36,7 +25,7 @@ def main() -> None:
         table.append([name])
         for signal in (SHARED, "`glu`"):
             values = scores[signal][rows]
-            table[-1] += [correlation(values, reference[signal][rows]), figure(area(correct[rows], values))]
+            table[-1] += [correlation(values, reference[signal][rows], ".4f"), figure(area(correct[rows], values))]
     print(markdown(["", "Internal Confidence: Spearman", "AUROC", "GLU: Spearman", "AUROC"], table))
 
 

@@ -22,7 +22,8 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.speed.load import TOPICS, server
+from benchmarks.support.servers import answers, running, served
+from benchmarks.support.timing import TOPICS
 
 TOKENS, CLIENTS = 96, 8
 SYSTEM = "You are a helpful assistant."
@@ -43,24 +44,12 @@ def llama_server(arguments: argparse.Namespace):
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --threads {arguments.threads} --parallel {CLIENTS} --ctx-size 4096"
     command = [arguments.llama_server, "--model", arguments.file, *options.split()]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False) as client:
-            while not is_ready(client):
-                if process.poll() is not None:
-                    sys.exit("llama-server did not start")
-                time.sleep(0.02)
-            yield client, process
-    finally:
-        process.kill()
-        process.wait()
-
-
-def is_ready(client: httpx.Client) -> bool:
-    try:
-        return client.get("/health").is_success
-    except httpx.TransportError:
-        return False
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False) as client,
+        running(command, Path(folder, "log"), lambda: answers(client, "/health")) as process,
+    ):
+        yield client, process
 
 
 def ask(client: httpx.Client, question: str, tokens: int) -> int:
@@ -133,7 +122,7 @@ def main() -> None:
     arguments = parser.parse_args()
     wanted = arguments.only or ["answer", "clients", "start"]
     if {"answer", "clients"} & set(wanted):
-        with llama_server(arguments) as theirs, server(policy(arguments)) as ours:
+        with llama_server(arguments) as theirs, served(policy(arguments)) as ours:
             servers = {"llama-server": theirs, "kenroute": ours}
             for client, _ in servers.values():
                 ask(client, SHORT, 2)

@@ -10,13 +10,12 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-from scipy.stats import spearmanr
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.support.reporting import figure, kept, markdown, read_jsonl, resampled, share
+from benchmarks.support.reporting import correlation, figure, kept, markdown, read_jsonl, share
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.measures.inside.beliefs import text_energies
 from kenroute.models.torch.backend import LocalBackend
@@ -38,19 +37,16 @@ def difficulty(model: LocalBackend, given: argparse.Namespace) -> str:
     rows = read_jsonl(given.data)[: given.rows]
     levels = np.array([row["level"] for row in rows])
 
-    def correlation(values: list[float]) -> str:
-        def spearman(weights: np.ndarray) -> float:
-            return spearmanr(*(np.repeat(side, weights.astype(int)) for side in (values, levels))).statistic
-
-        return figure(resampled(spearman, np.arange(len(rows))), "+.2f")
+    def with_level(values: list[float]) -> str:
+        return correlation(values, levels, "+.2f")
 
     solved = energies(model, [(row["question"] + "\n\n", row["solution"]) for row in rows], True, given)
     asked = energies(model, [("", row["question"]) for row in rows], True, given)
     lines = [
-        ["BTE of the reference solution", correlation([one.mean() for one in solved]), "+0.44"],
-        ["BTE of the question alone", correlation([one.mean() for one in asked]), "+0.36"],
-        ["Length of the solution", correlation([len(row["solution"]) for row in rows]), ""],
-        ["Length of the question", correlation([len(row["question"]) for row in rows]), ""],
+        ["BTE of the reference solution", with_level([one.mean() for one in solved]), "+0.44"],
+        ["BTE of the question alone", with_level([one.mean() for one in asked]), "+0.36"],
+        ["Length of the solution", with_level([len(row["solution"]) for row in rows]), ""],
+        ["Length of the question", with_level([len(row["question"]) for row in rows]), ""],
     ]
     setting = f"{len(rows)} problems, {model.name}, up to {given.tokens} tokens of each text.\n\n"
     return setting + markdown(["Score", "Spearman with level", "Paper, 8B"], lines)

@@ -20,7 +20,6 @@ from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.measures.workbench import Workbench
 from kenroute.policies.loading import parse_policy, save_policy
-from kenroute.storage import write_text
 
 ENTROPY = ["semantic_entropy", "semantic_shape"]
 # The signals that need one more pass, by step: reported and fitting rows, the route, the signals.
@@ -119,7 +118,7 @@ def main() -> None:
     forms = ablations(tables["test"], Workbench(tables["test"].policy), rows["ablations"], arguments.work)
     options = f" --tuning {arguments.tuning.name}" if arguments.tuning else ""
     options += " ".join([" --rows", *arguments.rows]) if arguments.rows else ""
-    write_text(arguments.out, page(tables, forms, options))
+    arguments.out.write_text(page(tables, forms, options), encoding="utf-8")
     print(f"wrote {arguments.out}")
 
 

@@ -8,8 +8,6 @@ part `choose`, on which the check was designed; the others are reported. The pai
 """
 
 import argparse
-import gzip
-import json
 import time
 from pathlib import Path
 
@@ -52,8 +50,7 @@ def checked(rows: list[dict], given: argparse.Namespace) -> list[dict]:
 
 
 def ragtruth(given: argparse.Namespace) -> str:
-    with gzip.open(given.file, "rt", encoding="utf-8") as file:
-        rows = list(map(json.loads, file))
+    rows = read_jsonl(given.file)
     names = sorted({row["group"] for row in rows})[given.part == "report" :: 2]
     rows = [row for row in rows if row["group"] in names][: given.rows]
     found = checked(rows, given)

@@ -12,7 +12,7 @@ from benchmarks.support.biller import bill_under
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--cap", type=float, default=35.0, help="in dollars")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

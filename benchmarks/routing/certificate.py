@@ -17,15 +17,17 @@ from benchmarks.support.populations import DELTA, MAX_ERROR, WORLDS, population,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--simulations", type=int, default=1000)
-    count = parser.parse_args().simulations
+    parser.add_argument("--population", type=int, default=20_000, help="its rows; at least 1,000")
+    given = parser.parse_args()
+    count = given.simulations
     allowed = DELTA + 3 * np.sqrt(DELTA * (1 - DELTA) / count)
     print(f"{count:,} simulations each. Delta and three standard errors: {allowed:.3f}\n")
     print("| World | Certified | Violations | Answered, when certified |\n|---|---|---|---|")
     for world in WORLDS:
         with tempfile.TemporaryDirectory() as folder:
-            everyone = population(world, Path(folder))
+            everyone = population(world, Path(folder), given.population)
         found = np.array([result for seed in range(count) if (result := simulate(everyone, seed))]).reshape(-1, 2)
         coverage = f"{found[:, 1].mean():.3f}" if len(found) else "-"
         violations = (found[:, 0] > MAX_ERROR).sum()

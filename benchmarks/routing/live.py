@@ -11,7 +11,7 @@ from kenroute import Router
 from kenroute.evaluation.sources.questions.rows import read_rows
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("report", type=Path, help="the folder that `kenroute sweep --test` wrote")
     parser.add_argument("questions", type=Path, help="the file that the test run was recorded from")
     parser.add_argument("--rows", type=int, default=100)

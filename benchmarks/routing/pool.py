@@ -111,7 +111,7 @@ def _line(name: str, figures: dict, points: list[dict], area: str = "") -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pool", type=Path)
     parser.add_argument("prices", type=Path)
     parser.add_argument("--out", type=Path, required=True)
@@ -122,7 +122,7 @@ def main() -> None:
     if not run.exists():
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "pool.yaml").write_text(json.dumps(pool_policy(options.prices)))
-        record(options.pool, out=run, policy=options.out / "pool.yaml")
+        record(options.pool, out=run, policy=options.out / "pool.yaml", budget=0)
     print("| Router | Cost to match | To come within a point | Points over the best random mix | Mean AUROC |")
     if "sweep" in options.only:
         found = sweep(run, out=options.out / "report", match=True)

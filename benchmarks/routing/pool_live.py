@@ -1,11 +1,9 @@
 """Tunes a policy on one part of a pool, and serves the other for real from a loopback server that replays its log.
 
 python -m benchmarks.routing.pool_live POOL.jsonl.gz PRICES.json --out FOLDER [--max-cost 55%] [--served 0.3]
-
 """
 
 import argparse
-import gzip
 import json
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import numpy as np
 
 from benchmarks.routing.pool import pool_policy
 from benchmarks.support.replay import Replay
+from benchmarks.support.reporting import read_jsonl, write_jsonl
 from benchmarks.support.upstream import Upstream
 from kenroute import Router
 from kenroute.evaluation import record, sweep
@@ -21,23 +20,22 @@ from kenroute.evaluation.reports.headline import shown
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pool", type=Path)
     parser.add_argument("prices", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--max-cost", default="55%")
     parser.add_argument("--served", type=float, default=0.3, help="the share of the rows that is served: the last")
     options = parser.parse_args()
-    with gzip.open(options.pool) as file:
-        rows = list({row["question"]: row for row in map(json.loads, file)}.values())
+    rows = list({row["question"]: row for row in read_jsonl(options.pool)}.values())
     cut, out = round(len(rows) * (1 - options.served)), options.out
     out.mkdir(parents=True, exist_ok=True)
     replay = Replay(rows, json.loads(options.prices.read_text()))
     with Upstream(replay, keep=False) as server:
         (out / "pool.yaml").write_text(json.dumps(pool_policy(options.prices, server.url)))
         for name, part in (("tuned", rows[:cut]), ("served", rows[cut:])):
-            (out / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
-            record(out / f"{name}.jsonl", out=out / name, policy=out / "pool.yaml")
+            write_jsonl(out / f"{name}.jsonl", part)
+            record(out / f"{name}.jsonl", out=out / name, policy=out / "pool.yaml", budget=0)
         # The served rows are the sweep's test run, so that it predicts them. They play no part in its choice.
         found = sweep(out / "tuned", test=out / "served", out=out / "report", max_cost=options.max_cost, match=True)
         assert server.count == 0

@@ -7,14 +7,13 @@ times faster on a CPU. Run it again to resume.
 """
 
 import argparse
-import gzip
-import json
 from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from benchmarks.support.reporting import read_jsonl
 from kenroute.measures.inside.capture import feature_layer
 from kenroute.models.loading.hub import fetch
 
@@ -22,7 +21,7 @@ BATCH_TOKENS = 1536
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pool", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -31,8 +30,7 @@ def main() -> None:
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder, dtype=torch.bfloat16)
     model.layers, model.norm = model.layers[: feature_layer(len(model.layers))], torch.nn.Identity()
     opening = tokenizer.encode("<|im_start|>user\n")
-    with gzip.open(options.pool) as file:
-        rows = [opening + tokenizer.encode(json.loads(line)["question"]) for line in file]
+    rows = [opening + tokenizer.encode(row["question"]) for row in read_jsonl(options.pool)]
     mode, shape = "r+" if options.out.exists() else "w+", (len(rows), model.config.hidden_size)
     states = np.lib.format.open_memmap(options.out, mode, np.float32, shape)
     todo = sorted(np.flatnonzero(~states.any(axis=1)), key=lambda i: -len(rows[i]))

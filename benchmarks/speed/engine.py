@@ -5,17 +5,14 @@ python -m benchmarks.speed.engine QUESTIONS.jsonl
 
 import argparse
 import statistics
-import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.support.timing import GLU, Clock, warmed
 from kenroute import Router
 from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.measures.inside.capture import capture_for
@@ -30,21 +27,12 @@ SYSTEM = "Answer the question, then explain your answer in detail."  # so that a
 CONFIDENT = {"internal_confidence": {"at_least": 0}}
 GATE = CONFIDENT | {"first_token_entropy": {"at_least": 0}}  # both branches
 QUANTIZE = {"float32": None, "int8": "int8"}
-GLU = {"glu": {"at_least": -1000}}
 
 
 def router_for(model: dict, layout: str = "paper", when: dict | None = None, verify: dict | None = None) -> Router:
     route = {"name": "direct", "model": "m", "when": when or {}, "verify": verify or {}}
     policy = {"models": {"m": model}, "gate": {"layout": layout}, "generation": {"system": SYSTEM}, "routes": [route]}
     return warmed(policy)
-
-
-def warmed(policy: dict) -> Router:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "policy.yaml").write_text(yaml.safe_dump(policy))
-        router = Router(path)
-    router.ask("Is it warm yet?", max_tokens=2)
-    return router
 
 
 class Plain:
@@ -74,23 +62,6 @@ class Plain:
         return self.tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).removeprefix(
             " "
         )
-
-
-class Clock:
-    def __init__(self) -> None:
-        self.seconds: dict[str, list[float]] = defaultdict(list)
-
-    def time(self, name: str, work: Callable, *arguments: object, per: int = 1, **options: object):
-        start = time.perf_counter()
-        outcome = work(*arguments, **options)
-        self.seconds[name].append((time.perf_counter() - start) / per)
-        return outcome
-
-    def ratio(self, label: str, top: str, bottom: str) -> None:
-        ratios = [a / b for a, b in zip(self.seconds[top], self.seconds[bottom], strict=True)]
-        times = ", ".join(f"{name} {statistics.median(self.seconds[name]):.3f} s" for name in (top, bottom))
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}, {len(ratios)} runs"
-        print(f"{label}: {statistics.median(ratios):.2f}x ({spread}; {times})", flush=True)
 
 
 def gate(name: str, questions: Sequence[str], rounds: int) -> None:
@@ -180,7 +151,7 @@ def batch(name: str, questions: Sequence[str], rounds: int) -> None:
 
 if __name__ == "__main__":
     studies = {study.__name__: study for study in (gate, answer, glu, batch)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path)
     parser.add_argument("--study", choices=studies, action="append", help="default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")

@@ -31,7 +31,7 @@ def write_log(path: Path, size: int) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=1000)
     with TemporaryDirectory() as folder:
         log = Path(folder, "log.jsonl")

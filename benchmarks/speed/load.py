@@ -12,14 +12,8 @@ import argparse
 import http.client
 import json
 import multiprocessing
-import os
-import platform
 import random
-import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -27,8 +21,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import psutil
 
+from benchmarks.support.servers import served
+from benchmarks.support.timing import TOPICS, report_targets
 from benchmarks.support.upstream import Fail, Raw, Say, Stall, Upstream
 
 TOKENS = 32
@@ -37,31 +32,6 @@ HEALTH_MS = 100
 SPEED_UP = 3
 GROWTH = 0.05  # of resident memory, from the end of the first round to the end of the last
 GOOD = {"small model's answer", "large model's answer", "abstention", "error", "error in the stream"}
-TOPICS = "tides volcanoes bees bridges glaciers clocks deserts rivers comets forests trains bread maps wind salt glass"
-
-
-@contextmanager
-def server(policy):
-    """Gives a client of a running `kenroute serve`, and its process."""
-    env = {name: value for name, value in os.environ.items() if name != "KENROUTE_API_KEY"}
-    with tempfile.TemporaryDirectory() as folder:
-        path, log = Path(folder, "policy.yaml"), Path(folder, "serve.log")
-        path.write_text(json.dumps(policy))
-        with log.open("w") as file:
-            command = [sys.executable, "-m", "kenroute", "serve", "--policy", path, "--port", "0"]
-            process = subprocess.Popen(command, stderr=file, env=env)
-        try:
-            limit = time.monotonic() + 600
-            while not (ready := re.search(r"ready at (\S+)", log.read_text())):
-                if process.poll() is not None or time.monotonic() > limit:
-                    sys.exit(f"the server did not start:\n{log.read_text()}")
-                time.sleep(0.1)
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-            with httpx.Client(base_url=ready[1], limits=limits, trust_env=False) as client:
-                yield client, psutil.Process(process.pid)
-        finally:
-            process.kill()
-            process.wait()
 
 
 def poll_health(port, pipe):
@@ -167,7 +137,7 @@ def failures(options):
             "operations": {"log": "decisions.jsonl"},
         }
         report = {"requests": options.requests, "clients": options.clients, "rounds": [], "resident_mib": []}
-        with server(policy) as (client, process), watching_health(client, report):
+        with served(policy) as (client, process), watching_health(client, report):
             for _ in range(options.rounds):
                 start, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
                 with ThreadPoolExecutor(options.clients) as pool:
@@ -201,7 +171,7 @@ def throughput(options):
             lengths.update(pool.map(ask, range(first, first + count)))
         return round(count / (time.perf_counter() - start), 3)
 
-    with server({"models": {"small": {"hf": model}}, "routes": [route]}) as (client, process):
+    with served({"models": {"small": {"hf": model}}, "routes": [route]}) as (client, process):
         ask(0)  # fills the caches of the fixed prompts
         with watching_health(client, report):
             for _ in range(options.rounds):
@@ -217,6 +187,17 @@ def throughput(options):
     }
 
 
+def measured(options):
+    for part in (failures, throughput):
+        if options.only not in (None, part.__name__):
+            continue
+        report, targets = part(options)
+        first, *_, last = report["resident_mib"]
+        targets[f"/health always answers within {HEALTH_MS} ms"] = report["health_ms"]["max"] <= HEALTH_MS
+        targets[f"memory grows by under {GROWTH:.0%} after the first round"] = last < first * (1 + GROWTH)
+        yield part.__name__, report, targets
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["failures", "throughput"])
@@ -230,25 +211,7 @@ def main():
     if options.rounds < 2 or min(options.requests, options.clients, options.each) < 1:
         parser.error("give at least 2 rounds, and 1 or more of everything else")
 
-    figures, passed = {"machine": f"{platform.machine()}, {os.cpu_count()} cores"}, True
-    print(figures["machine"])
-    for part in (failures, throughput):
-        if options.only not in (None, part.__name__):
-            continue
-        report, targets = part(options)
-        first, *_, last = report["resident_mib"]
-        targets[f"/health always answers within {HEALTH_MS} ms"] = report["health_ms"]["max"] <= HEALTH_MS
-        targets[f"memory grows by under {GROWTH:.0%} after the first round"] = last < first * (1 + GROWTH)
-        figures[part.__name__] = report | {"targets": targets}
-        print(f"\n{part.__name__}")
-        for name, value in report.items():
-            print(f"  {name}: {json.dumps(value)}")
-        for target, met in targets.items():
-            print(f"  {'met   ' if met else 'MISSED'} {target}", flush=True)
-        passed &= all(targets.values())
-    if options.json:
-        options.json.write_text(json.dumps(figures, indent=1) + "\n")
-    sys.exit(not passed)
+    report_targets(measured(options), options.json)
 
 
 if __name__ == "__main__":

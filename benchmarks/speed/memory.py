@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.speed.engine import GATE, GLU, router_for
+from benchmarks.speed.engine import GATE, router_for
+from benchmarks.support.timing import GLU
 from kenroute import Result
 from kenroute.evaluation.sources.questions.rows import read_rows
 
@@ -58,7 +59,7 @@ def long_query(model: str, questions: list[str], tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--queries", type=int, default=3000)

@@ -17,7 +17,7 @@ import numpy as np
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pool", type=Path)
     parser.add_argument("prices", type=Path)
     parser.add_argument("--out", type=Path, required=True)
@@ -52,7 +52,7 @@ def main() -> None:
 
         Embedder.embed = embed_once
     rows, out = options.out / "rows.jsonl", options.out / "tuned"
-    found = tune(rows, out=out, prices=options.prices, limit=options.rows, on_note=print)
+    found = tune(rows, out=out, prices=options.prices, limit=options.rows, budget=0, on_note=print)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
     seconds, cpu = time.perf_counter() - start, time.process_time() - used
     print(f"{options.rows:,} rows: {seconds:.0f} s, {cpu:.0f} CPU s, {peak:.2f} GB. {found['verdict']}", flush=True)

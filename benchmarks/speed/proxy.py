@@ -15,7 +15,6 @@ import asyncio
 import json
 import multiprocessing
 import os
-import platform
 import socket
 import statistics
 import subprocess
@@ -27,6 +26,10 @@ from pathlib import Path
 
 import httpx
 import psutil
+
+from benchmarks.support.servers import answers, running
+from benchmarks.support.timing import report_targets
+from kenroute import Router
 
 ANSWER = "Dracula was written by Bram Stoker and published in 1897."
 KEY = "sk-a-key-for-this-benchmark"
@@ -103,28 +106,13 @@ def tier(seconds):
 
 
 @contextmanager
-def running(command, port, health, folder, **variables):
-    log = Path(folder, f"{port}.log")
-    with log.open("w") as file:
-        words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-        process = subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | variables)
-    try:
-        limit = time.monotonic() + 300
-        while not answers(f"http://127.0.0.1:{port}{health}"):
-            if process.poll() is not None or time.monotonic() > limit:
-                sys.exit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
-            time.sleep(0.3)
+def proxy(command, port, health, folder, **variables):
+    words, url = [*command, "--host", "127.0.0.1", "--port", port], f"http://127.0.0.1:{port}{health}"
+    with (
+        httpx.Client(trust_env=False) as client,
+        running(words, Path(folder, f"{port}.log"), lambda: answers(client, url), os.environ | variables) as process,
+    ):
         yield port, psutil.Process(process.pid)
-    finally:
-        process.kill()
-        process.wait()
-
-
-def answers(url):
-    try:
-        return httpx.get(url, trust_env=False, verify=False).status_code == 200
-    except httpx.TransportError:
-        return False
 
 
 def write_policy(folder, url, concurrency):
@@ -138,7 +126,7 @@ def write_policy(folder, url, concurrency):
 
 def kenroute_server(folder, url, concurrency):
     command = [sys.executable, "-m", "kenroute", "serve", "--policy", write_policy(folder, url, concurrency)]
-    return running(command, 8001, "/health", folder, KENROUTE_API_KEY=KEY)
+    return proxy(command, 8001, "/health", folder, KENROUTE_API_KEY=KEY)
 
 
 def litellm_server(folder, url, command):
@@ -147,7 +135,7 @@ def litellm_server(folder, url, command):
     config = Path(folder, "litellm.yaml")
     config.write_text(json.dumps({"model_list": [{"model_name": "tier", "litellm_params": model}]}))
     variables = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": KEY, "LITELLM_LOG": "ERROR"}
-    return running([command, "--config", config], 8002, "/health/liveliness", folder, **variables)
+    return proxy([command, "--config", config], 8002, "/health/liveliness", folder, **variables)
 
 
 async def load(port, clients, each, stream=False):
@@ -215,8 +203,6 @@ def cpu(options, folder):
 
 
 def threads(options, folder):
-    from kenroute import Router
-
     async def most_threads(router, calls):
         asking = asyncio.gather(*(router.aask(f"Who wrote book {number}?") for number in range(calls)))
         most = 0
@@ -240,6 +226,14 @@ def waits(options, folder):
     return report, {f"the slowest wait is at most {SLOWEST_WAIT} times the median": slowest <= SLOWEST_WAIT * median}
 
 
+def measured(options):
+    for part in (cpu, threads, waits):
+        if options.only in (None, part.__name__):
+            with tempfile.TemporaryDirectory() as folder:
+                report, targets = part(options, folder)
+            yield part.__name__, report, targets
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--litellm", help="the litellm command, from an environment that has litellm[proxy]")
@@ -253,23 +247,7 @@ def main():
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
 
-    figures, passed = {"machine": f"{platform.machine()}, {os.cpu_count()} cores"}, True
-    print(figures["machine"])
-    for part in (cpu, threads, waits):
-        if options.only not in (None, part.__name__):
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            report, targets = part(options, folder)
-        figures[part.__name__] = report | {"targets": targets}
-        print(f"\n{part.__name__}")
-        for name, value in report.items():
-            print(f"  {name}: {json.dumps(value)}")
-        for target, met in targets.items():
-            print(f"  {'met   ' if met else 'MISSED'} {target}", flush=True)
-        passed &= all(targets.values())
-    if options.json:
-        options.json.write_text(json.dumps(figures, indent=1) + "\n")
-    sys.exit(not passed)
+    report_targets(measured(options), options.json)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from scipy.stats import binomtest
 
-from benchmarks.speed.engine import GLU, Clock, warmed
+from benchmarks.support.reporting import figure, share
+from benchmarks.support.timing import GLU, Clock, warmed
 from kenroute import Router
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.evaluation.sources.questions.rows import read_rows
@@ -32,7 +32,7 @@ def decoding_step(router: Router) -> float:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path)
     parser.add_argument("--kind", choices=["int8", "int4"], action="append")
     parser.add_argument("--rows", type=int, default=300)
@@ -48,10 +48,9 @@ if __name__ == "__main__":
         right = np.array([GRADERS["contains"](a.answer, row.answers) for a, row in zip(answers, rows, strict=True)])
         scored = np.array([a.action != "abstain" for a in answers])  # an empty answer has no GLU
         glu = np.array([a.signals["glu"] for a in answers if a.action != "abstain"])
-        low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
-        area = "{value:.3f} ({low:.3f} to {high:.3f})".format(**auroc(glu, right[scored], np.arange(len(glu))))
+        area = figure(auroc(glu, right[scored], np.arange(len(glu))), ".3f")
         same = np.mean([a.answer == b.answer for a, b in zip(answers, results["float32"], strict=True)])
-        print(f"{kind}: accuracy {right.mean():.3f} ({low:.3f} to {high:.3f}), GLU AUROC {area}, same text {same:.0%}")
+        print(f"{kind}: accuracy {share(right, '.3f')}, GLU AUROC {area}, same text {same:.0%}")
         if kind != "float32":
             clock.ratio("  batches of 60, speed-up", "float32", kind)
             clock.ratio("  one row's decoding step, speed-up", "float32 step", f"{kind} step")

@@ -1,20 +1,20 @@
-"""The time of `semantic_entropy` at its defaults, plain and steered, beside that of another checkout.
+"""The processor time of `semantic_entropy` at its defaults, plain and steered.
 
-    python -m benchmarks.speed.sampling --against ../earlier-checkout
-
-Each checkout runs in a process of its own, and they take turns, question by question. The time is the processor's.
-They draw different samples, so one question says little: read the ratio of the totals, which ends each case.
+python -m benchmarks.speed.sampling
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
+import statistics
 import time
 from pathlib import Path
 
-import numpy as np
+from kenroute.cascades.live import LiveSupplier
+from kenroute.measures.case import Case
+from kenroute.measures.workbench import Workbench
+from kenroute.messages.queries import parse_query
+from kenroute.policies.loading import parse_policy
+from kenroute.signals.evidence import Samples
+from kenroute.signals.signal import Key
 
 QUESTIONS = [
     "Who painted The Night Watch?",
@@ -32,80 +32,43 @@ PROMPTS = {"a few words": "Give only the answer, in a few words.", "free": None}
 WAYS = {"plain": {"steering": {"strength": 0}}, "steered": {}}
 
 
-def serve(model: str) -> None:
-    """Read cases from standard input, and time each. This runs under either checkout."""
-    from kenroute.cascades.live import LiveSupplier
-    from kenroute.measures.case import Case
-    from kenroute.measures.workbench import Workbench
-    from kenroute.messages.queries import parse_query
-    from kenroute.policies.loading import parse_policy
-    from kenroute.signals.evidence import Samples
-    from kenroute.signals.signal import Key
+class Timer:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._bench: Workbench | None = None
 
-    bench = None
-    for question, system, options in map(json.loads, sys.stdin):
+    def seconds(self, question: str, system: str | None, options: dict) -> float:
+        """Of the samples alone, once the question is answered."""
         plain = {
-            "models": {"m": {"hf": model}},
+            "models": {"m": {"hf": self._model}},
             "generation": {"system": system, "max_tokens": 64},
             "signals": {"semantic_entropy": options},
             "routes": [{"name": "r", "model": "m"}],
         }
         policy = parse_policy(plain, Path.cwd())
-        bench = bench.under(policy) if bench else Workbench(policy)
-        supplier, case = LiveSupplier(bench, {}), Case(parse_query(question))
+        self._bench = self._bench.under(policy) if self._bench else Workbench(policy)
+        supplier, case = LiveSupplier(self._bench, {}), Case(parse_query(question))
         supplier.answer("r", [case])
         started = time.process_time()
         supplier.read([Key("semantic_entropy", "r")], [case])
         seconds, texts = time.process_time() - started, case.measured[Samples, "r"].evidence.texts
-        print(json.dumps([seconds, len(texts), sum(len(text.split()) for (text,) in texts)]), flush=True)
-
-
-def totals(seconds: np.ndarray) -> str:
-    """`seconds` is [questions, checkouts], with this checkout last."""
-    from benchmarks.support.reporting import figure, resampled  # which the other checkout may lack
-
-    def speed_up(weights: np.ndarray) -> float:
-        return (weights @ seconds[:, 0]) / (weights @ seconds[:, -1])
-
-    means = "; ".join(f"{mean:.1f} s" for mean in seconds.mean(axis=0))
-    return f"{means} a question; speed-up {figure(resampled(speed_up, np.arange(len(seconds))), '.1f')}"
+        words = sum(len(text.split()) for (text,) in texts)
+        print(f"{question} {seconds:.1f} s, {len(texts)} samples, {words} words", flush=True)
+        return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--against", type=Path, help="the folder of the other checkout")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--questions", type=int, default=len(QUESTIONS))
     parser.add_argument("--cases", nargs="+", default=["plain,a few words", "steered,a few words", "plain,free"])
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.serve:
-        return serve(given.model)
-
-    command = [sys.executable, __file__, "--serve", "--model", given.model]
-    folders = filter(None, [given.against, Path(__file__).parents[2]])
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    workers = [subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(one)}, **pipes) for one in folders]
-
-    def timed(*case: object) -> list[list[float]]:
-        found = []
-        for worker in workers:
-            print(json.dumps(case), file=worker.stdin, flush=True)
-            found.append(json.loads(worker.stdout.readline()))
-        return found
-
-    timed("What is 2 + 2?", PROMPTS["a few words"], {"samples": 2, "max_tokens": 2})  # loads the models
+    timer = Timer(given.model)
+    timer.seconds("What is 2 + 2?", PROMPTS["a few words"], {"samples": 2, "max_tokens": 2})  # loads the models
     for case in given.cases:
         way, prompt = case.split(",")
-        times = []
-        for question in QUESTIONS[: given.questions]:
-            found = timed(question, PROMPTS[prompt], WAYS[way])
-            times.append([seconds for seconds, _, _ in found])
-            shown = "; ".join(f"{seconds:.1f} s, {count} samples, {words} words" for seconds, count, words in found)
-            print(f"{question} {shown}", flush=True)
-        print(f"{case}: {totals(np.array(times))}", flush=True)
-    for worker in workers:
-        worker.communicate()
+        times = [timer.seconds(question, PROMPTS[prompt], WAYS[way]) for question in QUESTIONS[: given.questions]]
+        print(f"{case}: {statistics.mean(times):.1f} s a question", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,14 +12,15 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import faiss
 import numpy as np
-import psutil
 
+from benchmarks.support.timing import private_megabytes
 from kenroute.records import Passage
 from kenroute.retrievers.store.passages import StoredPassages, write_passages
-from kenroute.retrievers.store.vectors import APPROXIMATE_FROM, VectorSearch, write_vectors
+from kenroute.retrievers.store.vectors import VectorSearch, write_vectors
 
 DIMENSION, K, BLOCK = 384, 10, 20_000
 
@@ -39,26 +40,21 @@ def clustered(count: int, spread: float, random: np.random.Generator):
     return draw
 
 
-def private_megabytes() -> float:
-    """Resident memory, less the mapped files that the system can drop."""
-    memory = psutil.Process().memory_info()
-    return (memory.rss - getattr(memory, "shared", 0)) / 1e6
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--passages", type=int, default=1_000_000)
     parser.add_argument("--queries", type=int, default=500)
     parser.add_argument("--spread", type=float, default=2.0, help="two of a topic have a cosine of 2 / (2 + spread^2)")
     parser.add_argument("--timed", type=int, default=30, help="queries timed one at a time on both indexes, in turn")
     options = parser.parse_args()
     count = options.passages
-    if count < APPROXIMATE_FROM:
-        parser.error(f"search is exact below {APPROXIMATE_FROM:,} passages")
+    if count < 1000:
+        parser.error("give at least 1,000 passages")
     draw = clustered(count, options.spread, np.random.default_rng(0))
     queries = draw(options.queries)  # none of them is in the index
 
-    with tempfile.TemporaryDirectory() as name:
+    # In service, a small index is searched exactly.
+    with tempfile.TemporaryDirectory() as name, patch("kenroute.retrievers.store.vectors.APPROXIMATE_FROM", 0):
         folder, start = Path(name), time.perf_counter()
         write_passages(folder, ((row, Passage(f"Passage {row}.", "synthetic")) for row in range(count)))
         probes = write_vectors(

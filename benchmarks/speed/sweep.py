@@ -16,7 +16,7 @@ from benchmarks.support.synthetic import make_run
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[2500, 5000, 10000])
     parser.add_argument("--width", type=int, default=960, help="of each of the two hidden states")
     options = parser.parse_args()

@@ -33,7 +33,7 @@ def make_run(folder: Path, kind: str, routes: int, rows: int) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--routes", type=int, nargs="+", default=[2, 5, 10, 20])
     parser.add_argument("--kinds", nargs="+", default=["hosted", "local"])
     parser.add_argument("--rows", type=int, default=1000)

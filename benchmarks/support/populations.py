@@ -25,7 +25,7 @@ _CHECK = {"answer_confidence": {"at_least": 0.5}}
 _POLICY = {"models": {"m": {"hf": "made-up/m"}}, "routes": [{"name": "direct", "model": "m", "verify": _CHECK}]}
 
 
-def population(world: str, folder: Path, size: int = 20_000) -> Table:
+def population(world: str, folder: Path, size: int) -> Table:
     rng = np.random.default_rng(0)
     rank = (np.arange(size) + 0.5) / size
     # Wrong answers are spread evenly, so that the population's error is the world's at every threshold.

@@ -1,12 +1,13 @@
-"""What the studies of the methods share: Markdown tables, paired intervals, and results kept row by row."""
+"""What the studies share: Markdown tables, paired intervals, and results kept row by row."""
 
+import gzip
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.stats import binomtest, spearmanr
 
 from kenroute import KenrouteError, Router
 from kenroute.evaluation.fitting.statistics import Bootstrap, interval
@@ -24,12 +25,12 @@ def figure(found: Mapping[str, float | None] | None, form: str = ".2f") -> str:
     return f"{found['value']:{form}} ({found['low']:{form}} to {found['high']:{form}})"
 
 
-def share(hits: np.ndarray) -> str:
+def share(hits: np.ndarray, form: str = ".0%") -> str:
     """With Wilson's interval."""
     if not len(hits):
         return "no rows"
     low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-    return figure({"value": hits.mean(), "low": low, "high": high}, ".0%")
+    return figure({"value": hits.mean(), "low": low, "high": high}, form)
 
 
 def resampled(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> dict[str, float | None]:
@@ -39,6 +40,16 @@ def resampled(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> d
 
 def mean(values: np.ndarray, groups: np.ndarray, form: str = ".2f") -> str:
     return figure(interval(Bootstrap(groups).means(values)), form)
+
+
+def correlation(ours: Sequence[float], theirs: Sequence[float], form: str) -> str:
+    """Spearman's, on the rows that have both."""
+
+    def weighted(weights: np.ndarray) -> float:
+        drawn = [np.repeat(side, weights.astype(int)) for side in (ours, theirs)]
+        return spearmanr(*drawn, nan_policy="omit").statistic
+
+    return figure(resampled(weighted, np.arange(len(ours))), form)
 
 
 def difference(metric: Callable, truth: np.ndarray, ours: np.ndarray, theirs: np.ndarray, groups: np.ndarray) -> str:
@@ -53,7 +64,13 @@ def difference(metric: Callable, truth: np.ndarray, ours: np.ndarray, theirs: np
 
 
 def read_jsonl(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8") as file:
+        return [json.loads(line) for line in file if line.strip()]
+
+
+def write_jsonl(path: Path, rows: Iterable[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def ask_all(router: Router, rows: Sequence[dict]) -> list[Result]:

@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.support.servers import kenroute_serve
 from benchmarks.support.upstream import DONE, Raw, Say, event
 from kenroute import Router
 from kenroute.serving.metrics import Metrics
@@ -111,17 +110,8 @@ def serving(policy, *, key=None, ready=True, docs=None, **settings):
 def command(folder, *arguments, env=None, seconds=120):
     """`kenroute serve`, once it says that it is ready. The client has `process` and `log`."""
     log = folder / "serve.log"
-    with log.open("w") as file:
-        words = [sys.executable, "-m", "kenroute", "serve", "--port", "0", *map(str, arguments)]
-        process = subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | (env or {}))
-    try:
-        ready = re.compile(r"^ready at (\S+)", re.MULTILINE)
-        until(lambda: ready.search(log.read_text()) or process.poll() is not None, seconds)
-        assert (found := ready.search(log.read_text())), log.read_text()
-        client = Client(found[1], (env or {}).get("KENROUTE_API_KEY"))
+    with kenroute_serve(log, arguments, os.environ | (env or {}), seconds) as (url, process):
+        client = Client(url, (env or {}).get("KENROUTE_API_KEY"))
         client.process, client.log = process, log
         yield client
         client.close()
-    finally:
-        process.kill()
-        process.wait()
