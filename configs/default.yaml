@@ -35,14 +35,11 @@ routes:
     generation:
       system: You are a helpful assistant. Answer from the passages, in whole sentences, and keep it concise.
   - {<<: *grounded, name: grounded-small, model: small}
-  # A question on their subject that names a code which they lack. It always fails `verify`, so nothing is made up.
+  # A question on their subject that names a code which they lack.
   - name: unknown-code
-    model: small
+    abstain: true
     retriever: docs
     when: {coverage: {below: -0.99}, retrieval_score: {at_least: 0.5}, structured: {below: 1}, factual: {at_least: 0.05}}
-    verify: {coverage: {at_least: 0}}
-    if_rejected: abstain
-    generation: {max_tokens: 4}
 
   # `confidence` and `answer_confidence` are probabilities of being right, before and after answering.
   # Raise the thresholds to abstain more and err less.

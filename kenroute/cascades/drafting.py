@@ -74,7 +74,7 @@ class Drafting:
         # A tool call or a JSON reply can only be judged whole.
         settings = case.query.settings
         self._checkpoint = Checkpoint() if route.verify_after and not can_break_late(settings) else None
-        is_last = route.name == bench.policy.routes[-1].name
+        is_last = route.name == bench.policy.answering[-1].name
         self._streams = not (held or route.verify) and (is_last or not can_break_late(settings))
         self._meter = Meter(bench, route.model, account, case.call, shares_request=held or bool(self._checkpoint))
         self._rest: asyncio.Task[Draft] | None = None

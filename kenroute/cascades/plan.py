@@ -58,7 +58,7 @@ class Plan:
 
     def rivals(self, advantage: Key) -> tuple[Route, ...]:
         """The route of this `advantage`, and those after it."""
-        routes = self.policy.routes
+        routes = self.policy.answering
         return routes[[route.name for route in routes].index(advantage.scope or "") :]
 
     def ends_walk(self, route: Route) -> bool:

@@ -36,6 +36,7 @@ class Walk:
         self.checked_tokens: int | None = None
         self.error: KenrouteError | None = None
         self.steps: list[Step] = []
+        self.errors: dict[str, KenrouteError] = {}  # by route, for those that an error made the walk pass over
         self.work: dict[str, float] = {}
         self.usage = Usage()
         self.warnings: list[str] = []
@@ -46,17 +47,12 @@ class Walk:
         self._drafts: dict[str, Draft] = {}  # by route, second opinions too
         self._cut: tuple[Route, Draft] | None = None  # an unchecked answer that gave way only for being cut
         self._spent_routes: set[str] = set()  # those that have had their turn, and so are nobody's rival
-        self._errors: list[KenrouteError | None] = []  # by step
+        self._is_judged = False  # whether a condition, and no error, has decided against answering
         self._seen: dict[str, float] = {}  # the signals of the step under way
 
     @property
     def cost(self) -> float:
         return sum(self.work.values())
-
-    @property
-    def errors(self) -> dict[str, KenrouteError]:
-        """By route, for those that an error made the walk pass over."""
-        return {step.route: error for step, error in zip(self.steps, self._errors, strict=False) if error}
 
     @property
     def signals(self) -> dict[str, float]:
@@ -75,14 +71,17 @@ class Walk:
         outscored: list[Route] = []  # passed over for a later route, which may yet fail
         while waiting:
             route, self._seen = waiting.pop(0), {}
-            if (yield from self._try(route, decide_only)):
+            if route.abstain:
+                if (yield from self._abstains(route)):
+                    break
+            elif (yield from self._try(route, decide_only)):
                 self.route = route
                 return
             if self.error:
                 return
             if route.if_rejected == "abstain" and self.steps[-1].outcome == "rejected":
                 break
-            if "advantage" in self._seen and self.steps[-1].outcome == "skipped" and not self._errors[-1]:
+            if "advantage" in self._seen and self.steps[-1].outcome == "skipped" and route.name not in self.errors:
                 outscored.append(route)
                 continue
             self._spent_routes.add(route.name)
@@ -95,6 +94,13 @@ class Walk:
             self.error, self._seen = None, {}
             self.route, draft = self._cut
             self._serve(self.route, draft, "it was cut off, but no later route gave an answer")
+
+    def _abstains(self, route: Route) -> Asking[bool]:
+        miss = yield from self._test(route.when, route)
+        if miss:
+            return self._pass_over(route, "skipped", miss)
+        self._is_judged = True
+        return self._accept(route, "`when` holds, and this route abstains")
 
     def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
         if refusal := (yield from self._admit(route)):
@@ -153,7 +159,7 @@ class Walk:
         return self._serve(route, draft, f"no route follows, though {fault}")
 
     def _is_last(self, route: Route) -> bool:
-        return route.name == self.plan.policy.routes[-1].name
+        return route.name == self.plan.policy.answering[-1].name
 
     def _serve(self, route: Route, draft: Draft, reason: str) -> bool:
         self.draft = draft
@@ -205,22 +211,25 @@ class Walk:
         if isinstance(miss.error, Cancelled | DeadlineError):
             self.error = miss.error
         self.steps.append(Step(route.name, outcome, miss.reason, self._seen))
-        self._errors.append(miss.error)
+        if miss.error:
+            self.errors[route.name] = miss.error
+        elif not route.abstain:
+            self._is_judged = True
         return False
 
     def _why_not_abstain(self) -> KenrouteError | None:
         """Abstaining is for a query that was judged. An outage, or a query that no route can take, is an error."""
         story = "; ".join(f"{step.route} {step.outcome}: {step.reason}" for step in self.steps)
-        failures = [error for error in self._errors if error and not isinstance(error, Unsupported)]
-        if not all(self._errors):  # a model that cannot fit is no outage: the other routes are the service
+        failures = [error for error in self.errors.values() if not isinstance(error, Unsupported)]
+        if self._is_judged:  # a model that cannot fit is no outage: the other routes are the service
             failures = [error for error in failures if not isinstance(error, NoMemory)]
         if failures:
             last = next((error for error in reversed(failures) if error.retryable), failures[-1])
             advice = "Retrying may help." if last.retryable else "Retrying will not help."
             message = f"no route gave an answer ({story}). {advice}"
             return type(last)(message, retryable=last.retryable, retry_after=last.retry_after)
-        if all(self._errors):
-            kind = TooLong if any(isinstance(error, TooLong) for error in self._errors) else Unsupported
+        if not self._is_judged:
+            kind = TooLong if any(isinstance(error, TooLong) for error in self.errors.values()) else Unsupported
             return kind(f"no route can take this query ({story})")
         return None
 

@@ -39,7 +39,8 @@ def check(
         tests = [f"{stage} {', '.join(c.names())}" for stage, c in route.conditions.items() if c]
         if route.second_opinions:
             tests.insert(0, f"second opinions from {', '.join(route.second_opinions)}")
-        print(f"  {route.name}: {'; '.join([f'{loaded.action(route)} with {route.model}', *tests])}")
+        action = "abstain" if route.abstain else f"{loaded.action(route)} with {route.model}"
+        print(f"  {route.name}: {'; '.join([action, *tests])}")
     for model in loaded.models:
         print(f"  {model} gives: {', '.join(_signals_from(loaded, model)) or 'no signals of its own'}")
 

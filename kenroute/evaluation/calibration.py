@@ -61,7 +61,7 @@ def calibrate(
         notes.append(f"the profile that was there is kept as {adopt(path, 'calibrate')}")
     with output(path, "calibrate") as draft:
         profile.save(draft)
-    if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
+    if ignored := [route.name for route in table.run.policy.answering if route.name not in table.routes]:
         notes.append(f"no row has a graded answer from: {', '.join(ignored)}")
     if table.run.grading.reference:
         notes.append(f"route {table.run.grading.reference} is the reference, so it is not calibrated")

@@ -191,9 +191,9 @@ def _grading(
         grader = known(grader or old.grader, "grader", GRADERS)
     model = identify(known(judge, "model to judge", policy.models)).name if judge else None
     if reference is True:
-        reference = policy.routes[-1].name
+        reference = policy.answering[-1].name
     route = old.reference if reference is None else reference or None
-    return Grading(grader, judge, model, route and known(route, "reference route", [r.name for r in policy.routes]))
+    return Grading(grader, judge, model, route and known(route, "reference route", [r.name for r in policy.answering]))
 
 
 def _adopt(

@@ -13,7 +13,7 @@ from kenroute.policies.schema import Policy
 
 def profile_of(policy: Policy, supplied: Mapping[str, Any]) -> ModelProfile:
     """A route that cannot take a query is skipped, so the router can do what any one of its models can."""
-    used = {route.model: policy.models[route.model] for route in policy.routes}
+    used = {route.model: policy.models[route.model] for route in policy.answering}
     profile = ModelProfile(
         tool_calling=any(Capability.TOOLS in spec.gives for spec in used.values()),
         image_inputs=any(Capability.IMAGES in spec.gives for spec in used.values()),

@@ -22,13 +22,13 @@ class RoutingPlugin:
     def __init__(self, policy: Router | Policy | PathLike, *, deployments: Mapping[str, str] | None = None) -> None:
         self.router = policy if isinstance(policy, Router) else Router(policy)
         self._policy = self.router.policy
-        for route in self._policy.routes:
+        for route in self._policy.answering:
             if route.verify or route.retriever:
                 raise PolicyError(
                     f"route '{route.name}' has {'`verify`' if route.verify else 'a retriever'}, and a plug-in only "
                     "chooses a model before the call. Route by `when` alone, or list `kenroute serve` as a deployment"
                 )
-        self._names = {route.model: self._policy.models[route.model].model_name for route in self._policy.routes}
+        self._names = {route.model: self._policy.models[route.model].model_name for route in self._policy.answering}
         for model, name in (deployments or {}).items():
             if model not in self._names:
                 raise PolicyError(f"deployments: no route has the model '{model}'; {suggest(model, self._names)}")
@@ -43,7 +43,7 @@ class RoutingPlugin:
         if missing := [model for model in self._names if not self._deployments(model, candidates)]:
             context.signals["kenroute"] = {"skipped": self._report_missing(missing, candidates)}
             return context
-        route = self._policy.routes[-1]  # LiteLLM must call some model, even where the policy would abstain
+        route = self._policy.answering[-1]  # LiteLLM must call some model, even where the policy would abstain
         try:
             decision = await self.router.adecide(context.structured_messages)
         except KenrouteError as error:

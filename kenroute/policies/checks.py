@@ -38,11 +38,24 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
 
 
 def _unknown_names(policy: Policy) -> Iterator[Problem]:
-    yield from policy.operations.unknown_routes([route.name for route in policy.routes])
+    operations, answering = policy.operations, [route.name for route in policy.answering]
+    compared = {("shadow",): operations.shadow, ("audit", "route"): operations.audit and operations.audit.route}
+    for keys, name in compared.items():
+        if isinstance(name, str) and name not in answering:
+            yield ("operations", *keys), policy.why_not_answering(name)
+    if not policy.answering:
+        yield ("routes",), "every route abstains; add one with a `model`"
     if policy.gate.model is not None and policy.gate.model not in policy.models:
         yield ("gate", "model"), f"unknown model '{policy.gate.model}'; {suggest(policy.gate.model, policy.models)}"
     for number, route in enumerate(policy.routes):
-        if route.model not in policy.models:
+        if route.abstain:
+            if not route.when:
+                yield ("routes", number), "it would abstain on every query; give it a `when`"
+            for key in sorted(route.model_fields_set - {"name", "abstain", "when", "retriever"}):
+                yield ("routes", number, key), f"a route that abstains generates nothing; remove `{key}`"
+        elif not route.model:
+            yield ("routes", number), "the key 'model' is missing; add it"
+        elif route.model not in policy.models:
             yield ("routes", number, "model"), f"unknown model '{route.model}'; {suggest(route.model, policy.models)}"
         for model in route.second_opinions:
             place = ("routes", number, "second_opinions")
@@ -65,6 +78,8 @@ def _misplaced(policy: Policy, route: Route, stage: str, name: str, needs_profil
         return f"unknown signal '{name}'; {suggest(name, (s.name for s in REGISTRY.values() if not s.vector))}"
     if stage == "when" and signal.stage == "verify":
         return f"{name} is read from an answer, so it belongs under `verify`, not `when`"
+    if route.abstain and isinstance(signal, Calibrated) and signal.per_route:
+        return f"{name} is about a route's own answer, and this route gives none; test `confidence`"
     if reason := why_unsuited(policy, route, signal):
         return reason
     if isinstance(signal, Calibrated) and needs_profile and policy.gate.profile is None:

@@ -1,5 +1,7 @@
 """The form that a policy takes when the caller brings documents."""
 
+from itertools import takewhile
+
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, RetrieverSpec, Route
 from kenroute.signals.registry import REGISTRY
@@ -13,17 +15,22 @@ def documents_first(policy: Policy) -> Policy:
 
     Routes that retrieve and test `coverage` or `retrieval_score` move to the front. A policy with none gets, in front,
     a copy of each model's first route that reads the documents when they cover the question.
+    Routes that abstain at the head of the policy stay there.
     """
-    first = [r for r in policy.routes if r.retriever and _RELEVANCE.intersection(r.when.names())]
-    rest = [r for r in policy.routes if r not in first]
-    if first and policy.routes == (*first, *rest):
-        return policy
+    guards = list(takewhile(lambda route: route.abstain, policy.routes))
+    routes = policy.routes[len(guards) :]
+    first = [route for route in routes if route.retriever and _RELEVANCE.intersection(route.when.names())]
+    rest = [route for route in routes if route not in first]
     retrievers = policy.retrievers or {"docs": RetrieverSpec(read_tokens=512)}
-    if not first:
-        by_model = {route.model: route for route in reversed(rest)}
-        first = [_reading(r, next(iter(retrievers))) for r in rest if by_model[r.model] is r]
+    if all(route.abstain for route in first):
+        by_model: dict[str, Route] = {}
+        for route in policy.answering:
+            by_model.setdefault(route.model, route)
+        first += [_reading(route, next(iter(retrievers))) for route in by_model.values()]
+    elif routes == (*first, *rest):
+        return policy
     gate = policy.gate.model_copy(update={"model": policy.gate_model})
-    return policy.changed(routes=(*first, *rest), retrievers=retrievers, gate=gate, certificate=None)
+    return policy.changed(routes=(*guards, *first, *rest), retrievers=retrievers, gate=gate, certificate=None)
 
 
 def _reading(route: Route, retriever: str) -> Route:

@@ -1,11 +1,9 @@
 """Policy keys for running in production: the decision log, shadow mode, audits and the drift warning."""
 
-from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from pydantic import Field, model_validator
 
-from kenroute.errors import suggest
 from kenroute.options import Options, PolicyPath
 
 
@@ -36,9 +34,3 @@ class Operations(Options):
         if self.shadow is not None and self.audit is not None:
             raise ValueError("shadow already compares every cheap answer; remove `audit` until shadow mode ends")
         return self
-
-    def unknown_routes(self, routes: Sequence[str]) -> Iterator[tuple[tuple[str | int, ...], str]]:
-        """The place and the complaint for each name that is not one of `routes`."""
-        for place, name in ((("shadow",), self.shadow), (("audit", "route"), self.audit and self.audit.route)):
-            if isinstance(name, str) and name not in routes:
-                yield ("operations", *place), f"unknown route '{name}'; {suggest(name, routes)}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from kenroute.capabilities import Capability
+from kenroute.errors import suggest
 from kenroute.models.registry import SPECS
 from kenroute.models.specs import ModelSpec
 from kenroute.options import Options, PolicyPath
@@ -68,7 +69,8 @@ class GenerationSpec(Options):
 
 class Route(Options):
     name: Name
-    model: str
+    model: str = ""  # none where it abstains
+    abstain: bool = False  # where its `when` holds, the walk ends with no answer
     retriever: str | None = None
     second_opinions: tuple[str, ...] = Field(default=(), max_length=8)  # models, asked at the same time
     when: Condition = Condition()
@@ -135,15 +137,27 @@ class Policy(Options):
 
     @property
     def gate_model(self) -> str:
-        return self.gate.model or self.routes[0].model
+        return self.gate.model or self.answering[0].model
 
     def route(self, name: str | None) -> Route:
         return next(route for route in self.all_routes if route.name == name)
 
     @cached_property
+    def answering(self) -> tuple[Route, ...]:
+        """The routes that have a model."""
+        return tuple(route for route in self.routes if not route.abstain)
+
+    def why_not_answering(self, name: str) -> str:
+        """The complaint about a name that is none of `answering`."""
+        hint = suggest(name, [route.name for route in self.answering])
+        if any(route.name == name for route in self.routes):
+            return f"route '{name}' abstains, so it has no answer to give; {hint}"
+        return f"unknown route '{name}'; {hint}"
+
+    @cached_property
     def all_routes(self) -> tuple[Route, ...]:
-        """The policy's routes, and then one for each second opinion that none of them gives."""
-        routes = list(self.routes)
+        """The answering routes, and then one for each second opinion that none of them gives."""
+        routes = list(self.answering)
         for route in self.routes:
             for model in route.second_opinions:
                 if self.twin(route, model, routes) is None:
@@ -178,9 +192,11 @@ class Policy(Options):
         return capability in self.models[model].gives
 
     def action(self, route: Route) -> Action:
-        if route.model != self.gate_model:
-            return "escalate"
-        return "retrieve" if route.retriever else "answer"
+        if route.abstain:
+            return "abstain"
+        if route.retriever:
+            return "retrieve"
+        return "answer" if route.model == self.gate_model else "escalate"
 
     def generation_of(self, route: Route | None) -> GenerationSpec:
         if route is None:

@@ -17,7 +17,8 @@ def upgraded(old: Policy, *, is_served: bool) -> Policy:
         implied = old.generation.model_dump(include={"max_tokens", "temperature"})
         new = new.changed(generation=old.generation.model_copy(update=implied))
     if paid and is_served:
-        routes = [_for_plain_text(route) if old.in_process(route.model) else route for route in old.routes]
+        local = {name for name in old.models if old.in_process(name)}
+        routes = [_for_plain_text(route) if route.model in local else route for route in old.routes]
         new = new.changed(routes=tuple(routes))
 
     if old.certificate and old.gate.profile:

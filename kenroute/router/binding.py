@@ -96,7 +96,7 @@ class BoundProfile:
             return None
         if certificate.seal != certificate.seal_for(self._policy.hash, self.fingerprint):
             return "the policy or its profile was edited"
-        found = [self._route_changes(route, self._identity) for route in self._policy.routes]
+        found = [self._route_changes(route, self._identity) for route in self._policy.answering]
         found += [self._signal_changes(key) for key in self._plan.keys]
         phrases = dict.fromkeys(phrase for changes in found for phrase in changes.values())
         return f"it was made with {', '.join(phrases)}" if phrases else None

@@ -207,7 +207,7 @@ def _limit_mattered(case: Case, walk: Walk) -> bool:
     policy = walk.plan.policy
     if any(isinstance(error, TooLong) for error in walk.errors.values()):
         return True
-    for route in (asked for one in policy.routes for asked in (one, *policy.opinions(one))):
+    for route in (asked for one in policy.answering for asked in (one, *policy.opinions(one))):
         own = policy.generation_of(route).max_tokens
         if route.name in case.answered and own != case.query.settings.max_tokens:
             answer = case.answered[route.name].generation
@@ -220,7 +220,7 @@ def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
     """The default policy's prompts, limits and fitted checks are for its own models, not the caller's."""
     plain, unchecked = load_policy(None).to_dict(), set()
     for route in plain["routes"]:
-        if route["model"] in models:
+        if route.get("model") in models:
             route["generation"] = {"system": None, "examples": [], "max_tokens": None, "temperature": None}
             if "retriever" not in route and route.pop("verify", None):
                 unchecked.add(route["model"])

@@ -42,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         service.authorize(request.headers)
-        names = [MODEL, *(f"{MODEL}/{route.name}" for route in service.router.policy.routes)]
+        names = [MODEL, *(f"{MODEL}/{route.name}" for route in service.router.policy.answering)]
         return JSONResponse({"object": "list", "data": [model_card(name) for name in names], "has_more": False})
 
     @app.get("/v1/models/{name:path}")

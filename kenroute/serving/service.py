@@ -45,7 +45,7 @@ class Service:
         prefix, slash, route = model.partition("/")
         if prefix != MODEL or not slash:
             return None
-        names = [f"{MODEL}/{route.name}" for route in self.router.policy.routes]
+        names = [f"{MODEL}/{route.name}" for route in self.router.policy.answering]
         if model not in names:
             message = f"the policy has no route '{route[:80]}'; choose from: {', '.join([MODEL, *names])}"
             raise HttpError(404, "model_not_found", message, field="model")

@@ -178,7 +178,7 @@ def test_documents_come_before_memory(load):
     with_docs = documents_first(bare)
     assert [(r.name, with_docs.action(r)) for r in with_docs.routes] == [
         ("a+docs", "retrieve"),
-        ("b+docs", "escalate"),
+        ("b+docs", "retrieve"),
         ("a", "answer"),
         ("b", "escalate"),
     ]

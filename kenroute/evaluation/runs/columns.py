@@ -155,7 +155,7 @@ def tabulate(run: Run) -> Table:
         certificate=None,
     )
     signals = {key: found for key in run.signals if in_policy(policy, key) and (found := _signal(run, rows, key))}
-    larger = [route for route in policy.routes if policy.action(route) == "escalate"] or policy.routes
+    larger = [route for route in policy.routes if route.model != policy.gate_model] or policy.routes
     large = max(reversed(larger), key=lambda route: routes[route.name].mean_cost).name
     large = str(run.grading.reference) if run.grading.reference in routes else large
     groups, small = np.array([_group(row) for row in rows], np.int64), _small(policy, routes, large)

@@ -44,6 +44,9 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
         for name, signal in signals.items():
             if not why_unsuited(policy, route, signal) and (name in wanted or policy.key(name, route) in read):
                 keys.append(policy.key(name, route))
+    for route in policy.routes:
+        if route.abstain:
+            keys += [policy.key(name, route) for name in route.signal_names if name in signals]
     for name in asked:
         if name != "all" and all(key.name != name for key in keys):
             raise InputError(f"{name} suits none of these routes (it may need a local model or passages); leave it out")

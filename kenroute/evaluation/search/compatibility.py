@@ -19,7 +19,7 @@ def complete_rows(table: Table, notes: list[str]) -> Table:
     folder, complete = table.run.folder, table.complete
     if left_out := len(table.run.rows) - int(complete.sum()):
         notes.append(f"{left_out:,} rows of {folder.name} lack a route's graded answer and are left out; record again")
-    if ignored := [route.name for route in table.run.policy.routes if route.name not in table.routes]:
+    if ignored := [route.name for route in table.run.policy.answering if route.name not in table.routes]:
         notes.append(f"{folder.name} has no graded answer from {', '.join(ignored)}, so no policy here uses it")
     if any(logged["estimated"] for row in table.rows for logged in row.outcomes.values()):
         notes.append(

@@ -98,7 +98,7 @@ class Auditor:
 
     def __init__(self, pipeline: Pipeline, options: Audit) -> None:
         self._pipeline, self._share, self._dice = pipeline, options.share, random.Random()
-        route = pipeline.policy.route(options.route or pipeline.policy.routes[-1].name)
+        route = pipeline.policy.route(options.route or pipeline.policy.answering[-1].name)
         self._policy = alone(pipeline.policy, route.name)
         same = [other.name for other in pipeline.policy.routes if other.model == route.model]
         self._exempt = {None, *same, *(f"{name}+docs" for name in same)}

@@ -10,7 +10,7 @@ from typing import Any
 from kenroute.calls import Call
 from kenroute.cascades.batching import Batch
 from kenroute.concurrency import blocking, running_loop, shared_loop
-from kenroute.errors import InputError, KenrouteError, PolicyError, suggest
+from kenroute.errors import InputError, KenrouteError
 from kenroute.messages.queries import Query
 from kenroute.records import Decision, Result
 from kenroute.router.operations.background import Background
@@ -42,8 +42,6 @@ class Operator:
     def __init__(self, pipeline: Pipeline, observer: Observer | None = None) -> None:
         self.pipeline, self._observer = pipeline, observer or Observer()
         policy, options = pipeline.policy, pipeline.policy.operations
-        for place, complaint in options.unknown_routes([route.name for route in policy.routes]):
-            raise PolicyError(f"{'.'.join(map(str, place))}: {complaint}")
         self.drift: DriftWatch | None = None
         if pipeline.profile:
             self.drift = DriftWatch(pipeline.profile, options.drift, self._observer.predicted)
@@ -61,9 +59,8 @@ class Operator:
         """The route of this name alone, without its conditions and so without the certificate."""
         if name not in self._pinned:
             policy = self.pipeline.policy
-            names = [route.name for route in policy.routes]
-            if name not in names:
-                raise InputError(f"the policy has no route '{name}'; {suggest(str(name), names)}")
+            if all(route.name != name for route in policy.answering):
+                raise InputError(policy.why_not_answering(str(name)))
             bare = alone(policy, name)
             pipeline = self.pipeline.under(bare.changed(routes=(bare.route(name),)))
             if policy.route(name).retriever:
