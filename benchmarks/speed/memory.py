@@ -53,7 +53,7 @@ def long_query(model: str, questions: list[str], tokens: int) -> None:
         usage = router.ask(query, max_tokens=8).usage
     finally:
         finished.set()
-    weights, cache = engine.parameters * 4 / 1e9, usage.input_tokens * engine._cache_bytes / 1e9
+    weights, cache = engine.parameters * 4 / 1e9, usage.input_tokens * engine.runner.cache_bytes / 1e9
     print(f"{usage.input_tokens:,} tokens: {samples[0]:.2f} GB before, peak {max(samples):.2f} GB for the process")
     print(f"float32 weights {weights:.2f} GB + cache {cache:.2f} GB + 1 GB = {weights + cache + 1:.2f} GB")
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.stats import binomtest, spearmanr
 
 from kenroute import KenrouteError, Router
@@ -42,14 +43,14 @@ def mean(values: np.ndarray, groups: np.ndarray, form: str = ".2f") -> str:
     return figure(interval(Bootstrap(groups).means(values)), form)
 
 
-def correlation(ours: Sequence[float], theirs: Sequence[float], form: str) -> str:
+def correlation(ours: ArrayLike, theirs: np.ndarray, form: str) -> str:
     """Spearman's, on the rows that have both."""
 
     def weighted(weights: np.ndarray) -> float:
         drawn = [np.repeat(side, weights.astype(int)) for side in (ours, theirs)]
         return spearmanr(*drawn, nan_policy="omit").statistic
 
-    return figure(resampled(weighted, np.arange(len(ours))), form)
+    return figure(resampled(weighted, np.arange(len(theirs))), form)
 
 
 def difference(metric: Callable, truth: np.ndarray, ours: np.ndarray, theirs: np.ndarray, groups: np.ndarray) -> str:
