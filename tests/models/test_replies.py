@@ -174,6 +174,19 @@ def test_a_models_first_stream_shows_no_thinking(tier):
     assert ask(backend, on_text=pieces.append).thinking == "Canberra? No." and "".join(pieces) == "Sydney"
 
 
+@pytest.mark.parametrize(
+    ("replies", "streams"), [([], False), (["Perth"], True), (["Hm.</think>Perth", "Perth"], False)]
+)
+def test_what_a_models_replies_showed_outlasts_the_process(tier, replies, streams):
+    _, server = tier(*replies, Say("Sydney is", cut_after=2))
+    for _ in replies:
+        ask(tier(url=server.url)[0])
+    for name, expected in (("other", []), ("large", ["Sydney"] * streams)):
+        pieces = []
+        ask(tier(url=server.url, name=name, retries=0)[0], on_text=pieces.append)
+        assert pieces == expected
+
+
 def test_one_plain_reply_does_not_unlearn_that_a_model_thinks(tier):
     (backend, _), pieces = tier("Hm.</think>Sydney", "Perth", "Hm.</think>Sydney"), []
     assert [ask(backend, on_text=pieces.append).text for _ in range(3)] == pieces == ["Sydney", "Perth", "Sydney"]

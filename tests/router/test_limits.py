@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from collections import defaultdict
 
 import pytest
 
@@ -12,6 +13,8 @@ from kenroute import KenrouteError, Router
 from kenroute.calls import Call
 from kenroute.cascades.spending.budget import Budget, Reserved
 from kenroute.errors import BudgetError
+from kenroute.models.remote.failures import RateLimited
+from kenroute.models.remote.pacing import Pace
 from tests.serving.harness import until
 from tests.support.tiers import write_policy
 
@@ -38,11 +41,44 @@ def allowing(calls, seconds, says_when=True):
 
 @pytest.mark.parametrize("says_when", [True, False])
 async def test_a_rate_limit_slows_a_burst_down(tmp_path, says_when):
-    with Upstream(allowing(4, 0.1, says_when)) as server:
+    limiting, arrivals = allowing(4, 0.1, says_when), defaultdict(list)
+
+    def step(request):
+        arrivals[request.question].append(time.monotonic())
+        return limiting(request)
+
+    with Upstream(step) as server:
         router = Router(write_policy(tmp_path, {"a": server.url}))
         results = await asyncio.gather(*(router.aask(str(n)) for n in range(24)))
     assert [result.answer for result in results] == [str(n) for n in range(24)]
-    assert server.count < 24 * 3  # everyone pauses, so the server is not hammered
+    # Each request that comes back has sat out a pause. With none named, it may have joined one near its end.
+    gaps = 1 if says_when else 2
+    for times in arrivals.values():
+        assert all(later - earlier >= 0.099 for earlier, later in zip(times, times[gaps:], strict=False))
+
+
+@pytest.mark.parametrize(("answer_ticks", "refusal_ticks"), [(1, 1), (5, 1)])
+async def test_a_rate_limit_pauses_everyone_and_halves_the_calls(answer_ticks, refusal_ticks):
+    """With no sockets, since the number of calls depends on the order in which replies arrive."""
+    pace, calls, room, opens = Pace(32, cooldown=30, retries=2), 0, 0, 0.0
+
+    async def caller(ticket):
+        nonlocal calls, room, opens
+        while True:
+            async with pace.turn(Call(), ticket):
+                sent = time.monotonic()
+                if sent >= opens:
+                    room, opens = 4, sent + 0.05
+                calls, room = calls + 1, room - 1
+                is_answered = room >= 0
+                for _ in range(answer_ticks if is_answered else refusal_ticks):
+                    await asyncio.sleep(0)
+                if is_answered:
+                    return pace.succeeded(sent)
+                pace.limited(RateLimited("slow down", retry_after=0.05), sent)
+
+    await asyncio.gather(*map(caller, range(24)))
+    assert calls < 24 * 3  # pauses alone would make 84
 
 
 def test_a_batch_waits_even_with_no_retries(tmp_path):

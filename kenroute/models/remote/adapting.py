@@ -1,7 +1,7 @@
 """The request that a URL model gets, and what its refusals have taught about that.
 
-Only our own additions, spellings, and fields that ask for nothing are ever changed. A setting that the caller or the
-policy chose goes out as it is, and its refusal fails the route.
+Only our own additions, spellings, fields that ask for nothing and a policy's temperature of 0 are ever changed. Any
+other setting goes out as it is, and its refusal fails the route.
 """
 
 import re
@@ -10,15 +10,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kenroute.messages.queries import Message
-from kenroute.models.backend import Prompt
-from kenroute.models.remote.apis import completions, responses
+from kenroute.models.remote.apis import APIS, Api, completions, responses
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
+from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.storage import digest
 
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
-_ADDED = ("stream_options", "include", "store")  # by the wire formats
+_ADDED = {"stream_options", "include", "store"}  # by the wire formats
 _NEW_NAME_HOSTS = ("api.openai.com", ".openai.azure.com")
 _NEW_NAME_MODELS = re.compile(r"gpt-[5-9]|o[1-9]\b")
 # What Google and DeepSeek accept on a turn that another model made.
@@ -27,30 +27,39 @@ _NO_REASONING = " "
 
 
 class Adapter:
-    """For one request."""
+    """For one attempt."""
 
-    def __init__(self, spec: RemoteSpec, lessons: Lessons) -> None:
-        self._spec, self._lessons, self._needs = spec, lessons, lessons.needs
+    def __init__(self, spec: RemoteSpec, reply: Reply, lessons: Lessons) -> None:
+        self._spec = spec
+        self._reply = reply
+        self._lessons = lessons
+        self._needs = lessons.needs
 
     @property
-    def api(self) -> Any:
-        return responses if self._spec.api == "responses" or "responses" in self._needs else completions
+    def api(self) -> Api:
+        return responses if "responses" in self._needs else APIS[self._spec.api]
 
-    def body(self, prompt: Prompt, streamed: bool) -> dict[str, Any]:
-        turns = tuple(map(self._turn, prompt.messages)) if self._needs else prompt.messages
-        fields = self._fields(prompt)
-        fields = {name: value for name, value in fields.items() if not self._is_left_out(prompt, name, value)}
-        body = self.api.request(replace(prompt, messages=turns), fields, streamed)
+    def body(self) -> dict[str, Any]:
+        spec, prompt = self._spec, self._reply.prompt
+        if self._needs:
+            prompt = replace(prompt, messages=tuple(map(self._turn, prompt.messages)))
+        offered = self._offered()
+        fields = {"model": spec.name, **spec.extra_body, **self._lessons.kept(prompt, offered)}
+        if "logprobs" in spec.omit or ("logprobs" in offered and "logprobs" not in fields):
+            fields.pop("top_logprobs", None)
+        for name in spec.omit:
+            fields.pop(name, None)
+        body = self.api.request(prompt, fields, self._reply.streamed)
         if self.api is completions and "max_tokens" in body:
             body[self._limit_name()] = body.pop("max_tokens")
-        for name in _ADDED:
-            if name in body and self._is_left_out(prompt, name, body[name]):
+        for name in _ADDED & body.keys() - spec.extra_body.keys():
+            if name in spec.omit or self._lessons.is_left_out(prompt, name, body[name]):
                 del body[name]
         return body
 
-    def learn(self, refusal: StatusError, prompt: Prompt, body: dict[str, Any]) -> None:
-        """Take note of a refusal of `body`. The next body differs if there was anything to learn."""
-        self._lessons.note(refusal)
+    def learn(self, refusal: StatusError) -> bool:
+        """Take note of a refusal of the body. True if the next one differs."""
+        body = self.body()
         said = refusal.said
         may_move = "messages" in body and self._spec.api is None and not refusal.quotes_request
         if may_move and re.search(r"/responses|responses api", said):
@@ -66,10 +75,11 @@ class Adapter:
         elif re.search(r"tool.?calls?(\[\d+\])?.id\b", said) and re.search(r"length|too long|pattern", said):
             self._needs.add("short ids")
         else:
-            sent = self._fields(prompt) | {name: body[name] for name in _ADDED if name in body}
+            sent = self._offered() | {name: body[name] for name in _ADDED & body.keys()}
             if "include" in body and "encrypted" in said and "not supported" in said:
                 said += " include"
-            self._lessons.leave_out(said, prompt, sent)
+            self._lessons.leave_out(said, self._reply.prompt, sent)
+        return self.body() != body
 
     def _limit_name(self) -> str:
         spec = self._spec
@@ -81,30 +91,20 @@ class Adapter:
             is_new = not is_new
         return "max_completion_tokens" if is_new else "max_tokens"
 
-    def _fields(self, prompt: Prompt) -> dict[str, Any]:
-        """The caller's over the policy's, and those over our defaults."""
-        settings, capture = prompt.settings, prompt.capture
-        given = {name: value for name, value in vars(settings).items() if value is not None and value != ()}
-        given.pop("responses_body", None)
+    def _offered(self) -> dict[str, Any]:
+        """The fields that the prompt asks for."""
+        settings, capture = self._reply.prompt.settings, self._reply.prompt.capture
+        given = vars(settings) | {"max_tokens": self._reply.limit or None, "responses_body": None}
+        given = {name: value for name, value in given.items() if value not in (None, ())}
         given |= given.pop("extra_body", {})
         if not settings.tools and "tools" not in self._spec.extra_body:  # servers refuse these two on their own
             given.pop("tool_choice", None)
             given.pop("parallel_tool_calls", None)
-        ours = {name: given.pop(name) for name in prompt.defaults if name in given}
         if capture.logprobs or capture.top_k:
             given["logprobs"] = True
         if capture.top_k:
             given["top_logprobs"] = capture.top_k
-        return {"model": self._spec.name, **ours, **self._spec.extra_body, **given}
-
-    def _is_left_out(self, prompt: Prompt, name: str, value: object) -> bool:
-        if name in self._spec.omit:
-            return True
-        if name in self._spec.extra_body:
-            return name == "top_logprobs" and "logprobs" in self._spec.omit
-        if name == "top_logprobs":
-            return self._is_left_out(prompt, "logprobs", True)
-        return self._lessons.is_left_out(prompt, name, value)
+        return given
 
     def _turn(self, message: Message) -> Message:
         extra, calls, answered = dict(message.extra), list(message.tool_calls), message.tool_call_id

@@ -5,26 +5,24 @@ import contextvars
 import inspect
 import sys
 import threading
-import time
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, closing, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable
 
+from kenroute.calls import Call
 from kenroute.errors import BudgetError, InputError, KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
-from kenroute.models.backend import Backend, Generation, Prompt
-from kenroute.models.remote import state
+from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.apis import completions
-from kenroute.models.remote.billing.attempts import Billing
-from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable, scrub, status_error
+from kenroute.models.remote.attempts import AttemptingBackend
+from kenroute.models.remote.billing.bill import Terms
+from kenroute.models.remote.failures import StatusError, TimedOut, Unreachable, scrub, status_error
 from kenroute.models.remote.langchain_copies import (
     core_of,
     has_fallbacks,
@@ -34,13 +32,14 @@ from kenroute.models.remote.langchain_copies import (
     with_fields,
 )
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
-from kenroute.models.remote.lessons import Learned, Lessons
-from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, Pace, backoff
+from kenroute.models.remote.lessons import Lessons
+from kenroute.models.remote.pacing import CoolDown, Pace
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.storage import digest
 
 # What the providers' HTTP libraries raise when no connection was made, so that nothing can have been billed.
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror", "ClientConnectorError"}
+_COOLDOWN_SECONDS = 30  # after a rate limit that is too long to wait out
 # Each setting's names among the integrations' fields.
 _FIELDS = {
     "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict", "max_new_tokens"),
@@ -56,7 +55,7 @@ _STATUSES: dict[type, int] = {
 }
 
 
-class LangChainBackend(Backend):
+class LangChainBackend(AttemptingBackend):
     """Settings go on a shallow copy, so the caller's object never changes.
 
     Retries and timeouts are the model's own. Under a cap its retries are made here, so that each is reserved.
@@ -67,6 +66,7 @@ class LangChainBackend(Backend):
             raise InputError(f"a model override is a LangChain chat model, not {type(chat_model).__name__}")
         self._model = chat_model
         self._core = core_of(chat_model)
+        self._profile = getattr(self._core, "profile", None) or {}
         self._fields = getattr(type(self._core), "model_fields", {})
         found = {setting: [name for name in names if name in self._fields] for setting, names in _FIELDS.items()}
         self._field_of = {setting: names[0] for setting, names in found.items() if names}
@@ -74,15 +74,13 @@ class LangChainBackend(Backend):
         generate = getattr(self._core, "_generate", None)
         parameters = inspect.signature(generate).parameters.values() if generate else ()
         self._by_argument = not self._field_of and any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.name, url = sold_as(chat_model)
-        self._maker = digest([type(self._core).__name__, url, self.name])[:8]
-        self._billing = Billing(self.name, url, own_fields(chat_model))
-        self._learned = Learned()
-        # By loop, since a fork starts a new one.
-        self._paces: dict[object, Pace] = defaultdict(partial(Pace, sys.maxsize, retries=0, cooldown=30))
+        name, url = sold_as(chat_model)
+        maker = digest([type(self._core).__name__, url, name])[:8]
+        new_pace = partial(Pace, sys.maxsize, _COOLDOWN_SECONDS)
+        super().__init__(Terms(name, url, own_fields(chat_model)), maker, CoolDown(name, 0), new_pace)
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
-        profile = getattr(self._core, "profile", None) or {}
+        profile = self._profile
         binds = getattr(type(self._core), "bind_tools", None) not in (None, BaseChatModel.bind_tools)
         if prompt.settings.tools and (not binds or profile.get("tool_calling") is False):
             return Unsupported(f"{self.name} takes no tools")
@@ -99,16 +97,18 @@ class LangChainBackend(Backend):
         option = inspect.signature(method).parameters.get("method") if method else None
         return "response_format" in self._fields or (option is not None and "json_mode" in str(option.annotation))
 
-    def _prepared(self, reply: Reply) -> tuple[Runnable[Any, Any], dict[str, Any]]:
-        prompt = reply.prompt
-        settings, wanted = prompt.settings, _sampling(prompt)
+    def _prepared(self, reply: Reply, lessons: Lessons) -> tuple[Runnable[Any, Any], list[BaseMessage], dict[str, Any]]:
+        prompt, settings = reply.prompt, reply.prompt.settings
+        wanted = lessons.kept(prompt, _offered(prompt))
+        if prompt.cap:
+            wanted["max_tokens"] = reply.limit
         changes = {self._field_of[setting]: value for setting, value in wanted.items() if setting in self._field_of}
-        if (getattr(self._core, "profile", None) or {}).get("temperature") is False:
-            changes.pop("temperature", None)  # reasoning models refuse even the policy's default
+        if wanted.pop("logprobs", False) and "logprobs" in self._fields:
+            changes["logprobs"] = True
+        if self._profile.get("temperature") is False:
+            changes.pop("temperature", None)  # reasoning models refuse even the policy's
         if settings.extra_body and "extra_body" in self._fields:
             changes["extra_body"] = {**(self._core.extra_body or {}), **settings.extra_body}
-        if prompt.capture.logprobs and "logprobs" in self._fields:
-            changes["logprobs"] = True
         if reply.streamed and getattr(self._core, "stream_usage", True) is None:
             changes["stream_usage"] = True
         arguments: dict[str, Any] = {"stop": list(settings.stop)} if settings.stop else {}
@@ -117,7 +117,7 @@ class LangChainBackend(Backend):
         if settings.response_format:
             arguments["response_format"] = settings.response_format
         if "max_tokens" in wanted:  # a limit that is bound under another of its names would win
-            changes |= dict.fromkeys(own_fields(self._model).keys() & _FIELDS["max_tokens"], settings.max_tokens)
+            changes |= dict.fromkeys(own_fields(self._model).keys() & _FIELDS["max_tokens"], reply.limit)
         given_model = trying_once(self._model) if prompt.cap else self._model
         model = with_fields(given_model, changes)
         if settings.tools:
@@ -132,165 +132,103 @@ class LangChainBackend(Backend):
                 arguments |= bound.kwargs
             else:
                 model = with_fields(bound, changes)
-        return model, arguments
+        return model, list(map(to_langchain, prompt.messages)), arguments
 
     async def answer(self, prompt: Prompt) -> Generation:
-        if refusal := self.refusal(prompt):
-            raise refusal
-        if prompt.cap and not (self._by_argument or "max_tokens" in self._field_of):
+        if prompt.cap and not (self._by_argument or "max_tokens" in self._field_of or self.refusal(prompt)):
             raise BudgetError(f"no spend cap can hold, since {self.name} takes no token limit; use a model that does")
-        addressed = replace(prompt, messages=state.addressed(prompt, self._maker))
-        lessons = self._learned.lessons_for(prompt)
-        pace = self._paces[asyncio.get_running_loop()]
-        ticket, limits = next(pace.tickets), 0
-        retries, most_retries = 0, own_retries(self._model) if prompt.cap else 0
-        while True:
-            sent, refused = self._without_ours(addressed, lessons), dict(lessons.left_out)
-            reply = self._billing.reply_to(sent, self._own_limit())
-            # A caller who waits has had the model's own retries, and takes the next route. A batch slows down.
-            async with pace.turn(prompt.call, ticket) if prompt.call.in_batch else nullcontext():
-                began = time.monotonic()
-                try:
-                    generation = await self._billing.attempt(reply, self._attempt)
-                    pace.succeeded()
-                    self._learned.helped(prompt, lessons)
-                    break
-                except RemoteError as error:
-                    if isinstance(error, RateLimited):
-                        pace.limited(error, began)
-                        limits += 1
-                        if not reply.released and limits <= MOST_LIMITS and pace.can_wait(prompt.call):
-                            continue
-                    elif isinstance(error, StatusError):
-                        given = _sampling(sent) | ({"logprobs": True} if sent.capture.logprobs else {})
-                        lessons.note(error)
-                        lessons.leave_out(error.said, reply.prompt, given)
-                        if reply.free and lessons.left_out != refused:
-                            continue
-                    pause = backoff(retries) if error.retry_after is None else error.retry_after
-                    is_late = pause > min(LONGEST_WAIT[prompt.call.in_batch], prompt.call.remaining())
-                    if not error.retryable or reply.released or retries >= most_retries or is_late:
-                        raise
-            await asyncio.sleep(pause)
-            retries += 1
-        generation = replace(generation, warnings=(*generation.warnings, *self._unapplied(sent)))
-        return state.marked(generation, self._maker, prompt)
-
-    def _unapplied(self, sent: Prompt) -> list[str]:
-        lost = [name for name in _sampling(sent) if name not in self._field_of]
+        answer = await super().answer(prompt)
+        lost = [name for name in _offered(prompt) if name in _FIELDS and name not in self._field_of]
         if "extra_body" not in self._fields:
-            lost += [name for name in sent.settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
-        notes = []
+            lost += [name for name in prompt.settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
+        notes = list(answer.warnings)
         if not self._by_argument:
             notes += [f"{self.name} has no field for {name}, so it was not applied" for name in lost]
-        if sent.cap and has_fallbacks(self._model):
+        if prompt.cap and has_fallbacks(self._model):
             notes.append(f"the fallbacks of {self.name} are not used under a spend cap; give each a route of its own")
-        return notes
+        return replace(answer, warnings=tuple(notes))
 
-    def _without_ours(self, prompt: Prompt, lessons: Lessons) -> Prompt:
-        """A default of ours gives way to the model's own setting, and to its provider's refusal."""
-        unwanted: dict[str, Any] = {
-            name: None
-            for name, value in _sampling(prompt).items()
-            if (name in prompt.defaults and self._own(name) is not None) or lessons.is_left_out(prompt, name, value)
-        }
-        if lessons.is_left_out(prompt, "logprobs", True):
-            prompt = replace(prompt, capture=replace(prompt.capture, logprobs=False))
-        return replace(prompt, settings=replace(prompt.settings, **unwanted)) if unwanted else prompt
+    def _limit(self, prompt: Prompt) -> int:
+        """The prompt's, or else what the model's owner set, by `bind` or on the model."""
+        bound = map(own_fields(self._model).get, _FIELDS["max_tokens"])
+        declared = getattr(self._core, self._field_of.get("max_tokens", ""), None)
+        limits = prompt.settings.max_tokens, *bound, declared
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
 
-    def _own_limit(self) -> int | None:
-        limit = self._own("max_tokens") or getattr(self._core, self._field_of.get("max_tokens", ""), None)
-        return limit if isinstance(limit, int) and limit > 0 else None
+    def _retries(self, prompt: Prompt) -> int:
+        return own_retries(self._model) if prompt.cap else 0
 
-    def _own(self, setting: str) -> Any:
-        """What the model's owner set, by `bind` or on the model."""
-        model: Any = self._model
-        while model is not self._core:
-            bound = vars(model).get("kwargs", {})
-            if found := [bound[name] for name in _FIELDS[setting] if name in bound]:
-                return found[0]
-            model = vars(model).get("bound", vars(model).get("runnable"))
-        field = self._field_of.get(setting)
-        return getattr(model, field) if field and field in model.model_fields_set else None
+    def _turn(self, pace: Pace, call: Call, ticket: int) -> AbstractAsyncContextManager[None]:
+        """A caller who waits has the model's own retries, and then takes the next route. A batch slows down."""
+        return pace.turn(call, ticket) if call.in_batch or pace.retries else nullcontext()
 
-    async def _attempt(self, reply: Reply) -> Generation:
-        messages = []
-        async with aclosing(self._outputs(reply)) as outputs:
-            async for message in outputs:
-                messages.append(message)
-                read_piece(reply, message)
-                if reply.streamed and await reply.stopped():
-                    break
-            if not reply.finish:
-                read_end(reply, messages)
-            return reply.generation()
+    def _learn(self, refusal: StatusError, reply: Reply, lessons: Lessons) -> bool:
+        sent = lessons.kept(reply.prompt, _offered(reply.prompt))
+        lessons.leave_out(refusal.said, reply.prompt, sent)
+        return lessons.kept(reply.prompt, sent) != sent
 
-    async def _outputs(self, reply: Reply) -> AsyncGenerator[AIMessage, None]:
+    async def _send(self, reply: Reply, lessons: Lessons) -> None:
         """The model runs as its owner would run it: on an async caller's loop, to which its clients are tied, and
-        for a blocking caller on a thread."""
+        for a blocking caller on a thread, which a request past its deadline leaves behind."""
         loop, inbox, unwanted = asyncio.get_running_loop(), asyncio.Queue[Any](), threading.Event()
+        send = partial(loop.call_soon_threadsafe, inbox.put_nowait)  # each message or chunk, then None or the error
 
-        def send(item: object) -> None:
-            loop.call_soon_threadsafe(inbox.put_nowait, item)
+        async def acall() -> None:
+            try:
+                model, messages, arguments = self._prepared(reply, lessons)
+                if reply.streamed:
+                    async for chunk in model.astream(messages, **arguments):
+                        send(from_model(chunk))
+                else:
+                    send(from_model(await model.ainvoke(messages, **arguments)))
+                send(None)
+            except (Exception, asyncio.CancelledError) as error:
+                send(error)
+
+        def call() -> None:
+            try:
+                model, messages, arguments = self._prepared(reply, lessons)
+                if reply.streamed:
+                    for chunk in model.stream(messages, **arguments):
+                        if unwanted.is_set():
+                            break  # which drops the stream, and so closes it
+                        send(from_model(chunk))
+                else:
+                    send(from_model(model.invoke(messages, **arguments)))
+                send(None)
+            except BaseException as error:
+                send(error)
 
         # An empty context keeps the caller's callbacks out: they would count usage twice and see rejected drafts.
         apart, task = contextvars.Context().run, None
         caller_loop = reply.prompt.call.caller_loop
         if caller_loop and caller_loop.is_running():
-            task = apart(asyncio.run_coroutine_threadsafe, self._acall(reply, send), caller_loop)
+            task = apart(asyncio.run_coroutine_threadsafe, acall(), caller_loop)
         else:
-            work = (self._call, reply, send, unwanted)
-            threading.Thread(target=apart, args=work, name="kenroute-model", daemon=True).start()
+            threading.Thread(target=apart, args=[call], name="kenroute-model", daemon=True).start()
+        messages = []
         try:
             while isinstance(item := await inbox.get(), AIMessage):
                 reply.heard = True
-                yield item
+                messages.append(item)
+                read_piece(reply, item)
+                if reply.streamed and await reply.stopped():
+                    return
         finally:
             unwanted.set()
             if task:
                 task.cancel()
-        if item is not None:
-            # OpenAI's client raises where structured output was cut off or filtered. The reply is inside the error.
-            completion: Any = getattr(item, "completion", None)
-            if hasattr(completion, "model_dump") and not reply.has_output:
-                completions.read(reply, completion.model_dump(warnings=False), whole=True)
-                reply.state.clear()
-                return
-            error = self._translated(item, reply.prompt)
-            is_refused = isinstance(error, StatusError | Unsupported) and not reply.heard
-            reply.free = not reply.has_output and (is_refused or _never_sent(item))
-            raise error
-
-    async def _acall(self, reply: Reply, send: Callable[[object], None]) -> None:
-        """Sends each message or chunk, and then None or the error."""
-        try:
-            model, arguments = self._prepared(reply)
-            messages = [to_langchain(message) for message in reply.prompt.messages]
-            if reply.streamed:
-                async for chunk in model.astream(messages, **arguments):
-                    send(from_model(chunk))
-            else:
-                send(from_model(await model.ainvoke(messages, **arguments)))
-            send(None)
-        except (Exception, asyncio.CancelledError) as error:
-            send(error)
-
-    def _call(self, reply: Reply, send: Callable[[object], None], unwanted: threading.Event) -> None:
-        """The same on a thread, which a request past its deadline leaves behind."""
-        try:
-            model, arguments = self._prepared(reply)
-            messages = [to_langchain(message) for message in reply.prompt.messages]
-            if reply.streamed:
-                with closing(chunk for chunk in model.stream(messages, **arguments)) as chunks:
-                    for chunk in chunks:
-                        if unwanted.is_set():
-                            break
-                        send(from_model(chunk))
-            else:
-                send(from_model(model.invoke(messages, **arguments)))
-            send(None)
-        except BaseException as error:
-            send(error)
+        if item is None:
+            return read_end(reply, messages)
+        # OpenAI's client raises where structured output was cut off or filtered. The reply is inside the error.
+        completion: Any = getattr(item, "completion", None)
+        if hasattr(completion, "model_dump") and not reply.has_output:
+            completions.read(reply, completion.model_dump(warnings=False), whole=True)
+            return reply.state.clear()
+        error = self._translated(item, reply.prompt)
+        is_refused = isinstance(error, StatusError | Unsupported) and not reply.heard
+        reply.free = not reply.has_output and (is_refused or _never_sent(item))
+        raise error
 
     def _translated(self, error: BaseException, prompt: Prompt) -> KenrouteError:
         said, code = str(error), getattr(error, "code", None)
@@ -330,5 +268,6 @@ def _never_sent(error: BaseException) -> bool:
     return cause is not None and _never_sent(cause)
 
 
-def _sampling(prompt: Prompt) -> dict[str, Any]:
-    return {name: value for name in _FIELDS if (value := getattr(prompt.settings, name)) is not None}
+def _offered(prompt: Prompt) -> dict[str, Any]:
+    given = {name: value for name in _FIELDS if (value := getattr(prompt.settings, name)) is not None}
+    return given | {"logprobs": True} if prompt.capture.logprobs else given

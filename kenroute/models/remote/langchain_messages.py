@@ -48,8 +48,9 @@ def from_model(output: Any) -> AIMessage:
 
 def read_piece(reply: Reply, message: AIMessage) -> None:
     """The text, the thinking and the log-probabilities of a chunk or a whole message."""
-    reply.made_by(message.response_metadata.get("model_name"))
-    entries = message.response_metadata.get("logprobs")
+    metadata = message.response_metadata
+    reply.served_by(metadata.get("model_name"), metadata.get("service_tier"))
+    entries = metadata.get("logprobs")
     if isinstance(entries, dict):
         entries = entries.get("content")
     if isinstance(entries, list):
@@ -68,7 +69,6 @@ def read_end(reply: Reply, messages: list[Any]) -> None:
     whole = add_ai_message_chunks(*messages) if len(messages) > 1 else messages[0]
     metadata = whole.response_metadata
     reply.count(whole.usage_metadata)
-    reply.served_at(metadata.get("service_tier"))
     if isinstance(raw := metadata.get("token_usage"), dict) and "total_tokens" in raw:
         reply.count(raw)  # the provider's own block, which may hold its cost
     # A chunk's parsed calls are completed by guesswork where the JSON is cut, so its raw text comes first.

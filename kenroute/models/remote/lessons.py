@@ -1,13 +1,16 @@
 """What a model's refusals have taught. A lesson is tried by one request, and shared only once it has helped."""
 
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kenroute.errors import KenrouteError
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.failures import StatusError
+from kenroute.models.remote.tokens import other_fields
 from kenroute.storage import digest
 
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
@@ -24,21 +27,26 @@ class Lessons:
 
     left_out: dict[str, str] = field(default_factory=dict)  # by field, a digest of the value that was refused
     needs: set[str] = field(default_factory=set)  # other changes, by name
-    refusals: int = 0  # that this request has met
-    is_doubtful: bool = False  # one of them held the caller's words, or might have passed by itself
+    ceiling: int = sys.maxsize  # for a token limit of ours
+    changes: int = 0  # that this request has made
+    is_doubtful: bool = False  # one of them may hold for this request only
 
-    def note(self, refusal: StatusError) -> None:
-        self.refusals += 1
-        self.is_doubtful |= refusal.quotes_request or refusal.retryable
+    def note(self, refusal: KenrouteError) -> None:
+        """It led to a change."""
+        self.changes += 1
+        self.is_doubtful |= not isinstance(refusal, StatusError) or refusal.quotes_request or refusal.retryable
+
+    def kept(self, prompt: Prompt, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if not self.is_left_out(prompt, name, value)}
 
     def leave_out(self, said: str, prompt: Prompt, sent: Mapping[str, Any]) -> None:
-        """From now on, those of the fields that the server names and that nobody chose."""
+        """From now on, those of the fields that the server names and that may go."""
         for name, value in sent.items():
-            if is_ours(prompt, name, value) and names(said, name):
+            if may_go(prompt, name, value) and names(said, name):
                 self.left_out[name] = digest(value)
 
     def is_left_out(self, prompt: Prompt, name: str, value: object) -> bool:
-        return name in self.left_out and self.left_out[name] == digest(value) and is_ours(prompt, name, value)
+        return name in self.left_out and self.left_out[name] == digest(value) and may_go(prompt, name, value)
 
 
 class Learned:
@@ -49,11 +57,11 @@ class Learned:
 
     def lessons_for(self, prompt: Prompt) -> Lessons:
         known = self._by_kind.get(_kind(prompt)) if self._by_kind else None
-        return Lessons(dict(known.left_out), set(known.needs)) if known else Lessons()
+        return Lessons(dict(known.left_out), set(known.needs), known.ceiling) if known else Lessons()
 
     def helped(self, prompt: Prompt, lessons: Lessons) -> None:
         """Call when the prompt has been answered."""
-        if not lessons.refusals or lessons.is_doubtful:
+        if not lessons.changes or lessons.is_doubtful:
             return
         self._by_kind[_kind(prompt)] = lessons
         if len(self._by_kind) > _MOST_KINDS:
@@ -66,20 +74,20 @@ def names(said: str, field: str) -> bool:
     return bool(re.search(rf"(?<![a-z_]){word}s?(?![a-z_])", said) and _REFUSED.search(said))
 
 
-def is_ours(prompt: Prompt, name: str, value: object) -> bool:
+def may_go(prompt: Prompt, name: str, value: object) -> bool:
     """Whether the request means the same to its caller without this field."""
-    settings = prompt.settings
     if name in ("logprobs", "include"):
-        return not {**(settings.extra_body or {}), **(settings.responses_body or {})}.get(name)
+        return not other_fields(prompt).get(name)
+    if name == "temperature" and value == 0:
+        return name in prompt.defaults
     is_neutral = name in _NEUTRAL and _NEUTRAL[name] == value
-    return is_neutral or name in (*prompt.defaults, "stream_options", *BOOKKEEPING_FIELDS)
+    return is_neutral or name in ("stream_options", *BOOKKEEPING_FIELDS)
 
 
 def _kind(prompt: Prompt) -> str:
     settings = prompt.settings
     given = [name for name, value in vars(settings).items() if value not in (None, ())]
-    bodies = {**(settings.extra_body or {}), **(settings.responses_body or {})}
-    others = {name: value for name, value in bodies.items() if name not in BOOKKEEPING_FIELDS}
+    others = {name: value for name, value in other_fields(prompt).items() if name not in BOOKKEEPING_FIELDS}
     tools = {str(tool.get("type")) for tool in settings.tools}
     media = {str(part["type"]) for message in prompt.messages for part in message.media}
     return digest([given, settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])

@@ -28,10 +28,10 @@ def backoff(failures: int) -> float:
 
 
 class Pace:
-    """Slots in order of arrival. A rate limit pauses everyone and halves the slots; each success gives one back."""
+    """Slots in order of arrival. A rate limit pauses everyone and halves the slots; each later success adds one."""
 
-    def __init__(self, concurrency: int, retries: int, cooldown: float) -> None:
-        self._most, self._retries, self._cooldown = concurrency, retries, cooldown
+    def __init__(self, concurrency: int, cooldown: float, retries: int) -> None:
+        self._most, self.retries, self._cooldown = concurrency, retries, cooldown
         self._slots, self._active = concurrency, 0
         self._waiting: list[tuple[int, asyncio.Future[None]]] = []
         self.tickets = itertools.count()
@@ -54,9 +54,11 @@ class Pace:
         finally:
             self._release()
 
-    def succeeded(self) -> None:
+    def succeeded(self, sent: float) -> None:
+        """A call that went out beside a refused one does not show that there is room again."""
         self._has_succeeded, self._rounds = True, 0
-        self._slots = min(self._slots + 1, self._most)
+        if sent >= self._latest:
+            self._slots = min(self._slots + 1, self._most)
 
     def limited(self, error: RateLimited, sent: float) -> None:
         """`sent` is when the refused call went out."""
@@ -73,9 +75,9 @@ class Pace:
     def can_wait(self, call: Call) -> bool:
         """`retries: 0` asks for the next route at once, but a batch still waits for a model that has answered."""
         left = self._until - time.monotonic()
-        is_stuck = self._rounds > self._retries and self._until - self._first > _PATIENCE[call.in_batch]
+        is_stuck = self._rounds > self.retries and self._until - self._first > _PATIENCE[call.in_batch]
         is_late = left > LONGEST_WAIT[call.in_batch] or (not call.in_batch and left > call.remaining())
-        return bool(self._retries or (call.in_batch and self._has_succeeded)) and not (is_stuck or is_late)
+        return bool(self.retries or (call.in_batch and self._has_succeeded)) and not (is_stuck or is_late)
 
     def _pause(self, call: Call) -> float:
         now = time.monotonic()
@@ -83,7 +85,7 @@ class Pace:
         if not left or self.can_wait(call):
             return left
         # Even after "come back tomorrow", a call now and then finds out whether that still holds.
-        if now >= self._latest + self._cooldown or not (self._retries or self._was_asked):
+        if now >= self._latest + self._cooldown or not (self.retries or self._was_asked):
             return 0.0
         state = f"the model is cooling down for {math.ceil(left)} s more after a rate limit"
         raise RateLimited(f"{state}; try later", retryable=True, retry_after=left)

@@ -6,17 +6,21 @@ also remembered here, under a digest of all that the model had read: no other co
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
+from kenroute.models.remote.failures import StatusError
 from kenroute.recent import Recent
 from kenroute.records import ToolCall
 
 MARK = "kenroute_model"
 _PORTABLE = ("role", "content", "refusal", "function_call", "cache_control", "prefix", "partial")  # not state
+_NOT_STATE = {*_PORTABLE, "annotations"}
+_STATE_WORDS = ("signature", "encrypted", "reasoning", "thinking", "item with id")  # in a refusal
 _THINKING_PARTS = ("thinking", "redacted_thinking")
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")  # clients move these from turn to turn
 _UNREAD = set(BOOKKEEPING_FIELDS) - {"user", "safety_identifier", "prediction"}
@@ -45,59 +49,84 @@ class _Memory(Recent[_Turn]):
 
 
 _memory = _Memory()
+_UNKNOWN = _Turn(None, {}, {})
 
 
-def marked(answer: Generation, maker: str, prompt: Prompt) -> Generation:
-    """The answer with its state marked as this model's, and remembered. `prompt` is as it was before `addressed`."""
-    extras = {call.id: call.extra for call in answer.tool_calls if call.extra}
-    if not (answer.state or answer.tool_calls or answer.thinking):
-        return answer
-    state = answer.state if answer.tool_calls else {}  # no provider insists on getting a final answer's state back
-    _memory.add(_key(answer.text, answer.tool_calls, _places(prompt)[-1]), _Turn(maker, state, extras))
-    calls = tuple(
-        replace(call, extra={**call.extra, MARK: maker}) if call.extra else call for call in answer.tool_calls
-    )
-    return replace(
-        answer, tool_calls=calls, state={**answer.state, MARK: maker} if _state_in(answer.state) else answer.state
-    )
+class Conversation:
+    """One request's turns, on their way to one model and back."""
+
+    def __init__(self, prompt: Prompt, maker: str) -> None:
+        self._prompt = prompt
+        self._maker = maker
+        self.addressed = self._address(keep_unknown=True)  # the prompt as this model should see it
+
+    def drops_unknown_state(self, refusal: StatusError) -> bool:
+        """State of unknown origin is the caller's, and arrives as sent until it is refused. True if any went."""
+        sent = self.addressed
+        blocks = [block for turn in sent.messages if turn.role == "assistant" for block in _blocks(turn)]
+        names = {name.lower() for block in blocks for name in block.keys() - _NOT_STATE}
+        if not refusal.retryable and any(name in refusal.said for name in (*_STATE_WORDS, *names)):
+            self.addressed = self._address(keep_unknown=False)
+        return self.addressed.messages != sent.messages
+
+    def marked(self, answer: Generation) -> Generation:
+        """The answer with its state marked as this model's, and remembered."""
+        if not (answer.state or answer.tool_calls or answer.thinking):
+            return answer
+        extras = {call.id: call.extra for call in answer.tool_calls if call.extra}
+        state = answer.state if answer.tool_calls else {}  # no provider insists on getting a final answer's state back
+        _memory.add(_key(answer.text, answer.tool_calls, self._places[-1]), _Turn(self._maker, state, extras))
+        mark = {MARK: self._maker}
+        calls = tuple(replace(call, extra={**call.extra, **mark}) if call.extra else call for call in answer.tool_calls)
+        state = {**answer.state, **mark} if answer.state.keys() - _NOT_STATE else answer.state
+        return replace(answer, tool_calls=calls, state=state)
+
+    def _address(self, keep_unknown: bool) -> Prompt:
+        turns = list(self._prompt.messages)
+        for number, turn in enumerate(turns):
+            if turn.role != "assistant" or not (turn.extra or turn.parts or turn.tool_calls):
+                continue
+            known = _memory.get(_key(turn.text, turn.tool_calls, self._places[number])) or _UNKNOWN
+            blocks = [block for block in _blocks(turn) if block]
+            if not (blocks or turn.parts or known.state or known.extras):
+                continue  # nothing to add, and nothing to take away
+            origin = next((block[MARK] for block in blocks if block.get(MARK)), known.maker)
+            if origin == self._maker or (origin is None and keep_unknown):
+                turns[number] = _with_state(turn, known if known.maker == self._maker else _UNKNOWN)
+            else:
+                turns[number] = _without_state(turn)
+        return replace(self._prompt, messages=tuple(turns))
+
+    @cached_property
+    def _places(self) -> list[bytes]:
+        """For each position, and for the end, a digest of all that the model was told before it."""
+        settings = self._prompt.settings
+        fields = _without(settings.extra_body or {}, _UNREAD)
+        tools = [_without(tool, _CACHE_MARKS) for tool in settings.tools]
+        told = hashlib.sha256(ascii([tools, settings.response_format, fields]).encode())
+        places = [told.digest()]
+        for turn in self._prompt.messages:
+            text = turn.text.encode(errors="surrogatepass")
+            parts = [part for part in turn.parts or turn.media if part["type"] != "text"]
+            calls = [(call.id, call.type, call.name, call.arguments) for call in turn.tool_calls]
+            blocks = [block and _without(block, _CACHE_MARKS) for block in parts + _blocks(turn)]
+            told.update(ascii([turn.role, turn.name, turn.tool_call_id, len(text), calls, blocks]).encode())
+            told.update(text)
+            places.append(told.digest())
+        return places
 
 
-def addressed(prompt: Prompt, maker: str, *, keep_unknown: bool = True) -> tuple[Message, ...]:
-    """The conversation as this model should see it. State of unknown origin is the caller's, and arrives as sent."""
-    turns = list(prompt.messages)
-    numbers = [n for n, turn in enumerate(turns) if _may_hold_state(turn)]
-    places = _places(prompt) if numbers else []
-    for number in numbers:
-        message = turns[number]
-        known = _memory.get(_key(message.text, message.tool_calls, places[number]))
-        marks = (fields.get(MARK) for fields in (message.extra, *(call.extra for call in message.tool_calls)))
-        origin = next(filter(None, marks), known and known.maker)
-        if origin == maker and known and known.maker == maker:
-            turns[number] = _with_state(message, known.state, known.extras)
-        elif origin == maker or (origin is None and keep_unknown):
-            turns[number] = _with_state(message, {}, {})
-        else:
-            turns[number] = _without_state(message)
-    return tuple(turns)
+def _blocks(turn: Message) -> list[Mapping[str, Any]]:
+    """Where a turn may hold state."""
+    return [turn.extra, *(call.extra for call in turn.tool_calls)]
 
 
-def state_fields(messages: Sequence[Message]) -> set[str]:
-    """The names of the state that these turns carry."""
-    turns = [message for message in messages if message.role == "assistant"]
-    blocks = [*(turn.extra for turn in turns), *(call.extra for turn in turns for call in turn.tool_calls)]
-    return {name for block in blocks for name in _state_in(block)}
-
-
-def _may_hold_state(message: Message) -> bool:
-    return message.role == "assistant" and bool(message.extra or message.parts or message.tool_calls)
-
-
-def _with_state(message: Message, state: Mapping[str, Any], extras: Mapping[str, Mapping[str, Any]]) -> Message:
+def _with_state(message: Message, known: _Turn) -> Message:
     def joined(sent: Mapping[str, Any], made: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in {**made, **sent}.items() if key not in (MARK, "annotations")}
+        return _without({**made, **sent}, (MARK, "annotations"))
 
-    calls = tuple(replace(call, extra=joined(call.extra, extras.get(call.id, {}))) for call in message.tool_calls)
-    return replace(message, tool_calls=calls, extra=joined(message.extra, state))
+    calls = tuple(replace(call, extra=joined(call.extra, known.extras.get(call.id, {}))) for call in message.tool_calls)
+    return replace(message, tool_calls=calls, extra=joined(message.extra, known.state))
 
 
 def _without_state(message: Message) -> Message:
@@ -112,31 +141,11 @@ def _without_state(message: Message) -> Message:
     )
 
 
-def _state_in(fields: Mapping[str, Any]) -> list[str]:
-    return [key for key in fields if key not in _PORTABLE and key != "annotations"]
+def _without(fields: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _key(text: str, calls: Sequence[ToolCall], place: bytes) -> bytes:
     """Arguments are left out, since clients parse them and write them again."""
-    return _chained(place, [calls[0].id, calls[0].name] if calls else text.strip())
-
-
-def _places(prompt: Prompt) -> list[bytes]:
-    """For each position, and for the end, a digest of all that the model was told before it."""
-
-    def unmarked(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if name not in _CACHE_MARKS}
-
-    settings = prompt.settings
-    fields = {name: value for name, value in (settings.extra_body or {}).items() if name not in _UNREAD}
-    places = [_chained(b"", [[unmarked(tool) for tool in settings.tools], settings.response_format, fields])]
-    for turn in prompt.messages:
-        parts = [unmarked(part) for part in turn.parts or turn.media if part["type"] != "text"]
-        calls = [unmarked(call.to_openai()) for call in turn.tool_calls]
-        told = [turn.role, turn.name, turn.text, turn.tool_call_id, parts, calls, unmarked(turn.extra)]
-        places.append(_chained(places[-1], told))
-    return places
-
-
-def _chained(before: bytes, value: object) -> bytes:
-    return hashlib.sha256(before + json.dumps(value, default=str).encode()).digest()
+    said = [calls[0].id, calls[0].name] if calls else text.strip()
+    return hashlib.sha256(place + ascii(said).encode()).digest()

@@ -78,10 +78,12 @@ class Transport:
         url = self._url._replace(path=base + path, fragment="").geturl()
         loop = asyncio.get_running_loop()
         # A model says nothing while it thinks, or until a reply that is not streamed is whole.
-        is_short = (reply.prompt.settings.max_tokens or _SHORT_ANSWER + 1) <= _SHORT_ANSWER
-        silence = self.spec.timeout_seconds or (60 if is_short else 600)
+        silence = self.spec.timeout_seconds or (60 if 0 < reply.limit <= _SHORT_ANSWER else 600)
         limit = loop.time() + silence
         content = io.BytesIO(body) if len(body) > 2**20 else body  # aiohttp sends a large body in pieces
+        failure: type[RemoteError] = RemoteError
+        problem = "ended its stream before the answer was whole; try again"
+        ended = False  # the stream said that it was done
         try:
             async with asyncio.timeout_at(limit):
                 response = await _session(loop).post(url, data=content, headers=headers, **self.options)
@@ -103,29 +105,38 @@ class Transport:
                         continue
                     for event in events.feed(piece):
                         if event == b"[DONE]":  # wait for the body's end, so that the connection can be used again
-                            reply.ended, limit = True, loop.time() + 0.05
+                            ended, limit = True, loop.time() + 0.05
                         else:
                             yield event, False
-                            limit = loop.time() + (0.05 if reply.ended else silence)
+                            limit = loop.time() + (0.05 if ended else silence)
                 if response.status >= 300:
                     reply.free = response.status not in (504, 524)
                     said = b"".join(pieces)
                     raise status_error(self.label, response.status, response.headers, said, key, reply.prompt)
-                for data in events.feed(b"\n\n") if streamed else [b"".join(pieces)]:
-                    if data != b"[DONE]":
-                        yield data, not streamed
-                return
+                if not streamed:
+                    yield b"".join(pieces), True
+                    return
+                for event in events.feed(b"\n\n"):
+                    if event != b"[DONE]":
+                        yield event, False
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            failure: type[RemoteError] = Unreachable
             cause = scrub(getattr(error, "message", "") or str(error), key)
             if isinstance(error, _NEVER_SENT):
                 reply.free = True
-                problem = f"cannot be reached ({cause}); check the url and that the server is running"
-            elif isinstance(error, TimeoutError):
+                failure, problem = (
+                    Unreachable,
+                    f"cannot be reached ({cause}); check the url and that the server is running",
+                )
+            elif isinstance(error, TimeoutError) and not ended:
                 failure, problem = TimedOut, f"was silent for {silence:g} s; try later or raise timeout_seconds"
-            else:
-                problem = f"dropped the connection before its answer was whole ({cause}); try again"
-        if not (reply.finish or reply.ended):  # past the finish reason, only the usage can be missing
+            elif not ended:
+                failure, problem = (
+                    Unreachable,
+                    f"dropped the connection before its answer was whole ({cause}); try again",
+                )
+        # Past the finish reason, only the usage can be missing. Some servers give no reason, but only a whole answer
+        # is followed by its usage and the end.
+        if not (reply.finish or (ended and (reply.usage or reply.calls))):
             # Raised out here so that it keeps no link to aiohttp's error, which holds the request and its key.
             raise failure(f"{self.label} {problem}", retryable=True)
 

@@ -35,8 +35,7 @@ def failure(body: Mapping[str, Any]) -> Any:
 def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
     """Take a whole completion or one chunk. A wrong shape raises TypeError, LookupError or AttributeError."""
     reply.count(body.get("usage") or (body.get("x_groq") or {}).get("usage"))
-    reply.served_at(body.get("service_tier"))
-    reply.made_by(body.get("model"))
+    reply.served_by(body.get("model"), body.get("service_tier"))
     if whole and not body["choices"][0].get("finish_reason") and not isinstance(body["choices"][0]["message"], dict):
         raise TypeError
     if not body.get("choices"):

@@ -103,7 +103,6 @@ def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
     if kind == "response.output_text.delta":
         reply.logprobs += body.get("logprobs") or ()
         reply.write(body["delta"])
-        reply.has_deltas = True
     elif kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
         reply.thinking += body["delta"]
     elif kind == "response.output_item.done":
@@ -111,17 +110,16 @@ def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
     elif whole or kind in _ENDS:
         response = body if whole else body["response"]
         reply.count(response.get("usage"))
-        reply.served_at(response.get("service_tier"))
-        reply.made_by(response.get("model"))
-        has_thinking = bool(reply.thinking)
+        reply.served_by(response.get("model"), response.get("service_tier"))
+        has_thinking, has_text = bool(reply.thinking), bool(reply.text.content)  # from deltas
         # Some servers leave the last event's output empty, and others send no event for each item.
         for item in response["output"] if whole else response.get("output") or reply.items:
-            _read_item(reply, item, has_thinking)
+            _read_item(reply, item, has_thinking, has_text)
         reason = (response.get("incomplete_details") or {}).get("reason")
         reply.finish = str(reason or response.get("status") or "completed")
 
 
-def _read_item(reply: Reply, item: Mapping[str, Any], has_thinking: bool) -> None:
+def _read_item(reply: Reply, item: Mapping[str, Any], has_thinking: bool, has_text: bool) -> None:
     if item["type"] in _CALLS:
         kind, key = _CALLS[item["type"]]
         own = {name: item[name] for name in _CALL_FIELDS if item.get(name)}
@@ -134,12 +132,12 @@ def _read_item(reply: Reply, item: Mapping[str, Any], has_thinking: bool) -> Non
         if not has_thinking:
             reply.thinking += "\n\n".join(part["text"] for part in item.get("content") or item.get("summary") or ())
     elif item["type"] == "web_search_call":
-        reply.extras = reply.extras._replace(searches=reply.extras.searches + 1)
+        reply.extras.searches += 1
     elif item["type"] == "message":
         if item.get("phase"):
             reply.state["phase"] = item["phase"]
         for part in item.get("content") or ():
             reply.refusal += part.get("refusal") or ""
-            if not reply.has_deltas:
+            if not has_text:
                 reply.logprobs += part.get("logprobs") or ()
                 reply.write(part.get("text") or "")

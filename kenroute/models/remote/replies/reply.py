@@ -1,151 +1,118 @@
-"""One attempt's answer and bill, put together from one body or from a stream's events, in any wire format."""
+"""One attempt's answer, put together from one body or from a stream's events, in any wire format."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kenroute.errors import RemoteError, TooLong
-from kenroute.messages.thinking import ThinkingSplitter, marks_for, split_thinking, starts_inside
 from kenroute.models.backend import Generation, Prompt
-from kenroute.models.remote.billing.tariff import Extras
+from kenroute.models.remote.billing.tariff import TIERS, Extras
+from kenroute.models.remote.habits import Habits
 from kenroute.models.remote.replies import logprobs
 from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.pieces import ToolCalls
+from kenroute.models.remote.replies.text import Text
 from kenroute.models.remote.replies.usage import read_audio, read_usage
-from kenroute.models.remote.tokens import Habits, estimate_input, estimate_tokens, fills_a_context, was_cut
+from kenroute.models.remote.tokens import MEDIA_TOKENS, context_for, estimate_tokens, fills_a_context, measure, was_cut
 from kenroute.records import Usage
 from kenroute.textfiles import whole
 
-_STOPPED_MARGIN = 1.4
-_LONGER = "raise the server's context length, or set context_tokens"
 _LONGEST_NAME = 300
 _LONGEST_TOKEN = 16  # characters, on average over a whole answer
 
 
 class Reply:
-    def __init__(self, prompt: Prompt, name: str, habits: Habits) -> None:
-        self.prompt, self.name, self._habits = prompt, name, habits
+    # How far the exchange has come.
+    sent = math.inf  # when the request went out, by time.monotonic
+    heard = False  # the server sent its headers
+    free = False  # known not to be billed
+    limit_is_ours = False
+    _is_wanted = True
+    _is_watched = False
+
+    # What a wire format has read, beside the text, the calls and the state.
+    finish: str | None = None
+    usage: Usage | None = None  # the provider's own
+    thinking = ""  # what came in fields of its own
+    refusal = ""
+    _version = ""
+
+    def __init__(self, prompt: Prompt, name: str, habits: Habits, limit: int) -> None:
+        self.prompt = prompt
+        self.name = name
+        self.habits = habits
+        self.limit = limit  # in tokens; 0 if there is none
+        self.size = measure(prompt)
         # A draft that is held back is streamed too, so that it stops costing when its caller leaves. The exception
         # is for llama-server, which gives no log-probabilities in a stream with tools.
         is_awaited = prompt.call.on_text and not (prompt.capture.logprobs and prompt.settings.tools)
         self.streamed = bool(prompt.on_text or prompt.watch or is_awaited)
-        self.own_limit: int | None = None  # of a LangChain model, which holds where the prompt has none
-        self.limit_is_ours = bool(prompt.settings.max_tokens) and "max_tokens" in prompt.defaults
-        self.finish: str | None = None
-        self.usage: Usage | None = None  # the provider's own
-        self.extras = Extras()
-        self._version = ""
-        self.logprobs: list[Any] = []  # entries in OpenAI's form
+        # A listed model refuses a prompt that does not fit.
+        self.text = Text(prompt, habits, may_be_cut=not habits.seller and self.size.tokens > habits.context)
         self.calls = ToolCalls()
         self.state: dict[str, Any] = {}
-        self.thinking = ""  # what came in fields of its own
-        self.refusal = ""
-        self.items: list[Any] = []  # of a Responses stream: the output items that it has finished
-        self.has_deltas = False  # and whether their text has come already
-        self.sent: float | None = None  # when the request went out, by time.monotonic
-        self.heard = False  # the server sent its headers
-        self.ended = False  # the stream said that it was done
-        self.is_whole = False  # it was read to its end
-        self.free = False  # known not to be billed
-        self.released = False  # text has been passed on, after which nothing may be retried
-        self._watch = prompt.watch
-        asked = "".join(m.text for m in prompt.messages if m.role in ("system", "user"))
-        self._marks = marks_for(asked)
-        self._may_echo_mark = "/think" in asked  # if so, the reply says nothing of the model's habits
-        self._splitter = ThinkingSplitter(self._marks, opened=habits.starts_inside_thinking)
-        self._content = ""  # as it came, with any thinking in it
-        self._text = ""
-        self._half = ""  # an emoji can arrive as two JSON escapes in two events
-        self._is_wanted = True
-        # Only the end of a reply shows that it began with thinking, or that its prompt was cut.
-        self._may_be_cut = bool(prompt.on_text) and habits.may_cut(prompt)
-        self._is_held = self._may_be_cut or habits.may_start_inside_thinking()
-        self._unsent: list[str] = []
-        self._has_sent = False
+        self.logprobs: list[Any] = []  # entries in OpenAI's form
+        self.extras = Extras()
+        self.items: list[Any] = []  # what a wire format must keep from one event to the next
 
     @property
-    def limit(self) -> int:
-        """0 if there is none."""
-        return self.prompt.settings.max_tokens or self.own_limit or 0
-
-    def limit_to(self, tokens: int, *, is_ours: bool) -> None:
-        """A cap rests on this limit, so it is no default that could be left out."""
-        settings = replace(self.prompt.settings, max_tokens=tokens)
-        self.prompt = replace(self.prompt, settings=settings, defaults=self.prompt.defaults - {"max_tokens"})
-        self.limit_is_ours = is_ours
-
-    def abandon(self) -> None:
-        """Nobody waits for it any more. It is read on for its usage alone."""
-        self._is_wanted, self._watch = False, None
-
-    @property
-    def has_final_usage(self) -> bool:
-        """A running total says nothing of what a broken stream went on to use."""
-        if self.usage is None or (self.has_output and not self.usage.output_tokens):
-            return False
-        return self.is_whole or bool(self.finish and self.finish != "stopped")
+    def released(self) -> bool:
+        """Whether text has been passed on, after which nothing may be retried."""
+        return self.text.has_sent or self._is_watched
 
     @property
     def has_output(self) -> bool:
-        return bool(self._content or self.thinking or self.refusal or self.calls)
+        return bool(self.text.content or self.thinking or self.refusal or self.calls)
+
+    @property
+    def has_stalled(self) -> bool:
+        """Silence up to the request's deadline is a stall, unless the call only had a moment left."""
+        return not self.heard and time.monotonic() - self.sent > 0.1 and self.prompt.call.remaining() <= 0.01
+
+    def write(self, text: str) -> None:
+        self.text.write(text, bool(self.thinking))
 
     def count(self, block: Any) -> None:
         """Servers that report usage on every chunk give running totals, so the last one wins."""
         if usage := read_usage(block):
-            self.usage = usage if usage.input_tokens else replace(usage, input_tokens=estimate_input(self.prompt))
-            heard, spoken = read_audio(block)
-            self.extras = self.extras._replace(audio_read=heard, audio_written=spoken)
+            self.usage = usage if usage.input_tokens else replace(usage, input_tokens=self.size.tokens)
+            self.extras.audio_read, self.extras.audio_written = read_audio(block)
 
-    def served_at(self, tier: object) -> None:
-        if tier and tier != "default":
-            self.extras = self.extras._replace(tier=tier)
-
-    def made_by(self, model: object) -> None:
+    def served_by(self, model: object, tier: object) -> None:
         """A provider answers for an alias such as gpt-4o under the dated name of the model behind it."""
         if isinstance(model, str) and model and model != self.name:
             self._version = whole(model[:_LONGEST_NAME])
+        if tier in TIERS:
+            self.extras.tier = str(tier)
 
-    def write(self, text: str, *, final: bool = False) -> None:
-        text, self._half = self._half + text, ""
-        if "\ud800" <= text[-1:] <= "\udbff" and not final:
-            text, self._half = text[:-1], text[-1]
-        text = whole(text)
-        if text and not self._content and starts_inside(text, self._marks):
-            self._splitter = ThinkingSplitter(self._marks, opened=True)
-        self._content += text
-        text = self._splitter.feed(text) + (self._splitter.finish() if final else "")
-        self._text += text
-        if text and self.prompt.on_text:
-            self._unsent.append(text)
-            has_thought_apart = self.thinking or self._text != self._content
-            if not self._is_held or (has_thought_apart and not self._may_be_cut):
-                self._send()
-
-    def _send(self) -> None:
-        pieces, self._unsent = self._unsent, []
-        for text in pieces:
-            if self._is_wanted and self.prompt.on_text and (self.released or text.strip()):  # a blank can give way
-                self.released = self._has_sent = True
-                self.prompt.on_text(text)
+    def abandon(self) -> None:
+        """Nobody waits for it any more. It is read on for its usage alone."""
+        self._is_wanted = False
+        self.text.on_text = None
 
     async def stopped(self) -> bool:
         """Show the answer to the prompt's watcher, once it is long enough. True if no more is to be read."""
-        if not self._is_wanted and len(self._content) + len(self.thinking) > _LONGEST_TOKEN * self.limit:
+        prompt, text = self.prompt, self.text.answer
+        if not self._is_wanted:
+            if len(self.text.content) + len(self.thinking) <= _LONGEST_TOKEN * self.limit:
+                return False
             self.finish = "stopped"  # its server ignores the limit
             return True
-        if self._watch is None or self.finish or self.calls or not self._text:
+        if prompt.watch is None or self._is_watched or self.finish or self.calls or not text:
             return False
-        entries, usage = self._entries(self._text), self._estimate()
-        seen = len(entries) or estimate_tokens(self._text)
-        if seen < self.prompt.watch_after:
+        entries = self._entries(text)
+        seen = len(entries) or estimate_tokens(text)
+        if seen < prompt.watch_after:
             return False
-        watch, self._watch = self._watch, None
-        self.released = True  # a retry would be watched a second time
+        self._is_watched = True
+        usage = self.estimate()
         usage = replace(usage, output_tokens=usage.reasoning_tokens + seen)
-        start = Generation(self._text, "stopped", usage, logprobs=logprobs.values(entries), version=self._version)
-        if await watch(start):
+        start = Generation(text, "stopped", usage, logprobs=logprobs.values(entries), version=self._version)
+        if await prompt.watch(start):
             return False
-        if self.prompt.cap:  # only its usage shows how much the model thought before it wrote
+        if prompt.cap:  # only its usage shows how much the model thought before it wrote
             self.abandon()
             return False
         self.finish = "stopped"
@@ -153,94 +120,78 @@ class Reply:
 
     def generation(self) -> Generation:
         """The finished answer. Raises where it is not whole, or answers only a part of the prompt."""
-        self.is_whole = self.finish != "stopped"
-        is_at_limit = self.usage and 0 < self.limit <= self.usage.output_tokens
-        said = (self.finish or ("length" if is_at_limit else "stop")).lower()
+        prompt, usage = self.prompt, self.usage
+        is_at_limit = usage and 0 < self.limit <= usage.output_tokens
+        said = self.finish = (self.finish or ("length" if is_at_limit else "stop")).lower()
         finish = "content_filter" if self.refusal else finish_of(said) or "stop"
         if finish == "broken":
             raise RemoteError(f"{self.name} broke off its answer (finish reason '{said}'); try again", retryable=True)
-        if self.usage and was_cut(self.prompt, self.usage):
-            raise TooLong(f"{self.name} {self._read_too_little(self.usage)}, so its server has cut it; {_LONGER}")
-        self._habits.note_read_whole(self.prompt)
-        self.write("", final=True)
-        inline, text = split_thinking(self._content, self._marks)
-        if finish == "length" and self._habits.starts_inside_thinking and not (inline or self.released):
-            inline, text = text, ""  # cut before the block that its template opened could close
-        elif self._content and not self._may_echo_mark and (inline or finish not in ("stopped", "length")):
-            self._habits.note_start(starts_inside(self._content, self._marks))
-        if self._unsent and inline and not self._has_sent:
-            self._unsent = [text]
-        self._send()
-        text, calls = text or whole(self.refusal), self.calls.finished()
+        if usage and was_cut(prompt, self.size, usage):
+            raise TooLong(f"{self.name} {self._cut(usage, 'has')}")
+        self.habits.context = max(self.habits.context, context_for(self.size.tokens))
+
+        inline, text = self.text.finish(finish)
+        text = text or whole(self.refusal)
+        calls = self.calls.finished()
         entries = [] if calls else self._entries(text)
-        wanted = self.prompt.capture.logprobs
+        caller_wants_logprobs = self.logprobs and (prompt.settings.extra_body or {}).get("logprobs")
         answer = Generation(
             text,
             "tool_calls" if calls and finish == "stop" else finish,
-            self.usage or self._estimate(),
+            usage or self.estimate(),
             calls,
-            logprobs.values(entries) if wanted and text else None,
+            logprobs.values(entries) if prompt.capture.logprobs and text else None,
             thinking=whole("\n\n".join(filter(None, (self.thinking.strip(), inline)))),
-            alternatives=logprobs.alternatives(entries) if self.prompt.capture.top_k else (),
-            raw_logprobs={"content": self.logprobs} if self._caller_wants_logprobs() else None,
+            alternatives=logprobs.alternatives(entries) if prompt.capture.top_k else (),
+            raw_logprobs={"content": self.logprobs} if caller_wants_logprobs else None,
             refused=bool(self.refusal),
             state=self.state,
             version=self._version,
             is_cut_by_us=finish == "length" and self.limit_is_ours,
         )
-        answer = replace(answer, warnings=self._warnings(answer, said))
-        if self.usage:
-            self._habits.note(self.prompt, self.usage, self._seen_tokens(), self.limit_is_ours)
-        return answer
+        if usage:
+            self.habits.note(self.size, usage, self._seen_tokens())
+            if self.limit:
+                self.habits.overrun.note(usage.output_tokens - self.limit)
+            self.habits.longest.note(usage.output_tokens if self.limit_is_ours or not self.limit else 0)
+        return replace(answer, warnings=tuple(f"{self.name} {warning}" for warning in self._warnings(answer, said)))
 
-    def _warnings(self, answer: Generation, said: str) -> tuple[str, ...]:
-        warnings = []
+    def _warnings(self, answer: Generation, said: str) -> Iterator[str]:
         if finish_of(said) is None:
-            warnings.append("gave an unknown finish reason, so its answer may not be whole")
+            yield "gave an unknown finish reason, so its answer may not be whole"
         if not answer.text and not answer.tool_calls:
             hint = "; a reasoning model may need thinking_tokens" if answer.finish_reason == "length" else ""
-            warnings.append(f"returned no text{hint}")
+            yield f"returned no text{hint}"
         if self.usage is None and self.prompt.cap:
-            warnings.append("reported no usage, so the most that the call can have cost counts against the cap")
+            yield "reported no usage, so the most that the call can have cost counts against the cap"
         elif self.usage is None:
-            warnings.append("reported no usage, so its tokens and cost are estimates")
-        elif fills_a_context(self.usage.input_tokens) and estimate_input(self.prompt) > 1.5 * self.usage.input_tokens:
-            warnings.append(f"{self._read_too_little(self.usage)}, so its server may have cut it; {_LONGER}")
+            yield "reported no usage, so its tokens and cost are estimates"
+        elif fills_a_context(self.usage.input_tokens) and self.size.tokens > 1.5 * self.usage.input_tokens:
+            yield self._cut(self.usage, "may have")
         if self.prompt.capture.logprobs and answer.text and not answer.tool_calls and answer.logprobs is None:
             hint = ", only values that cannot be such, as raw logits are" if self.logprobs else ""
-            warnings.append(f"gave no log-probabilities{hint}")
-        return tuple(f"{self.name} {warning}" for warning in warnings)
+            yield f"gave no log-probabilities{hint}"
 
-    def _read_too_little(self, usage: Usage) -> str:
-        return f"read {usage.input_tokens:,} tokens of a prompt of about {estimate_input(self.prompt):,}"
-
-    def _caller_wants_logprobs(self) -> bool:
-        return bool(self.logprobs and (self.prompt.settings.extra_body or {}).get("logprobs"))
+    def _cut(self, usage: Usage, verb: str) -> str:
+        return (
+            f"read {usage.input_tokens:,} tokens of a prompt of about {self.size.tokens:,}, so its server {verb} "
+            "cut it; raise the server's context length, or set context_tokens"
+        )
 
     def _entries(self, text: str) -> Sequence[Any]:
-        has_thought = self.thinking or text != self._content or (self.usage and self.usage.reasoning_tokens)
+        has_thought = self.thinking or text != self.text.content or (self.usage and self.usage.reasoning_tokens)
         return logprobs.of_answer(self.logprobs, text) if has_thought and text.strip() else self.logprobs
 
-    def worst_case(self) -> Usage:
-        return self._habits.worst_case(self.prompt, self.limit)
-
     def _seen_tokens(self) -> int:
-        return estimate_tokens(self._content + self.thinking + self.refusal + self.calls.text())
+        return estimate_tokens(self.text.content + self.thinking + self.refusal + self.calls.text())
 
-    def used_so_far(self) -> Usage:
-        """An estimate. A model writes on until it sees that its stream is closed."""
-        usage = self._estimate()
-        if self.is_whole or self.finish:
-            return usage
-        most = max(self.worst_case().output_tokens, usage.output_tokens)
-        return replace(usage, output_tokens=min(round(usage.output_tokens * _STOPPED_MARGIN), most))
-
-    def _estimate(self) -> Usage:
+    def estimate(self) -> Usage:
         """What has come so far, and the thinking that this model usually keeps to itself."""
-        hidden = self._habits.hidden_tokens if self.has_output else self._habits.hidden_tokens / 2
-        written = max(self._seen_tokens(), len(self.logprobs)) + round(hidden)
-        if self.prompt.settings.max_tokens:
-            written = min(written, self.worst_case().output_tokens)
-        thought = min(round(hidden) + estimate_tokens(self.thinking + self._splitter.thinking), written)
-        read = self._habits.input_tokens(self.prompt)
-        return Usage(read, written, int(read * self._habits.cached_share), reasoning_tokens=thought)
+        habits = self.habits
+        hidden = round(habits.hidden_tokens if self.has_output else habits.hidden_tokens / 2)
+        written = max(self._seen_tokens(), len(self.logprobs)) + hidden
+        if self.limit:
+            written = min(written, habits.most_output(self.limit))
+        thought = min(hidden + estimate_tokens(self.thinking + self.text.splitter.thinking), written)
+        read = round(self.size.tokens * habits.input_ratio) + self.size.media * MEDIA_TOKENS
+        return Usage(read, written, int(read * habits.cached_share), reasoning_tokens=thought)

@@ -1,0 +1,135 @@
+"""The attempts at one prompt, and what follows a failed one. It is the same for every model in another process."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from functools import partial
+
+from kenroute.calls import Call
+from kenroute.errors import KenrouteError, RemoteError, TooLong
+from kenroute.models.backend import Backend, Generation, Prompt
+from kenroute.models.remote.billing.bill import Bill, Terms
+from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable
+from kenroute.models.remote.habits import Habits
+from kenroute.models.remote.lessons import Learned, Lessons
+from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, CoolDown, Pace, backoff
+from kenroute.models.remote.replies.reply import Reply
+from kenroute.models.remote.state import Conversation
+
+_MOST_CHANGES = 12  # to one request; a server names one refused field at a time
+_SMALLEST_CEILING = 1024
+_LIMIT_TOO_HIGH = re.compile(
+    r"(?=.*max\w*[_ ]?tokens).*(too (large|big|high)|at most|exceed|less than|greater than|maximum|range|between|[<>])",
+    re.S,
+)
+
+
+class AttemptingBackend(Backend):
+    """A subclass says how one attempt is sent. `maker` tells this model's state from that of others."""
+
+    def __init__(self, terms: Terms, maker: str, cool_down: CoolDown, new_pace: Callable[[int], Pace]) -> None:
+        self.name = terms.name
+        self._terms = terms
+        self._maker = maker
+        self._cool_down = cool_down
+        self._new_pace = new_pace  # for a number of retries
+        self._habits = Habits(terms.name, terms.url)
+        self._learned = Learned()
+        self._paces: dict[object, Pace] = {}
+
+    async def _send(self, reply: Reply, lessons: Lessons) -> None:
+        """Make the call for `reply.prompt`, with `reply.limit` as its token limit, and read what comes into `reply`."""
+        raise NotImplementedError
+
+    def _learn(self, refusal: StatusError, reply: Reply, lessons: Lessons) -> bool:
+        """Add to the lessons. True if the next attempt will differ."""
+        raise NotImplementedError
+
+    def _limit(self, prompt: Prompt) -> int:
+        """The token limit that someone chose, or 0."""
+        raise NotImplementedError
+
+    def _retries(self, prompt: Prompt) -> int:
+        raise NotImplementedError
+
+    def _turn(self, pace: Pace, call: Call, ticket: int) -> AbstractAsyncContextManager[None]:
+        return pace.turn(call, ticket)
+
+    async def answer(self, prompt: Prompt) -> Generation:
+        if refusal := self.refusal(prompt):
+            raise refusal
+        self.load()
+        self._cool_down.check(prompt)
+        conversation = Conversation(prompt, self._maker)
+        lessons = self._learned.lessons_for(prompt)
+        pace = self._pace(self._retries(prompt))
+        ticket = next(pace.tickets)
+        retries = limits = 0
+        while True:
+            async with self._turn(pace, prompt.call, ticket):
+                if not retries:
+                    self._cool_down.check(prompt)  # again: the model may have died while this row queued
+                reply = Reply(conversation.addressed, self.name, self._habits, self._limit(prompt))
+                bill = Bill(reply, self._terms, lessons.ceiling)
+                try:
+                    answer = await bill.around(partial(self._send, reply, lessons))
+                    pace.succeeded(reply.sent)
+                    break
+                except asyncio.CancelledError:
+                    if reply.has_stalled:
+                        self._cool_down.failed(prompt, TimedOut("no reply before the request's deadline"))
+                    raise
+                except RateLimited as error:
+                    pace.limited(error, reply.sent)
+                    limits += 1
+                    if reply.released or limits > MOST_LIMITS or not pace.can_wait(prompt.call):
+                        raise
+                    if limits > 2:  # the prompt itself may be the cause, so the others go first
+                        ticket = next(pace.tickets)
+                    continue
+                except KenrouteError as error:
+                    if self._changed(error, reply, lessons, conversation):
+                        continue
+                    if not (isinstance(error, RemoteError) and error.retryable):
+                        raise
+                    pause = backoff(retries) if error.retry_after is None else error.retry_after
+                    is_late = pause > min(LONGEST_WAIT[prompt.call.in_batch], prompt.call.remaining())
+                    if reply.released or retries == pace.retries or is_late:
+                        is_down = isinstance(error, Unreachable) and reply.free  # no prompt's fault
+                        unwaited = error.retry_after if is_late else None
+                        self._cool_down.failed(prompt, error, was_sent=not is_down, asked_to_wait=unwaited or 0)
+                        raise
+            await asyncio.sleep(pause)
+            retries += 1
+
+        self._cool_down.succeeded()
+        self._learned.helped(prompt, lessons)
+        if prompt.settings.temperature == 0 and lessons.is_left_out(prompt, "temperature", prompt.settings.temperature):
+            warning = f"{self.name} refuses a temperature of 0, so it was left out"
+            answer = replace(answer, warnings=(*answer.warnings, warning))
+        return conversation.marked(answer)
+
+    def _pace(self, retries: int) -> Pace:
+        key = asyncio.get_running_loop(), retries  # a fork starts a new loop
+        if key not in self._paces:
+            self._paces[key] = self._new_pace(retries)
+        return self._paces[key]
+
+    def _changed(self, error: KenrouteError, reply: Reply, lessons: Lessons, conversation: Conversation) -> bool:
+        """Whether the failure was a refusal, which costs nothing, and has shown what to send instead."""
+        if not reply.free or lessons.changes == _MOST_CHANGES:
+            return False
+        can_lower = reply.limit_is_ours and reply.limit > _SMALLEST_CEILING and not error.retryable
+        if can_lower and (isinstance(error, TooLong) or _LIMIT_TOO_HIGH.match(getattr(error, "said", ""))):
+            # No table says how high a limit each server takes.
+            lessons.ceiling = 2 ** ((reply.limit - 1).bit_length() - 1)
+            # Another caller's own limit must reach the server as it is.
+            lessons.is_doubtful |= bool(reply.prompt.settings.max_tokens)
+        elif not isinstance(error, StatusError) or not (
+            self._learn(error, reply, lessons) or conversation.drops_unknown_state(error)
+        ):
+            return False
+        lessons.note(error)
+        return True

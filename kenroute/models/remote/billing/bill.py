@@ -1,0 +1,196 @@
+"""One attempt, between its reservation and its settlement.
+
+Under a cap there is one rule: reserve a true upper bound, and give back only what the provider's own usage shows was
+not billed. So a token limit is always sent, and a reply that nobody waits for is still read to its end.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from kenroute.concurrency import in_thread
+from kenroute.models.backend import Bound, Generation
+from kenroute.models.prices import Price, listed_context, listed_price
+from kenroute.models.remote.billing.bounds import most_input
+from kenroute.models.remote.billing.tariff import Extras, full_cost
+from kenroute.models.remote.replies.reply import Reply
+from kenroute.models.remote.tokens import MEDIA_TOKENS, TEMPLATE_TOKENS, other_fields, size_of
+from kenroute.records import Usage
+
+_OUR_LIMIT = 32_768  # under a cap, where nobody set one
+_LEAST_LIMIT = 256  # a cap lowers no limit below this
+_LONG_PROMPT = 20_000  # tokens; a longer one is measured off the event loop
+_UNKNOWN_CONTEXT = 2**20
+_THINKING_APART = 8192  # xAI's limit leaves the thinking out, so this much more is reserved
+_STOPPED_MARGIN = 1.4  # a model writes on until it sees that its stream is closed
+_unheeded: set[asyncio.Task[Generation]] = set()  # the loop holds its tasks only weakly
+
+
+class Terms(NamedTuple):
+    """What one model's bills rest on."""
+
+    name: str
+    url: str | None
+    fields: Mapping[str, Any]  # that its every request carries
+    context: int = 0  # in tokens, if the policy gives it
+    thinking: int = 0  # tokens that are added to each limit
+
+
+class Bill:
+    """`ceiling` is the highest token limit that the server is thought to take."""
+
+    def __init__(self, reply: Reply, terms: Terms, ceiling: int) -> None:
+        self._reply = reply
+        self._prompt = reply.prompt
+        self._habits = reply.habits
+        self._terms = terms
+        self._ceiling = ceiling
+
+    async def around(self, send: Callable[[], Awaitable[None]]) -> Generation:
+        """`send` makes the call and fills the reply, whose token limit a cap may have lowered by then."""
+        reply = self._reply
+        if self._prompt.cap:
+            worst = await self._reserve_bound()
+        else:
+            read = reply.size.bytes + TEMPLATE_TOKENS + reply.size.media * MEDIA_TOKENS
+            worst = Usage(read, self._habits.most_output(reply.limit))
+            await self._prompt.reserve(worst)
+
+        async def exchange() -> Generation:
+            reply.sent = time.monotonic()
+            try:
+                await send()
+                answer = reply.generation()
+            finally:
+                self._price()
+                self._prompt.settle(self._used(worst))
+            return replace(answer, usage=reply.usage or answer.usage)
+
+        if self._prompt.cap != "period":  # no later request needs what reading on would give back
+            return await exchange()
+        task = asyncio.create_task(exchange())
+        _unheeded.add(task)
+        task.add_done_callback(_forget)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            reply.abandon()
+            raise
+
+    async def _reserve_bound(self) -> Usage:
+        """Gives the reply the token limit that was granted."""
+        reply, terms, habits = self._reply, self._terms, self._habits
+        context = max(listed_context(terms.name, terms.url) or 0, terms.context) or _UNKNOWN_CONTEXT
+        measuring = partial(most_input, self._prompt, self._fields, terms.name, context)
+        is_slow = reply.size.media or reply.size.tokens > _LONG_PROMPT
+        self._input = await in_thread(measuring) if is_slow else measuring()
+
+        limit = reply.limit or max(_OUR_LIMIT, habits.longest.doubled)
+        if terms.context and not reply.limit:
+            limit = min(limit, max(terms.context - reply.size.tokens, 1))
+        limit = min(limit, self._ceiling)
+        least = min(limit, _LEAST_LIMIT + terms.thinking)
+        while True:
+            usual = min(limit, max(least, round(habits.output_tokens)))
+            base = self._bound(0)
+            bound = Bound(**vars(self._bound(limit)), base=base, limit=limit, least=least, usual=usual)
+            granted = min(await self._prompt.reserve(bound) or limit, limit)
+            # Replies that came during the wait may have shown that the call needs more.
+            is_short = granted < limit and habits.output_tokens > 1.1 * max(granted, usual)
+            if not is_short and _size(self._bound(0)) <= 1.01 * _size(base):
+                break
+            self._prompt.settle(Usage())
+        reply.limit_is_ours = granted != reply.limit
+        reply.limit = granted
+        return self._bound(granted)
+
+    def _bound(self, limit: int) -> Usage:
+        """At the dearest rates that the request can meet."""
+        habits, fields = self._habits, self._fields
+        read = self._input.tokens + max(habits.surplus[False].doubled, habits.surplus[self._has_media].doubled)
+        written = limit + max(habits.overrun.doubled, _THINKING_APART if habits.seller == "x-ai" else 0)
+        written += size_of(str(fields.get("prediction", "")))  # billed as output where it is wrong
+        tier = fields.get("service_tier")
+        extras = Extras(
+            tier=tier if tier in ("priority", "fast") else None,  # a flex call may be served at the plain rate
+            audio_read=self._input.audio_tokens,
+            audio_written=written if "audio" in fields else 0,
+            searches=self._input.searches,
+        )
+        cost = max(self._cost(Usage(read, written, cache_write_tokens=stored), extras) for stored in (0, read))
+        return Usage(read, written, reported_cost=cost * max(habits.markup.value, 1) or None)
+
+    def _price(self) -> None:
+        """Give the provider's usage its cost, where the plain rates would not."""
+        usage, extras = self._reply.usage, self._reply.extras
+        if usage is None or not self._rates:
+            return
+        cost = self._cost(usage, extras)
+        if usage.reported_cost is None and cost != self._rates.of(usage):
+            self._reply.usage = replace(usage, reported_cost=cost)
+        elif usage.reported_cost and cost:
+            self._habits.markup.note(usage.reported_cost / cost)
+
+    def _used(self, worst: Usage) -> Usage:
+        reply, usage = self._reply, self._reply.usage
+        if reply.free:
+            return usage or Usage()
+        if self._prompt.cap:
+            # A running total says nothing of what a broken stream went on to use.
+            if not usage or reply.finish in (None, "stopped") or (reply.has_output and not usage.output_tokens):
+                return worst
+            self._habits.surplus[self._has_media].note(usage.input_tokens - self._input.tokens)
+        if usage:
+            return usage
+        if reply.finish:
+            return reply.estimate()
+        if not reply.streamed:  # a closed stream stops the model; a whole reply may be written to its end for nobody
+            return worst
+        usage = reply.estimate()
+        most = max(worst.output_tokens, usage.output_tokens)
+        return replace(usage, output_tokens=min(round(usage.output_tokens * _STOPPED_MARGIN), most))
+
+    def _cost(self, usage: Usage, extras: Extras) -> float:
+        if not self._rates:
+            return 0.0
+        extras.caches_for_an_hour = usage.cache_write_tokens > 0 and self._caches_for_an_hour
+        return full_cost(self._terms.name, self._terms.url, self._rates, usage, extras)
+
+    @property
+    def _has_media(self) -> bool:
+        return self._reply.size.media > 0
+
+    @cached_property
+    def _rates(self) -> Price | None:
+        return self._prompt.price or listed_price(self._terms.name, self._terms.url)
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        """All that is sent beside the messages and may be billed."""
+        settings = self._prompt.settings
+        fields = {**self._terms.fields, **other_fields(self._prompt)}
+        fields["tools"] = [*(fields.get("tools") or ()), *settings.tools]
+        fields["response_format"] = settings.response_format or fields.get("response_format")
+        return {name: value for name, value in fields.items() if value not in (None, [])}
+
+    @cached_property
+    def _caches_for_an_hour(self) -> bool:
+        blocks = [self._fields, *self._fields.get("tools", ())]
+        for message in self._prompt.messages:
+            blocks += [message.extra, *message.parts]
+        marks = (block.get("cache_control") for block in blocks if block and isinstance(block, Mapping))
+        return any(isinstance(mark, Mapping) and mark.get("ttl") == "1h" for mark in marks)
+
+
+def _size(usage: Usage) -> float:
+    """In dollars, or in tokens where the cap is not on dollars."""
+    return usage.reported_cost or usage.input_tokens + usage.output_tokens
+
+
+def _forget(task: asyncio.Task[Generation]) -> None:
+    _unheeded.discard(task)
+    if not task.cancelled():
+        task.exception()  # it is settled, and nobody may be left to hear of its failure
