@@ -1,20 +1,22 @@
 """Between LangChain's messages and errors and ours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from langchain_core import exceptions
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_openai_messages
+from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.block_translators import register_translator
 from langchain_core.messages.tool import default_tool_parser, tool_call_chunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
 from kenroute.errors import BudgetError, DeadlineError, InputError, KenrouteError, TooLong
+from kenroute.messages.fields import filled
+from kenroute.messages.langchain import STATE
 from kenroute.models.remote.failures import KeyRefused, RateLimited, RequestRefused, TimedOut, Unreachable
 from kenroute.records import Result
 
-_STATE = "kenroute_state"  # in additional_kwargs, which survive being stored and merged
 _COUNTERPARTS: tuple[tuple[Any, type[exceptions.ModelError]], ...] = (
     (TooLong, exceptions.ContextOverflowError),
     (InputError | RequestRefused, exceptions.ModelInvalidRequestError),
@@ -52,75 +54,49 @@ def _both(ours: type) -> Any:
     return type(ours.__name__, (ours, theirs), body)
 
 
-def to_query(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
-    query = []
-    for message in messages:
-        if not isinstance(message, AIMessage):
-            try:
-                query += convert_to_openai_messages([message])
-            except ValueError as error:
-                raise InputError(f"a message cannot be read: {str(error)[:300]}") from None
-            continue
-        # Of another model's message only the text and the calls are kept. Ours also carry their provider's state.
-        own = message.additional_kwargs.get(_STATE, {})
-        calls = [
-            {
-                **own.get("calls", {}).get(c["id"], {}),
-                "id": c["id"],
-                "function": {"name": c["name"], "arguments": c["args"]},
-            }
-            for c in (*message.tool_calls, *message.invalid_tool_calls)
-        ]
-        content = str(message.text) or (None if calls else "")
-        turn = {"role": "assistant", "content": content, "tool_calls": calls, "name": message.name}
-        query.append(own.get("message", {}) | turn)
-    return query
-
-
-def to_message(result: Result) -> AIMessage:
+def to_result(result: Result) -> ChatResult:
     valid, invalid = default_tool_parser(
         [{"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in result.tool_calls]
     )
-    return AIMessage(result.answer, tool_calls=valid, invalid_tool_calls=invalid, **_metadata(result))
+    message = AIMessage(result.answer, tool_calls=valid, invalid_tool_calls=invalid, **_metadata(result))
+    return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-def last_chunk(result: Result) -> AIMessageChunk:
+def text_chunk(text: str, **fields: Any) -> ChatGenerationChunk:
+    return ChatGenerationChunk(message=AIMessageChunk(text, **fields))
+
+
+def last_chunk(result: Result) -> ChatGenerationChunk:
     """Tool calls, usage and the route record ride on this chunk alone, since adding chunks would merge repeats."""
     calls = [
         tool_call_chunk(name=call.name, args=call.arguments, id=call.id, index=index)
         for index, call in enumerate(result.tool_calls)
     ]
-    return AIMessageChunk(content="", tool_call_chunks=calls, chunk_position="last", **_metadata(result))
+    return text_chunk("", tool_call_chunks=calls, chunk_position="last", **_metadata(result))
 
 
 def _metadata(result: Result) -> dict[str, Any]:
-    usage = result.usage
-    own = {"message": dict(result.state), "calls": {c.id: dict(c.extra) for c in result.tool_calls if c.extra}}
-    return {
-        "usage_metadata": _filled(
-            input_token_details=_filled(cache_read=usage.cached_tokens, cache_creation=usage.cache_write_tokens),
-            output_token_details=_filled(reasoning=usage.reasoning_tokens),
-        )
-        | {
-            "input_tokens": usage.input_tokens,
-            "output_tokens": usage.output_tokens,
-            "total_tokens": usage.input_tokens + usage.output_tokens,
-        },
-        "additional_kwargs": _filled(
-            reasoning_content=result.thinking, refusal=result.refusal, **{_STATE: _filled(**own)}
-        ),
-        "response_metadata": {
-            "model_name": result.model or "kenroute",
-            "finish_reason": result.finish_reason,
-            "kenroute": result.to_dict(),
-            **({"model_provider": "kenroute"} if result.citations else {}),  # which chooses `_cited_blocks`
-            **_filled(logprobs=result.logprobs),
-        },
+    used = result.usage
+    usage = {
+        "input_tokens": used.input_tokens,
+        "output_tokens": used.output_tokens,
+        "total_tokens": used.input_tokens + used.output_tokens,
     }
-
-
-def _filled(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
+    details = {
+        "input_token_details": filled({"cache_read": used.cached_tokens, "cache_creation": used.cache_write_tokens}),
+        "output_token_details": filled({"reasoning": used.reasoning_tokens}),
+    }
+    calls = {call.id: dict(call.extra) for call in result.tool_calls if call.extra}
+    state = filled({"message": dict(result.state), "calls": calls})
+    about = {"model_name": result.model or "kenroute", "finish_reason": result.finish_reason}
+    about |= filled({"kenroute": result.to_dict(), "logprobs": result.logprobs})
+    if result.citations:
+        about["model_provider"] = "kenroute"  # which chooses `_cited_blocks`
+    return {
+        "usage_metadata": usage | filled(details),
+        "additional_kwargs": filled({"reasoning_content": result.thinking, "refusal": result.refusal, STATE: state}),
+        "response_metadata": about,
+    }
 
 
 def _cited_blocks(message: AIMessage) -> list[Any]:

@@ -4,22 +4,23 @@ import uuid
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, Field, PrivateAttr
 
 from kenroute.errors import InputError, suggest
-from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, to_message, to_query
+from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, text_chunk, to_result
 from kenroute.integrations.chat_profile import profile_of
 from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_choice, parse_structured
-from kenroute.messages.queries import BOOKKEEPING_FIELDS, parse_settings
+from kenroute.messages.queries import BOOKKEEPING_FIELDS, Query, parse_query, parse_settings
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
 from kenroute.records import Decision
@@ -27,20 +28,27 @@ from kenroute.router.events import AnswerStream
 from kenroute.router.router import Router
 from kenroute.storage import digest
 
-_SETTINGS: tuple[str, ...] = (
-    "temperature",
-    "max_tokens",
-    "top_p",
-    "seed",
-    "stop",
-    "frequency_penalty",
-    "presence_penalty",
+_SETTINGS = (
+    *("temperature", "max_tokens", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty"),
+    *("reasoning_effort", "extra_body"),
 )
-_SETTINGS += ("reasoning_effort", "extra_body")
 # OpenAI's other request fields, which a call may give by name. Any further ones go in extra_body.
 _PASSED_ON = (*BOOKKEEPING_FIELDS, "verbosity", "logit_bias", "logprobs", "top_logprobs", "web_search_options")
 _CONFIG = "kenroute_config"  # the argument that carries a call's config past LangChain, which does not hand it on
 _METHODS = ("function_calling", "json_schema", "json_mode")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _with_config(method: _Method) -> _Method:
+    """Hands a call's config on, for the retrievers. Tracers record every argument, so it goes inside a function."""
+
+    @wraps(method)
+    def call(self: "ChatRouter", input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        if self.retrievers and config:
+            kwargs.setdefault(_CONFIG, lambda: config)
+        return method(self, input, config, **kwargs)
+
+    return cast(_Method, call)
 
 
 class ChatRouter(BaseChatModel):
@@ -88,7 +96,7 @@ class ChatRouter(BaseChatModel):
                 warnings.warn("ChatRouter does not use a cache together with your retrievers", stacklevel=2)
             arguments["cache"] = False
         super().__init__(**arguments)
-        parse_settings({name: getattr(self, name) for name in _SETTINGS})
+        parse_settings(self._defaults)
         self._router = Router(
             self.policy,
             models=self.models,
@@ -119,44 +127,25 @@ class ChatRouter(BaseChatModel):
         """The gate alone: takes what `invoke` takes, gives a Decision and generates nothing."""
 
         def decide(given: LanguageModelInput, **settings: Any) -> Decision:
-            with langchain_errors():
-                return self._router.decide(self._query(given), **self._settings(None, settings))
+            with self._asking(given, **settings) as (query, _):
+                return self._router.decide(query)
 
         async def adecide(given: LanguageModelInput, **settings: Any) -> Decision:
-            with langchain_errors():
-                return await self._router.adecide(self._query(given), **self._settings(None, settings))
+            with self._asking(given, **settings) as (query, _):
+                return await self._router.adecide(query)
 
         return RunnableLambda(decide, adecide, name="kenroute_gate")
 
-    def invoke(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> AIMessage:
-        return super().invoke(input, config, **self._carrying(config, kwargs))
+    invoke = _with_config(BaseChatModel.invoke)
+    stream = _with_config(BaseChatModel.stream)
+    astream = _with_config(BaseChatModel.astream)
+    stream_events = _with_config(BaseChatModel.stream_events)
+    astream_events = _with_config(BaseChatModel.astream_events)
+    _ainvoke = _with_config(BaseChatModel.ainvoke)
 
-    async def ainvoke(
-        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> AIMessage:
-        return await super().ainvoke(input, config, **self._carrying(config, kwargs))
-
-    def stream(
-        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> Iterator[AIMessageChunk]:
-        return super().stream(input, config, **self._carrying(config, kwargs))
-
-    def astream(
-        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> AsyncIterator[AIMessageChunk]:
-        return super().astream(input, config, **self._carrying(config, kwargs))
-
-    def stream_events(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return super().stream_events(input, config, **self._carrying(config, kwargs))
-
-    def astream_events(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return super().astream_events(input, config, **self._carrying(config, kwargs))
-
-    def _carrying(self, config: RunnableConfig | None, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Tracers record every argument, so the config goes inside a function."""
-        if not (self.retrievers and config):
-            return kwargs
-        return {_CONFIG: lambda: config} | kwargs
+    async def ainvoke(self, *arguments: Any, **kwargs: Any) -> AIMessage:
+        """Spelt out, since LangChain tells an async function from others by inspecting it."""
+        return await self._ainvoke(*arguments, **kwargs)
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
@@ -207,61 +196,64 @@ class ChatRouter(BaseChatModel):
             raise InputError("a router's models have different tokenizers; pass custom_get_token_ids to choose one")
         return self.custom_get_token_ids(text)
 
-    def _generate(
-        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
-    ) -> ChatResult:
-        with langchain_errors(), _configured(kwargs.pop(_CONFIG, None)):
-            result = self._router.ask(to_query(messages), **self._settings(stop, kwargs))
-        return ChatResult(generations=[ChatGeneration(message=to_message(result))])
+    def _generate(self, *arguments: Any, **kwargs: Any) -> ChatResult:
+        with self._asking(*arguments, **kwargs) as (query, route):
+            return to_result(self._router.ask(query, route=route))
 
-    async def _agenerate(
-        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
-    ) -> ChatResult:
-        with langchain_errors(), _configured(kwargs.pop(_CONFIG, None)):
-            result = await self._router.aask(to_query(messages), **self._settings(stop, kwargs))
-        return ChatResult(generations=[ChatGeneration(message=to_message(result))])
+    async def _agenerate(self, *arguments: Any, **kwargs: Any) -> ChatResult:
+        with self._asking(*arguments, **kwargs) as (query, route):
+            return to_result(await self._router.aask(query, route=route))
 
-    def _stream(
-        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
-    ) -> Iterator[ChatGenerationChunk]:
-        with langchain_errors(), closing(self._opened(messages, stop, kwargs)) as stream:
-            for text in stream:
-                yield ChatGenerationChunk(message=AIMessageChunk(content=text))
-            yield ChatGenerationChunk(message=last_chunk(stream.result))
+    def _stream(self, *arguments: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
+        with self._streaming(*arguments, **kwargs) as stream:
+            yield from map(text_chunk, stream)
+            yield last_chunk(stream.result)
 
-    async def _astream(
-        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
-    ) -> AsyncIterator[ChatGenerationChunk]:
-        with langchain_errors(), closing(self._opened(messages, stop, kwargs)) as stream:
+    async def _astream(self, *arguments: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
+        with self._streaming(*arguments, **kwargs) as stream:
             async for text in stream:
-                yield ChatGenerationChunk(message=AIMessageChunk(content=text))
-            yield ChatGenerationChunk(message=last_chunk(stream.result))
+                yield text_chunk(text)
+            yield last_chunk(stream.result)
 
-    def _opened(self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any]) -> AnswerStream:
-        with _configured(kwargs.pop(_CONFIG, None)):
-            return self._router.stream(to_query(messages), **self._settings(stop, kwargs))
+    @contextmanager
+    def _streaming(self, *arguments: Any, **kwargs: Any) -> Iterator[AnswerStream]:
+        """The call's config is set only while the stream opens, since the caller's code runs between its chunks."""
+        with self._asking(*arguments, **kwargs) as (query, route):
+            stream = self._router.stream(query, route=route)
+        with langchain_errors(), closing(stream):
+            yield stream
 
-    def _query(self, given: LanguageModelInput) -> list[dict[str, Any]]:
-        try:
-            return to_query(self._convert_input(given).to_messages())
-        except (ValueError, NotImplementedError) as error:
-            raise InputError(str(error)) from None
+    @contextmanager
+    def _asking(
+        self, messages: LanguageModelInput, run_manager: Any = None, route: str | None = None, **given: Any
+    ) -> Iterator[tuple[Query, str | None]]:
+        """A call's query and the route that it pins, under its config and with LangChain's errors."""
+        with langchain_errors(), _configured(given.pop(_CONFIG, dict)()):
+            try:
+                listed = self._convert_input(messages).to_messages()
+            except (ValueError, NotImplementedError) as error:
+                raise InputError(str(error)) from None
+            yield parse_query(listed, **self._settings(given)), route
 
-    def _settings(self, stop: list[str] | None, given: dict[str, Any]) -> dict[str, Any]:
+    def _settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """A call's own settings over the constructor's."""
-        settings: dict[str, Any] = {name: getattr(self, name) for name in _SETTINGS} | given
-        if stop is not None:
-            settings["stop"] = stop
-        settings.pop("stream", None)
-        settings.pop("stream_usage", None)
-        if others := {name: settings.pop(name) for name in _PASSED_ON if name in settings}:
+        settings = self._defaults | given
+        if settings["stop"] is None:  # LangChain always passes it
+            settings["stop"] = self.stop
+        for name in ("stream", "stream_usage", "ls_structured_output_format"):
+            settings.pop(name, None)
+        others = {name: settings.pop(name) for name in _PASSED_ON if name in settings}
+        if others:
             settings["extra_body"] = {**(settings["extra_body"] or {}), **others}
-        settings.pop("ls_structured_output_format", None)
         if "max_completion_tokens" in settings:
             settings["max_tokens"] = settings.pop("max_completion_tokens")
         if isinstance(settings.get("response_format"), type):
             settings["response_format"] = json_schema_format(settings["response_format"])
         return {name: value for name, value in settings.items() if value is not None}
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS}
 
     @property
     def _llm_type(self) -> str:
@@ -270,8 +262,7 @@ class ChatRouter(BaseChatModel):
     @property
     def _identifying_params(self) -> dict[str, Any]:
         """LangChain's cache key, which tracers also see. What might hold a secret goes in as a hash."""
-        settings = {name: getattr(self, name) for name in _SETTINGS}
-        settings["extra_body"] = self.extra_body and digest(self.extra_body)
+        settings = self._defaults | {"extra_body": self.extra_body and digest(self.extra_body)}
         return {"policy_hash": self._policy_hash, "parts_hash": self._parts_hash, "default_settings": settings}
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
@@ -283,10 +274,9 @@ class ChatRouter(BaseChatModel):
 
 
 @contextmanager
-def _configured(carried: Callable[[], RunnableConfig] | None) -> Iterator[None]:
+def _configured(given: dict[str, Any]) -> Iterator[None]:
     """A retriever finds the call's config where it finds a chain's, and over it."""
     config: Any = dict(var_child_runnable_config.get() or {})
-    given: Any = carried() if carried else {}
     # LangChain takes any key that it does not know for a configurable one.
     loose = {name: value for name, value in given.items() if name not in CONFIG_KEYS}
     config["configurable"] = {**(config.get("configurable") or {}), **loose, **(given.get("configurable") or {})}

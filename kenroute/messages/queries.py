@@ -1,22 +1,23 @@
 """A caller's input, checked and put in one form."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from kenroute.errors import InputError, suggest
+from kenroute.messages.fields import text_part
 from kenroute.records import Passage, ToolCall
 from kenroute.textfiles import whole
 
 MAX_CHARACTERS = 2_000_000
-MAX_MESSAGES = 10_000
-MAX_LISTED = 10_000  # tools, documents or stop words
+MAX_LISTED = 10_000  # messages, tools, documents or stop words
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "function": "tool"}
-_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")
 # The SDKs add these to the messages and calls that they return, and a caller sends them back unawares.
-_SDK_KEYS = ("parsed", "index", "annotations")
+_SDK_KEYS = {"parsed", "index", "annotations"}
+_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", *_SDK_KEYS}
+_CALL_KEYS = {"id", "type", "function", "custom", *_SDK_KEYS}
 # Reading a reply and keeping the spend caps depend on these.
 RESERVED_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "max_output_tokens")
 # Request fields that cannot change what the answer says.
@@ -56,9 +57,13 @@ class Message:
         said = _text_of(self.parts)
         before, found, after = self.text.rpartition(said) if said else (self.text, "", "")
         if said and not found:
-            return [{"type": "text", "text": self.text}, *self.media]
-        around = [[{"type": "text", "text": text}] if text else [] for text in (before, after)]
-        return [*around[0], *(self.parts or self.media), *around[1]]
+            return [text_part(self.text), *self.media]
+        parts = list(self.parts or self.media)
+        if before:
+            parts.insert(0, text_part(before))
+        if after:
+            parts.append(text_part(after))
+        return parts
 
 
 @dataclass(frozen=True)
@@ -118,9 +123,8 @@ def parse_query(query: object, documents: object = None, **settings: Any) -> Que
         query = [{"role": "user", "content": query}]
     if not isinstance(query, list | tuple):
         raise InputError(f"a query is a string or a list of chat messages, not {type(query).__name__}")
-    if len(query) > MAX_MESSAGES:
-        raise InputError(f"the query has {len(query):,} messages; the limit is {MAX_MESSAGES:,}")
-    messages = tuple(_message(raw) for raw in query)
+    _refuse_too_many(query, "messages")
+    messages = tuple(map(_message, _as_chat(query)))
     passages = None if documents is None else parse_documents(documents)
     size = sum(len(m.text) for m in messages) + sum(len(p.text) for p in passages or ())
     if size > MAX_CHARACTERS:
@@ -149,20 +153,18 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
         if not isinstance(raw, Mapping) or not isinstance(raw.get("text"), str):
             raise InputError(f"document {number} has no text; give a string, a mapping with 'text' or a Document")
         if raw["text"].strip():
-            page, slide = raw.get("page"), raw.get("slide")
-            passages.append(
-                Passage(
-                    text=whole(raw["text"]),
-                    source=whole(str(raw.get("source") or f"document {number}")),
-                    id=whole(str(raw.get("id") or "")),
-                    title=whole(str(raw.get("title") or "")),
-                    page=page if isinstance(page, int) else None,
-                    slide=slide if isinstance(slide, int) else None,
-                    sheet=whole(str(raw.get("sheet") or "")),
-                    metadata=_metadata(raw),
-                )
-            )
+            passages.append(_passage({**raw, "source": raw.get("source") or f"document {number}"}))
     return tuple(passages)
+
+
+def _passage(document: Mapping[str, Any]) -> Passage:
+    fields: dict[str, Any] = {"metadata": _metadata(document)}
+    for name in ("text", "source", "id", "title", "sheet"):
+        fields[name] = whole(str(document.get(name) or ""))
+    for name in ("page", "slide"):
+        if isinstance(document.get(name), int):
+            fields[name] = document[name]
+    return Passage(**fields)
 
 
 def _metadata(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,7 +191,7 @@ _RANGES = {
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    known = [f.name for f in fields(Settings)]
+    known = Settings.__dataclass_fields__
     for name in given:
         if name not in known:
             raise InputError(f"unknown setting '{name}'; {suggest(name, known)}")
@@ -225,15 +227,21 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     return Settings(**{**values, "stop": tuple(stop), "tools": tuple(tools)})
 
 
+def _as_chat(query: Sequence[Any]) -> Iterator[Any]:
+    for raw in query:
+        if hasattr(raw, "additional_kwargs"):
+            from kenroute.messages.langchain import chat_messages
+
+            yield from chat_messages(raw)
+        elif isinstance(raw, tuple) and len(raw) == 2:
+            yield {"role": raw[0], "content": raw[1]}
+        else:
+            yield raw
+
+
 def _message(raw: Any) -> Message:
     if isinstance(raw, Message):
         return raw
-    if hasattr(raw, "content_blocks"):
-        from langchain_core.messages import convert_to_openai_messages
-
-        raw = convert_to_openai_messages(raw)
-    if isinstance(raw, tuple) and len(raw) == 2:
-        raw = {"role": raw[0], "content": raw[1]}
     if not isinstance(raw, Mapping):
         raise InputError(f"a message is a mapping with 'role' and 'content', not {type(raw).__name__}")
     role = str(raw.get("role"))
@@ -241,7 +249,7 @@ def _message(raw: Any) -> Message:
         raise InputError(f"unknown message role '{role[:40]}'; {suggest(role[:40], _ROLES)}")
     text, media, parts = _content(raw.get("content"))
     try:
-        calls = tuple(_tool_call(call) for call in raw.get("tool_calls") or ())
+        calls = tuple(map(_tool_call, raw.get("tool_calls") or ()))
     except (KeyError, TypeError, AttributeError):
         raise InputError("a tool call needs 'id' and 'function': {'name', 'arguments'}") from None
     extra = _others(raw, _MESSAGE_KEYS)
@@ -252,8 +260,8 @@ def _message(raw: Any) -> Message:
     return Message(_ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"), parts, extra)
 
 
-def _others(raw: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
-    return {key: value for key, value in raw.items() if key not in (*known, *_SDK_KEYS) and value is not None}
+def _others(raw: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in raw.items() if key not in known and value is not None}
 
 
 def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...], tuple[Mapping[str, Any], ...]]:
@@ -264,13 +272,13 @@ def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...], tuple
         raise InputError(f"a message's content is a string or a list of parts, not {type(content).__name__}")
     media, parts = [], []
     for part in content:
-        part = {"type": "text", "text": part} if isinstance(part, str) else part
+        part = text_part(part) if isinstance(part, str) else part
         if not isinstance(part, Mapping) or "type" not in part:
             raise InputError("a content part is a string or a mapping with 'type'")
         if part["type"] in ("text", "input_text", "output_text"):
             if not isinstance(part.get("text"), str):
                 raise InputError("a text part needs a string under 'text'")
-            part = {**part, "type": "text", "text": whole(part["text"])}
+            part = {**part, **text_part(whole(part["text"]))}
         elif part["type"] not in ("refusal", "thinking", "redacted_thinking"):  # any model can go on without these
             media.append(part)
         parts.append(part)
@@ -282,7 +290,7 @@ def _text_of(parts: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _tool_call(call: Mapping[str, Any]) -> ToolCall:
-    extra = _others(call, ("id", "type", "function", "custom"))
+    extra = _others(call, _CALL_KEYS)
     if call.get("type") == "custom":
         return ToolCall(str(call["id"]), str(call["custom"]["name"]), str(call["custom"]["input"]), "custom", extra)
     arguments = call["function"].get("arguments") or "{}"

@@ -2,7 +2,6 @@
 
 import time
 from datetime import UTC, datetime
-from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -11,27 +10,25 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kenroute.messages.bodies import encoded
+from kenroute.messages.fields import Json
 from kenroute.serving.apis.chat import Chat, Decide
 from kenroute.serving.apis.messages import Messages
 from kenroute.serving.apis.responses import Responses
-from kenroute.serving.apis.stored import Stored
-from kenroute.serving.apis.wire import MODEL, Json, encoded
+from kenroute.serving.apis.wire import MODEL, Wire
 from kenroute.serving.exchange import Endpoint
 from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
+
+_APIS: tuple[type[Wire], ...] = (Chat, Responses, Messages, Decide)
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     started = int(time.time())
-    endpoints = [
-        Endpoint(service, Chat, Chat),
-        Endpoint(service, Responses, partial(Responses, stored=Stored())),
-        Endpoint(service, Messages, Messages),
-        Endpoint(service, Decide, Decide),
-    ]
-    app.router.routes += [Route(endpoint.api.path, endpoint, methods=["POST"]) for endpoint in endpoints]
-    posts = ", ".join(f"POST {endpoint.api.path}" for endpoint in endpoints)
+    for api in _APIS:
+        app.router.routes.append(Route(api.path, Endpoint(service, api), methods=["POST"]))
+    posts = ", ".join(f"POST {api.path}" for api in _APIS)
 
     def model_card(name: str) -> Json:
         """OpenAI's fields, then Anthropic's."""
@@ -42,8 +39,8 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         service.authorize(request.headers)
-        names = [MODEL, *(f"{MODEL}/{route.name}" for route in service.router.policy.answering)]
-        return JSONResponse({"object": "list", "data": [model_card(name) for name in names], "has_more": False})
+        cards = list(map(model_card, service.model_names()))
+        return JSONResponse({"object": "list", "data": cards, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
@@ -80,10 +77,10 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def with_shortcut(app: FastAPI) -> ASGIApp:
+def with_shortcut(service: Service) -> ASGIApp:
     """Queries go straight to their endpoint, which needs none of the framework's middleware."""
-    routes = [route for route in app.routes if isinstance(route, Route)]
-    endpoints = {route.path: route.endpoint for route in routes if isinstance(route.endpoint, Endpoint)}
+    app = create_app(service)
+    endpoints = {api.path: Endpoint(service, api) for api in _APIS}
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         handler = endpoints.get(scope["path"], app) if scope.get("method") == "POST" else app

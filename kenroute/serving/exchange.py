@@ -5,43 +5,48 @@ import math
 import time
 import uuid
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from kenroute.concurrency import in_thread
 from kenroute.errors import Cancelled
+from kenroute.messages.bodies import encoded
 from kenroute.router.events import Events
-from kenroute.serving.apis.wire import Wire, encoded
+from kenroute.serving.apis.wire import Frames, Wire
 from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
 _CLIENT_LEFT = 499  # never sent; the metrics count it under nginx's number
 _QUICK_BYTES = 2**16  # a body up to this size is read in less time than it may wait for a thread's turn
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold the events back
+}
 _LOOK_SECONDS = 0.5  # between looks at a reply that is not being read
 
 
+@dataclass(frozen=True)
 class Endpoint:
     """Plain ASGI, because a framework's handler learns that its client has left only when it next writes."""
 
-    def __init__(self, service: Service, api: type[Wire], read: Callable[[bytes], Wire]) -> None:
-        self._service, self.api, self._read = service, api, read
+    service: Service
+    api: type[Wire]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = _CLIENT_LEFT
-        try:
-            status = await _Exchange(self._service, self.api, Request(scope, receive), send).run(self._read)
-        finally:
-            self._service.metrics.responded(self.api.name, status)
+        await _Exchange(self.service, self.api, Request(scope, receive), send).run()
 
 
 class _Exchange:
     def __init__(self, service: Service, api: type[Wire], request: Request, send: Send) -> None:
         self._service, self._api, self._request, self._transmit = service, api, request, send
-        self._id = uuid.uuid4().hex  # until the router gives one
+        self._id = ""  # until the router gives one
         self._events: Events | None = None
         self._writing = asyncio.Lock()
         self._has_begun = self._client_left = self._is_stopped = False
@@ -50,16 +55,16 @@ class _Exchange:
         self._deadline = math.inf  # until the router has the query
         self._sending_since: float | None = None
 
-    async def run(self, read: Callable[[bytes], Wire]) -> int:
-        """Gives the status, which for a stream that failed is the one that it would have had."""
+    async def run(self) -> None:
+        status = _CLIENT_LEFT
         try:
-            async with asyncio.timeout(None) as patience:
-                self._look_later(patience)
-                return await self._serve(read)
-        except TimeoutError:
-            return _CLIENT_LEFT
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as patience:
+                    self._look_later(patience)
+                    status = await self._serve()
         finally:
             self._timer.cancel()
+            self._service.metrics.responded(self._api.name, status)
 
     def _look_later(self, patience: asyncio.Timeout) -> None:
         """Gives up on a client that does not read, at the deadline or after as long as an upload may take."""
@@ -77,45 +82,50 @@ class _Exchange:
         finally:
             self._sending_since = None
 
-    async def _serve(self, read: Callable[[bytes], Wire]) -> int:
+    async def _serve(self) -> int:
+        """Gives the status, which for a stream that failed is the one that it would have had."""
         try:
             self._service.authorize(self._request.headers)
             with self._service.admitted(self._stop):
-                body = await self._body()
-                is_slow = len(body) > _QUICK_BYTES or self._api.expands
-                wire = await in_thread(read, body) if is_slow else read(body)
-                wire.caller = self._request.client.host if self._request.client else ""
+                body, client = await self._body(), self._request.client
+                wire = await _reading(len(body), self._api, body, self._service.stored, client.host if client else "")
+                await _reading(len(body) + wire.named_bytes(), wire.read)
                 await self._answer(wire)
             return 200
         except Exception as cause:
             if self._client_left or isinstance(cause, ClientDisconnect):
                 return _CLIENT_LEFT
+            self._id = self._id or uuid.uuid4().hex
             error = HttpError.of(cause, self._id)
             if self._has_begun:
-                await self._write(wire, partial(wire.failed, error), last=True)
+                await self._write(wire, wire.failed(error), last=True)
             else:
                 await self._respond(self._api.error_body(error), error.status, error.headers())
             return error.status
 
     async def _body(self) -> bytes:
-        settings, body = self._service.settings, bytearray()
-        message = f"the body is over {settings.max_body_bytes:,} bytes; shorten it, or raise --max-body-bytes"
+        body = bytearray()
         declared = self._request.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > settings.max_body_bytes:
-            raise HttpError(413, "request_too_large", message)
+        if declared.isdecimal():
+            self._check_size(int(declared))
         if self._request.headers.get("content-encoding", "identity").lower() not in ("", "identity"):
             raise HttpError(415, "unsupported_encoding", "the body is compressed; send it without Content-Encoding")
-        seconds = min(settings.upload_seconds, max(self._seconds, 1))
+        seconds = min(self._service.settings.upload_seconds, max(self._seconds, 1))
         try:
             async with asyncio.timeout(seconds):
                 async for piece in self._request.stream():
                     body += piece
-                    if len(body) > settings.max_body_bytes:
-                        raise HttpError(413, "request_too_large", message)
+                    self._check_size(len(body))
         except TimeoutError:
             message = f"the body took over {seconds:g} s to arrive"
             raise HttpError(408, "timeout", message, retryable=True) from None
         return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        limit = self._service.settings.max_body_bytes
+        if size > limit:
+            message = f"the body is over {limit:,} bytes; shorten it, or raise --max-body-bytes"
+            raise HttpError(413, "request_too_large", message)
 
     async def _answer(self, wire: Wire) -> None:
         if self._is_stopped:
@@ -134,13 +144,14 @@ class _Exchange:
                 if isinstance(event, str) and events.is_answered:
                     rest += event
                 elif isinstance(event, str):
-                    await self._write(wire, partial(wire.text, event))
+                    await self._write(wire, wire.text(event))
+                    wire.has_text = True
         finally:
             for helper in helpers:
                 helper.cancel()
         result: Any = events.result  # a Decision for the wire that asked for one
         if wire.stream:
-            await self._write(wire, partial(wire.closing, result, rest), last=True)
+            await self._write(wire, wire.closing(result, rest), last=True)
         else:
             await self._respond(wire.whole(result), 200, {})
 
@@ -161,25 +172,29 @@ class _Exchange:
             if left > 0:
                 await asyncio.sleep(left)
             else:
-                await self._write(wire, wire.keep_alive)
+                await self._write(wire, wire.keep_alive())
 
     async def _respond(self, body: object, status: int, headers: dict[str, str]) -> None:
-        headers |= {"x-request-id": self._id, self._api.id_header: self._id}
-        response = Response(encoded(body), status, headers, "application/json")
-        await response(self._request.scope, self._request.receive, self._send)
+        data = encoded(body)
+        await self._begin(status, headers | {"content-type": "application/json", "content-length": str(len(data))})
+        await self._send({"type": "http.response.body", "body": data})
 
-    async def _write(self, wire: Wire, events: Callable[[], bytes], *, last: bool = False) -> None:
+    async def _write(self, wire: Wire, frames: Frames, *, last: bool = False) -> None:
         """The headers wait for the first text or keep-alive, so that an early failure still gets its own status."""
         self._written_at = time.monotonic()
         async with self._writing:
-            data = events() if self._has_begun else wire.opening() + events()
+            data = b"".join(frames if self._has_begun else chain(wire.opening(), frames))
             if not self._has_begun:
-                self._has_begun = True
-                headers = [
-                    (b"content-type", b"text/event-stream; charset=utf-8"),
-                    (b"cache-control", b"no-cache"),
-                    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-                    *((name.encode(), self._id.encode()) for name in {"x-request-id", self._api.id_header}),
-                ]
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+                await self._begin(200, _STREAM_HEADERS)
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def _begin(self, status: int, headers: dict[str, str]) -> None:
+        self._has_begun = True
+        headers = headers | {"x-request-id": self._id, self._api.id_header: self._id}
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+
+async def _reading(size: int, work: Callable[..., Any], *arguments: Any) -> Any:
+    """Many bytes are read on a thread, so that other requests do not wait."""
+    return await in_thread(work, *arguments) if size > _QUICK_BYTES else work(*arguments)

@@ -16,6 +16,7 @@ from kenroute.errors import (
     TooLong,
     Unsupported,
 )
+from kenroute.messages.bodies import TooManyValues
 from kenroute.models.remote.failures import Filtered, RateLimited, RequestRefused, TimedOut
 
 _LONGEST_RETRY = 120  # seconds; a client told to retry after longer would come back too early
@@ -24,6 +25,7 @@ _KINDS: tuple[tuple[Any, int, str], ...] = (
     (TooLong, 400, "context_length_exceeded"),
     (Unsupported, 400, "unsupported_request"),
     (PolicyError, 500, "policy_error"),
+    (TooManyValues, 413, "request_too_large"),
     (InputError, 400, "invalid_request"),
     (BudgetError, 429, "insufficient_quota"),
     (DeadlineError | TimedOut, 504, "timeout"),
@@ -36,12 +38,6 @@ _KINDS: tuple[tuple[Any, int, str], ...] = (
 )
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _log = logging.getLogger(__name__)
-
-
-class FieldError(InputError):
-    def __init__(self, field: str | None, message: str) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 @dataclass

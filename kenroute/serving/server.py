@@ -11,7 +11,7 @@ import uvicorn
 
 from kenroute.concurrency import in_thread, submit
 from kenroute.errors import InputError
-from kenroute.serving.app import create_app, with_shortcut
+from kenroute.serving.app import with_shortcut
 from kenroute.serving.service import Service
 from kenroute.serving.settings import url_of
 
@@ -35,7 +35,7 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, listener: socket.socket, note: Callable[[str], None]) -> None:
         super().__init__(
             uvicorn.Config(
-                with_shortcut(create_app(service)),
+                with_shortcut(service),
                 lifespan="off",
                 ws="none",
                 log_level="warning",

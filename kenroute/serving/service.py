@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from kenroute.router.router import Router
+from kenroute.serving.apis.stored import Stored
 from kenroute.serving.apis.wire import MODEL
 from kenroute.serving.failures import HttpError
 from kenroute.serving.metrics import Metrics
@@ -17,6 +18,7 @@ class Service:
 
     def __init__(self, router: Router, metrics: Metrics, settings: ServerSettings) -> None:
         self.router, self.metrics, self.settings = router, metrics, settings
+        self.stored = Stored()
         self.state: Literal["loading", "ready", "draining"] = "loading"
         self._stops: set[Callable[[], None]] = set()  # one for each request; touched on the event loop only
 
@@ -40,14 +42,19 @@ class Service:
             message = f"requests from a browser need a key; serve with {KEY_VARIABLE} set"
             raise HttpError(403, "browser_refused", message)
 
+    def model_names(self) -> list[str]:
+        """A route that only abstains is no model."""
+        routes = self.router.policy.answering
+        return [MODEL, *(f"{MODEL}/{route.name}" for route in routes)]
+
     def route_named(self, model: str) -> str | None:
         """The route that `kenroute/ROUTE` pins. Under any other name, the policy chooses."""
-        prefix, slash, route = model.partition("/")
-        if prefix != MODEL or not slash:
+        route = model.removeprefix(f"{MODEL}/")
+        if route == model:
             return None
-        names = [f"{MODEL}/{route.name}" for route in self.router.policy.answering]
+        names = self.model_names()
         if model not in names:
-            message = f"the policy has no route '{route[:80]}'; choose from: {', '.join([MODEL, *names])}"
+            message = f"the policy has no route '{route[:80]}'; choose from: {', '.join(names)}"
             raise HttpError(404, "model_not_found", message, field="model")
         return route
 

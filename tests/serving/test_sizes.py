@@ -9,9 +9,9 @@ import socket
 import pytest
 
 from benchmarks.support.upstream import Fail, Raw, Upstream, event
+from kenroute.messages.bodies import MAX_DEPTH, MAX_VALUES
 from kenroute.recent import Recent
 from kenroute.serving.apis.stored import Stored
-from kenroute.serving.apis.wire import MAX_DEPTH, MAX_VALUES
 from tests.serving.harness import ASK, serving, until
 from tests.support.tiers import write_policy
 

@@ -3,55 +3,48 @@
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import Field
-
-from kenroute.messages.queries import parse_query
+from kenroute.messages.fields import Json
 from kenroute.records import Citation, Decision, Result
-from kenroute.serving.apis.wire import MODEL, Body, Json, Refused, Wire, cited, event, place_of
-from kenroute.serving.failures import FieldError
+from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, event, openai_usage
 
 _SETTINGS = (
-    *("max_tokens", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty"),
+    *("max_tokens", "seed", "stop", "frequency_penalty", "presence_penalty"),
     *("tools", "tool_choice", "response_format", "reasoning_effort"),
 )
-_REFUSED: Refused = {
-    "n": ((1,), "send one request for each answer"),
-    "modalities": ((["text"],), "answers are text"),
-    "audio": ((), "answers are text"),
-}
-
-
-class _Request(Body):
-    messages: list[Any]
-    stream_options: Json = {}
-    temperature: int | float | None = Field(None, ge=0, le=2)
-    parallel_tool_calls: bool | None = None
-    max_completion_tokens: int | None = None
-    functions: list[Json] = []
-    function_call: str | Json | None = None
+_CHUNK = "chat.completion.chunk"
 
 
 class Chat(Wire):
     path, name = "/v1/chat/completions", "chat"
+    known = (
+        *_SETTINGS,
+        *("messages", "stream_options", "parallel_tool_calls", "max_completion_tokens", "functions", "function_call"),
+    )
+    refused = {
+        "n": (1, "send one request for each answer"),
+        "modalities": (["text"], "answers are text"),
+        "audio": (None, "answers are text"),
+    }
 
-    def __init__(self, raw: bytes) -> None:
-        request, others = self.read(_Request, raw, _REFUSED)
-        settings = {name: others.pop(name) for name in _SETTINGS if name in others}
-        settings |= {"temperature": request.temperature, "parallel_tool_calls": request.parallel_tool_calls}
-        limit = request.max_completion_tokens
+    def messages(self) -> list[Any]:
+        self._functions = self.body.each("functions")  # the older form of tools
+        messages = self.body.need("messages", list)
+        return _with_tool_calls(messages) if self._functions else messages
+
+    def settings(self) -> Json:
+        body = self.body
+        self._includes_usage = body.inner("stream_options").get("include_usage", bool)
+        settings = body.only(*_SETTINGS) | {"parallel_tool_calls": body.get("parallel_tool_calls", bool)}
+        limit = body.get("max_completion_tokens", int)
         if limit is not None and settings.setdefault("max_tokens", limit) != limit:
-            raise FieldError("max_tokens", "max_tokens and max_completion_tokens differ; give one of them")
-        messages = request.messages
-        self._uses_functions = bool(request.functions)  # the older form of tools
-        if self._uses_functions:
+            raise body.error("it differs from max_completion_tokens; give one of them", "max_tokens")
+        if self._functions:
             if "tools" in settings:
-                raise FieldError("functions", "give functions or tools, not both")
-            choice = request.function_call
-            settings["tools"] = [{"type": "function", "function": function} for function in request.functions]
+                raise body.error("give functions or tools, not both", "functions")
+            choice = body.get("function_call", str, dict)
+            settings["tools"] = [{"type": "function", "function": function.given} for function in self._functions]
             settings["tool_choice"] = {"type": "function", "function": choice} if isinstance(choice, dict) else choice
-            messages = _with_tool_calls(messages)
-        self.query = parse_query(messages, request.documents, **settings, extra_body=others)
-        self._include_usage = request.stream_options.get("include_usage")
+        return settings
 
     def whole(self, result: Result) -> Json:
         message: Json = {"role": "assistant", "content": result.answer, "refusal": None, **self._beside_text(result)}
@@ -59,55 +52,60 @@ class Chat(Wire):
             message |= {"content": None, "refusal": result.answer}
         elif result.tool_calls:
             message["content"] = result.answer or None
-        choice = {"index": 0, "message": message, "finish_reason": self._finish(result), "logprobs": result.logprobs}
-        head = self._head("chat.completion", result.model)
-        return {**head, "choices": [choice], "usage": _usage(result), "kenroute": self.report(result)}
+        return self._ending("chat.completion", result, message=message) | {"usage": _usage(result)}
 
-    def opening(self) -> bytes:
-        return self._chunk({"role": "assistant", "content": None if self.query.settings.response_format else ""})
+    def opening(self) -> Frames:
+        yield self._chunk({"role": "assistant", "content": None if self.query.settings.response_format else ""})
 
-    def text(self, text: str) -> bytes:
-        return self._chunk({"content": text})
+    def text(self, text: str) -> Frames:
+        yield self._chunk({"content": text})
 
-    def closing(self, result: Result, rest: str) -> bytes:
-        deltas: list[Json] = []
+    def closing(self, result: Result, rest: str) -> Frames:
         if rest:
-            deltas.append({"refusal" if self.refuses(result) and rest == result.answer else "content": rest})
+            field = "refusal" if self.refuses(result) and rest == result.answer else "content"
+            yield self._chunk({field: rest}, result.model)
         beside = self._beside_text(result)
         calls = beside.pop("tool_calls", ())
         if beside:
-            deltas.append(beside)
-        deltas += [{"tool_calls": [{**call, "index": index}]} for index, call in enumerate(calls)]
-        events = [self._chunk(delta, result.model) for delta in deltas]
-        head = self._head(model=result.model)
-        end = {"index": 0, "delta": {}, "finish_reason": self._finish(result), "logprobs": result.logprobs}
-        events.append(event({**head, "choices": [end], "kenroute": self.report(result)}))
-        if self._include_usage:
-            events.append(event({**head, "choices": [], "usage": _usage(result)}))
-        return b"".join(events) + b"data: [DONE]\n\n"
+            yield self._chunk(beside, result.model)
+        for index, call in enumerate(calls):
+            yield self._chunk({"tool_calls": [call | {"index": index}]}, result.model)
+        yield event(self._ending(_CHUNK, result, delta={}))
+        if self._includes_usage:
+            yield event(self._reply(_CHUNK, result.model, []) | {"usage": _usage(result)})
+        yield b"data: [DONE]\n\n"
 
     def _beside_text(self, result: Result) -> Json:
         fields = dict(result.state)
-        if annotations := [_annotation(result, citation) for citation in cited(result)]:
+        annotations = [_annotation(*one) for one in cited(result)]
+        if annotations:
             fields["annotations"] = [*fields.get("annotations", ()), *annotations]
         calls = [call.to_openai() for call in result.tool_calls]
-        if calls and self._uses_functions:  # that form has room for one, and the model asks again for the others
+        if calls and self._functions:  # that form has room for one, and the model asks again for the others
             fields["function_call"] = {"name": result.tool_calls[0].name, "arguments": result.tool_calls[0].arguments}
         elif calls:
             fields["tool_calls"] = calls
         return fields
 
-    def _finish(self, result: Result) -> str:
-        if self._uses_functions and result.finish_reason == "tool_calls":
-            return "function_call"
-        return "stop" if self.refuses(result) else result.finish_reason
-
-    def _head(self, kind: str = "chat.completion.chunk", model: str | None = None) -> Json:
-        return {"id": f"chatcmpl-{self.request_id}", "object": kind, "created": self.created, "model": model or MODEL}
+    def _ending(self, kind: str, result: Result, **said: Json) -> Json:
+        reason = "stop" if self.refuses(result) else result.finish_reason
+        if self._functions and result.finish_reason == "tool_calls":
+            reason = "function_call"
+        choice = {"index": 0, **said, "finish_reason": reason, "logprobs": result.logprobs}
+        return self._reply(kind, result.model, [choice]) | {"kenroute": self.report(result)}
 
     def _chunk(self, delta: Json, model: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": None, "logprobs": None}
-        return event({**self._head(model=model), "choices": [choice]})
+        return event(self._reply(_CHUNK, model, [choice]))
+
+    def _reply(self, kind: str, model: str | None, choices: list[Json]) -> Json:
+        return {
+            "id": f"chatcmpl-{self.request_id}",
+            "object": kind,
+            "created": self.created,
+            "model": model or MODEL,
+            "choices": choices,
+        }
 
 
 class Decide(Chat):
@@ -133,20 +131,14 @@ def _with_tool_calls(messages: list[Any]) -> list[Any]:
     return changed
 
 
-def _annotation(result: Result, citation: Citation) -> Json:
+def _annotation(citation: Citation, place: str) -> Json:
     """This format knows only citations of a URL, so the file's path stands as a relative one."""
     url = quote(citation.source, safe="/:?&=%#") + (f"#page={citation.page}" if citation.page else "")
     span = {"start_index": citation.start, "end_index": citation.end}
-    return {"type": "url_citation", "url_citation": {**span, "url": url, "title": place_of(result, citation)}}
+    return {"type": "url_citation", "url_citation": {**span, "url": url, "title": place}}
 
 
 def _usage(result: Result) -> Json:
-    used = result.usage
-    usage = {
-        "prompt_tokens": used.input_tokens,
-        "completion_tokens": used.output_tokens,
-        "total_tokens": used.input_tokens + used.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": used.cache_write_tokens},
-        "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
-    }
-    return usage if used.reported_cost is None else usage | {"cost": used.reported_cost}
+    usage = openai_usage(result, "prompt_tokens", "completion_tokens")
+    cost = result.usage.reported_cost
+    return usage if cost is None else usage | {"cost": cost}

@@ -4,31 +4,14 @@ import hashlib
 import json
 from typing import Any
 
-from pydantic import Field
-
 from kenroute.errors import RemoteError
-from kenroute.messages.queries import parse_query
+from kenroute.messages import anthropic
+from kenroute.messages.fields import Json, filled, text_part
+from kenroute.messages.transcript import pack
 from kenroute.records import Citation, Result, ToolCall, Usage
-from kenroute.serving.apis.messages_input import conversation, effort, response_format, tool_choice, tool_definition
-from kenroute.serving.apis.turns import pack
-from kenroute.serving.apis.wire import (
-    MODEL,
-    Body,
-    Json,
-    Part,
-    Refused,
-    Wire,
-    checked,
-    cited,
-    named_event,
-    place_of,
-)
+from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, named_event
 from kenroute.serving.failures import HttpError
 
-_REFUSED: Refused = {
-    "container": ((), "kenroute runs no tools"),
-    "mcp_servers": (([],), "kenroute runs no tools; connect to the server yourself, and offer its tools"),
-}
 # They steer Anthropic's own service, and a chat API would refuse them.
 _LEFT_OUT = ("service_tier", "speed", "inference_geo", "context_management", "diagnostics", "cache_control")
 _STOPS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
@@ -37,81 +20,71 @@ _ERRORS |= {408: "timeout_error", 429: "rate_limit_error", 503: "overloaded_erro
 _LONGEST_USER = 64  # characters, at OpenAI
 
 
-class _Request(Body):
-    messages: list[Any]
-    system: str | list[Any] = ""
-    max_tokens: int | None = None
-    temperature: int | float | None = Field(None, ge=0, le=2)
-    top_p: int | float | None = None
-    stop_sequences: list[str] = []
-    tools: list[Any] = []
-    tool_choice: Json | None = None
-    thinking: Json | None = None
-    output_config: Json = {}
-    output_format: Json | None = None  # the older place of output_config.format
-    metadata: Json = {}
-
-
-class _Thinking(Part):
-    type: str
-    budget_tokens: int | None = None
-
-
 class Messages(Wire):
     path, name, id_header = "/v1/messages", "messages", "request-id"
+    known = (
+        *("messages", "system", "max_tokens", "stop_sequences", "tools", "tool_choice", "thinking", "metadata"),
+        *("output_config", "output_format", *_LEFT_OUT),
+    )
+    refused = {
+        "container": (None, "kenroute runs no tools"),
+        "mcp_servers": ([], "kenroute runs no tools; connect to the server yourself, and offer its tools"),
+    }
 
-    def __init__(self, raw: bytes) -> None:
-        request, others = self.read(_Request, raw, _REFUSED)
-        for name in [name for name in others if name in _LEFT_OUT]:
-            del others[name]
+    def messages(self) -> list[Any]:
+        self.body.need("messages", list)
+        return anthropic.conversation(self.body)
+
+    def settings(self) -> Json:
+        body = self.body
+        for name in body.only(*_LEFT_OUT):
             self.warnings.append(f"'{name}' was not passed on, since only Anthropic's own API takes it")
-        if user := str(request.metadata.get("user_id") or ""):
+        user = body.inner("metadata").get("user_id", str)
+        if user:
             fits = len(user) <= _LONGEST_USER
-            others["user"] = user if fits else hashlib.sha256(user.encode(errors="replace")).hexdigest()
-        thinking = checked(_Thinking, request.thinking or {"type": "disabled"}, "thinking")
-        self._shows_thinking = thinking.type != "disabled"
-        self._has_text = False
-        self.query = parse_query(
-            conversation(request.system, request.messages),
-            request.documents,
-            max_tokens=request.max_tokens,
-            temperature=request.temperature,
-            top_p=request.top_p,
-            stop=request.stop_sequences,
-            tools=[tool_definition(tool, f"tools.{number}") for number, tool in enumerate(request.tools)],
-            response_format=response_format(request.output_config.get("format") or request.output_format),
-            reasoning_effort=request.output_config.get("effort") or effort(thinking.budget_tokens),
-            extra_body=others,
-            **tool_choice(request.tool_choice),
-        )
+            self.others["user"] = user if fits else hashlib.sha256(user.encode(errors="replace")).hexdigest()
+        thinking, output, choice = map(body.inner, ("thinking", "output_config", "tool_choice"))
+        self._shows_thinking = thinking.given and thinking.need("type", str) != "disabled"
+        form = output.inner("format") if output.only("format") else body.inner("output_format")  # its older place
+        return {
+            "max_tokens": body.get("max_tokens", int),
+            "stop": body.get("stop_sequences", list),
+            "tools": list(map(anthropic.tool_definition, body.each("tools"))),
+            "tool_choice": anthropic.tool_choice(choice),
+            "parallel_tool_calls": False if choice.get("disable_parallel_tool_use", bool) else None,
+            "response_format": anthropic.response_format(form),
+            "reasoning_effort": output.get("effort", str) or anthropic.effort(thinking.get("budget_tokens", int)),
+        }
 
     def whole(self, result: Result) -> Json:
         message = self._message(result.model, result.usage) | self._stop(result)
         return message | {"content": self._blocks(result), "kenroute": self.report(result)}
 
-    def opening(self) -> bytes:
-        return named_event("message_start", message=self._message(None, Usage()))
+    def opening(self) -> Frames:
+        yield named_event("message_start", message=self._message(None, Usage()))
 
-    def text(self, text: str) -> bytes:
-        start = b"" if self._has_text else _start(0, {"type": "text", "text": ""})
-        self._has_text = True
-        return start + _delta(0, "text_delta", text=text)
+    def text(self, text: str) -> Frames:
+        if not self.has_text:
+            yield _start(0, text_part(""))
+        yield _delta(0, "text_delta", text=text)
 
-    def closing(self, result: Result, rest: str) -> bytes:
+    def closing(self, result: Result, rest: str) -> Frames:
         blocks = self._blocks(result)
-        if self._has_text:  # its block is open already
+        if self.has_text:  # its block is open already
             blocks.sort(key=lambda block: block["type"] != "text")
-        events = []
         for index, block in enumerate(blocks):
-            events += [*self._fill(index, block, rest), named_event("content_block_stop", index=index)]
-        end = {"delta": self._stop(result), "usage": _usage(result.usage), "kenroute": self.report(result)}
-        return b"".join([*events, named_event("message_delta", **end), named_event("message_stop")])
+            yield from self._fill(index, block, rest)
+            yield named_event("content_block_stop", index=index)
+        yield named_event(
+            "message_delta", delta=self._stop(result), usage=_usage(result.usage), kenroute=self.report(result)
+        )
+        yield named_event("message_stop")
 
-    def keep_alive(self) -> bytes:
-        return named_event("ping")
+    def keep_alive(self) -> Frames:
+        yield named_event("ping")
 
-    def failed(self, error: HttpError) -> bytes:
-        return named_event("error", error=self.error_body(error)["error"])
+    def failed(self, error: HttpError) -> Frames:
+        yield named_event("error", **self.error_body(error))
 
     @staticmethod
     def error_body(error: HttpError) -> Json:
@@ -139,30 +112,32 @@ class Messages(Wire):
             blocks.append({"type": "redacted_thinking", "data": state})
         # The client parses every text block as the format that it asked for.
         is_unparsable = self.refuses(result) and self.query.settings.response_format
-        if self._has_text or not (is_unparsable or (result.tool_calls and not result.answer)):
+        if self.has_text or not (is_unparsable or (result.tool_calls and not result.answer)):
             # One block, not one a sentence as Anthropic sends: callers that asked for no citations read only the first.
-            citations = [_citation(result, citation) for citation in cited(result)]
-            blocks.append({"type": "text", "text": result.answer, **({"citations": citations} if citations else {})})
+            citations = [_citation(*one) for one in cited(result)]
+            blocks.append(text_part(result.answer) | filled({"citations": citations}))
         for call in result.tool_calls:
             blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call, result)})
         return blocks
 
-    def _fill(self, index: int, block: Json, rest: str) -> list[bytes]:
+    def _fill(self, index: int, block: Json, rest: str) -> Frames:
         """A block's events, up to its stop."""
         if block["type"] == "text":
-            events = [] if self._has_text else [_start(index, {"type": "text", "text": ""})]
-            events += [_delta(index, "citations_delta", citation=one) for one in block.get("citations", ())]
-            return events + ([_delta(index, "text_delta", text=rest)] if rest else [])
-        if block["type"] == "thinking":
-            return [
-                _start(index, {"type": "thinking", "thinking": "", "signature": ""}),
-                _delta(index, "thinking_delta", thinking=block["thinking"]),
-                _delta(index, "signature_delta", signature=block["signature"]),
-            ]
-        if block["type"] == "tool_use":
-            arguments = _delta(index, "input_json_delta", partial_json=json.dumps(block["input"]))
-            return [_start(index, block | {"input": {}}), arguments]
-        return [_start(index, block)]
+            if not self.has_text:
+                yield _start(index, text_part(""))
+            for citation in block.get("citations", ()):
+                yield _delta(index, "citations_delta", citation=citation)
+            if rest:
+                yield _delta(index, "text_delta", text=rest)
+        elif block["type"] == "thinking":
+            yield _start(index, block | {"thinking": "", "signature": ""})
+            yield _delta(index, "thinking_delta", thinking=block["thinking"])
+            yield _delta(index, "signature_delta", signature=block["signature"])
+        elif block["type"] == "tool_use":
+            yield _start(index, block | {"input": {}})
+            yield _delta(index, "input_json_delta", partial_json=json.dumps(block["input"]))
+        else:
+            yield _start(index, block)
 
 
 def _input(call: ToolCall, result: Result) -> Json:
@@ -175,11 +150,17 @@ def _input(call: ToolCall, result: Result) -> Json:
     raise RemoteError(f"{result.model} called '{call.name}' with arguments that are not a JSON object", retryable=True)
 
 
-def _citation(result: Result, citation: Citation) -> Json:
+def _citation(citation: Citation, place: str) -> Json:
     """Each of `kenroute.sources` counts as a search result of one block."""
-    blocks = {"search_result_index": citation.passage, "start_block_index": 0, "end_block_index": 1}
-    source = {"source": citation.source, "title": place_of(result, citation), "cited_text": citation.quote}
-    return {"type": "search_result_location", **blocks, **source}
+    return {
+        "type": "search_result_location",
+        "search_result_index": citation.passage,
+        "start_block_index": 0,
+        "end_block_index": 1,
+        "source": citation.source,
+        "title": place,
+        "cited_text": citation.quote,
+    }
 
 
 def _usage(used: Usage) -> Json:

@@ -2,11 +2,13 @@
 
 import threading
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from kenroute.errors import TooLong
+from kenroute.messages.bodies import decoded, encoded
+from kenroute.messages.fields import Json
 from kenroute.recent import Recent
-from kenroute.serving.apis.wire import Json, decoded, encoded
 from kenroute.serving.failures import HttpError
 
 MAX_BYTES = 64 * 2**20
@@ -37,24 +39,34 @@ class Stored:
             for key, entry in entries.items():
                 self._entries.put(key, entry, len(entry.data) + _ENTRY_BYTES, caller)
 
+    def size(self, previous: str | None, given: list[Any]) -> int:
+        """The bytes that `expanded` would read."""
+        return sum(map(len, self._named(previous, given)))
+
     def expanded(self, previous: str | None, given: list[Any]) -> tuple[list[Any], list[Any]]:
         """The items of the earlier turns, and those given with what is only named put back."""
-        places = [place for place, item in enumerate(given) if _is_reference(item)]
-        named = [self._get(str(given[place].get("id")), "input", is_response=False) for place in places]
-        turns = []
-        while previous:
-            turns.append(self._get(previous, "previous_response_id", is_response=True))
-            previous = turns[-1].previous
-        entries = [*named, *reversed(turns)]
-        if sum(len(entry.data) for entry in entries) > self._most_named:
+        named = self._named(previous, given)
+        if not named:
+            return [], given
+        if sum(map(len, named)) > self._most_named:
             raise TooLong(
                 f"the request names over {self._most_named:,} bytes of stored items; shorten the conversation"
             )
-        values = decoded(b"[%s]" % b",".join(entry.data for entry in entries))
-        items = list(given)
-        for place, item in zip(places, values, strict=False):
-            items[place] = item
-        return [item for turn in values[len(places) :] for item in turn], items
+        values = iter(decoded(b"[%s]" % b",".join(named)))
+        items = [next(values) if _is_reference(item) else item for item in given]
+        turns = list(values)
+        return list(chain(*reversed(turns))), items
+
+    def _named(self, previous: str | None, given: list[Any]) -> list[bytes]:
+        """The items that are referred to, then the earlier turns from the last to the first."""
+        named = []
+        for item in filter(_is_reference, given):
+            named.append(self._get(str(item.get("id")), "input", is_response=False).data)
+        while previous:
+            turn = self._get(previous, "previous_response_id", is_response=True)
+            named.append(turn.data)
+            previous = turn.previous
+        return named
 
     def _get(self, name: str, field: str, *, is_response: bool) -> _Entry:
         """`field` is where the request named it."""

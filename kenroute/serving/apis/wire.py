@@ -1,100 +1,96 @@
-"""What every wire format provides, and the JSON that they share."""
+"""What every wire format provides."""
 
-import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from kenroute.errors import InputError
-from kenroute.messages.queries import Query
+from kenroute.messages.bodies import decoded, encoded
+from kenroute.messages.fields import Fields, Json
+from kenroute.messages.queries import Query, parse_query
 from kenroute.records import Citation, Result
-from kenroute.serving.failures import FieldError, HttpError
+from kenroute.serving.apis.stored import Stored
+from kenroute.serving.failures import HttpError
 
 MODEL = "kenroute"
-MAX_VALUES = 300_000  # in one request's JSON; each takes far more time and memory than its few bytes
-MAX_DEPTH = 200
-_OTHER_THAN_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_DEEPER = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
-Json = dict[str, Any]
-Refused = Mapping[str, tuple[tuple[Any, ...], str]]  # by field: the values that ask for nothing, and what to do
-
-
-class Part(BaseModel):
-    """A part of a request. Fields that it does not declare are kept, in order, in `model_extra`."""
-
-    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
-
-
-class Body(Part):
-    """What the requests of every format may hold."""
-
-    model: str = MODEL
-    stream: bool = False
-    documents: Any = None
-
-
-P = TypeVar("P", bound=Part)
-B = TypeVar("B", bound=Body)
+Frames = Iterator[bytes]
+_COMMON = ("model", "stream", "documents", "temperature", "top_p")
 
 
 class Wire(ABC):
-    """One request in one API's format. The constructor reads it, and the methods write its reply."""
+    """One request in one API's format: `read` makes it a query, and the other methods write its reply."""
 
     path: ClassVar[str]
     name: ClassVar[str]  # in the metrics
     id_header: ClassVar[str] = "x-request-id"
     decide_only: ClassVar[bool] = False
-    expands: ClassVar[bool] = False  # whether a short request can name a long conversation
+    known: ClassVar[tuple[str, ...]]  # the fields that are not passed on as they are
+    refused: ClassVar[Mapping[str, tuple[Any, str]]]  # by field: the value that asks for nothing, and what to do
     query: Query
-    caller = ""  # the client's address
     request_id = ""  # set once the router has the query
+    has_text = False  # whether the stream has sent any
 
-    def read(self, shape: type[B], raw: bytes, refused: Refused) -> tuple[B, Json]:
-        """The request, and the fields that its shape does not declare."""
-        try:
-            given = decoded(raw)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"the body is not valid JSON ({error}); send the request as a JSON object") from None
-        request = checked(shape, given, "")
-        others = dict(request.model_extra or {})
-        for name in [name for name in others if name in refused]:
-            harmless, advice = refused[name]
-            if others.pop(name) not in harmless:
-                raise FieldError(name, f"this value of '{name}' is not supported; {advice}")
+    def __init__(self, raw: bytes, stored: Stored, caller: str) -> None:
+        """`caller` is the client's address."""
+        self.body = Fields(decoded(raw))
+        self.stored, self.caller = stored, caller
         self.created = int(time.time())
-        self.stream = request.stream and not self.decide_only
-        self.model = request.model
+        self.stream = bool(self.body.get("stream", bool)) and not self.decide_only
+        self.model = self.body.get("model", str) or MODEL
         self.warnings: list[str] = []
-        return request, others
+        self.others = self.body.without(*_COMMON, *self.known, *self.refused)
+        for name, value in self.body.only(*self.refused).items():
+            harmless, advice = self.refused[name]
+            if value != harmless:
+                raise self.body.error(f"this value is not supported; {advice}", name)
+
+    def named_bytes(self) -> int:
+        """How much the request names, rather than holds."""
+        return 0
+
+    def read(self) -> None:
+        temperature = self.body.get("temperature", int, float)
+        if not 0 <= (temperature or 0) <= 2:
+            raise self.body.error("give a number from 0 to 2", "temperature")
+        self.query = parse_query(
+            self.messages(),
+            **self.settings(),
+            **self.body.only("documents"),
+            temperature=temperature,
+            top_p=self.body.get("top_p", int, float),
+            extra_body=self.others,
+        )
+
+    @abstractmethod
+    def messages(self) -> list[Any]:
+        """The conversation, in the form of chat completions."""
+
+    @abstractmethod
+    def settings(self) -> Json:
+        """Those that this format spells in its own way."""
 
     @abstractmethod
     def whole(self, result: Result) -> Json:
         """The reply, when it is not streamed."""
 
     @abstractmethod
-    def opening(self) -> bytes:
+    def opening(self) -> Frames:
         """A stream's first events. Which model answers is not known yet, so they name the router."""
 
     @abstractmethod
-    def text(self, text: str) -> bytes: ...
+    def text(self, text: str) -> Frames: ...
 
     @abstractmethod
-    def closing(self, result: Result, rest: str) -> bytes:
+    def closing(self, result: Result, rest: str) -> Frames:
         """The text that has not been sent, the tool calls, the usage and the end."""
 
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+    def keep_alive(self) -> Frames:
+        yield b": keep-alive\n\n"
 
-    def failed(self, error: HttpError) -> bytes:
+    def failed(self, error: HttpError) -> Frames:
         """The end of a stream that has already begun."""
-        return event(self.error_body(error))
+        yield event(error.body())
 
     @staticmethod
     def error_body(error: HttpError) -> Json:
@@ -109,62 +105,28 @@ class Wire(ABC):
         return replace(result, warnings=(*result.warnings, *self.warnings), state={}, logprobs=None)
 
 
-def decoded(raw: bytes) -> Any:
-    """JSON in UTF-8. Its shape is measured first, since parsing cannot be interrupted."""
-    too_many = f"the request holds over {MAX_VALUES:,} JSON values; send fewer messages, parts or tools"
-    if raw.count(b",") > MAX_VALUES or raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
-        unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-        if unescaped.count(b'"') > 4 * MAX_VALUES:  # each value may be a string, and have a name
-            raise HttpError(413, "request_too_large", too_many)
-        outside_strings = b"".join(unescaped.split(b'"')[::2])
-        brackets = outside_strings.translate(None, _OTHER_THAN_BRACKETS)
-        if outside_strings.count(b",") + len(brackets) // 2 > MAX_VALUES:
-            raise HttpError(413, "request_too_large", too_many)
-        if max(accumulate(map(_DEEPER.__getitem__, brackets)), default=0) > MAX_DEPTH:
-            raise InputError(f"the request's JSON is nested over {MAX_DEPTH} levels deep; flatten it")
-    return json.loads(raw.decode("utf-8-sig", "surrogatepass"), parse_constant=_not_a_number)
+def cited(result: Result) -> Iterator[tuple[Citation, str]]:
+    """Each with its place. No format's own field can say "unsupported"; `kenroute.citations` lists those too."""
+    for citation in result.citations:
+        if citation.passage is not None:
+            yield citation, result.sources[citation.passage].place
 
 
-def checked(shape: type[P], given: object, place: str) -> P:
-    """`place` names the part in messages. A null counts as left out."""
-    if not isinstance(given, dict):
-        raise FieldError(place or None, f"{place or 'the body'} must be a JSON object")
-    try:
-        return shape.model_validate(without_nulls(given))
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(filter(None, [place, *map(str, first["loc"][:1])]))[:80]
-        raise FieldError(field, f"{field}: {first['msg']}") from None
-
-
-def cited(result: Result) -> list[Citation]:
-    """Each format's own field has no way to say "unsupported"; `kenroute.citations` lists those sentences too."""
-    return [citation for citation in result.citations if citation.passage is not None]
-
-
-def place_of(result: Result, citation: Citation) -> str:
-    return result.sources[citation.passage or 0].place
-
-
-def without_nulls(given: Mapping[str, Any]) -> Json:
-    return {name: value for name, value in given.items() if value is not None}
-
-
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=vars)  # a record is written as its fields
-
-
-def encoded(body: Any) -> bytes:
-    """ASCII only: some clients split lines at U+2028, and half a surrogate pair has no UTF-8."""
-    return _ENCODER.encode(body).encode()
+def openai_usage(result: Result, read: str, written: str) -> Json:
+    """OpenAI's two APIs differ only in what they call the tokens that were read and written."""
+    used = result.usage
+    return {
+        read: used.input_tokens,
+        written: used.output_tokens,
+        "total_tokens": used.input_tokens + used.output_tokens,
+        f"{read}_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": used.cache_write_tokens},
+        f"{written}_details": {"reasoning_tokens": used.reasoning_tokens},
+    }
 
 
 def event(body: Json) -> bytes:
-    return b"data: " + encoded(body) + b"\n\n"
+    return b"data: %s\n\n" % encoded(body)
 
 
 def named_event(kind: str, **fields: Any) -> bytes:
-    return b"event: " + kind.encode() + b"\n" + event({"type": kind, **fields})
-
-
-def _not_a_number(word: str) -> None:
-    raise ValueError(f"{word} is not a number")
+    return b"event: %s\n" % kind.encode() + event({"type": kind, **fields})

@@ -1,0 +1,125 @@
+"""The blocks and tools of Anthropic's Messages API, in the form of chat completions."""
+
+import json
+
+from kenroute.messages.fields import Fields, Json, text_part
+from kenroute.messages.transcript import PACKED, AssistantTurn, Transcript
+from kenroute.records import ToolCall
+
+_arguments = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def conversation(request: Fields) -> list[Json]:
+    transcript = Transcript()
+    if request.get("system", str, list):
+        transcript.add("system", _parts_under(request, "system"))
+    for message in request.each("messages"):
+        role = message.one_of("role", "user", "assistant", "system")
+        message.need("content", str, list)
+        parts = []
+        for block in message.parts("content"):
+            if role == "assistant":
+                _add_to_reply(transcript.assistant(), block)
+            elif block.get("type", str) == "tool_result":
+                transcript.result(block.need("tool_use_id", str), _cached(_output(block), block))
+            else:
+                parts += _cached(chat_parts(block), block)
+        transcript.add(role, parts)
+    return transcript.messages()
+
+
+def _add_to_reply(turn: AssistantTurn, block: Fields) -> None:
+    kind = block.need("type", str)
+    if kind == "text":
+        turn.said.append(block.get("text", str) or "")
+    elif kind == "tool_use":
+        arguments = _arguments(block.need("input", dict))
+        turn.calls.append(ToolCall(block.need("id", str), block.need("name", str), arguments))
+    elif kind in ("thinking", "redacted_thinking"):
+        state = block.get("signature", str) or block.get("data", str) or ""
+        if state.startswith(PACKED):  # any other is Claude's, and no other model can read it
+            turn.unpack(state, block)
+    else:
+        raise block.error(f"an assistant's '{kind[:40]}' block is not supported; leave it out")
+
+
+def _output(result: Fields) -> list[Json]:
+    parts = _parts_under(result, "content")
+    if result.get("is_error", bool):  # a chat's tool message has no such flag
+        parts.insert(0, text_part("The tool failed:"))
+    return parts
+
+
+def _parts_under(holder: Fields, name: str) -> list[Json]:
+    parts = []
+    for block in holder.parts(name):
+        parts += _cached(chat_parts(block), block)
+    return parts
+
+
+def _cached(parts: list[Json], block: Fields) -> list[Json]:
+    if block.get("cache_control", dict) and parts:
+        parts[-1] |= block.only("cache_control")
+    return parts
+
+
+def chat_parts(block: Fields) -> list[Json]:
+    kind = block.need("type", str)
+    if kind == "text":
+        return [text_part(block.get("text", str) or "")]
+    if kind == "search_result":
+        return _heading(block, "title", "context", "source") + _parts_under(block, "content")
+    if kind not in ("image", "document"):
+        raise block.error(f"a '{kind[:40]}' block is not supported; send it as text")
+    heading = _heading(block, "title", "context")
+    match block.get("source", dict):
+        case {"type": "text", "data": str(text)} if kind == "document":
+            return [*heading, text_part(text)]
+        case {"content": _} if kind == "document":
+            return heading + _parts_under(block.inner("source"), "content")
+        case {"type": "base64", "media_type": str(form), "data": str(data)}:
+            url = f"data:{form};base64,{data}"
+        case {"type": "url", "url": str(url)}:
+            pass
+        case _:
+            raise block.error("give the content itself as its source, as base64 data or text, or its URL")
+    if kind == "image":
+        return [{"type": "image_url", "image_url": {"url": url}}]
+    return [*heading, {"type": "file", "file": {"filename": "document.pdf", "file_data": url}}]
+
+
+def _heading(block: Fields, *names: str) -> list[Json]:
+    lines = [block.get(name, str) for name in names]
+    return [text_part("\n".join(filter(None, lines)))] if any(lines) else []
+
+
+def tool_definition(tool: Fields) -> Json:
+    kind = tool.get("type", str)
+    if kind not in (None, "custom"):
+        raise tool.error(f"only Claude knows the tool '{kind[:40]}'; define it with an input_schema")
+    function = {"name": tool.need("name", str), **tool.only("description", "strict")}
+    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)}}
+
+
+def tool_choice(choice: Fields) -> str | Json | None:
+    if not choice.given:
+        return None
+    kind = choice.one_of("type", "auto", "any", "none", "tool")
+    if kind == "tool":
+        return {"type": "function", "function": {"name": choice.need("name", str)}}
+    return "required" if kind == "any" else kind
+
+
+def response_format(form: Fields) -> Json | None:
+    if not form.given:
+        return None
+    # Not `strict`: OpenAI then refuses optional properties, which Anthropic allows. The reply is checked anyway.
+    return {"type": "json_schema", "json_schema": {"name": "output", "schema": form.need("schema", dict)}}
+
+
+def effort(budget: int | None) -> str | None:
+    if budget is None:
+        return None
+    if budget < 4096:
+        return "low"
+    return "medium" if budget < 16384 else "high"

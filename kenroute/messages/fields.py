@@ -1,0 +1,85 @@
+"""A request's JSON objects, read so that an error names the field at fault."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kenroute.errors import InputError
+
+Json = dict[str, Any]
+_KINDS = {
+    str: "a string",
+    int: "a whole number",
+    float: "a number",
+    bool: "a boolean",
+    list: "a list",
+    dict: "an object",
+}
+
+
+class FieldError(InputError):
+    def __init__(self, field: str, trouble: str) -> None:
+        super().__init__(f"{field or 'the body'}: {trouble}")
+        self.field = field or None
+
+
+class Fields:
+    """A JSON object and its place in the request, such as `input.0`. A null counts as left out."""
+
+    def __init__(self, given: Any, place: str = "") -> None:
+        if not isinstance(given, dict):
+            raise FieldError(place, "it must be a JSON object")
+        self.given = given
+        self.place = place
+
+    def get(self, name: str, *kinds: type) -> Any:
+        value = self.given.get(name)
+        if value is None or type(value) in kinds:
+            return value
+        raise self.error(f"it must be {' or '.join(map(_KINDS.__getitem__, kinds))}", name)
+
+    def need(self, name: str, *kinds: type) -> Any:
+        value = self.get(name, *kinds)
+        if value is None:
+            raise self.error("it is required", name)
+        return value
+
+    def one_of(self, name: str, *words: str) -> str:
+        word = self.given.get(name)
+        if word not in words:
+            raise self.error(f"choose from: {', '.join(words)}", name)
+        return word
+
+    def inner(self, name: str) -> "Fields":
+        return Fields(self.get(name, dict) or {}, self._place_of(name))
+
+    def each(self, name: str) -> list["Fields"]:
+        place = self._place_of(name)
+        items = self.get(name, list) or ()
+        return [Fields(item, f"{place}.{number}") for number, item in enumerate(items)]
+
+    def parts(self, name: str) -> list["Fields"]:
+        """A list of content parts, or a string that stands for one."""
+        content = self.get(name, str, list)
+        if isinstance(content, str):
+            return [Fields(text_part(content))]
+        return self.each(name)
+
+    def only(self, *names: str) -> Json:
+        return {name: self.given[name] for name in names if self.given.get(name) is not None}
+
+    def without(self, *names: str) -> Json:
+        return {name: value for name, value in self.given.items() if value is not None and name not in names}
+
+    def error(self, trouble: str, name: str = "") -> FieldError:
+        return FieldError(self._place_of(name), trouble)
+
+    def _place_of(self, name: str) -> str:
+        return f"{self.place}.{name}".strip(".")
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def filled(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value}
