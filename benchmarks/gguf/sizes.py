@@ -37,7 +37,7 @@ def scores_of(folder: Path, calibrated: bool = False) -> tuple[np.ndarray, dict[
     scores[PAPER] = np.array([separate.get(row.id, np.nan) for row in table.rows])
     folds = table.folds()
     for fold in np.unique(folds) if calibrated else ():
-        for key, head in fit_profile(table.take(folds != fold)).profile.heads.items():
+        for key, head in fit_profile(table.take(folds != fold)).profile.chances.items():
             values = scores.setdefault(f"`{key.name}`", np.full(len(table), np.nan))
             values[folds == fold] = predict(head, table.take(folds == fold))
     graded = table.routes["direct"].graded

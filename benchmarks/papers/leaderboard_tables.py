@@ -82,7 +82,7 @@ def entries(tables: Mapping[str, Table]) -> Iterable[Entry]:
             name += f", {side} is better ({basis})"
         yield Entry(name, route, scores, test, (key,))
     profile = fit_profile(fit, trees="fit").profile
-    for key, head in profile.heads.items():
+    for key, head in profile.chances.items():
         if head.inputs and key != Key("route_confidence", DIRECT):
             yield Entry(f"{key.name}, calibrated", profile.targets[key], predict(head, test), test, head.inputs)
     for how, key in product(("steered", "plain"), (Key("semantic_entropy", DIRECT), Key("mutual_information", DIRECT))):

@@ -1,6 +1,5 @@
 """`calibrate`: fit the calibrated signals on a run, and measure every signal out of fold."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,26 +10,25 @@ import numpy as np
 from kenroute.cascades.plan import FACTUAL
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.fitting.checks import Checks
-from kenroute.evaluation.fitting.quality import Label, fitted_scores, qualities, raw_scores
+from kenroute.evaluation.fitting.quality import calibrated, held_out_scores, pooled_scores, qualities
 from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_quantiles
 from kenroute.evaluation.runs.columns import FOLDS, tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
-from kenroute.signals.signal import Key
-from kenroute.storage import adopt, claim, output, writer_of
+from kenroute.storage import PathLike, adopt, claim, output, writer_of
 
 
 def calibrate(
-    run: str | os.PathLike[str],
+    run: PathLike,
     *,
-    out: str | os.PathLike[str],
+    out: PathLike,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     """Write the profile `out`. Returns each signal's quality, with the whole fit repeated inside every fold."""
-    if Path(out).is_dir():
-        raise InputError(f"{out} is a folder, and a profile is one file; name a file such as {Path(out, 'my.profile')}")
     path = Path(out)
+    if path.is_dir():
+        raise InputError(f"{out} is a folder, and a profile is one file; name a file such as {path / 'my.profile'}")
     claim([path], spared=[path] if _is_foreign_profile(path) else [], by="calibrate")
     table = tabulate(Run.open(run))
     fit = fit_profile(table, trees="fit")
@@ -39,22 +37,19 @@ def calibrate(
         raise InputError(f"nothing can be fitted on {run}: {why}. Record more, and more varied, questions")
     on_progress(1, FOLDS + 1)
 
-    scores: dict[Label, np.ndarray] = {}
-    folds = table.folds()
+    folds, parts = table.folds(), []
     for fold in range(FOLDS):
         train, test = table.take(folds != fold), table.take(folds == fold)
-        found = fitted_scores(fit_profile(train, trees="fit"), train, test) | raw_scores(test, train)
-        for label, values in found.items():
-            scores.setdefault(label, np.full(len(table), np.nan))[folds == fold] = values
+        parts.append(held_out_scores(fit_profile(train, trees="fit"), train, test))
         on_progress(fold + 2, FOLDS + 1)
 
     fit = Checks(table, fit).fit_for(table.policy)
     heads = fit.profile.chances
     # A constant has nothing to measure, and a head that only some fold could fit is not in the profile.
     fitted = {str(key) for key, head in heads.items() if head.inputs}
+    scores = pooled_scores(parts, folds)
     scores = {label: values for label, values in scores.items() if label[2] != "calibrated" or label[0] in fitted}
-    out_of_fold = {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
-    profile = _with_factual(with_quantiles(fit.profile, fit.left_out | out_of_fold), table.run.policy)
+    profile = _with_factual(with_quantiles(fit.profile, fit.left_out | calibrated(scores)), table.run.policy)
 
     notes = list(fit.notes)
     if _is_foreign_profile(path):

@@ -14,7 +14,7 @@ from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
 from kenroute.signals.signal import Key, Value, routes_of
-from kenroute.signals.trees import Trees
+from kenroute.signals.trees import Trees, sigmoid
 from kenroute.storage import replacing
 
 FORMAT = "kenroute-profile"
@@ -27,10 +27,6 @@ _LINEAR_ARRAYS = ("squashed", "mean", "scale", "weight")
 def squash(x: np.ndarray) -> np.ndarray:
     """Tames the long tail of a count, an entropy or a log-probability."""
     return np.sign(x) * np.log1p(np.abs(x))
-
-
-def sigmoid(x: np.ndarray) -> np.ndarray:
-    return 0.5 * (1 + np.tanh(x / 2))
 
 
 @dataclass(frozen=True)
@@ -75,29 +71,30 @@ class TreeHead:
     def predict(self, features: np.ndarray) -> np.ndarray:
         return self.trees.predict(features[..., self.start : self.stop].astype(np.float32))
 
-    def unfamiliar(self, features: np.ndarray) -> list[Key]:
-        return []
-
 
 @dataclass(frozen=True)
 class CostHead:
-    """A route's cost on one query: a line in the prompt's bytes, and the predicted output at its price."""
+    """A route's cost on one query, the most expensive route's mean being 1.
 
-    length: LinearHead  # its score is the logarithm of the output tokens; its first input is `prompt_bytes`
+    It is a line in the query's tokens or, with `length`, a line in the prompt's bytes plus the output at its price.
+    """
+
     fixed: float
-    per_byte: float
-    per_output_token: float
+    slope: float
+    per_output_token: float = 0.0
+    length: LinearHead | None = None  # its score is the logarithm of the output tokens; `prompt_bytes` comes first
 
     @property
     def inputs(self) -> tuple[Key, ...]:
-        return self.length.inputs
+        if self.length:
+            return self.length.inputs
+        return (QUERY_TOKENS,) if self.slope else ()
 
     def predict(self, features: np.ndarray) -> np.ndarray:
-        output = self.per_output_token * np.exp(self.length.score(features))
-        return np.maximum(self.fixed + self.per_byte * features[..., 0], 0.0) + output
-
-    def unfamiliar(self, features: np.ndarray) -> list[Key]:
-        return []
+        line = self.fixed + self.slope * features[..., :1].sum(axis=-1, dtype=float)
+        if not self.length:
+            return line
+        return np.maximum(line, 0.0) + self.per_output_token * np.exp(self.length.score(features))
 
 
 Head = LinearHead | TreeHead | CostHead
@@ -109,8 +106,6 @@ class Profile:
 
     heads: Mapping[Key, Head] = field(default_factory=dict)
     targets: Mapping[Key, str] = field(default_factory=dict)  # the route whose grade or cost each head predicts
-    # By route: fixed, and per query token. The most expensive route's mean cost is 1. A CostHead overrules it.
-    costs: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     routes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # fingerprints, as are `signals`
     signals: Mapping[Key, Mapping[str, str]] = field(default_factory=dict)
     quantiles: Mapping[Key, np.ndarray] = field(default_factory=dict)  # of each head's out-of-fold values
@@ -118,47 +113,43 @@ class Profile:
     reference: str | None = None  # the route that the others were compared with; it has no head
     traits: tuple[str, ...] = ()  # what most fitted queries brought with them, such as "history"
     questions: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # hashes of those it was fitted on
+    # Cost lines that the file holds beside a better head. They count only towards the fingerprint.
+    overruled: Mapping[str, list[float]] = field(default_factory=dict)
 
     @property
     def chances(self) -> dict[Key, Head]:
         """The heads that predict whether their own route is right."""
         return {key: head for key, head in self.heads.items() if key.name not in ("expected_cost", "rival_confidence")}
 
-    def has(self, key: Key) -> bool:
-        if key.name == "expected_cost":
-            return key.scope in self.costs
-        return key in self.heads or self.is_certain(key)
-
     def is_certain(self, key: Key) -> bool:
         """The reference agrees with itself."""
         return key.name in ("route_confidence", "rival_confidence") and routes_of(key)[-1] == self.reference
 
+    def has(self, key: Key) -> bool:
+        return key in self.heads or self.is_certain(key)
+
     def inputs(self, key: Key) -> tuple[Key, ...]:
-        if key.name == "factual" and not self.has(key):
-            raise PolicyError("only the default policy's profile gives `factual`; start from `kenroute init`")
-        if not self.has(key):
-            raise PolicyError(
-                f"the profile has no {key} (it has: {', '.join(map(str, self.chances)) or 'nothing'}). "
-                "Record this policy and run `kenroute calibrate`, which says what cannot be fitted"
-            )
         if key in self.heads:
             return self.heads[key].inputs
-        return (QUERY_TOKENS,) if key.name == "expected_cost" and self.costs[str(key.scope)][1] else ()
+        if self.is_certain(key):
+            return ()
+        if key.name == "factual":
+            raise PolicyError("only the default policy's profile gives `factual`; start from `kenroute init`")
+        raise PolicyError(
+            f"the profile has no {key} (it has: {', '.join(map(str, self.chances)) or 'nothing'}). "
+            "Record this policy and run `kenroute calibrate`, which says what cannot be fitted"
+        )
 
     def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
-        if key in self.heads:
-            return float(self.heads[key].predict(self._features(key, values)))
-        if key.name == "expected_cost":
-            return self.expected_cost(str(key.scope), float(values.get(QUERY_TOKENS, 0.0)))
-        return 1.0
+        if key not in self.heads:
+            return 1.0
+        return float(self.heads[key].predict(self._features(key, values)))
 
     def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
-        odd = self.heads[key].unfamiliar(self._features(key, values)) if key in self.heads else []
-        return tuple(f"this query is unlike those that the profile was fitted on, by its {one.name}" for one in odd[:1])
-
-    def expected_cost(self, route: str, query_tokens: float) -> float:
-        fixed, per_token = self.costs[route]
-        return fixed + per_token * query_tokens
+        head = self.heads.get(key)
+        if isinstance(head, LinearHead) and (odd := head.unfamiliar(self._features(key, values))):
+            return (f"this query is unlike those that the profile was fitted on, by its {odd[0].name}",)
+        return ()
 
     def _features(self, key: Key, values: Mapping[Key, Value]) -> np.ndarray:
         given = [values[one] for one in self.heads[key].inputs]
@@ -194,27 +185,30 @@ class Profile:
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         arrays = {"questions": self.questions} | {f"{key}/quantiles": q for key, q in self.quantiles.items()}
-        heads = {}
+        heads, lines = {}, dict(self.overruled)
         for key, head in self.heads.items():
-            own: dict[str, Any]
-            if not isinstance(head, TreeHead):
-                linear = head.length if isinstance(head, CostHead) else head
-                own = {"kind": "linear", "sizes": linear.sizes, "limits": linear.limits, "bias": linear.bias}
-                if isinstance(head, CostHead):
-                    own |= {"kind": "cost", "rates": [head.fixed, head.per_byte, head.per_output_token]}
-                arrays |= {f"{key}/{name}": getattr(linear, name) for name in _LINEAR_ARRAYS}
-            else:
-                trees = head.trees.to_arrays()
-                own = {"kind": "trees", "start": head.start, "stop": head.stop, "arrays": sorted(trees)}
+            own: dict[str, Any] = {"route": self.targets[key], "inputs": list(map(str, head.inputs)), "kind": "linear"}
+            if isinstance(head, CostHead):
+                if not head.length:
+                    lines[str(key.scope)] = [head.fixed, head.slope]
+                    continue
+                own |= {"kind": "cost", "rates": [head.fixed, head.slope, head.per_output_token]}
+                head = head.length
+            if isinstance(head, TreeHead):
+                trees = vars(head.trees)
+                own |= {"kind": "trees", "start": head.start, "stop": head.stop, "arrays": sorted(trees)}
                 arrays |= {f"{key}/trees/{name}": array for name, array in trees.items()}
-            heads[str(key)] = {"route": self.targets[key], "inputs": [str(one) for one in head.inputs], **own}
+            else:
+                own |= {"sizes": head.sizes, "limits": head.limits, "bias": head.bias}
+                arrays |= {f"{key}/{name}": getattr(head, name) for name in _LINEAR_ARRAYS}
+            heads[str(key)] = own
         described = {
-            "version": 1 if len(self.chances) == len(self.heads) else VERSION,
+            "version": 1 if len(self.chances) == len(heads) else VERSION,
             "grader": self.grader,
             "reference": self.reference,
             "traits": self.traits,
             "heads": heads,
-            "costs": dict(self.costs),
+            "costs": lines,
             "routes": dict(self.routes),
             "signals": {str(key): parts for key, parts in self.signals.items()},
         }
@@ -222,22 +216,19 @@ class Profile:
 
     @classmethod
     def _parse(cls, described: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Profile":
-        heads: dict[Key, Head] = {}
+        heads, targets, overruled = {}, {}, {}
         for name, head in described["heads"].items():
-            inputs = tuple(map(Key.parse, head["inputs"]))
-            if head["kind"] in ("linear", "cost"):
-                own = [arrays[f"{name}/{part}"] for part in _LINEAR_ARRAYS]
-                if any(len(array) != sum(head["sizes"]) or not np.isfinite(array).all() for array in own[1:]):
-                    raise ValueError(f"the arrays of {name} are wrong")
-                linear = LinearHead(inputs, tuple(head["sizes"]), tuple(head["limits"]), head["bias"], *own)
-                heads[Key.parse(name)] = CostHead(linear, *head["rates"]) if head["kind"] == "cost" else linear
+            key = Key.parse(name)
+            heads[key], targets[key] = _parse_head(name, head, arrays), head["route"]
+        for route, (fixed, slope) in described["costs"].items():
+            key = Key("expected_cost", route)
+            if key in heads:
+                overruled[route] = [fixed, slope]
             else:
-                trees = {part: arrays[f"{name}/trees/{part}"] for part in head["arrays"]}
-                heads[Key.parse(name)] = TreeHead(inputs, head["start"], head["stop"], Trees.from_arrays(trees))
+                heads[key], targets[key] = CostHead(fixed, slope), route
         return cls(
             heads,
-            {Key.parse(name): head["route"] for name, head in described["heads"].items()},
-            {route: (fixed, per_token) for route, (fixed, per_token) in described["costs"].items()},
+            targets,
             described["routes"],
             {Key.parse(name): parts for name, parts in described["signals"].items()},
             {key: arrays[f"{key}/quantiles"] for key in heads if f"{key}/quantiles" in arrays},
@@ -245,4 +236,20 @@ class Profile:
             described["reference"],
             tuple(described["traits"]),
             arrays["questions"],
+            overruled,
         )
+
+
+def _parse_head(name: str, head: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Head:
+    inputs = tuple(map(Key.parse, head["inputs"]))
+    if head["kind"] == "trees":
+        trees = Trees(**{part: arrays[f"{name}/trees/{part}"] for part in head["arrays"]})
+        return TreeHead(inputs, head["start"], head["stop"], trees)
+    own = [arrays[f"{name}/{part}"] for part in _LINEAR_ARRAYS]
+    if any(len(array) != sum(head["sizes"]) or not np.isfinite(array).all() for array in own[1:]):
+        raise ValueError(f"the arrays of {name} are wrong")
+    linear = LinearHead(inputs, tuple(head["sizes"]), tuple(head["limits"]), head["bias"], *own)
+    if head["kind"] == "linear":
+        return linear
+    fixed, slope, per_output_token = head["rates"]
+    return CostHead(fixed, slope, per_output_token, linear)

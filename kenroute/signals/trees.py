@@ -1,9 +1,12 @@
 """Boosted trees as plain arrays. Serving must not import LightGBM, whose OpenMP runtime can clash with torch's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return 0.5 * (1 + np.tanh(x / 2))
 
 
 @dataclass(frozen=True)
@@ -27,20 +30,15 @@ class Trees:
         while (self.left[nodes] != nodes).any():
             low = np.take_along_axis(rows, self.feature[nodes], axis=1) <= self.threshold[nodes]
             nodes = np.where(low, self.left[nodes], self.right[nodes])
-        return (0.5 * (1 + np.tanh(self.value[nodes].sum(axis=1) / 2))).reshape(x.shape[:-1])
+        return sigmoid(self.value[nodes].sum(axis=1)).reshape(x.shape[:-1])
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Trees":
-        """Raises ValueError for arrays that are not trees, on which `predict` might never end."""
-        trees = cls(**{field.name: arrays[field.name] for field in fields(cls)})
-        nodes = np.arange(len(trees.value))
-        if any(array.shape != nodes.shape for array in (trees.feature, trees.threshold, trees.left, trees.right)):
+    def __post_init__(self) -> None:
+        """On arrays that are not trees, `predict` might never end."""
+        nodes = np.arange(len(self.value))
+        if any(array.shape != nodes.shape for array in (self.feature, self.threshold, self.left, self.right)):
             raise ValueError("the trees' arrays differ in length")
-        leaf = (trees.left == nodes) & (trees.right == nodes)
-        fork = (np.minimum(trees.left, trees.right) > nodes) & (np.maximum(trees.left, trees.right) < len(nodes))
-        if not ((leaf | fork).all() and np.isin(trees.roots, nodes).all() and (trees.feature >= 0).all()):
+        children = np.array([self.left, self.right])
+        leaf = (children == nodes).all(axis=0)
+        fork = ((children > nodes) & (children < len(nodes))).all(axis=0)
+        if not ((leaf | fork).all() and np.isin(self.roots, nodes).all() and (self.feature >= 0).all()):
             raise ValueError("the trees' nodes are wrongly linked")
-        return trees

@@ -50,7 +50,7 @@ def test_a_version_1_profile_and_seal():
     assert profile.predict(Key("confidence"), {entropy: np.e**3 - 1}) == pytest.approx(expit(0.5 - 1))
     signature = [profile.predict(Key("kl_signature", "direct"), {maps: np.eye(8)[n].reshape(2, 2, 2)}) for n in (1, 5)]
     assert signature == pytest.approx(expit([-1, 1]))
-    assert profile.expected_cost("direct", 2) == 1.125
+    assert profile.predict(Key("expected_cost", "direct"), {Key("query_tokens"): 2}) == 1.125
     assert (profile.grader, profile.traits, profile.questions.tolist()) == ("contains", ("history",), [1, 2])
     assert profile.quantiles[Key("confidence")].tolist() == [0, 0.5, 1]
     assert profile.signals[entropy]["layout"] == "shared" and profile.routes["direct"]["model"] == "made-up/small"

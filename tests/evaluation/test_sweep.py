@@ -219,7 +219,7 @@ def test_agreement_is_never_called_accuracy_nor_the_reference_certified(tmp_path
     run.save_manifest()
     run.add_grades({run.grade_key(row, "direct"): grade for row, grade in zip(run.rows, agrees, strict=True)})
     printed = kenroute("calibrate", run.folder, "--out", tmp_path / "p").out
-    assert "strong" not in {key.scope for key in Profile.load(tmp_path / "p").heads}
+    assert "strong" not in {key.scope for key in Profile.load(tmp_path / "p").chances}
     done = kenroute("sweep", run.folder, "--out", tmp_path / "out", "--max-error", 0.3)
     assert done.code == 0, done.err
     printed += done.out

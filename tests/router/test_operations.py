@@ -20,7 +20,7 @@ from kenroute.policies.operations import Drift
 from kenroute.router.operations import background
 from kenroute.router.operations.drift import DriftWatch
 from kenroute.serving.metrics import Metrics
-from kenroute.signals.profile import LinearHead, Profile
+from kenroute.signals.profile import CostHead, LinearHead, Profile
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from tests.support.tiers import write_policy
@@ -284,7 +284,8 @@ def test_drift_behind_advantage_reaches_results_and_metrics(tmp_path, tiny, monk
     head = LinearHead((Key("number"),), (1,), (None,), 0.0, np.zeros(0, np.int64), 0 * one, one, one)
     fitted = np.linspace(-2, 2, 20)
     quantiles = {key: head.predict(fitted[:, None])}
-    profile = Profile({key: head}, {key: "small"}, {"small": (1.0, 0.0)}, quantiles=quantiles)
+    cost = Key("expected_cost", "small")
+    profile = Profile({key: head, cost: CostHead(1.0, 0.0)}, {key: "small", cost: "small"}, quantiles=quantiles)
     profile.save(tmp_path / "p.profile")
     path = write_policy(
         tmp_path,

@@ -21,7 +21,7 @@ def data():
 def test_arrays_predict_what_lightgbm_does(data, rows):
     x, y = data
     booster = fit_booster(x[:rows], y[:rows], 0)
-    trees = Trees.from_arrays(trees_of(booster).to_arrays())
+    trees = Trees(**vars(trees_of(booster)))
     assert trees.predict(x) == pytest.approx(booster.predict(x), abs=1e-12)
     assert trees.predict(x[0]) == trees.predict(x)[0]
 
@@ -39,16 +39,16 @@ def test_one_label_is_refused(data):
 
 
 def test_a_cycle_is_refused(data):
-    arrays = fit_trees(*data).to_arrays()
+    arrays = vars(fit_trees(*data))
     arrays["left"][1] = 0
     with pytest.raises(ValueError, match="wrongly linked"):
-        Trees.from_arrays(arrays)
+        Trees(**arrays)
 
 
 def test_serving_needs_no_lightgbm(data, tmp_path):
-    np.savez(tmp_path / "trees.npz", **fit_trees(*data).to_arrays())
+    np.savez(tmp_path / "trees.npz", **vars(fit_trees(*data)))
     program = (
         "import sys, numpy; sys.modules['lightgbm'] = None; from kenroute.signals.trees import Trees;"
-        "assert Trees.from_arrays(numpy.load(sys.argv[1])).predict(numpy.ones(4)) > 0.5"
+        "assert Trees(**numpy.load(sys.argv[1])).predict(numpy.ones(4)) > 0.5"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "trees.npz"], check=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kenroute.evaluation.fitting.heads import FittedHead, Fitter, predict
-from kenroute.evaluation.fitting.selection import Fit, covered, is_learnable, with_quantiles
+from kenroute.evaluation.fitting.selection import Fit, covered, is_learnable
 from kenroute.evaluation.runs.columns import Table
 from kenroute.policies.fingerprints import signal_fingerprint
 from kenroute.policies.schema import Policy, Route
@@ -23,7 +23,7 @@ class Checks:
 
     def fit_for(self, policy: Policy) -> Fit:
         base, table = self._fit.profile, self._table.with_opinions(policy)
-        fitted: dict[Key, tuple[str, FittedHead]] = {}
+        fitted: dict[Key, FittedHead] = {}
         signals = {}
         for number, route in enumerate(policy.routes):
             inputs = self._inputs(policy, route, table)
@@ -36,25 +36,15 @@ class Checks:
                 key = rival_key(route.name, rival.name)
                 if not (base.is_certain(key) or (is_as_recorded and base.has(key))):
                     wanted[key] = rival.name
-            fitted |= {key: (name, self._head(table, route, name, inputs)) for key, name in wanted.items()}
+            fitted |= {key: self._head(table, route, name, inputs) for key, name in wanted.items()}
             if agreement in inputs:
                 signals[agreement] = signal_fingerprint(policy, agreement, None)
-        if not fitted:
-            return self._fit
-        profile = replace(
-            base,
-            heads={**base.heads, **{key: one.head for key, (_, one) in fitted.items()}},
-            targets={**base.targets, **{key: name for key, (name, _) in fitted.items()}},
-            signals={**base.signals, **signals},
-        )
-        left_out = {key: one.left_out for key, (_, one) in fitted.items()}
-        return replace(self._fit, profile=with_quantiles(profile, left_out), left_out=self._fit.left_out | left_out)
+        return self._fit.with_heads(fitted, signals) if fitted else self._fit
 
     def _inputs(self, policy: Policy, route: Route, table: Table) -> list[Key]:
         """What the route's recorded head reads, with what these opinions show in place of the recorded ones."""
-        heads, agreement = self._fit.profile.heads, Key("agreement", route.name)
-        head = heads.get(Key("answer_confidence", route.name)) or heads.get(Key("route_confidence", route.name))
-        inputs = [key for key in (head.inputs if head else ()) if key != agreement and key in table.signals]
+        agreement = Key("agreement", route.name)
+        inputs = [key for key in self._fit.evidence(route.name) if key != agreement and key in table.signals]
         if agreement not in table.signals:
             return inputs
         # How sure an opinion is can be read where it goes by the same name in the policy and in the run.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from sklearn.linear_model import LinearRegression
 
-from kenroute.evaluation.fitting.heads import FittedHead, Fitter
+from kenroute.evaluation.fitting.heads import FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.profile import QUERY_TOKENS, CostHead
 from kenroute.signals.signal import Key
@@ -14,16 +14,17 @@ PROMPT_BYTES = Key("prompt_bytes")
 _UNEXPLAINED = 0.1  # the share of a cost's variance that the prompt's size and the output may leave
 
 
-def cost_line(table: Table, route: str, paid: Collection[str]) -> tuple[float, float]:
+def cost_line(table: Table, route: str, paid: Collection[str]) -> FittedHead:
     """The cost of taking the route once the gate has been read, as a line in the query's length."""
     columns, tokens = table.routes[route], table.signals.get(QUERY_TOKENS)
     rows = columns.graded & tokens.present if tokens else columns.graded
-    if not rows.any():
-        return columns.mean_cost / table.cost_scale, 0.0
-    cost = _unpaid(table, route, paid)[rows]
-    x = tokens.values[rows, 0] if tokens else np.zeros(len(cost))
-    slope = max(float(((x - x.mean()) * cost).mean() / x.var()), 0.0) if x.var() > 0 else 0.0
-    return float(cost.mean() - slope * x.mean()), slope
+    head = CostHead(columns.mean_cost / table.cost_scale, 0.0)
+    if rows.any():
+        cost = _unpaid(table, route, paid)[rows]
+        x = tokens.values[rows, 0] if tokens else np.zeros(len(cost))
+        slope = max(float(((x - x.mean()) * cost).mean() / x.var()), 0.0) if x.var() > 0 else 0.0
+        head = CostHead(float(cost.mean() - slope * x.mean()), slope)
+    return FittedHead(route, head, predict(head, table))
 
 
 def cost_head(
@@ -41,9 +42,9 @@ def cost_head(
         fixed, (per_byte, per_token) = float(line.intercept_), line.coef_.tolist()
     else:  # a log of costs alone, or of prompts that were longer than it shows: the head predicts the cost
         fixed, per_byte, per_token, length = 0.0, 0.0, 1.0, cost
-    fitted = fitter.length(length, [PROMPT_BYTES, *(key for key in inputs if key != PROMPT_BYTES)])
-    left_out = np.maximum(fixed + per_byte * size, 0.0) + per_token * fitted[1]
-    return FittedHead(CostHead(fitted[0], fixed, per_byte, per_token), left_out, np.zeros(0))
+    head, lengths = fitter.length(length, list(dict.fromkeys([PROMPT_BYTES, *inputs])))
+    left_out = np.maximum(fixed + per_byte * size, 0.0) + per_token * lengths
+    return FittedHead(route, CostHead(fixed, per_byte, per_token, head), left_out)
 
 
 def _unpaid(table: Table, route: str, paid: Collection[str]) -> np.ndarray:

@@ -11,9 +11,10 @@ from kenroute.evaluation.fitting.boosting import fit_trees
 from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logistic
 from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.methods.internal_confidence import centre_weights
-from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, sigmoid, squash
+from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, squash
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
+from kenroute.signals.trees import sigmoid
 
 WIDE = 32  # features; a block past this size is summed up by probes
 MAP = Key("p_yes_map")
@@ -42,9 +43,10 @@ class Columns:
 
 @dataclass(frozen=True)
 class FittedHead:
+    route: str  # whose grade or cost it predicts
     head: Head
     left_out: np.ndarray  # a probability for each of the table's rows; NaN where there is none
-    losses: np.ndarray
+    losses: np.ndarray | float = np.nan  # their log-loss, on the fitted rows
 
 
 class Fitter:
@@ -71,16 +73,13 @@ class Fitter:
             (raw_signal(key.name).needs.__name__, key.scope, len(p.mixing) > WIDE)
             for key, p in zip(inputs, parts, strict=True)
         ]
-        widths = [part.values.shape[1] for part in parts]
-        blocks = np.repeat([kinds.index(kind) for kind in kinds], widths) if inputs else np.zeros(0)
+        blocks = [kinds.index(kind) for kind, part in zip(kinds, parts, strict=True) for _ in part.values.T]
         x = np.column_stack([np.zeros((len(y), 0)), *(part.values for part in parts)])
-        fit = fit_logistic(x, y, blocks, self._groups)
-        ends = 1 + np.cumsum(widths, dtype=int)
-        weights = [p.mixing @ fit.weights[end - p.values.shape[1] : end] for p, end in zip(parts, ends, strict=True)]
-        head = self._head(inputs, weights, float(fit.weights[0]))
+        fit = fit_logistic(x, y, np.array(blocks), self._groups)
+        head = self._head(inputs, _unmixed(parts, fit.weights[1:]), float(fit.weights[0]))
         # With no inputs, leaving a row out would only reveal its grade.
         logits = fit.left_out if inputs else np.full(len(y), fit.weights[0])
-        return FittedHead(head, self._spread(sigmoid(logits), inputs), fit.losses)
+        return FittedHead(route, head, self._spread(sigmoid(logits), inputs), fit.losses)
 
     def length(self, lengths: np.ndarray, inputs: Sequence[Key]) -> tuple[LinearHead, np.ndarray]:
         """A head whose score is the logarithm of the mean length, and its prediction for each of the table's rows."""
@@ -94,9 +93,7 @@ class Fitter:
             parts.append(self._probes(key, [np.log(relative + 0.01), relative]) if is_wide else _as_it_is(z))
         x = np.column_stack([part.values for part in parts]).astype(float)
         fit = PoissonRegressor(alpha=_LENGTH_PENALTY / len(y), max_iter=1000).fit(x, relative)
-        ends = np.cumsum([part.values.shape[1] for part in parts])
-        weights = [p.mixing @ fit.coef_[end - p.values.shape[1] : end] for p, end in zip(parts, ends, strict=True)]
-        head = self._head(inputs, weights, float(fit.intercept_ + np.log(y.mean())))
+        head = self._head(inputs, _unmixed(parts, fit.coef_), float(fit.intercept_ + np.log(y.mean())))
         return head, self._spread(fit.predict(x) * y.mean(), inputs)
 
     def centre_head(self, route: str) -> LinearHead:
@@ -113,9 +110,9 @@ class Fitter:
         x, folds = signal.values[self._rows, start : start + width], self._table.folds(_TREE_FOLDS)[self._rows]
         scores = np.full(len(y), np.nan)
         for fold in np.unique(folds) if left_out else ():
-            scores[folds == fold] = fit_trees(x[folds != fold], y[folds != fold], 0).predict(x[folds == fold])
-        head = TreeHead((key,), start, start + width, fit_trees(x, y, 0))
-        return FittedHead(head, self._spread(scores, [key]), np.zeros(0))
+            scores[folds == fold] = fit_trees(x[folds != fold], y[folds != fold]).predict(x[folds == fold])
+        head = TreeHead((key,), start, start + width, fit_trees(x, y))
+        return FittedHead(route, head, self._spread(scores, [key]))
 
     def scaled(self, key: Key) -> Scaled:
         if key not in self._scaled or key.name == "agreement":  # which differs from one arrangement to the next
@@ -152,7 +149,7 @@ class Fitter:
             self._ridges[key] = RidgeProbe(self.scaled(key).z, self._groups)
         fits = [*map(self._ridges[key].fit, targets), *more]
         mixing, values = (np.column_stack(side) for side in zip(*fits, strict=True))
-        spread = np.where(values.std(0) > 1e-9, values.std(0), np.inf)
+        spread = _deviation(values)
         return Columns(values / spread, mixing / spread)
 
     def _targets(self, key: Key, route: str) -> list[np.ndarray]:
@@ -172,7 +169,7 @@ class Fitter:
         over = [np.column_stack([centre_weights(n, c, locality) for c in range(n)]) for n in (positions, layers)]
         mixing = np.kron(*over) * scaled.scale[:, None]
         scores = scaled.z @ mixing.astype(np.float32)
-        spread = np.where(scores.std(0) > 1e-9, scores.std(0), np.inf)
+        spread = _deviation(scores)
         scores, y = scores / spread, self._table.routes[route].correct[self._rows]
         folds, values = self._table.folds(7)[self._rows], np.zeros(len(y))
         for fold in np.unique(folds):
@@ -188,7 +185,7 @@ class Fitter:
         # Only the query is judged for novelty: an odd answer is what verification is for.
         watched = [raw_signal(key.name).needs.source in _OF_QUERY and key.scope is None for key in inputs]
         limits = tuple(one.limit if watch else None for one, watch in zip(scaled, watched, strict=True))
-        squashed = np.flatnonzero(np.repeat([one.squashed for one in scaled], sizes) if inputs else []).astype(np.int32)
+        squashed = np.flatnonzero([one.squashed for one in scaled for _ in one.mean]).astype(np.int32)
         arrays = ([one.mean for one in scaled], [one.scale for one in scaled], weights)
         joined = [np.concatenate([(), *parts]).astype(np.float32) for parts in arrays]
         return LinearHead(tuple(inputs), sizes, limits, bias, squashed, *joined)
@@ -203,6 +200,18 @@ class Fitter:
 
 def _as_it_is(z: np.ndarray) -> Columns:
     return Columns(z, np.eye(z.shape[1]))
+
+
+def _deviation(columns: np.ndarray) -> np.ndarray:
+    """Dividing by it turns a flat column into zeros."""
+    deviation = columns.std(0)
+    return np.where(deviation > 1e-9, deviation, np.inf)
+
+
+def _unmixed(parts: Sequence[Columns], weights: np.ndarray) -> list[np.ndarray]:
+    """Turns the weights of the regression's columns into those of each signal's z-scores."""
+    split = np.split(weights, np.cumsum([part.values.shape[1] for part in parts], dtype=int))
+    return [part.mixing @ own for part, own in zip(parts, split, strict=False)]
 
 
 def predict(head: Head, table: Table) -> np.ndarray:

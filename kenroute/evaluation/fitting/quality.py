@@ -1,12 +1,12 @@
 """Every signal's quality on rows that it was not fitted on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kenroute.evaluation.fitting.heads import MAP, WIDE, predict
-from kenroute.evaluation.fitting.selection import COVERAGE, Fit
+from kenroute.evaluation.fitting.selection import Fit, covered
 from kenroute.evaluation.fitting.statistics import quality
 from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.registry import raw_signal
@@ -32,33 +32,38 @@ def raw_scores(table: Table, fitted_on: Table | None = None) -> dict[Label, np.n
     return scores
 
 
-def fitted_scores(fit: Fit, fitted_on: Table, table: Table) -> dict[Label, np.ndarray]:
-    """On `table`: the profile's heads, a probe on each wide feature alone, and the searched decision centre."""
+def held_out_scores(fit: Fit, fitted_on: Table, table: Table) -> dict[Label, np.ndarray]:
+    """On `table`: the heads, a probe on each wide feature alone, the searched decision centre, and the raw signals."""
     profile = fit.profile
     scores = {(str(k), profile.targets[k], "calibrated"): predict(head, table) for k, head in profile.chances.items()}
     for key, column in fitted_on.signals.items():
         route = _judged(fitted_on, key)
-        learned = profile.heads.get(Key("answer_confidence", route)) or profile.heads.get(
-            Key("route_confidence", route)
-        )
-        if (
-            not (route and learned and learned.inputs)
-            or column.present[fitted_on.routes[route].graded].mean() < COVERAGE
-        ):
-            continue
-        if route not in fit.fitters or route == profile.reference:
+        if route not in fit.fitters or not (fit.evidence(route) and covered(fitted_on, route, [key])):
             continue
         if column.values.shape[1] > WIDE or key == MAP:
             scores[str(key), route, "probe"] = predict(fit.fitters[route].linear(route, [key]).head, table)
         if key == MAP:
             scores["searched centre", route, "probe"] = predict(fit.fitters[route].centre_head(route), table)
+    return scores | raw_scores(table, fitted_on)
+
+
+def pooled_scores(parts: Sequence[Mapping[Label, np.ndarray]], folds: np.ndarray) -> dict[Label, np.ndarray]:
+    """The folds' scores as one column each. NaN where a fold has none."""
+    scores: dict[Label, np.ndarray] = {}
+    for fold, part in enumerate(parts):
+        for label, values in part.items():
+            scores.setdefault(label, np.full(len(folds), np.nan))[folds == fold] = values
     return scores
 
 
-def qualities(table: Table, scores: Mapping[Label, np.ndarray], rows: np.ndarray | None = None) -> list[dict[str, Any]]:
+def calibrated(scores: Mapping[Label, np.ndarray]) -> dict[Key, np.ndarray]:
+    return {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
+
+
+def qualities(table: Table, scores: Mapping[Label, np.ndarray], rows: np.ndarray | bool = True) -> list[dict[str, Any]]:
     found = []
     for (name, route, kind), values in scores.items():
-        at = table.routes[route].graded & ~np.isnan(values) & (True if rows is None else rows)
+        at = table.routes[route].graded & ~np.isnan(values) & rows
         if at.any():
             figures = quality(
                 values[at], table.routes[route].correct[at], table.groups[at], probability=_is_probability(name, kind)

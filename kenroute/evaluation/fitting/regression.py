@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.utils.extmath import randomized_svd
 
-from kenroute.signals.profile import sigmoid
+from kenroute.signals.trees import sigmoid
 
 _EXACT = 1280  # past this many rows and columns, a probe keeps only the leading components
 _COMPONENTS = 384

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from kenroute.evaluation.fitting.costs import cost_head, cost_line
+from kenroute.evaluation.fitting.costs import PROMPT_BYTES, cost_head, cost_line
 from kenroute.evaluation.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
 from kenroute.policies.fingerprints import query_traits, signal_fingerprint
@@ -22,7 +22,7 @@ COVERAGE = 0.9  # a signal recorded on a smaller share of the rows is not fused
 # The log-loss, in nats a query and summed over the heads, that a signal must save per unit of cost, the most expensive
 # route's mean cost being 1.
 PRICE = 0.5
-Trees = Literal["no", "fit", "left out too"]
+TreeFit = Literal["no", "fit", "left out too"]
 
 
 @dataclass
@@ -33,10 +33,24 @@ class Fit:
     notes: list[str] = field(default_factory=list)
     fitters: dict[str, Fitter] = field(default_factory=dict)  # by route
 
+    def evidence(self, route: str | None) -> tuple[Key, ...]:
+        """What the route's best informed head reads."""
+        heads = self.profile.heads
+        head = heads.get(Key("answer_confidence", route)) or heads.get(Key("route_confidence", route))
+        return head.inputs if head else ()
 
-def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no") -> Fit:
+    def with_heads(self, fitted: Mapping[Key, FittedHead], signals: Mapping[Key, Mapping[str, str]]) -> "Fit":
+        """`signals` holds the fingerprints of what they read."""
+        heads, targets, left_out = dict(self.profile.heads), dict(self.profile.targets), {}
+        for key, one in fitted.items():
+            heads[key], targets[key], left_out[key] = one.head, one.route, one.left_out
+        profile = replace(self.profile, heads=heads, targets=targets, signals={**self.profile.signals, **signals})
+        return replace(self, profile=with_quantiles(profile, left_out), left_out=self.left_out | left_out)
+
+
+def fit_profile(table: Table, *, like: Profile | None = None, trees: TreeFit = "no") -> Fit:
     """With `like`, its heads are fitted again on the same inputs, and nothing is selected."""
-    fit = Fit()
+    fit = Fit(_without_heads(table))
     routes = [name for name in table.routes if name != table.run.grading.reference]
     shared: dict[bytes, Fitter] = {}
     for name in table.routes:
@@ -44,12 +58,13 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
         fit.fitters[name] = shared.setdefault(graded.tobytes(), Fitter(table, graded))
     learnable = [name for name in routes if is_learnable(table, name, fit.notes)]
     before = [key for key in table.signals if raw_signal(key.name).stage == "when"]
-    heads: dict[Key, tuple[str, FittedHead]] = {}
+    heads: dict[Key, FittedHead] = {}
 
     def add(key: Key, route: str, inputs: Iterable[Key]) -> None:
         if like is None or key in like.heads:
             chosen = covered(table, route, like.heads[key].inputs if like else inputs) if route in learnable else []
-            heads[key] = route, fit.fitters[route].linear(route, chosen)
+            if chosen or key.name == "route_confidence":
+                heads[key] = fit.fitters[route].linear(route, chosen)
 
     sunk = set(table.routes[table.direct].work) if table.direct else set()
     read = before if like else _select(table, fit, learnable, before, sunk)
@@ -59,13 +74,17 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
     for route in routes:
         if len(np.unique(table.groups[table.routes[route].graded])) >= MIN_ROWS:
             add(Key("route_confidence", route), route, read)
-    for route in table.routes:
-        key = Key("expected_cost", route)
-        is_billed = not table.policy.in_process(table.policy.route(route).model)
-        if is_billed and table.routes[route].graded.sum() >= MIN_ROWS and (like is None or key in like.heads):
-            inputs = covered(table, route, like.heads[key].inputs if like else read)
-            if costed := cost_head(table, fit.fitters[route], route, inputs, paid):
-                heads[key] = route, costed
+    for route, columns in table.routes.items():
+        key, inputs = Key("expected_cost", route), read
+        if like is None:
+            heads[key] = cost_line(table, route, paid)
+        elif like.has(key) and PROMPT_BYTES in like.inputs(key):
+            inputs = list(like.inputs(key))
+        else:  # a line has no left-out values to speak of
+            continue
+        if not table.policy.in_process(table.policy.route(route).model) and columns.graded.sum() >= MIN_ROWS:
+            costed = cost_head(table, fit.fitters[route], route, covered(table, route, inputs), paid)
+            heads |= {key: costed} if costed else {}
     for route in learnable:
         own = set(table.routes[route].work)
         after = [key for key in table.signals if key.scope == route and raw_signal(key.name).stage == "verify"]
@@ -80,16 +99,13 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: Trees = "no
             if not find_spec("lightgbm"):
                 fit.notes.append(f"{signature} is not fitted; it needs: pip install 'kenroute[lightgbm]'")
             elif is_learnable(table, route, rows=rows):
-                heads[signature] = route, Fitter(table, rows).trees(route, maps, left_out=trees == "left out too")
-    heads = {key: head for key, head in heads.items() if key.name == "route_confidence" or head[1].head.inputs}
-    for key, (route, fitted) in heads.items():
+                heads[signature] = Fitter(table, rows).trees(route, maps, left_out=trees == "left out too")
+    for fitted in heads.values():
         # A row that the route did not answer was not fitted on, so the head's own prediction will do for it.
-        rest = ~table.routes[route].graded
-        fit.left_out[key] = fitted.left_out
+        rest = ~table.routes[fitted.route].graded
         if rest.any():
-            fit.left_out[key][rest] = predict(fitted.head, table.take(rest))
-    fit.profile = _profile(table, heads, paid)
-    return fit
+            fitted.left_out[rest] = predict(fitted.head, table.take(rest))
+    return fit.with_heads(heads, {key: _fingerprint(table, key) for key in table.signals})
 
 
 def with_quantiles(profile: Profile, values: Mapping[Key, np.ndarray]) -> Profile:
@@ -126,7 +142,7 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
     """Backward elimination, a unit of work at a time, by the left-out loss of these routes' heads together."""
 
     def loss(chosen: Sequence[Key]) -> float:
-        return sum(fit.fitters[r].linear(r, covered(table, r, chosen)).losses.mean() for r in routes)
+        return sum(np.mean(fit.fitters[r].linear(r, covered(table, r, chosen)).losses) for r in routes)
 
     def units(chosen: Iterable[Key]) -> dict[str, np.ndarray]:
         return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}
@@ -138,7 +154,9 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
         blocks = [tuple(key for key in chosen if unit in table.signals[key].work) for unit in units(chosen)]
         # A wide reading of an answer costs no model call, but time and room: it must at least do no harm.
         wide = [key for key in chosen if key.scope and table.signals[key].values.shape[1] > WIDE]
-        now, verdicts = loss(chosen) if blocks or wide else 0.0, []
+        if not (blocks or wide):
+            return chosen
+        now, verdicts = loss(chosen), []
         for block in dict.fromkeys(blocks + [(key,) for key in wide]):
             rest = [key for key in chosen if key not in block]
             saved = sum(_mean_cost(cost) for unit, cost in units(block).items() if unit not in units(rest))
@@ -146,12 +164,11 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
             # Whether the gate as a whole pays is for the sweep to say, which tries policies without it.
             whole_gate = before_answer and _has_gate(block) and not _has_gate(rest)
             verdicts.append((gain - (0 if whole_gate else PRICE * saved / table.cost_scale), gain, saved, block))
-        if not verdicts or (worst := min(verdicts, key=lambda verdict: verdict[0]))[0] > 0:
+        worth, gain, saved, block = min(verdicts, key=lambda verdict: verdict[0])
+        if worth > 0:
             return chosen
-        chosen = [key for key in chosen if key not in worst[3]]
-        fit.dropped.append(
-            {"from": head, "signals": [str(key) for key in worst[3]], "gain": float(worst[1]), "cost": float(worst[2])}
-        )
+        chosen = [key for key in chosen if key not in block]
+        fit.dropped.append({"from": head, "signals": list(map(str, block)), "gain": float(gain), "cost": float(saved)})
 
 
 def _has_gate(keys: Iterable[Key]) -> bool:
@@ -162,20 +179,18 @@ def _mean_cost(cost: np.ndarray) -> float:
     return float(cost[cost > 0].mean()) if cost.any() else 0.0
 
 
-def _profile(table: Table, heads: Mapping[Key, tuple[str, FittedHead]], paid: Collection[str]) -> Profile:
-    run = table.run
-    agreements = [key for key in table.signals if key.name == "agreement"]
-    prints = run.signals | {key: signal_fingerprint(table.policy, key, None) for key in agreements}
-    traits = Counter(trait for row in table.rows[:: 1 + len(table) // 200] for trait in query_traits(row.parsed()))
-    sampled = len(table.rows[:: 1 + len(table) // 200])
+def _fingerprint(table: Table, key: Key) -> Mapping[str, str]:
+    """Agreement is not recorded, but worked out from the answers."""
+    return signal_fingerprint(table.policy, key, None) if key.name == "agreement" else table.run.signals[key]
+
+
+def _without_heads(table: Table) -> Profile:
+    run, sample = table.run, table.rows[:: 1 + len(table) // 200]
+    traits = Counter(trait for row in sample for trait in query_traits(row.parsed()))
     return Profile(
-        heads={key: fitted.head for key, (_, fitted) in heads.items()},
-        targets={key: route for key, (route, _) in heads.items()},
-        costs={route: cost_line(table, route, paid) for route in table.routes},
         routes={route: run.routes[route] for route in table.routes},
-        signals={key: prints[key] for key in table.signals},
         grader=str(run.grading),
         reference=run.grading.reference,
-        traits=tuple(sorted(trait for trait, count in traits.items() if count >= sampled / 2)),
+        traits=tuple(sorted(trait for trait, count in traits.items() if count >= len(sample) / 2)),
         questions=np.unique(table.groups),
     )

@@ -89,7 +89,7 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
         elif key.name in ADVANTAGES:
             values = np.interp(levels, (0, 1), _MARGINS[key.name])
         else:
-            values = np.sort(column(table, predictions, key, plan))  # NaN goes last
+            values = np.sort(column(table, predictions, key))  # NaN goes last
             values = values[(levels * np.isfinite(values).sum()).astype(int)]
         settings[place] = np.array([given, *rounded(values)])
     valid = np.ones(len(settings[place]), bool)

@@ -157,7 +157,7 @@ class Designer:
             return None
         axes: dict[tuple[Place, ...], Sequence[float] | np.ndarray] = {}  # the places of one axis share their value
         if not design.by_agreement and len(design.routes) > 1:
-            axes[COST_WEIGHT,] = self._weights(design, plan, fit.left_out)
+            axes[COST_WEIGHT,] = self._weights(design, fit.left_out)
             if design.checks and not design.abstains:
                 axes[tuple((c.route, "verify", "answer_advantage", "at_least") for c in design.checks)] = _DOUBTS
         if design.skips and not design.by_agreement:
@@ -190,13 +190,13 @@ class Designer:
         gate = own.gate.model_copy(update={"may_abstain": False} if is_scored else {})
         return own.changed(routes=tuple(routes), gate=gate)
 
-    def _weights(self, design: Design, plan: Plan, predictions: Predictions) -> np.ndarray:
+    def _weights(self, design: Design, predictions: Predictions) -> np.ndarray:
         """The weights at which rows change hands between neighbouring routes, so that all shares are reached."""
         evens = []
         for number, (route, later) in enumerate(zip(design.routes, design.routes[1:], strict=False)):
             key = Key("answer_advantage" if number < len(design.checks) else "advantage", route)
             (own, own_cost), (rival, rival_cost) = (
-                [column(self._table, predictions, one, plan) if one else 0.0 for one in score_keys(key, name)]
+                [column(self._table, predictions, one) if one else 0.0 for one in score_keys(key, name)]
                 for name in (route, later)
             )
             with np.errstate(divide="ignore", invalid="ignore"):

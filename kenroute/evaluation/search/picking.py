@@ -9,8 +9,8 @@ from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.heads import predict
-from kenroute.evaluation.fitting.quality import Label, fitted_scores, raw_scores
-from kenroute.evaluation.fitting.selection import Fit, Trees, fit_profile, with_quantiles
+from kenroute.evaluation.fitting.quality import Label, held_out_scores
+from kenroute.evaluation.fitting.selection import Fit, TreeFit, fit_profile
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
 from kenroute.evaluation.search.design import Designer
@@ -141,7 +141,7 @@ class Picker:
             {name: replayed[policy.hash][1] for name, policy in picks.items() if name != "same_cost"},
             {name: simulated[policy.hash].called() for name, policy in picks.items()},
             {name: [outcomes[policy.hash] for policy in curve] for name, curve in curves.items()},
-            fitted_scores(self.fit, self.table, table) | raw_scores(table, self.table),
+            held_out_scores(self.fit, self.table, table),
         )
 
     def _curve(self, search: Search, max_abstain: float | None) -> list[Policy]:
@@ -191,11 +191,10 @@ def _few_routes(table: Table, shortlist: Shortlist) -> list[Route]:
 
 def _fit(table: Table, given: Profile | None, refit: bool) -> Fit:
     named = any("kl_signature" in route.verify.names() for route in table.policy.routes)
-    trees: Trees = "left out too" if named else "no"
+    trees: TreeFit = "left out too" if named else "no"
     seen = given is not None and np.isin(table.groups, given.questions).any()
     if given is None or (seen and refit):
-        fit = fit_profile(table, trees=trees)
-        return replace(fit, profile=with_quantiles(fit.profile, fit.left_out))
+        return fit_profile(table, trees=trees)
     fit = fit_profile(table, like=given, trees=trees) if seen else Fit()
     direct = {key: predict(head, table) for key, head in given.heads.items() if key not in fit.left_out}
     return replace(fit, profile=given, left_out=direct | fit.left_out)

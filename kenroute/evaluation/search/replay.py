@@ -62,7 +62,7 @@ class _Remembering(Plan):
     """The loop asks these for every row."""
 
     def __init__(self, policy: Policy, profile: Profile) -> None:
-        super().__init__(policy, _Unwarned(profile.heads, costs=profile.costs, reference=profile.reference))
+        super().__init__(policy, _Unwarned(profile.heads, reference=profile.reference))
         self.is_expensive, self.captured = cache(self.is_expensive), cache(self.captured)  # type: ignore[method-assign]
 
 

@@ -95,5 +95,5 @@ class Shortlist:
         return [tail for tail in dict.fromkeys(found) if len(tail) > 1]
 
     def _expected_cost(self, route: str) -> np.ndarray:
-        predicted = self._predictions.get(Key("expected_cost", route), np.full(len(self._table), np.nan))
+        predicted = column(self._table, self._predictions, Key("expected_cost", route))
         return np.where(np.isnan(predicted), self.cost[route], predicted * self._table.cost_scale)

@@ -14,7 +14,7 @@ from kenroute.cascades.plan import ADVANTAGES, Plan, score_keys
 from kenroute.evaluation.runs.columns import Costs, Table
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
-from kenroute.signals.profile import QUERY_TOKENS, Profile
+from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 
@@ -162,7 +162,7 @@ class Simulation:
             return self._advantage(key, rows)
         for one in self._plan.fitted.inputs(key):
             rows = _where_known(rows, self._value(one, rows))
-        return column(self._table, self._predictions, key, self._plan)
+        return column(self._table, self._predictions, key)
 
     def _advantage(self, key: Key, rows: np.ndarray) -> np.ndarray:
         gate = self._plan.policy.gate
@@ -182,15 +182,12 @@ class Simulation:
         return np.where(advantage == np.inf, 1.0, advantage)[which.ravel()]
 
 
-def column(table: Table, predictions: Predictions, key: Key, plan: Plan | None = None) -> np.ndarray:
+def column(table: Table, predictions: Predictions, key: Key) -> np.ndarray:
     """A signal's value on each row, or a vector's first; NaN where there is none."""
     if key in table.signals:
         return np.where(table.signals[key].present, table.signals[key].values[:, 0], np.nan)
     if key in predictions:
         return predictions[key]
-    if key.name == "expected_cost" and plan and isinstance(plan.fitted, Profile):
-        fixed, per_token = plan.fitted.costs[str(key.scope)]
-        return fixed + per_token * column(table, {}, QUERY_TOKENS) if per_token else np.full(len(table), fixed)
     return np.full(len(table), 1.0 if Profile(reference=table.run.grading.reference).is_certain(key) else np.nan)
 
 
