@@ -11,12 +11,14 @@ from urllib.parse import unquote
 from xml.etree.ElementTree import Element, iterparse
 
 from kenroute.errors import InputError
+from kenroute.markup.allowance import Allowance
 from kenroute.textfiles import counted
 
 MAX_UNPACKED_BYTES = 300_000_000  # of XML, which takes about ten times that in memory
 # The bytes that a file may make us read or repeat: so many for each of its own, and a floor for small files.
 MAX_GROWTH, MIN_ALLOWANCE = 200, 16_000_000
 TAG_COST = 40  # a tag takes as long as this many bytes of text
+Properties = dict[str, str]
 ON = ("1", "true", "on")
 _LOCKED = b"\xd0\xcf\x11\xe0"  # the container of encrypted Office files, and of those from before 2007
 
@@ -45,15 +47,11 @@ class Package:
         self._entries = {unquote(entry.filename).lower(): entry for entry in self._archive.infolist()}
         if sum(entry.file_size for entry in self._archive.infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES / 1e6:.0f} MB; split it")
-        self._allowance = max(MIN_ALLOWANCE, MAX_GROWTH * len(data))
+        why = f"it unfolds to more than the limit of {MAX_GROWTH} times its size; save it as CSV or PDF"
+        self.spend = Allowance(max(MIN_ALLOWANCE, MAX_GROWTH * len(data)), why).spend
         self.unread: Counter[str] = Counter()  # such as 2 of "picture"
         self.main = self.linked("", "officeDocument")
         self.root = self.part(self.main)
-
-    def spend(self, size: int) -> None:
-        self._allowance -= size
-        if self._allowance < 0:
-            raise InputError(f"it unfolds to more than the limit of {MAX_GROWTH} times its size; save it as CSV or PDF")
 
     @contextmanager
     def surviving(self, name: str) -> Iterator[None]:
@@ -88,6 +86,10 @@ class Package:
     def part(self, name: str) -> Element:
         elements = list(self.elements(name, "start"))
         return elements[0] if elements else Element("missing")
+
+    def related(self, kind: str) -> Element:
+        """The main part's styles, notes or the like."""
+        return self.part(self.linked(self.main, kind))
 
     def linked(self, name: str, kind: str) -> str:
         """The name of the part of this kind that a part links to, or "" if there is none."""
@@ -124,11 +126,11 @@ def value(node: Element, path: str, key: str = "val", default: str = "") -> str:
     return default if found is None else found.get(key, default)
 
 
-def settings(properties: Element | None) -> dict[str, str]:
+def properties(node: Element | None) -> Properties:
     """An element's attributes and its children's values. A child with no value is a switch that is on."""
-    if properties is None:
+    if node is None:
         return {}
-    found = dict(properties.attrib)
-    for child in properties:
+    found = dict(node.attrib)
+    for child in node:
         found[child.tag] = child.get("val", child.get("ascii") or child.get("typeface") or "1")
     return found

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from kenroute.markup.ooxml import ON
+from kenroute.markup.ooxml import ON, Properties
 from kenroute.markup.typography import lowered, note_mark, raised, struck
 
 _PRIVATE = 0xF000  # a symbol font's characters are often stored this far above their codes
@@ -41,20 +41,20 @@ class Look(NamedTuple):
 PLAIN = Look()
 
 
-def look_of(settings: dict[str, str], is_short: bool = False) -> Look:
+def look_of(own: Properties, is_short: bool = False) -> Look:
     """From the settings of a run, or of a cell's font. Long text that is moved up or down is only being lined up."""
-    moved = settings.get("position", "0") if is_short else "0"
-    height = float(settings.get("baseline", moved).rstrip("%pt"))
+    moved = own.get("position", "0") if is_short else "0"
+    height = float(own.get("baseline", moved).rstrip("%pt"))
     shift: Callable[[str], str] = str
-    if "note reference" in settings.get("style", ""):
+    if "note reference" in own.get("style", ""):
         shift = note_mark
-    elif height > 1 or settings.get("vertAlign") == "superscript":
+    elif height > 1 or own.get("vertAlign") == "superscript":
         shift = raised
-    elif height < -1 or settings.get("vertAlign") == "subscript":
+    elif height < -1 or own.get("vertAlign") == "subscript":
         shift = lowered
-    is_struck = settings.get("strike") in (*ON, "sngStrike", "dblStrike") or settings.get("dstrike") in ON
-    fonts = map(settings.get, ("rFonts", "rFont", "name", "latin"))
-    return Look(shift, is_struck, next((font for font in fonts if font in _FONTS), ""), settings.get("b") in ON)
+    is_struck = own.get("strike") in (*ON, "sngStrike", "dblStrike") or own.get("dstrike") in ON
+    fonts = map(own.get, ("rFonts", "rFont", "name", "latin"))
+    return Look(shift, is_struck, next((font for font in fonts if font in _FONTS), ""), own.get("b") in ON)
 
 
 def in_font(text: str, font: str) -> str:

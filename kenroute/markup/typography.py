@@ -37,17 +37,17 @@ def check_box(checked: bool) -> str:
 
 
 def numeral(number: int, form: str) -> str:
-    """A list item's number in the form that starts with "a", "A", "i" or "I". Any other form is digits."""
+    """A list item's number. `form` is its name in HTML, CSS, Word or PowerPoint. Any but these comes as digits."""
     text = ""
-    if form in ("a", "A") and 0 < number <= 26:
+    if re.search("(?i)^a$|^alpha|er-?(alpha|latin|letter)", form) and 0 < number <= 26:
         text = chr(ord("a") + number - 1)
-    elif form in ("i", "I") and 0 < number < 400:
+    elif re.search("(?i)^i$|roman", form) and 0 < number < 400:
         for letters, worth in _ROMAN:
             times, number = divmod(number, worth)
             text += letters * times
     else:
         return str(number)
-    return text.upper() if form.isupper() else text
+    return text.upper() if re.search("^[AI]$|upper|Uc", form) else text
 
 
 def _shifted(text: str, glyphs: dict[int, int], sign: str) -> str:

@@ -4,11 +4,10 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
 from kenroute.markup.number_formats import EPOCH_1900, EPOCH_1904, shown_number, shown_text
-from kenroute.markup.ooxml import ON, TAG_COST, Package, opened, settings, value
+from kenroute.markup.ooxml import ON, TAG_COST, Package, opened, properties, value
 from kenroute.markup.rich_text import PLAIN, Look, look_of, spelt
 from kenroute.textfiles import counted
 
@@ -24,24 +23,15 @@ _CELL_COST = 10  # as many bytes of text take as long
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 
 
-@dataclass
 class Sheet:
-    name: str
-    rows: dict[int, list[str]] = field(default_factory=dict)  # by number. No row or column is empty or hidden
-    left_out: list[str] = field(default_factory=list)  # the reasons
-    hidden: list[str] = field(default_factory=list)  # such as "3 hidden rows"
-    drawn: list[Element] = field(default_factory=list)  # links to what floats above the cells
-
-
-@dataclass
-class _Written:
     """Only what a sheet's XML holds, since its stated size is often wrong. Rows and columns count from 1."""
 
-    cells: dict[int, dict[int, str]] = field(default_factory=dict)
-    hidden_rows: set[int] = field(default_factory=set)
-    hidden_columns: set[int] = field(default_factory=set)
-    merged: list[tuple[int, int, int, int]] = field(default_factory=list)
-    unsaved: int = 0  # formulas with no stored result
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.rows: dict[int, list[str]] = {}  # by number. No row or column is empty or hidden
+        self.left_out: list[str] = []  # the reasons
+        self.hidden: list[str] = []  # such as "3 hidden rows"
+        self.drawn: list[Element] = []  # links to what floats above the cells
 
 
 def read_sheets(data: bytes) -> Iterator[Sheet]:
@@ -53,85 +43,85 @@ class Workbook:
     def __init__(self, package: Package) -> None:
         from openpyxl.styles.numbers import BUILTIN_FORMATS
 
-        self._package = package
+        self._package, self._spend = package, package.spend
         self._epoch = EPOCH_1904 if value(package.root, "workbookPr", "date1904") in ON else EPOCH_1900
         # A program that cannot calculate stores 0 for each formula, and asks Excel to calculate on opening.
         self._no_results = ("", "0") if value(package.root, "calcPr", "fullCalcOnLoad") in ON else ("",)
-        styles = package.part(package.linked(package.main, "styles"))
+        styles = package.related("styles")
         forms = BUILTIN_FORMATS | _FORMATS
         for form in styles.iterfind("numFmts/numFmt"):
             forms[int(form.attrib["numFmtId"])] = form.get("formatCode")
-        fonts = {str(number): look_of(settings(font)) for number, font in enumerate(styles.iterfind("fonts/font"))}
+        fonts = {str(number): look_of(properties(font)) for number, font in enumerate(styles.iterfind("fonts/font"))}
         self._styles = {
             str(number): (forms.get(int(style.get("numFmtId", 0)), ""), fonts.get(style.get("fontId", ""), PLAIN))
             for number, style in enumerate(styles.iterfind("cellXfs/xf"))
         }
-        self._strings = package.part(package.linked(package.main, "sharedStrings"))
+        self._strings = package.related("sharedStrings")
         self._texts: dict[tuple[object, ...], str] = {}  # a log repeats its prompts, which are spelt once
 
     def sheets(self) -> Iterator[Sheet]:
         for entry in self._package.root.iterfind("sheets/sheet"):
             sheet = Sheet(entry.get("name", ""))
             if entry.get("state", "visible") == "visible":
-                self._lay_out(sheet, self._read(sheet, entry.get("r:id", "?")))
+                self._read(sheet, entry.get("r:id", "?"))
             else:
                 sheet.left_out.append("hidden")
             yield sheet
 
-    def _read(self, sheet: Sheet, part: str) -> _Written:
+    def _read(self, sheet: Sheet, part: str) -> None:
         from openpyxl.utils.cell import column_index_from_string, range_boundaries
 
-        written, number = _Written(), 0
+        cells: dict[int, dict[int, str]] = {}
+        merged, hidden_rows, hidden_columns = [], set(), set[int]()
+        number = unsaved = 0
         with self._package.surviving(part):
             for node in self._package.elements(part):
                 if node.tag == "row":
                     number, column = int(node.get("r", number + 1)), 0
                     if node.get("hidden") in ON or node.get("ht") == "0":
-                        written.hidden_rows.add(number)
+                        hidden_rows.add(number)
                     for cell in node:
                         letters = cell.get("r", "").rstrip("0123456789")
                         column = column_index_from_string(letters) if letters else column + 1
                         if self._is_unsaved(cell):
-                            written.unsaved += 1
+                            unsaved += 1
                         elif text := self._shown(cell):
-                            written.cells.setdefault(number, {})[column] = text
+                            cells.setdefault(number, {})[column] = text
                     node.clear()
                 elif node.tag == "col" and (node.get("hidden") in ON or node.get("width") == "0"):
                     span = range(int(node.attrib["min"]), int(node.attrib["max"]) + 1)
-                    self._package.spend(len(span) * _CELL_COST)
-                    written.hidden_columns.update(span)
+                    self._spend(len(span) * _CELL_COST)
+                    hidden_columns.update(span)
                 elif node.tag == "mergeCell":
-                    written.merged.append(range_boundaries(node.get("ref")))
+                    merged.append(range_boundaries(node.get("ref")))
                 elif node.tag in ("drawing", "oleObjects", "controls"):
                     sheet.drawn.append(node)
-        return written
+        sheet.left_out = self._package.notices()
+        if unsaved:
+            sheet.left_out.append(
+                f"{counted(unsaved, 'formula')} with no stored result; open the file and save it again"
+            )
 
-    def _lay_out(self, sheet: Sheet, written: _Written) -> None:
-        cells = written.cells
         rows, columns = sorted(cells), sorted(set().union(*cells.values()))
         if len(rows) * len(columns) > MAX_CELLS:
-            sheet.left_out.append(f"it spans more than the limit of {MAX_CELLS:,} cells; split it")
+            sheet.left_out = [f"it spans more than the limit of {MAX_CELLS:,} cells; split it"]
             return
-        self._package.spend(len(rows) * len(columns) * _CELL_COST)
-        for left, top, right, bottom in written.merged:
+        self._spend(len(rows) * len(columns) * _CELL_COST)
+        for left, top, right, bottom in merged:
             text = cells.get(top or 1, {}).get(left or 1, "")
             across = dict.fromkeys(_within(columns, left, right), text)
             down = _within(rows, top, bottom)
-            self._package.spend((len(down) + 1) * (len(across) + 1) * _CELL_COST)
+            self._spend((len(down) + 1) * (len(across) + 1) * _CELL_COST)
             for number in down:
                 cells[number].update(across)
-        shown = [column for column in columns if column not in written.hidden_columns]
+        shown = [column for column in columns if column not in hidden_columns]
         for number in rows:
             row = [cells[number].get(column, "") for column in shown]
-            self._package.spend(sum(map(len, row)) // 8)  # repeats share their memory
-            if number not in written.hidden_rows and any(row):
+            self._spend(sum(map(len, row)) // 8)  # repeats share their memory
+            if number not in hidden_rows and any(row):
                 sheet.rows[number] = row
-        hidden = {"hidden row": len(written.hidden_rows & cells.keys()), "hidden column": len(columns) - len(shown)}
+        hidden = {"hidden row": len(hidden_rows & cells.keys()), "hidden column": len(columns) - len(shown)}
         sheet.hidden = [counted(count, unit) for unit, count in hidden.items() if count]
-        sheet.left_out = self._package.notices()
-        if written.unsaved:
-            fix = "open the file and save it again"
-            sheet.left_out.append(f"{counted(written.unsaved, 'formula')} with no stored result; {fix}")
 
     def _is_unsaved(self, cell: Element) -> bool:
         return cell.find("f") is not None and cell.get("t", "n") == "n" and cell.findtext("v", "") in self._no_results
@@ -146,7 +136,7 @@ class Workbook:
         if kind == "s":
             return self._rich(self._strings[int(text)], form, look)
         if kind == "n":
-            self._package.spend(len(form) ** 2 // 30)  # a long format is slow to apply
+            self._spend(len(form) ** 2 // 30)  # a long format is slow to apply
             with suppress(ValueError, ArithmeticError):  # such as NaN, which some programs write
                 text = shown_number(float(text), form, self._epoch)
         elif kind == "d":  # Strict Open XML writes dates in ISO 8601
@@ -161,11 +151,11 @@ class Workbook:
         """A run with no formatting of its own has the cell's."""
         runs = [(look, string.findtext("t", ""))]
         for run in string.findall("r"):
-            own = settings(run.find("rPr"))
+            own = properties(run.find("rPr"))
             runs.append((look_of(own) if own else look, run.findtext("t", "")))
-        self._package.spend(len(string) * TAG_COST)
+        self._spend(len(string) * TAG_COST)
         if (key := (form, *runs)) not in self._texts:
-            self._package.spend(2 * sum(len(text) for _, text in runs))
+            self._spend(2 * sum(len(text) for _, text in runs))
             text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), spelt(runs).replace("_x000D_", ""))
             self._texts[key] = shown_text(text, form) if text.strip() else ""
         return self._texts[key]

@@ -3,12 +3,11 @@
 import ctypes
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import pypdfium2 as pdfium
@@ -19,10 +18,11 @@ from kenroute.markup.typography import check_box
 from kenroute.models.remote.billing.bounds import PDFIUM_LOCK
 from kenroute.records import Passage
 from kenroute.retrievers.documents.glyphs import WIDE, Box, Page, Word
-from kenroute.retrievers.documents.plain import EMPTY_CELL, laid_out
-from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, places, sections
-from kenroute.textfiles import read_bytes
+from kenroute.retrievers.documents.plain import EMPTY_CELL, TextLine, laid_out
+from kenroute.retrievers.documents.sections import File, sections
 
+Row = list[list[Word]]  # the words of each cell
+Pages = list[list["Line"]]
 _BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 _PAGE_NUMBER = re.compile(r"[-– ]*(?:page )?(?:\d{1,4}|[ivx]{1,5})(?: ?(?:of|/) ?\d+)?[-– ]*", re.IGNORECASE)
@@ -36,36 +36,39 @@ _NO_TEXT = "no text; run OCR on scanned pages"
 @dataclass
 class Line:
     words: list[Word]
-    in_margin: bool
+    in_margin: bool = False
     level: int = 0
     gap: float = WIDE  # what parts two columns
 
     @property
-    def box(self) -> Box:
-        return self.words[0].box
+    def first(self) -> Word:
+        return self.words[0]
 
     @property
     def height(self) -> int:
         return round(min(word.height for word in self.words))
 
     @property
-    def cells(self) -> list[list[Word]]:
+    def cells(self) -> Row:
         """The words, parted at each gap that is wide enough to lie between two columns."""
-        cells = [[self.words[0]]]
+        cells = [[self.first]]
         for before, word in pairwise(self.words):
-            if (word.walled or word.box[0] - before.box[2] > self.gap * word.height) and not self.level:
+            if (word.walled or word.left - before.right > self.gap * word.height) and not self.level:
                 cells.append([])
             cells[-1].append(word)
         return cells
 
     @property
     def text(self) -> str:
-        return "\t".join(" ".join([word.text for word in cell]) for cell in self.cells)
+        return _tabbed(self.cells)
 
 
-def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    data = read_bytes(path, MAX_FILE_BYTES)
-    pages, troubles = [], defaultdict[str, list[int]](list)
+def _tabbed(cells: Row) -> str:
+    return "\t".join(" ".join([word.text for word in cell]) or EMPTY_CELL for cell in cells)
+
+
+def read_pdf(file: File) -> Iterator[Passage]:
+    data, pages = file.data(), []
     try:
         with PDFIUM_LOCK, closing(pdfium.PdfDocument(data)) as document:
             document.init_forms()
@@ -77,7 +80,7 @@ def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
                     lines, trouble = [], "damaged; save the file again from its source"
                 pages.append(lines)
                 if trouble:
-                    troubles[trouble].append(number + 1)
+                    file.skip(trouble, "page", number + 1)
             _mend_words([word for lines in pages for line in lines for word in line.words])
             _drop_furniture(pages)
             for lines in pages:
@@ -88,35 +91,35 @@ def read_pdf(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
         if error.err_code == raw.FPDF_ERR_PASSWORD:
             raise InputError("it needs a password; save a copy without one") from None
         raise InputError(f"it cannot be read as a PDF: {error}") from None
-    if not any(pages) and set(troubles) == {_NO_TEXT}:
+    if not any(pages) and set(file.skipped) == {("page", _NO_TEXT)}:
+        file.skipped.clear()
         raise InputError("it has no text; run OCR on a scanned PDF first")
-    for trouble, numbers in troubles.items():
-        skip(places(source, "page", numbers), trouble)
-    for section in sections(laid_out(list(_blocks(pages))), "" if title.lower() == "untitled" else title):
+    for section in sections(laid_out(_as_text(pages)), "" if title.lower() == "untitled" else title):
         yield replace(section, text=re.sub(r"\n +", "\n", section.text))
 
 
-def _blocks(pages: list[list[Line]]) -> Iterator[Block]:
+def _as_text(pages: Pages) -> Iterator[TextLine]:
     for number, lines in enumerate(pages, 1):
-        left = min((line.box[0] for line in lines), default=0)
-        columns: list[list[Word]] = []  # the last full row of a table
+        left = min((line.first.left for line in lines), default=0)
+        columns: Row = []  # the last full row of a table
         for line in lines:
-            indent = 0 if line.level else min(round((line.box[0] - left) / 6), 40)  # a letter is about 6 points wide
+            indent = (
+                0 if line.level else min(round((line.first.left - left) / 6), 40)
+            )  # a letter is about 6 points wide
             cells = line.cells
             if not (row := _under(columns, cells)):
                 columns = row = cells
-            texts = [" ".join([word.text for word in cell]) or EMPTY_CELL for cell in row]
-            yield Block(" " * indent + "\t".join(texts), line.level, number)
+            yield TextLine(" " * indent + _tabbed(row), number, line.level)
 
 
-def _under(columns: list[list[Word]], cells: list[list[Word]]) -> list[list[Word]]:
+def _under(columns: Row, cells: Row) -> Row:
     """A row with its empty cells put in, if each of the others stands under a column of its own."""
     if not 1 < len(cells) < len(columns) < 100:
         return []
-    row: list[list[Word]] = [[] for _ in columns]
+    row: Row = [[] for _ in columns]
     for cell in cells:
-        left, right = cell[0].box[0], cell[-1].box[2]
-        above = [at for at, column in enumerate(columns) if column[0].box[0] < right and left < column[-1].box[2]]
+        left, right = cell[0].left, cell[-1].right
+        above = [at for at, column in enumerate(columns) if column[0].left < right and left < column[-1].right]
         if len(above) != 1 or row[above[0]]:
             return []
         row[above[0]] = cell
@@ -128,9 +131,9 @@ def _lines(document: pdfium.PdfDocument, number: int) -> tuple[list[Line], str]:
     with closing(document[number]) as stored:
         page = Page(stored)
         values = list(_annotations(document, stored, page))
-        _, bottom, _, top = page.box
-        margin = _MARGIN * (top - bottom)
-        lines = [Line(words, not bottom + margin < words[0].box[1] < top - margin) for words in page.lines()]
+        margin = _MARGIN * page.box.height
+        low, high = page.box.bottom + margin, page.box.top - margin
+        lines = [Line(words, in_margin=not low < words[0].bottom < high) for words in page.lines()]
     for name, value in values:
         _place(lines, name, value)
     if not lines:
@@ -148,43 +151,47 @@ def _annotations(document: pdfium.PdfDocument, stored: pdfium.PdfPage, page: Pag
         if raw.FPDFAnnot_GetFlags(field) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW):
             pass
         elif kind == raw.FPDF_ANNOT_FREETEXT:
-            value = _string(raw.FPDFAnnot_GetStringValue, field, b"Contents")
+            value = _entry(field, b"Contents")
         elif kind == raw.FPDF_ANNOT_WIDGET:
             name, value = _field(document.formenv, field)
         elif kind == raw.FPDF_ANNOT_STRIKEOUT:
             for line in range(raw.FPDFAnnot_CountAttachmentPoints(field)):
                 raw.FPDFAnnot_GetAttachmentPoints(field, line, quad)
                 xs, ys = (quad.x1, quad.x2, quad.x3), (quad.y1, quad.y2, quad.y3)
-                page.add_rule(page.upright.on_rect(min(xs), min(ys), max(xs), max(ys)))
+                page.add_rule(Box(*page.upright.on_rect(min(xs), min(ys), max(xs), max(ys))))
         raw.FPDFAnnot_GetRect(field, rect)
         raw.FPDFPage_CloseAnnot(field)
         if value.strip():
-            yield (
-                name,
-                Word(" ".join(value.split()), page.upright.on_rect(rect.left, rect.bottom, rect.right, rect.top)),
-            )
+            left, bottom, right, top = page.upright.on_rect(rect.left, rect.bottom, rect.right, rect.top)
+            yield name, Word(left, bottom, right, top, " ".join(value.split()))
 
 
 def _field(form: Any, field: Any) -> tuple[str, str]:
     if form is None:  # the file lists no form, and viewers show its fields all the same
-        return _string(raw.FPDFAnnot_GetStringValue, field, b"T"), _string(raw.FPDFAnnot_GetStringValue, field, b"V")
-    name = _string(raw.FPDFAnnot_GetFormFieldAlternateName, form, field)
-    name = name or _string(raw.FPDFAnnot_GetFormFieldName, form, field)
+        return _entry(field, b"T"), _entry(field, b"V")
+    name = _string(raw.FPDFAnnot_GetFormFieldAlternateName, form, field) or _string(
+        raw.FPDFAnnot_GetFormFieldName, form, field
+    )
     kind = raw.FPDFAnnot_GetFormFieldType(form, field)
     if kind in (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON):
-        state = _string(raw.FPDFAnnot_GetStringValue, field, b"AS") or _string(
-            raw.FPDFAnnot_GetStringValue, field, b"V"
-        )
+        state = _entry(field, b"AS") or _entry(field, b"V")
         return name, check_box(state not in ("", "Off"))
-    if kind == raw.FPDF_FORMFIELD_TEXTFIELD:
-        if raw.FPDFAnnot_GetFormFieldFlags(form, field) & raw.FPDF_FORMFLAG_TEXT_PASSWORD:
-            return name, ""
-    elif kind not in (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX):
+    is_password = raw.FPDFAnnot_GetFormFieldFlags(form, field) & raw.FPDF_FORMFLAG_TEXT_PASSWORD
+    if is_password or kind not in (
+        raw.FPDF_FORMFIELD_TEXTFIELD,
+        raw.FPDF_FORMFIELD_COMBOBOX,
+        raw.FPDF_FORMFIELD_LISTBOX,
+    ):
         return name, ""
-    options = range(raw.FPDFAnnot_GetOptionCount(form, field))
-    chosen = [at for at in options if raw.FPDFAnnot_IsOptionSelected(form, field, at)]
-    labels = [_string(raw.FPDFAnnot_GetOptionLabel, form, field, at) for at in chosen]
+    labels = []
+    for at in range(raw.FPDFAnnot_GetOptionCount(form, field)):
+        if raw.FPDFAnnot_IsOptionSelected(form, field, at):
+            labels.append(_string(raw.FPDFAnnot_GetOptionLabel, form, field, at))
     return name, ", ".join(labels) or _string(raw.FPDFAnnot_GetFormFieldValue, form, field)
+
+
+def _entry(field: Any, key: bytes) -> str:
+    return _string(raw.FPDFAnnot_GetStringValue, field, key)
 
 
 def _string(getter: Callable[..., int], *args: Any) -> str:
@@ -196,17 +203,17 @@ def _string(getter: Callable[..., int], *args: Any) -> str:
 
 def _place(lines: list[Line], name: str, value: Word) -> None:
     """Put a field's value beside its label, which is level with it or just above it. Else its name is the label."""
-    left, bottom, right, top = value.box
-    level = [line for line in lines if bottom - 2 <= (line.box[1] + line.box[3]) / 2 <= top + 2]
-    above = [line for line in lines if 0 <= line.box[3] - top < 30 and line.box[0] < right]
+    left, bottom, right, top = value.left, value.bottom, value.right, value.top
+    level = [line for line in lines if bottom - 2 <= (line.first.bottom + line.first.top) / 2 <= top + 2]
+    above = [line for line in lines if 0 <= line.first.top - top < 30 and line.first.left < right]
     if not level and not above:
         value.text = f"{name}: {value.text}" if name else value.text
-        lines.append(Line([value], in_margin=False))
+        lines.append(Line([value]))
         return
-    line = min(level or above, key=lambda line: min(abs(word.box[2] - left) for word in line.words))
-    at = sum(word.box[0] < (left if level else right) for word in line.words)
-    beside = line.words[max(at - 1, 0)].box  # it takes its label's box, so that no gap parts the two
-    line.words.insert(at, Word(value.text, beside))
+    line = min(level or above, key=lambda line: min(abs(word.right - left) for word in line.words))
+    at = sum(word.left < (left if level else right) for word in line.words)
+    beside = line.words[max(at - 1, 0)]  # it takes its label's box, so that no gap parts the two
+    line.words.insert(at, replace(beside, text=value.text, walled=False))
     line.in_margin = False
 
 
@@ -232,7 +239,7 @@ def _part_tight_rows(lines: list[Line]) -> None:
             lines[neighbour].gap, widths[neighbour] = _NARROW, widths[row]
 
 
-def _drop_furniture(pages: list[list[Line]]) -> None:
+def _drop_furniture(pages: Pages) -> None:
     """Page numbers, the table of contents, and all but the first of each running header or footer."""
     ends = [[line for line in (*lines[:2], *lines[2:][-2:]) if line.in_margin] for lines in pages]
     counts = Counter(line.text for lines in ends for line in lines)
@@ -260,7 +267,7 @@ def _offset(line: Line, page: int) -> int | None:
     return int(number[0]) - page if number else None
 
 
-def _mark_bookmarks(document: pdfium.PdfDocument, pages: list[list[Line]]) -> bool:
+def _mark_bookmarks(document: pdfium.PdfDocument, pages: Pages) -> bool:
     """Make a heading of the line that each bookmark names. Returns whether there were any."""
     found = False
     for bookmark in document.get_toc():
@@ -271,10 +278,10 @@ def _mark_bookmarks(document: pdfium.PdfDocument, pages: list[list[Line]]) -> bo
         lines, found = pages[number], True
         mode, view = target.get_view()
         top = view[1] if mode == raw.PDFDEST_VIEW_XYZ and len(view) > 1 and view[1] else float("inf")
-        below = [line for line in lines if line.box[1] <= top + 5 and not line.level]
+        below = [line for line in lines if line.first.bottom <= top + 5 and not line.level]
         named = (line for line in below if _letters(line.text).endswith(letters) and len(line.text) < len(title) + 15)
         if (heading := next(named, None)) is None:
-            heading = Line([Word(title, lines[0].box if lines else (0, 0, 0, 0))], in_margin=False)
+            heading = Line([replace(lines[0].first if lines else Word(), text=title)])
             lines.insert(lines.index(below[0]) if below else len(lines), heading)
         heading.level = bookmark.level + 1
     return found
@@ -284,7 +291,7 @@ def _letters(text: str, also: str = "") -> str:
     return "".join(letter for letter in text.lower() if letter.isalnum() or letter in also)
 
 
-def _mark_large_lines(pages: list[list[Line]]) -> None:
+def _mark_large_lines(pages: Pages) -> None:
     """Without bookmarks, a heading is a short line in larger type than most of the text."""
     lines = [line for page in pages for line in page]
     usual = statistics.median(line.height for line in lines for _ in line.words) if lines else 0
@@ -294,6 +301,6 @@ def _mark_large_lines(pages: list[list[Line]]) -> None:
         line.level = 1 + heights.index(line.height)
     for page in pages:
         for at in range(len(page) - 1, 0, -1):
-            first, second = page[at - 1 : at + 1]
-            if first.level and first.level == second.level and first.box[1] - second.box[3] < first.height / 2:
-                first.words += page.pop(at).words  # one heading, wrapped
+            upper, lower = page[at - 1 : at + 1]
+            if upper.level and upper.level == lower.level and upper.first.bottom - lower.first.top < upper.height / 2:
+                upper.words += page.pop(at).words  # one heading, wrapped

@@ -1,22 +1,11 @@
 """Plain text, whose headings, definitions and tables show only in how its lines are laid out."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 from kenroute.records import Passage
-from kenroute.retrievers.documents.sections import (
-    MAX_FILE_BYTES,
-    TERM,
-    Block,
-    Skip,
-    heads,
-    is_header,
-    is_setting,
-    record,
-    sections,
-)
-from kenroute.textfiles import read_text
+from kenroute.retrievers.documents.sections import TERM, Block, File, is_setting, sections
+from kenroute.retrievers.documents.tables import Cells, heads, is_header, record
 
 EMPTY_CELL = "\u200b"  # it keeps a column's place between two tabs, and does not show
 _BROKEN_WORD = re.compile(r"(?<=[a-z])\u2010\n( *)([a-z]\S*) *(\n?)")  # as `man` breaks one
@@ -27,9 +16,27 @@ _OPTION = re.compile(r"\s*--?\w\S*(?: \S+)?")
 _ENTRY = re.compile(r"((?:-\w, )?(?:--?\w|\w*\d)\S{0,30})( {2,})(?=\S)")  # "52     The server did not reply"
 
 
-def read_plain(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    text = _BROKEN_WORD.sub(_mended, read_text(path, MAX_FILE_BYTES))
-    return sections(laid_out([Block(line) for line in text.split("\n")]))
+class TextLine:
+    def __init__(self, raw: str, page: int | None = None, level: int = 0, alone: bool = False) -> None:
+        self.block = Block(raw, level, page, alone)
+        self.raw, self.page, self.level = raw, page, level
+        self.text = raw.strip()
+        self.indent = len(raw.removesuffix(raw.lstrip()).expandtabs())
+
+    def cells(self) -> Cells:
+        text = self.text
+        if self.level or _BULLET.match(text):
+            return []
+        cells = text.strip("|").split("|") if "|" in text else re.split(r"\s*\t\s*| {2,}", text)
+        return [cell.strip().strip(EMPTY_CELL) for cell in cells]
+
+
+_BLANK = TextLine("")
+
+
+def read_plain(file: File) -> Iterator[Passage]:
+    text = _BROKEN_WORD.sub(_mended, file.text())
+    return sections(laid_out(map(TextLine, text.split("\n"))))
 
 
 def _mended(broken: re.Match[str]) -> str:
@@ -38,135 +45,113 @@ def _mended(broken: re.Match[str]) -> str:
     return f"{end}\n" if line_end else f"{end}\n{indent}"
 
 
-def laid_out(lines: Sequence[Block]) -> Iterator[Block]:
+def laid_out(given: Iterable[TextLine]) -> Iterator[Block]:
     """Blocks from lines. A line that already is a heading stays one."""
-    lines = _with_aliases(_with_tables(lines))
-    underlines: list[str] = []  # in the order that they first appear, which gives their levels
+    lines = _with_aliases(_with_tables(list(given))) + [_BLANK, _BLANK]
+    underlines: dict[str, int] = {}  # their levels, by the order in which they first appear
     terms: list[int] = []  # the indents of the terms that the line stands under
-    underlined = last_term = -2
-    for at, line in enumerate(lines):
-        text, indent = line.text.strip(), _indent(line)
-        if at == underlined:
+    underline = last_term = None
+    for before, line, after, beyond in zip(lines, lines[1:], lines[2:], lines[3:], strict=False):
+        text, indent, page = line.text, line.indent, line.page
+        if line is underline:
             continue
-        if line.level or line.alone:
-            terms = [] if line.level else terms
-            yield line
+        if line.level:
+            terms = []
+        if line.level or line.block.alone:
+            yield line.block
             continue
         if text and terms and indent <= terms[-1]:
             terms = [open_at for open_at in terms if open_at < indent]
-            yield Block("", TERM + 1 + indent, line.page)
-        after = lines[at + 1] if at + 1 < len(lines) else Block("")
-        if any(map(str.isalpha, text)) and _underlines(after.text.strip(), text):
-            if (mark := after.text.strip()[0]) not in underlines:
-                underlines.append(mark)
-            terms, underlined = [], at + 1
-            yield Block(text, 1 + underlines.index(mark), line.page)
+            yield Block("", TERM + 1 + indent, page)
+        if (
+            _UNDERLINE.fullmatch(after.text)
+            and any(map(str.isalpha, text))
+            and len(text) <= min(100, len(after.text) + 3)
+        ):
+            terms, underline = [], after
+            yield Block(text, underlines.setdefault(after.text[0], len(underlines) + 1), page)
             continue
-        term, rest = _term(lines, at, last_term == at - 1) if text else ("", "")
+        opens = bool(before.level) or before.text[-1:] in ".:" or before.indent > indent  # a paragraph
+        is_listed = bool(_ENTRY.match(before.text))
+        term = rest = ""
+        if text and (opens or is_listed or before is last_term):
+            term, rest = _term(line, after, beyond, is_listed)
         if term:
             terms.append(indent)
-            last_term = -2 if rest else at
-            yield Block(term, TERM + 1 + indent, line.page)
-            yield Block(" ".join(rest.split()) + "\n", page=line.page)
-        elif not terms and is_setting(text) and _starts_paragraph(lines, at):
-            yield Block(text, TERM, line.page)
-        elif terms:  # the indent has said what it had to, and would only cost tokens
-            yield Block(" ".join(re.sub(r"^o(?=  |$)", "-", text).split()) + "\n", page=line.page)
-        else:
-            yield Block(line.text + "\n", page=line.page)
+            last_term = None if rest else line
+            yield Block(term, TERM + 1 + indent, page)
+            text = rest
+        elif opens and not terms and is_setting(text):
+            yield Block(text, TERM, page)
+            continue
+        # Under a term, the indent has said what it had to, and would only cost tokens.
+        body = " ".join(re.sub(r"^o(?=  |$)", "-", text).split()) if terms else line.raw
+        yield Block(body + "\n", page=page)
 
 
-def _with_aliases(lines: Iterable[Block]) -> list[Block]:
+def _with_aliases(lines: Iterable[TextLine]) -> list[TextLine]:
     """An option's spellings, such as "-w seconds" above "--wait=seconds", share one line and so one definition."""
-    joined: list[Block] = []
+    joined = [_BLANK]
     for line in lines:
-        before = joined[-1] if joined else Block("")
-        if _OPTION.fullmatch(line.text) and _OPTION.fullmatch(before.text) and _indent(line) == _indent(before):
-            joined[-1] = Block(f"{before.text}, {line.text.strip()}", page=line.page)
-        else:
-            joined.append(line)
+        before = joined[-1]
+        if _OPTION.fullmatch(line.raw) and _OPTION.fullmatch(before.raw) and line.indent == before.indent:
+            line = TextLine(f"{joined.pop().raw}, {line.text}", line.page)
+        joined.append(line)
     return joined
 
 
-def _indent(line: Block) -> int:
-    text = line.text.expandtabs()
-    return len(text) - len(text.lstrip())
-
-
-def _underlines(line: str, text: str) -> bool:
-    return len(text) <= 100 and len(line) >= len(text) - 3 and bool(_UNDERLINE.fullmatch(line))
-
-
-def _starts_paragraph(lines: Sequence[Block], at: int) -> bool:
-    before = lines[at - 1] if at else Block("")
-    text = before.text.strip()
-    return not text or bool(before.level) or text[-1] in ".:" or _indent(before) > _indent(lines[at])
-
-
-def _term(lines: Sequence[Block], at: int, under_term: bool) -> tuple[str, str]:
+def _term(line: TextLine, after: TextLine, beyond: TextLine, is_listed: bool) -> tuple[str, str]:
     """The term that a line opens, if any, and the start of its definition on the same line."""
-    text, indent = lines[at].text.strip().replace("\t", "   "), _indent(lines[at])
+    text = line.text.replace("\t", "   ")
+    following = after if after.text else beyond
+    hangs = following.text and not following.level and following.indent >= line.indent + 2
     if _BULLET.match(text):
         return "", ""
-    listed = at > 0 and _ENTRY.match(lines[at - 1].text.strip())
-    if not (listed or under_term or _starts_paragraph(lines, at)):
-        return "", ""
-    following = next((line for line in lines[at + 1 : at + 3] if line.text.strip()), None)
-    hangs = following is not None and not following.level and _indent(following) >= indent + 2
-    if (entry := _ENTRY.match(text)) and (hangs or listed or len(entry[2]) > 2):
+    if (entry := _ENTRY.match(text)) and (hangs or is_listed or len(entry[2]) > 2):
         return entry[1], text[entry.end() :]
-    close = hangs and following is lines[at + 1] and not _BULLET.match(lines[at + 1].text.strip())
-    if hangs and (close or text.isupper()) and len(text) <= 60 and len(text.split()) <= 6 and text[-1] not in ".,;{(\\":
-        is_label = text.endswith(":") and text[0].isalpha()  # "Example:" belongs to the entry around it
-        return ("", "") if is_label and not is_setting(text) else (" ".join(text.split()), "")
+    is_close = after.text and not _BULLET.match(after.text)
+    is_short = len(text) <= 60 and len(text.split()) <= 6 and text[-1] not in ".,;{(\\"
+    is_label = text.endswith(":") and text[0].isalpha() and not is_setting(text)  # "Example:" belongs to its entry
+    if hangs and (is_close or text.isupper()) and is_short and not is_label:
+        return " ".join(text.split()), ""
     return "", ""
 
 
-def _cells(line: Block) -> list[str]:
-    text = line.text.strip()
-    if line.level or _BULLET.match(text):
-        return []
-    cells = text.strip("|").split("|") if "|" in text else re.split(r"\s*\t\s*| {2,}", text)
-    return [cell.strip().strip(EMPTY_CELL) for cell in cells]
-
-
-def _with_tables(lines: Sequence[Block]) -> Iterator[Block]:
+def _with_tables(lines: list[TextLine]) -> Iterator[TextLine]:
     """Three or more lines with the same number of cells are a table. One may go on after a gap or a page's end."""
-    names: list[str] = []
-    at, table_end = 0, 0
-    while at < len(lines):
-        width, end = len(_cells(lines[at])), at + 1
-        if width < 2 or _RULE.fullmatch(lines[at].text):
+    names: Cells = []
+    end = table_end = 0
+    while (at := end) < len(lines):
+        first = lines[at].cells()
+        width, end = len(first), at + 1
+        if width < 2 or _RULE.fullmatch(lines[at].raw):
             yield lines[at]
-            at += 1
             continue
-        while end < len(lines) and (len(_cells(lines[end])) == width or _RULE.fullmatch(lines[end].text)):
+        while end < len(lines) and (len(lines[end].cells()) == width or _RULE.fullmatch(lines[end].raw)):
             end += 1
-        rows = [line for line in lines[at:end] if not _RULE.fullmatch(line.text)]
-        first = _cells(rows[0])
+        rows = [line for line in lines[at:end] if not _RULE.fullmatch(line.raw)]
         goes_on = len(names) == width and at - table_end <= 3 and (first == names or not is_header(first))
-        if not goes_on and not (len(rows) >= 3 and is_header(first) and _aligned(rows)):
-            yield from lines[at:end]
-            at = end
-            continue
         if not goes_on:
-            names = first if heads([_cells(row) for row in rows[:50]]) else [""] * width
+            if len(rows) < 3 or not is_header(first) or not _aligned(rows, first):
+                yield from lines[at:end]
+                continue
+            names = first if heads([row.cells() for row in rows]) else [""] * width
         for row in rows:
-            if _cells(row) != names:
-                yield Block(record(names, _cells(row)), page=row.page, alone=True)
-        at = table_end = end
+            if row.cells() != names:
+                yield TextLine(record(names, row.cells()), row.page, alone=True)
+        table_end = end
 
 
-def _aligned(rows: Sequence[Block]) -> bool:
+def _aligned(rows: list[TextLine], names: Cells) -> bool:
     """Justified prose has double spaces too, but they do not line up. Nor is a list of options a table."""
-    texts = [row.text for row in rows[:10]]
-    if _ENTRY.match(texts[0].strip()) or any(len(name.split()) > 5 for name in _cells(rows[0])):
+    rows = rows[:10]
+    if _ENTRY.match(rows[0].text) or any(len(name.split()) > 5 for name in names):
         return False
-    if all("|" in text for text in texts):
+    if all("|" in row.text for row in rows):
         return True
-    if len({name[:1].islower() for name in _cells(rows[0])}) > 1:  # "getty  The login program" is a row, not names
+    if len({name[:1].islower() for name in names}) > 1:  # "getty  The login program" is a row, not names
         return False
-    if all("\t" in text.strip() for text in texts):
+    if all("\t" in row.text for row in rows):
         return True
-    gaps = [{at for gap in re.finditer(r"(?<=\S) {2,}(?=\S)", text) for at in range(*gap.span())} for text in texts]
+    gaps = [{at for gap in re.finditer(r"(?<=\S) {2,}(?=\S)", row.raw) for at in range(*gap.span())} for row in rows]
     return bool(set.intersection(*gaps))

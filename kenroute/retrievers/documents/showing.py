@@ -1,34 +1,30 @@
 """Parsing a page, and rewriting its tree so that it holds the text that a browser shows and no other."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder
 
 from lxml import etree
 
 from kenroute.errors import InputError
+from kenroute.markup.rich_text import in_font
 from kenroute.markup.typography import check_box, lowered, note_mark, raised, struck
-from kenroute.retrievers.documents.sections import Skip
+from kenroute.retrievers.documents.sections import File
 from kenroute.retrievers.documents.styles import ZERO, Style, cascade
 
 LINE_END = "\u2028"  # it outlives the collapse of white space
-BLOCK = re.compile(
-    r"p|div|[uod]l|d[dt]|li|table|tr|pre|blockquote|section|article|aside|header|footer|main|details|summary|.*caption"
-    r"|address|center|figure|form|fieldset|legend|dialog|h\d|text"
+BLOCK = frozenset(
+    """p div ul ol dl dd dt li table tr pre blockquote section article aside header footer main details summary caption
+    figcaption address center figure form fieldset legend dialog h1 h2 h3 h4 h5 h6 text""".split()  # noqa: SIM905
 )
 _UNSEEN = re.compile(
     r"script|style|template|noscript|nav|title|datalist|rp|desc|defs|symbol|metadata|annotation.*|mphantom|audio|video"
 )
 _NAVIGATION = {"navheader", "navfooter", "navbar", "breadcrumb", "breadcrumbs", "toc", "menu"}  # classes, for <nav>
 _NOTE = re.compile(r"note|\bfn|ref\b|reference|cit")  # in a class
-_SCRIPTS = {  # what follows the base, in MathML
-    **dict.fromkeys(("msup", "mover"), (raised,)),
-    **dict.fromkeys(("msub", "munder"), (lowered,)),
-    **dict.fromkeys(("msubsup", "munderover"), (lowered, raised)),
-}
-_AROUND = {"msqrt": "√({})", "mfenced": "({})", "mtr": "[{}]", "mtd": " {} ", "rt": "({})", "q": "“{}”"}
-_LIST_TYPES = {"decimal": "1", "lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
+_FORMULAS = re.compile("m(?:su[bp]|subsup|under|over|underover|multiscripts|frac|root|fenced)")
+_AROUND = {"msqrt": "√({})", "mtr": "[{}]", "mtd": " {} ", "rt": "({})", "q": "“{}”"}
 _MAX_DEPTH = 120  # unclosed tags nest too deeply for recursion
 
 
@@ -66,13 +62,37 @@ class _Builder:
         self._tree.end("")
 
 
-def shown(markup: str, leave_out: Skip) -> tuple[Element, str]:
-    """The page's tree and its title. `leave_out` is told of each part that cannot be read, and why."""
+def shown(markup: str, file: File) -> tuple[Element, str]:
+    """The page's tree and its title."""
     parser = etree.HTMLParser(target=_Builder(markup.count("</")), huge_tree=True)
     parser.feed(markup or " ")
     root: Element = parser.close()
     title = root.findtext(".//head/title", "")
-    _Page(cascade(root, len(markup), leave_out), leave_out).show(root, _Inherited())
+    styles = cascade(root, len(markup), file)
+
+    def show(element: Element, outer: _Inherited) -> None:
+        tag, style = element.tag, styles.get(element, {})
+        if tag in ("html", "body"):  # a script would show those two
+            style.pop("visibility", None)
+        elif _is_gone(element, style):
+            rewrite(element, "")
+            return
+        if tag in ("iframe", "frame", "object", "embed"):  # libxml2 puts all that follows an <embed> inside it
+            address = element.get("src") or element.get("data", "")
+            file.skip("index its content as a file", f"frame {address}"[:80].strip())
+        state = _inherit(element, style, outer)
+        if (own := _own_text(element)) is not None:
+            rewrite(element, own if state.visible else "")
+            return
+        element.text = state.shown(element.text)
+        for child in element:
+            child.tail = state.shown(child.tail)
+            show(child, state)
+        _spell(element, style, state)
+        if state.struck and not outer.struck:
+            _strike(element)
+
+    show(root, _Inherited())
     return root, title
 
 
@@ -80,69 +100,57 @@ def text_of(element: Element) -> str:
     return "".join(element.itertext())
 
 
-@dataclass(frozen=True)
-class _Inherited:
+def line_of(element: Element) -> str:
+    return " ".join(text_of(element).split())
+
+
+def prefix(element: Element, text: str) -> None:
+    element.text = text + (element.text or "")
+
+
+def rewrite(element: Element, text: str) -> None:
+    element.tag, element.text, element[:] = "span", text, []
+
+
+class _Inherited(NamedTuple):
     visible: bool = True
     sized: bool = True  # its letters have a size
     struck: bool = False
     in_note: bool = False  # it is all that a link to a place on the page holds
+    font: str = ""
+
+    def shown(self, text: str | None) -> str:
+        return in_font(text or "", self.font) if self.visible and self.sized else " "
 
 
-@dataclass
-class _Page:
-    styles: dict[Element, Style]
-    leave_out: Skip
-
-    def show(self, element: Element, outer: _Inherited) -> None:
-        tag, style = element.tag, self.styles.get(element, {})
-        if tag not in ("html", "body") and _is_gone(element, style):  # a script would show those two
-            _replace(element, "")
-            return
-        state = _inherit(element, style, outer)
-        own = self._own_text(element)
-        if own is not None:
-            _replace(element, own if state.visible else "")
-            return
-        legible = state.visible and state.sized
-        if not legible:
-            element.text = " "
-        for child in element:
-            self.show(child, state)
-            if not legible:
-                child.tail = " "
-        _spell(element, style, state)
-        if state.struck and not outer.struck:
-            _strike(element)
-
-    def _own_text(self, element: Element) -> str | None:
-        """What an element shows in place of its content."""
-        tag, get = element.tag, element.get
-        if tag == "br":
-            return LINE_END
-        if tag in ("iframe", "frame", "object", "embed"):
-            self.leave_out(f"frame {get('src') or get('data') or ''}"[:80].strip(), "index its content as a file")
-            return "" if tag == "iframe" else None  # libxml2 puts all that follows an <embed> inside it
-        if tag == "input" and get("type", "").lower() in ("checkbox", "radio"):
+def _own_text(element: Element) -> str | None:
+    """What an element shows in place of its content."""
+    tag, get = element.tag, element.get
+    if tag == "br":
+        return LINE_END
+    if tag == "iframe":
+        return ""
+    if tag == "input":
+        kind = get("type", "").lower()
+        if kind in ("checkbox", "radio"):
             return f" {check_box('checked' in element.attrib)} "
-        if tag == "input":
-            return "" if get("type", "").lower() in ("hidden", "password") else f" {get('value', '')} "
-        if tag == "select":
-            options = list(element.iter("option"))
-            chosen = [option for option in options if "selected" in option.attrib]
-            if not chosen and "multiple" not in element.attrib:
-                chosen = options[:1]
-            return f" {', '.join(map(text_of, chosen))} "
-        label = get("alt") or get("aria-label")
-        if label and tag in ("img", "svg", "i", "span") and not text_of(element).strip():
-            return f" {label} "
-        return None
+        return "" if kind in ("hidden", "password") else f" {get('value', '')} "
+    if tag == "select":
+        chosen = element.findall(".//option[@selected]")
+        if not chosen and "multiple" not in element.attrib:
+            chosen = element.findall(".//option")[:1]
+        return f" {', '.join(map(text_of, chosen))} "
+    label = get("alt") or get("aria-label")
+    if label and tag in ("img", "svg", "i", "span") and not line_of(element):
+        return f" {label} "
+    return None
 
 
 def _is_gone(element: Element, style: Style) -> bool:
     tag, classes = element.tag, element.get("class", "").split()
     if _UNSEEN.fullmatch(tag) or element.get("role") == "navigation" or "katex-html" in classes:  # it repeats MathML
         return True
-    if tag == "a" and text_of(element).strip() in ("¶", "#"):  # a link to its own heading
+    if tag == "a" and line_of(element) in ("¶", "#"):  # a link to its own heading
         return True
     if _NAVIGATION.intersection(classes) and _is_mostly_links(element):
         return True
@@ -161,16 +169,17 @@ def _is_mostly_links(element: Element) -> bool:
 def _inherit(element: Element, style: Style, outer: _Inherited) -> _Inherited:
     lined = element.tag in ("del", "s", "strike") or "line-through" in style.get("text-decoration", "")
     in_note = _links_to_note(element) and len(element) == 1 and text_of(element) == text_of(element[0])
-    if not (style or lined or in_note):
+    family = style.get("font-family") or element.get("face", "")
+    if not (style or lined or in_note or family):
         return outer
     visible, sized = outer.visible, outer.sized
-    if element.tag not in ("html", "body") and style.get("visibility") in ("visible", "hidden", "collapse"):
+    if style.get("visibility") in ("visible", "hidden", "collapse"):
         visible = style["visibility"] == "visible"
-    if ZERO.fullmatch(size := style.get("font", "inherit")):
-        sized = False
-    elif not re.fullmatch(r"inherit|[\d.]+(?:em|%)", size):
-        sized = True
-    return _Inherited(visible, sized, outer.struck or lined, outer.in_note or in_note)
+    size = style.get("font", "inherit")
+    if ZERO.fullmatch(size) or not re.fullmatch(r"inherit|[\d.]+(?:em|%)", size):
+        sized = not ZERO.fullmatch(size)
+    font = family.strip("\"'").title() or outer.font
+    return _Inherited(visible, sized, outer.struck or lined, outer.in_note or in_note, font)
 
 
 def _links_to_note(element: Element) -> bool:
@@ -184,45 +193,46 @@ def _spell(element: Element, style: Style, state: _Inherited) -> None:
     if tag == "sup" or shift == "super":
         linked = any(map(_links_to_note, element.iter()))
         is_note = linked or state.in_note or _NOTE.search(element.get("class", ""))
-        _replace(element, (note_mark if is_note else raised)(text_of(element)))
+        rewrite(element, (note_mark if is_note else raised)(text_of(element)))
     elif tag == "sub" or shift == "sub":
-        _replace(element, lowered(text_of(element)))
-    elif tag in (*_SCRIPTS, "mfrac", "mroot") and len(element) > 1:
-        _replace(element, _formula(tag, *(text_of(child).strip() for child in element)))
+        rewrite(element, lowered(text_of(element)))
+    elif _FORMULAS.fullmatch(tag) and len(element):
+        rewrite(element, _formula(tag, *(line_of(child) for child in element if child.tag != "mprescripts")))
     elif tag in _AROUND:
-        _replace(element, _AROUND[tag].format(text_of(element).strip()))
-    elif form := _LIST_TYPES.get(style.get("list-style", "").replace("latin", "alpha")):
-        element.set("type", form)
+        rewrite(element, _AROUND[tag].format(text_of(element).strip()))
+    elif re.search("decimal|alpha|latin|roman", style.get("list-style", "")):
+        element.set("type", style["list-style"])
     display = style.get("display", "")
-    if tag in ("button", "label", "textarea") or display in ("block", "table-cell"):
-        set_apart(element)
+    is_placed = tag == "tspan" and element.get("x")  # a line of a drawing's label
+    if tag in BLOCK or tag in ("button", "label", "textarea") or display in ("block", "table-cell") or is_placed:
+        _set_apart(element)
     if display.endswith(("flex", "grid")):
         for child in element:
-            set_apart(child)
+            _set_apart(child)
 
 
-def set_apart(element: Element) -> None:
+def _set_apart(element: Element) -> None:
     """Keep its words from running into those around it."""
-    element.text, element.tail = f" {element.text or ''}", f" {element.tail or ''}"
+    prefix(element, " ")
+    element.tail = f" {element.tail or ''}"
 
 
-def _formula(tag: str, base: str, *others: str) -> str:
+def _formula(tag: str, base: str = "", *others: str) -> str:
     if tag == "mroot":
-        return f"{raised(others[0])}√({base})"
+        return f"{raised(''.join(others))}√({base})"
+    if tag == "mfenced":
+        return "(" + ", ".join([base, *others]) + ")"
     if tag == "mfrac":
         return "(" + "/".join(part if part.isalnum() else f"({part})" for part in (base, *others)) + ")"
-    return base + "".join(shift(part) for shift, part in zip(_SCRIPTS[tag], others, strict=False))
+    shifts = cycle([raised] if tag in ("msup", "mover") else [lowered, raised])
+    return base + "".join(next(shifts)(part) for part in others)
 
 
 def _strike(element: Element) -> None:
-    if not any(BLOCK.fullmatch(inner.tag) or inner.tag in ("td", "th") for inner in element.iterfind(".//*")):
+    if not any(inner.tag in BLOCK or inner.tag in ("td", "th") for inner in element.iterfind(".//*")):
         element.text, element[:] = struck(text_of(element)), []
         return
     element.text = struck(element.text or "")
     for child in element:
         _strike(child)
         child.tail = struck(child.tail or "")
-
-
-def _replace(element: Element, text: str) -> None:
-    element.tag, element.text, element[:] = "span", text, []

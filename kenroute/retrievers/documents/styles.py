@@ -7,26 +7,30 @@ from xml.etree.ElementTree import Element
 
 import cssselect2
 
-from kenroute.retrievers.documents.sections import Allowance, Skip, TooIntricate
+from kenroute.markup.allowance import Allowance, TooIntricate
+from kenroute.retrievers.documents.sections import File
 
 Style = dict[str, str]
 Declaration = tuple[bool, str, str]  # whether it is !important, a property, its value
 _DECLARATION = re.compile(
-    r"(?:^|;)\s*(display|visibility|opacity|font|vertical-align|text-decoration|list-style|animation|transition)"
-    r"(?:-size|-line|-type|-name)?\s*:([^;!]*)(!?)"
+    r"(?:^|;)\s*(display|visibility|opacity|font(?:-family)?|vertical-align|text-decoration|list-style"
+    r"|animation|transition)(?:-size|-line|-type|-name)?\s*:([^;!]*)(!?)"
 )
 _PIECE = re.compile(r"""/\*.*?(?:\*/|\Z)|"[^"\n]*"|'[^'\n]*'|[^{};/"']+|.""", re.DOTALL)
 _ALWAYS = re.compile(r"@layer\b.*|@media\s+(?:all|screen)")
-_NEVER = re.compile(r"@media\s+(?:only\s+)?print\b[^,]*|@[\w-]*(?:keyframes|page|font-face|starting-style).*")
+_NEVER = re.compile(
+    r"(?s)(?!@).*|@media\s+(?:only\s+)?print\b[^,]*|@[\w-]*(?:keyframes|page|font-face|starting-style).*"
+)
 ZERO = re.compile(r"0(?:\.0+)?[a-z%]*(?:/.*)?")
+_HIDING = re.compile("none|hidden|collapse|" + ZERO.pattern)
 
 
-def cascade(root: Element, size: int, leave_out: Skip) -> dict[Element, Style]:
+def cascade(root: Element, size: int, file: File) -> dict[Element, Style]:
     """The winning declarations of each element that has any, by the property's short name."""
     try:
-        found = _matched(root, size, leave_out)
+        found = _matched(root, size, file)
     except (TooIntricate, RecursionError):
-        leave_out("style sheets", "they are too intricate to apply, so text that they hide is indexed")
+        file.skip("they are too intricate to apply, so text that they hide is indexed", "style sheets")
         found = {}
     for element in root.iterfind(".//*[@style]"):
         found.setdefault(element, []).extend(_declarations(element.attrib["style"]))
@@ -37,7 +41,7 @@ def cascade(root: Element, size: int, leave_out: Skip) -> dict[Element, Style]:
     return styles
 
 
-def _matched(root: Element, size: int, leave_out: Skip) -> dict[Element, list[Declaration]]:
+def _matched(root: Element, size: int, file: File) -> dict[Element, list[Declaration]]:
     spend = Allowance(1_000_000 + 3 * size).spend  # a million take half a second
 
     class Metered(cssselect2.ElementWrapper):
@@ -63,7 +67,7 @@ def _matched(root: Element, size: int, leave_out: Skip) -> dict[Element, list[De
             if not re.search(r"::|:-", selectors):  # those style a part of one browser's controls
                 bad.append(selectors)
     if bad:
-        leave_out(f"style rule {bad[0][:60]}", f"{len(bad)} such cannot be read, and were not applied")
+        file.skip(f"{len(bad)} such cannot be read, and were not applied", f"style rule {bad[0][:60]}")
     found: dict[Element, list[Declaration]] = {}
     for wrapper in Metered.from_html_root(root).iter_subtree() if matcher.order else ():
         for *_, declarations in matcher.match(wrapper):
@@ -85,11 +89,12 @@ def _rules(root: Element) -> Iterator[tuple[str, list[Declaration]]]:
                 body += text + ";"
                 text = ""
             elif piece == "}" and len(around) > 1:
-                (selectors, _), declarations = around.pop(), _declarations(body + text)
+                selectors, _ = around.pop()
+                declarations = _declarations(body + text)
                 text = body = ""
                 when = {when for _, when in around[-10:]}
                 if "sometimes" in when:
-                    declarations = [entry for entry in declarations if not _hides(entry[2])]
+                    declarations = [entry for entry in declarations if not _HIDING.fullmatch(entry[2])]
                 if declarations and "never" not in when and not selectors.startswith("@"):
                     yield selectors, declarations
             elif not piece.startswith("/*"):
@@ -100,12 +105,8 @@ def _opened(prelude: str) -> tuple[str, str]:
     """What stands before a brace, and when the rules inside it hold on a screen."""
     if _ALWAYS.fullmatch(prelude):
         return prelude, "always"
-    return prelude, "sometimes" if prelude.startswith("@") and not _NEVER.fullmatch(prelude) else "never"
+    return prelude, "never" if _NEVER.fullmatch(prelude) else "sometimes"
 
 
 def _declarations(css: str) -> list[Declaration]:
     return [(bool(important), name, value.strip()) for name, value, important in _DECLARATION.findall(css.lower())]
-
-
-def _hides(value: str) -> bool:
-    return value in ("none", "hidden", "collapse") or bool(ZERO.fullmatch(value))

@@ -4,30 +4,21 @@ import html
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element
 
+from bs4.dammit import EncodingDetector, UnicodeDammit
 from markdown_it import MarkdownIt
 
+from kenroute.markup.allowance import Allowance, TooIntricate
 from kenroute.markup.typography import numeral
 from kenroute.records import Passage
 from kenroute.retrievers.documents.plain import read_plain
-from kenroute.retrievers.documents.sections import (
-    CELL,
-    MAX_FILE_BYTES,
-    TERM,
-    Allowance,
-    Block,
-    Skip,
-    TooIntricate,
-    paragraph,
-    sections,
-    table_blocks,
-)
-from kenroute.retrievers.documents.showing import BLOCK, LINE_END, set_apart, shown, text_of
-from kenroute.textfiles import read_text
+from kenroute.retrievers.documents.sections import CELL, TERM, Block, File, paragraph, sections
+from kenroute.retrievers.documents.showing import BLOCK, LINE_END, line_of, prefix, rewrite, shown, text_of
+from kenroute.retrievers.documents.tables import Cells, table_blocks
 
-Part = Block | Element | str
+Tags = tuple[str, ...]
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(?=[\w-]+:)(.{0,5000}?)\n(?:---|\.\.\.)[ \t]*\n", re.DOTALL)
 _BOXES = {"admonition", "note", "tip", "important", "caution", "warning"}  # classes, for <aside>
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
@@ -36,166 +27,201 @@ _INLINE_TAG = re.compile(
     r"|style|sub|summary|sup|u|ul|strike|ruby|r[pt]|math|m(?:[ino]|row|frac|sqrt|sub|sup))[\s/>]|input\s)",
     re.IGNORECASE,
 )
+_OPERATOR = re.compile(r"(?<=\d)\*+(?=\d)")  # as emphasis, it would make 234 of 2*3*4
+_USUAL_CHARSET = re.compile(r"utf|iso.?8859.1$|latin.?1$|windows-1252|(us-)?ascii")  # often declared wrongly
 # Browsers read these control codes as Windows-1252, whatever a page declares.
 _CONTROLS = {code: html.unescape(f"&#{code};") for code in range(128, 160)}
 _MAX_NESTING = 40  # in Markdown, where a list and its item are two levels
 
 
-def read_html(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    markup = read_text(path, MAX_FILE_BYTES, html=True)
-    return _Reader(source, skip, spaces=rf"[^\S{LINE_END}]+").read(markup.translate(_CONTROLS))
+def read_html(file: File) -> Iterator[Passage]:
+    data = file.data()
+    charset = EncodingDetector.find_declared_encoding(data, is_html=True)
+    if charset and not _USUAL_CHARSET.match(charset):
+        markup = str(UnicodeDammit(data, is_html=True).unicode_markup)
+    else:
+        markup = file.text()
+    return _Page(file, markup.translate(_CONTROLS), rf"[^\S{LINE_END}]+").passages()
 
 
-def read_markdown(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    text, title = read_text(path, MAX_FILE_BYTES), ""
+def read_markdown(file: File) -> Iterator[Passage]:
+    text, title = file.text(), ""
     if front := _FRONT_MATTER.match(text):
-        named = re.search(r"^title:(.*)", front[1], re.MULTILINE)
-        text, title = text[front.end() :], named[1].strip(" \t\"'") if named else ""
+        text = text[front.end() :]
+        if named := re.search(r"(?m)^title:(.*)", front[1]):
+            title = named[1].strip(" \t\"'")
+    try:
+        markup = _rendered(text, file)
+    except TooIntricate:
+        file.skip("it is too intricate, so the file is read as plain text", "formatting")
+        return read_plain(file)
+    for tag in ("script", "style", "title", "textarea", "template", "iframe", "select", "nav"):
+        if f"</{tag}" not in markup:  # it is only being mentioned, and would swallow the rest
+            markup = markup.replace(f"<{tag}>", f"&lt;{tag}>")
+    return _Page(file, markup, r"[ \t]+").passages(title)
+
+
+def _rendered(text: str, file: File) -> str:
     markdown = MarkdownIt(options_update={"maxNesting": _MAX_NESTING}).enable(["table", "strikethrough"])
     allowance = Allowance(50_000 + len(text) // 2)  # ordinary text takes far fewer steps
 
-    def step(*state: object) -> bool:
+    def inline_step(state: Any, silent: bool) -> bool:
         allowance.spend(1)
+        if silent or not (operator := _OPERATOR.match(state.src, state.pos)):
+            return False
+        state.pending += operator[0]
+        state.pos = operator.end()
+        return True
+
+    def block_step(*state: object) -> bool:
+        allowance.spend(2)
         return False
 
-    markdown.inline.ruler.before("text", "step", step)
-    markdown.block.ruler.before("table", "step", step, {"alt": ["paragraph", "blockquote", "reference"]})
-    try:
-        tokens = markdown.parse(re.sub(r"(?m)^(?=\[\^\w+\]:)", r"\\", text))  # a footnote is not a link's address
-    except TooIntricate:
-        skip(f"{source}, formatting", "it is too intricate, so the file is read as plain text")
-        return read_plain(path, source, skip)
-    if any(token.level >= _MAX_NESTING - 1 for token in tokens):
-        skip(f"{source}, deepest lists or quotes", "they nest too deeply; indent them less")
+    markdown.inline.ruler.before("text", "step", inline_step)
+    markdown.block.ruler.before("table", "step", block_step, {"alt": ["paragraph", "blockquote", "reference"]})
+    tokens = markdown.parse(re.sub(r"(?m)^(?=\[\^\w+\]:)", r"\\", text))  # a footnote is not a link's address
     for token in tokens:
+        if token.level >= _MAX_NESTING - 1:
+            file.skip("they nest too deeply; indent them less", "deepest lists or quotes")
         for child in token.children or ():
             if child.type == "html_inline" and not _INLINE_TAG.match(child.content):
                 child.type = "text"  # a placeholder, as in "ssh <host>"
             elif child.attrs:  # an address may be long, and used again and again
                 child.attrs = {"href": str(child.attrs.get("href"))[:1]}
-    markup = markdown.renderer.render(tokens, markdown.options, {})
-    for tag in ("script", "style", "title", "textarea", "template", "iframe", "select", "nav"):
-        if f"</{tag}" not in markup:  # it is only being mentioned, and would swallow the rest
-            markup = markup.replace(f"<{tag}>", f"&lt;{tag}>")
-    return _Reader(source, skip, spaces=r"[ \t]+").read(markup, title)
+    return str(markdown.renderer.render(tokens, markdown.options, {}))
 
 
-class _Reader:
-    def __init__(self, source: str, skip: Skip, spaces: str) -> None:
-        self._source, self._skip = source, skip
+class _Page:
+    def __init__(self, file: File, markup: str, spaces: str) -> None:
+        self._file, self._markup = file, markup
         self._spaces = re.compile(spaces)
-
-    def read(self, markup: str, title: str = "") -> Iterator[Passage]:
         self._spans = Allowance(2_000_000 + 20 * len(markup))  # characters that the tables may grow to
-        root, own_title = shown(markup, self._leave_out)
-        for section in sections(self._blocks(root), title or own_title):
+        self._blocks = [Block("")]
+        self._terms: list[str] = []  # that wait for their definition, which several may share
+        self._labels: dict[Element, str] = {}  # of the lists' items
+
+    def passages(self, title: str = "") -> Iterator[Passage]:
+        root, own_title = shown(self._markup, self._file)
+        self._read(root, ("",))
+        for section in sections(self._blocks, title or own_title):
             text = re.sub(rf" ?{LINE_END}\s*", "\n", section.text)
-            paragraphs = (part.strip() for part in text.split("\n\n"))
+            paragraphs = map(str.strip, text.split("\n\n"))
             yield replace(section, text="\n\n".join(filter(None, paragraphs)))
 
-    def _leave_out(self, part: str, why: str) -> None:
-        self._skip(f"{self._source}, {part}", why)
+    def _add(self, text: str, level: int = 0) -> None:
+        self._blocks.append(Block(text, level))
 
-    def _blocks(self, root: Element) -> Iterator[Block]:
-        waiting: list[tuple[Part, tuple[str, ...]]] = [(root, ())]  # each with the tags around it
-        spaced = False  # a space ends the text so far
-        while waiting:
-            part, around = waiting.pop()
-            if isinstance(part, Element):
-                inside = (*around, part.tag)
-                waiting += [(inner, inside) for inner in reversed(self._parts(part, around))]
-                continue
-            if isinstance(part, str):
-                text = self._spaces.sub(" ", part)
-                part = Block(text.lstrip(" ") if spaced else text)
-            spaced = part.text.endswith((" ", "\n")) if part.text else spaced
-            yield part
+    def _add_words(self, text: str | None) -> None:
+        text = self._spaces.sub(" ", text or "")
+        if self._blocks[-1].text[-1:] in " \n":
+            text = text.lstrip(" ")
+        if text:
+            self._add(text)
 
-    def _parts(self, element: Element, around: tuple[str, ...]) -> list[Part]:
-        """What stands for an element, in order: blocks, and what is still to be read."""
+    def _read(self, element: Element, around: Tags) -> None:
         tag = element.tag
-        if tag in _HEADINGS:
-            return [Block(_line(element), _HEADINGS[tag])]
-        if tag == "pre":
-            return [Block(f"\n\n{text_of(element)}\n\n")]
-        if tag == "table" and (rows := self._table(element)) is not None:
-            return rows
-        if tag == "dl":
-            return _definitions(element, TERM + 1 + min(around.count("dl"), 10))
-        if tag in ("ul", "ol"):
-            return _items(element)
-        if (term := _term(element)) and not {"ul", "ol", "dd", "td"}.intersection(around):
-            return [term]
-        if tag == "hr":
-            return [Block("", TERM)]
-        if tag == "tr":
-            for cell in _cells(element)[1:]:
-                cell.text = CELL + (cell.text or "")
-        parts = _contents(element)
-        if tag == "aside" or _BOXES.intersection(element.get("class", "").split()):
-            parts = [_in_box(part) for part in parts]
-        return [Block("\n\n"), *parts, Block("\n\n")] if BLOCK.fullmatch(tag) else parts
+        if tag == "dt" and "dl" in around:
+            self._terms.append(line_of(element))
+            return
+        if self._terms:
+            self._add(", ".join(self._terms), _term_level(around))
+            self._terms = []
+        if tag in _HEADINGS and around[-1] == "aside":  # "Note" heads its box, and not the text after the box
+            self._add(f"\n\n{line_of(element).rstrip(':')}:\n")
+        elif tag in _HEADINGS:
+            self._add(line_of(element), _HEADINGS[tag])
+        elif tag == "hr":
+            self._add("", TERM)
+        elif tag == "pre":
+            self._add(f"\n\n{text_of(element)}\n\n")
+        elif tag == "table" and (rows := self._table(element)):
+            self._blocks += rows
+        elif element in self._labels:
+            self._item(element, around)
+        elif (term := _term(element)) and {"ul", "ol", "dd", "td"}.isdisjoint(around):
+            self._add(term, TERM)
+        elif tag in BLOCK:
+            self._add("\n\n")
+            self._contents(element, around)
+            self._add("\n\n")
+        else:
+            self._contents(element, around)
 
-    def _table(self, table: Element) -> list[Part] | None:
-        """None for a table that only lays out the page."""
+    def _contents(self, element: Element, around: Tags) -> None:
+        tag = element.tag
+        around += (tag,)
+        if _BOXES.intersection(element.get("class", "").split()):
+            around += ("aside",)
+        if tag in ("ul", "ol"):
+            self._labels |= _labels(element)
+        elif tag == "tr":
+            for cell in _cells(element)[1:]:
+                prefix(cell, CELL)
+        self._add_words(element.text)
+        for child in element:
+            self._read(child, around)
+            if child not in self._labels or not str(child.tail).isspace():
+                self._add_words(child.tail)
+        if tag == "dl":
+            self._add("", _term_level(around))
+            self._add("\n\n".join(self._terms))
+            self._terms = []
+
+    def _item(self, item: Element, around: Tags) -> None:
+        label, term = self._labels[item], ""
+        first = item.find("*")
+        if first is not None and first.tag == "p" and str(item.text).isspace():
+            term = _term(first)
+            first.tag, item.text = "span", ""  # it stays on its number's line
+            if term and term != line_of(item):  # an item with a heading of its own
+                rewrite(first, "")
+                self._add(label.removeprefix("- ") + term, TERM + 20)
+                self._contents(item, around)
+                self._add("", TERM + 20)
+                return
+        self._add(label)
+        self._contents(item, around)
+        self._add("\n")
+
+    def _table(self, table: Element) -> list[Block]:
+        """Nothing for a table that only lays out the page."""
         if any(inner.tag == "table" or inner.tag in _HEADINGS for inner in table.iterfind(".//*")):
-            return None
-        rows = [cells for row in table.iter("tr") if (cells := _cells(row))]
+            return []
+        rows = list(filter(None, map(_cells, table.iter("tr"))))
         if len(rows) < 2 or max(map(len, rows)) < 2:
-            return None
-        for inner in table.iter():
-            if inner.tag == "ol":
-                for item, label in _labels(inner).items():
-                    item.text = label + (item.text or "")
-            if BLOCK.fullmatch(inner.tag):
-                set_apart(inner)
+            return []
+        for numbered in table.iter("ol"):
+            for item, label in _labels(numbered).items():
+                prefix(item, label)
         try:
             grid = _grid(rows, self._spans)
         except TooIntricate:
-            self._leave_out("a table's columns", "its cells span too many, so its rows are read as plain text")
-            return None
+            self._file.skip("its cells span too many, so its rows are read as plain text", "a table's columns")
+            return []
         in_head = set(table.iterfind(".//thead//td"))
-        heads = [all(cell.tag == "th" or cell in in_head or not _line(cell) for cell in cells) for cells in rows[:10]]
+        heads = [all(cell.tag == "th" or cell in in_head or not line_of(cell) for cell in cells) for cells in rows[:10]]
         header_rows = heads.index(False) if False in heads else 0
         stated = header_rows or table.find(".//th") is not None  # with a heading on each row, no column has a name
         blocks = table_blocks(grid, header_rows if stated else None)
         for cells in rows:
             for cell in cells:
-                cell.text, cell[:] = "", []
-        if caption := _line(table):  # with any text that stands outside the cells
+                rewrite(cell, "")
+        if caption := line_of(table):  # with any text that stands outside the cells
             return [Block(caption, TERM + 50), *blocks, Block("", TERM + 50)]
-        return [*blocks]
+        return blocks
 
 
-def _contents(element: Element) -> list[Part]:
-    parts: list[Part] = [element.text] if element.text else []
-    for child in element:
-        parts += [child, child.tail] if child.tail else [child]
-    return parts
+def _term_level(around: Tags) -> int:
+    return TERM + min(around.count("dl"), 11)
 
 
-def _filled(element: Element) -> list[Part]:
-    return [part for part in _contents(element) if not isinstance(part, str) or part.strip()]
-
-
-def _in_box(part: Part) -> Part:
-    """A heading such as "Note" heads its box, and not the text after the box."""
-    if isinstance(part, Element) and part.tag in _HEADINGS:
-        return Block(f"\n\n{_line(part).rstrip(':')}:\n")
-    return part
-
-
-def _term(part: Part) -> Block | None:
+def _term(element: Element) -> str:
     """The term that a paragraph is, if it is all bold or only a setting's name."""
-    if not isinstance(part, Element) or part.tag != "p" or len(line := _line(part)) >= 100:
-        return None
-    bold = "".join(_line(inner) for inner in part if inner.tag in ("b", "strong"))
-    term = paragraph(line, emphasised=bold.replace(" ", "") == line.replace(" ", ""))
-    return term if term.level else None
-
-
-def _line(element: Element) -> str:
-    return " ".join(text_of(element).split())
+    if element.tag != "p" or len(line := line_of(element)) >= 100:
+        return ""
+    bold = "".join(line_of(inner) for inner in element if inner.tag in ("b", "strong"))
+    is_bold = bold.replace(" ", "") == line.replace(" ", "")
+    return line if paragraph(line, is_bold).level else ""
 
 
 def _number(element: Element, name: str, default: int) -> int:
@@ -205,57 +231,22 @@ def _number(element: Element, name: str, default: int) -> int:
 
 def _labels(element: Element) -> dict[Element, str]:
     """The number or bullet of each item of a list."""
-    items = element.findall("li")
-    if element.tag == "ul":
-        return dict.fromkeys(items, "- ")
-    step = -1 if "reversed" in element.attrib else 1
-    number = _number(element, "start", len(items) if step < 0 else 1)
-    labels = {}
-    for item in items:
-        number = _number(item, "value", number)
-        labels[item] = numeral(number, item.get("type") or element.get("type", "")) + ". "
-        number += step
+    labels = dict.fromkeys(element.findall("li"), "- ")
+    if element.tag == "ol":
+        step = -1 if "reversed" in element.attrib else 1
+        number = _number(element, "start", len(labels) if step < 0 else 1)
+        for item in labels:
+            number = _number(item, "value", number)
+            labels[item] = numeral(number, item.get("type") or element.get("type", "")) + ". "
+            number += step
     return labels
-
-
-def _items(element: Element) -> list[Part]:
-    labels = _labels(element)
-    parts: list[Part] = [Block("\n\n")]
-    for item in _filled(element):
-        if not (isinstance(item, Element) and (label := labels.get(item))):
-            parts.append(item)
-            continue
-        first, *rest = _filled(item) or [""]
-        if rest and (term := _term(first)):  # an item with a heading of its own
-            heading = Block(label.removeprefix("- ") + term.text, TERM + 20)
-            parts += [heading, *rest, Block("", heading.level)]
-            continue
-        if isinstance(first, Element) and first.tag == "p":  # it stays on its number's line
-            first.tag, item.text = "span", ""
-        parts += [Block(label), *_contents(item), Block("\n")]
-    return [*parts, Block("\n\n")]
-
-
-def _definitions(element: Element, level: int) -> list[Part]:
-    parts: list[Part] = []
-    terms: list[str] = []  # several may share a definition
-    for group in _contents(element):
-        for child in _contents(group) if isinstance(group, Element) and group.tag == "div" else [group]:
-            if isinstance(child, Element) and child.tag == "dt":
-                terms.append(_line(child))
-            elif isinstance(child, Element) and terms:
-                parts += [Block(", ".join(terms), level), child]
-                terms = []
-            else:
-                parts.append(child)
-    return [*parts, Block("", level), Block("".join(f"\n\n{term}" for term in terms) + "\n\n")]
 
 
 def _cells(row: Element) -> list[Element]:
     return [cell for cell in row if cell.tag in ("td", "th")]
 
 
-def _grid(rows: list[list[Element]], allowance: Allowance) -> list[list[str]]:
+def _grid(rows: list[list[Element]], allowance: Allowance) -> list[Cells]:
     """Each cell's text in every place that it spans."""
     grid: list[dict[int, str]] = [{} for _ in rows]
     starts = set()  # the other columns only repeat their neighbours
@@ -265,12 +256,13 @@ def _grid(rows: list[list[Element]], allowance: Allowance) -> list[list[str]]:
             while column in grid[number]:
                 column += 1
             starts.add(column)
-            text, width = _line(cell), min(max(_number(cell, "colspan", 1), 1), 1000)
+            width = min(max(_number(cell, "colspan", 1), 1), 1000)
             height = abs(_number(cell, "rowspan", 1)) or len(rows)
             spanned = grid[number : number + height]
             allowance.spend(5 * width * len(spanned) + column * (len(spanned) - 1))
+            across = dict.fromkeys(range(column, column + width), line_of(cell))
             for row in spanned:
-                row.update(dict.fromkeys(range(column, column + width), text))
+                row.update(across)
     table = [[row.get(column, "") for column in range(max(row) + 1) if column in starts] for row in grid]
     allowance.spend(sum(len(cell) for row in table for cell in row))
     return table

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from kenroute.markup.ooxml import settings
+from kenroute.markup.ooxml import properties
 from kenroute.markup.typography import lowered, raised
 
 _SHIFTS = {"sup": raised, "deg": raised, "sub": lowered, "lim": lowered}
@@ -29,7 +29,7 @@ def equation(node: Element) -> str:
     if node.tag == "t":
         return _ITALIC.sub(lambda letter: unicodedata.normalize("NFKC", letter[0]), node.text or "")
     fields = defaultdict(str, begChr="(", endChr=")", chr="∫" if node.tag == "nary" else "\u0302")
-    fields.update(settings(node.find(f"{node.tag}Pr")))
+    fields.update(properties(node.find(f"{node.tag}Pr")))
     parts = [(child.tag, equation(child)) for child in node if not child.tag.endswith(("Pr", "del"))]
     separator = fields.get("sepChr", _SEPARATORS.get(node.tag, ""))
     fields.update(parts, all=separator.join(text for _, text in parts))

@@ -1,54 +1,50 @@
 """Word documents, PowerPoint slides and Excel workbooks."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
-from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from kenroute.markup.ooxml import TAG_COST, Package, opened
+from kenroute.markup.ooxml import TAG_COST, Package, Properties, opened
 from kenroute.markup.workbooks import Workbook
 from kenroute.records import Passage
 from kenroute.retrievers.documents.data import row_passages
-from kenroute.retrievers.documents.office.walk import Walk
-from kenroute.retrievers.documents.sections import MAX_FILE_BYTES, Block, Skip, places, sections
-from kenroute.textfiles import read_bytes
+from kenroute.retrievers.documents.office.walk import OfficeReader
+from kenroute.retrievers.documents.sections import Block, File, each_once, sections
 
-_OFF = ("0", "false")
+_TITLES = ("title", "ctrTitle")
 Spots = dict[str, tuple[float, float]]  # where a layout puts each placeholder, by its number and by its type
 
 
-def read_word(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    with opened(read_bytes(path, MAX_FILE_BYTES), "a Word document", "document") as package:
-        walk = Walk(package)
-        yield from sections(walk.each(package.root.iterfind("body/*"), package.main))
+def read_word(file: File) -> Iterator[Passage]:
+    with opened(file.data(), "a Word document", "document") as package:
+        reader = OfficeReader(package)
+        yield from sections(reader.each(package.root.iterfind("body/*"), package.main))
         # Word keeps the headers of first and even pages after they are switched off.
-        options = package.part(package.linked(package.main, "settings"))
+        options = package.related("settings")
         switches = {"first": package.root.find(".//titlePg"), "even": options.find("evenAndOddHeaders")}
         links = [*package.root.iter("headerReference"), *package.root.iter("footerReference")]
         shown = (link.get("r:id", "") for link in links if switches.get(link.get("type", ""), link) is not None)
-        yield _margins(walk.each(map(package.part, dict.fromkeys(shown)), "header or footer"))
+        yield _margins(reader.each(map(package.part, dict.fromkeys(shown)), "header or footer"))
         for why in package.notices():
-            skip(source, why)
+            file.skip(why)
 
 
-def read_workbook(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    with opened(read_bytes(path, MAX_FILE_BYTES), "an Excel workbook", "workbook") as package:
-        walk = Walk(package)
+def read_workbook(file: File) -> Iterator[Passage]:
+    with opened(file.data(), "an Excel workbook", "workbook") as package:
+        reader = OfficeReader(package)
         for sheet in Workbook(package).sheets():
             package.spend(sum(len(cell) for row in sheet.rows.values() for cell in row))
-            for passage in chain(row_passages(sheet.rows), sections(walk.each(sheet.drawn, "drawing"))):
+            for passage in chain(row_passages(sheet.rows), sections(reader.each(sheet.drawn, "drawing"))):
                 yield replace(passage, sheet=sheet.name)
             for why in sheet.left_out + package.notices():
-                skip(f"{source}, sheet {sheet.name}", why)
+                file.skip(why, f"sheet {sheet.name}")
 
 
-def read_slides(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    left_out = defaultdict(list)
-    with opened(read_bytes(path, MAX_FILE_BYTES), "a PowerPoint file", "presentation") as package:
-        walk = Walk(package)
+def read_slides(file: File) -> Iterator[Passage]:
+    with opened(file.data(), "a PowerPoint file", "presentation") as package:
+        reader = OfficeReader(package)
         fixed: list[Element] = []  # what layouts draw on their slides
 
         @cache
@@ -64,30 +60,27 @@ def read_slides(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
         for number, entry in enumerate(package.root.findall("sldIdLst/sldId"), 1):
             name = entry.get("r:id", "?")
             slide = package.part(name)
-            if slide.get("show") in _OFF:
-                left_out["hidden"].append(number)
+            if slide.get("show") in ("0", "false"):
+                file.skip("hidden", "slide", number)
                 continue
             found: list[Passage] = []
             with package.surviving(name):
                 shapes = _shapes(slide, spots_of(package.linked(name, "slideLayout")))
                 package.spend(len(shapes) * 10 * TAG_COST)
-                found += sections(_slide(package, walk, name, shapes))
+                found += sections(_slide(package, reader, name, shapes))
             yield from (replace(passage, slide=number) for passage in found)
             for why in package.notices() or ([] if found else ["no text"]):
-                left_out[why].append(number)
-        yield _margins(walk.each(fixed, "layout"))
-    for why, numbers in left_out.items():
-        skip(places(source, "slide", numbers), why)
+                file.skip(why, "slide", number)
+        yield _margins(reader.each(fixed, "layout"))
 
 
-def _slide(package: Package, walk: Walk, name: str, shapes: list[Element]) -> Iterator[Block]:
-    titles = [shape for shape in shapes if _placeholder(shape) in ("title", "ctrTitle")]
-    yield Block(" ".join(map(walk.text, titles)), 1)
-    yield from walk.each(
-        (shape for shape in shapes if _placeholder(shape) not in ("title", "ctrTitle", "sldNum")), name
-    )
+def _slide(package: Package, reader: OfficeReader, name: str, shapes: list[Element]) -> Iterator[Block]:
+    titles = [shape for shape in shapes if _placeholder(shape) in _TITLES]
+    yield Block(" ".join(map(reader.text, titles)), 1)
+    others = [shape for shape in shapes if _placeholder(shape) not in (*_TITLES, "sldNum")]
+    yield from reader.each(others, name)
     page = package.part(package.linked(name, "notesSlide"))
-    if notes := walk.each((shape for shape in page.iter("sp") if _placeholder(shape) == "body"), "notes"):
+    if notes := reader.each((shape for shape in page.iter("sp") if _placeholder(shape) == "body"), "notes"):
         yield from (Block("Notes", 2), *notes)
 
 
@@ -110,7 +103,7 @@ def _placeholder(shape: Element, key: str = "type") -> str:
     return "" if placeholder is None else placeholder.get(key, "body")
 
 
-def _near(shape: Element, tag: str) -> dict[str, str] | None:
+def _near(shape: Element, tag: str) -> Properties | None:
     """The attributes of one of the first elements in a shape, where its kind and place are."""
     return next((node.attrib for node in islice(shape.iter(), 30) if node.tag == tag), None)
 
@@ -118,4 +111,4 @@ def _near(shape: Element, tag: str) -> dict[str, str] | None:
 def _margins(blocks: Iterable[Block]) -> Passage:
     """What every page or slide repeats, once, and without bare page numbers."""
     lines = (block.text.strip() for block in blocks if any(map(str.isalpha, block.text)))
-    return Passage("\n".join(dict.fromkeys(lines)))
+    return Passage(each_once(lines, "\n"))

@@ -4,11 +4,9 @@ import re
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from kenroute.markup.ooxml import ON, settings, value
+from kenroute.markup.ooxml import ON, Properties, properties, value
 from kenroute.markup.typography import numeral
 
-_FORMS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
-_SLIDE_FORMS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
 Counts = dict[int, int]  # the number that each level of a list has got to
 
 
@@ -24,9 +22,9 @@ class WordLists:
             definition = definitions.get(value(instance, "abstractNumId"), instance)
             definition = by_style.get(value(definition, "numStyleLink"), definition)
             self._lists[instance.get("numId")] = instance, definition, counts[definition]
-        self._levels: dict[str | None, dict[int, dict[str, str]]] = {}
+        self._levels: dict[str | None, dict[int, Properties]] = {}
 
-    def label(self, paragraph: dict[str, str]) -> str:
+    def label(self, paragraph: Properties) -> str:
         """Such as "4.2 ", from a paragraph's settings."""
         name, depth = paragraph.get("numId"), int(paragraph.get("ilvl", 0))
         if name not in self._lists:
@@ -35,7 +33,7 @@ class WordLists:
         if name not in self._levels:
             self._levels[name] = defaultdict(dict)
             for node in (*definition.findall("lvl"), *instance.findall("lvlOverride"), *instance.iter("lvl")):
-                self._levels[name][int(node.attrib["ilvl"])] |= settings(node)
+                self._levels[name][int(node.attrib["ilvl"])] |= properties(node)
         levels = self._levels[name]
         level = levels[depth]
         if "startOverride" in level:  # it starts the count again, once
@@ -52,7 +50,7 @@ class WordLists:
             at = int(found[1]) - 1
             form = levels[at].get("numFmt", "")
             reached = counts.setdefault(at, int(levels[at].get("start", 0)))
-            text = numeral(reached, "" if level.get("isLgl") in ON else _FORMS.get(form, ""))
+            text = numeral(reached, "" if level.get("isLgl") in ON else form)
             return "" if form == "none" else text.zfill(2 * (form == "decimalZero"))
 
         label = re.sub(r"%(\d)", number, level.get("lvlText", "")[:255])
@@ -69,5 +67,5 @@ def slide_label(paragraph: Element, counts: Counts) -> str:
         return ""
     counts[depth] = counts.get(depth, -1) + 1
     start = int(value(paragraph, "pPr/buAutoNum", "startAt", "1"))
-    text = numeral(start + counts[depth], _SLIDE_FORMS.get(scheme[:7], ""))
+    text = numeral(start + counts[depth], scheme)
     return "(" * ("Both" in scheme) + text + (") " if "Paren" in scheme else ". ")

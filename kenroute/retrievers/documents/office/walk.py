@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
-from kenroute.markup.ooxml import ON, TAG_COST, Package, settings, value
+from kenroute.markup.ooxml import ON, TAG_COST, Package, Properties, properties, value
 from kenroute.markup.rich_text import PLAIN, Look, in_font, look_of, spelt
 from kenroute.markup.typography import check_box
 from kenroute.retrievers.documents.office.charts import chart_rows
 from kenroute.retrievers.documents.office.equations import equation
 from kenroute.retrievers.documents.office.numbering import Counts, WordLists, slide_label
-from kenroute.retrievers.documents.sections import Block, paragraph, table
+from kenroute.retrievers.documents.sections import Block, paragraph
+from kenroute.retrievers.documents.tables import Cells, table_blocks
 
 # Tracked deletions, the copy of a shape for old programs, a pronunciation guide, and settings.
 _UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr", "extLst"}
@@ -23,22 +24,18 @@ _UNREADABLE = {
 }
 _SYMBOL = re.compile("[\uf020-\uf0ff]")
 _DRAWN_FIELD = re.compile(r"\s*(EQ|SYMBOL)\b")  # these store no result
-Settings = dict[str, str]
 
 
-class Walk:
+class OfficeReader:
     """Only Word has the styles, lists and notes that are looked up here."""
 
     def __init__(self, package: Package) -> None:
-        self._package = package
-        styles, numbering, *notes = (
-            package.part(package.linked(package.main, kind))
-            for kind in ("styles", "numbering", "footnotes", "endnotes")
-        )
-        self._unresolved = {style.get("styleId", ""): style for style in styles.findall("style")}
-        self._styles: dict[str, Settings] = {}
-        self._lists = WordLists(numbering)
-        self._notes = {(f"{note.tag}Reference", note.get("id")): note for part in notes for note in part}
+        self._package, self._spend = package, package.spend
+        self._unresolved = {style.get("styleId", ""): style for style in package.related("styles").findall("style")}
+        self._styles: dict[str, Properties] = {}
+        self._lists = WordLists(package.related("numbering"))
+        notes = [*package.related("footnotes"), *package.related("endnotes")]
+        self._notes = {(f"{note.tag}Reference", note.get("id")): note for note in notes}
 
     def each(self, nodes: Iterable[Element], part: str) -> list[Block]:
         """A node that cannot be read is noted, and costs no other."""
@@ -49,27 +46,28 @@ class Walk:
         return found
 
     def blocks(self, node: Element) -> Iterator[Block]:
-        if node.tag == "p":
+        tag, link = node.tag, node.get("r:id")
+        if tag == "p":
             yield from self._paragraph(node)
-        elif node.tag in _UNSEEN or _is_hidden(node):
+        elif tag in _UNSEEN or _is_hidden(node):
             return
-        elif node.tag == "tbl":
+        elif tag == "tbl":
             yield from self._table(node)
-        elif node.tag in ("txBody", "rich"):
+        elif tag in ("txBody", "rich"):
             counts: Counts = {}
             for line in node.findall("p"):
                 if text := spelt(self._runs(line, {}, [])).strip():
                     yield Block(f"{slide_label(line, counts)}{text}\n\n")
-        elif node.tag == "chart" and node.get("r:id"):
-            yield from self._chart(node.attrib["r:id"])
-        elif node.tag == "relIds":
+        elif tag == "chart" and link:
+            yield from self._chart(link)
+        elif tag == "relIds":
             yield from self._diagram(node.get("r:dm", "?"))
-        elif node.tag == "drawing" and node.get("r:id"):
-            yield from self.blocks(self._package.part(node.attrib["r:id"]))
-        elif node.tag == "textpath":  # WordArt, or a watermark
+        elif tag == "drawing" and link:
+            yield from self.blocks(self._package.part(link))
+        elif tag == "textpath":  # WordArt, or a watermark
             yield Block(f"{node.get('string', '')}\n\n")
-        elif node.tag in _UNREADABLE:
-            self._package.unread[_UNREADABLE[node.tag]] += 1
+        elif tag in _UNREADABLE:
+            self._package.unread[_UNREADABLE[tag]] += 1
         else:
             for child in node:
                 yield from self.blocks(child)
@@ -80,13 +78,13 @@ class Walk:
         return " ".join(" ".join(parts).split())
 
     def _paragraph(self, node: Element) -> Iterator[Block]:
-        own = self._settings(node.find("pPr"))
+        own = self._styled(node.find("pPr"))
         floating: list[Element] = []
         runs = list(self._runs(node, own, floating))
         text, style = spelt(runs).strip(), own.get("style", "")
         label = ""
         # An empty item takes a number, unless it was deleted or hidden as a whole.
-        if "numId" in own and (text or not settings(node.find("pPr/rPr")).keys() & {"del", "moveFrom", "vanish"}):
+        if "numId" in own and (text or not properties(node.find("pPr/rPr")).keys() & {"del", "moveFrom", "vanish"}):
             with self._package.surviving("numbering"):
                 label = self._lists.label(own)
         heading = re.fullmatch(r"heading (\d)", style)
@@ -100,23 +98,23 @@ class Walk:
         elif label:
             yield Block(f"\n{label}{text}\n")
         else:
-            yield paragraph(text, emphasised=all(look.is_bold for look, piece in runs if piece.strip()))
+            yield paragraph(text, all(look.is_bold for look, piece in runs if piece.strip()))
         for shape in floating:
             for block in self.blocks(shape):  # a heading in a box does not head the text outside it
                 yield Block(f"\n\n{block.text}\n") if block.level else block
 
-    def _runs(self, node: Element, own: Settings, floating: list[Element]) -> Iterator[tuple[Look, str]]:
+    def _runs(self, node: Element, own: Properties, floating: list[Element]) -> Iterator[tuple[Look, str]]:
         """The pieces of a paragraph's text. The shapes that hang on it are added to `floating`."""
         for child in node:
             tag = child.tag
             if tag == "t":
                 text = child.text or ""
-                self._package.spend(2 * len(text))
+                self._spend(2 * len(text))
                 if "sym" in own:  # PowerPoint's font for the symbols among ordinary letters
                     text = _SYMBOL.sub(lambda symbol: in_font(symbol[0], own["sym"]), text)
                 yield look_of(own, is_short=len(text) < 5), text
             elif tag in ("r", "fld"):
-                inner = own | self._settings(child.find("rPr"))
+                inner = own | self._styled(child.find("rPr"))
                 if inner.get("vanish") not in ON:
                     yield from self._runs(child, inner, floating)
             elif tag in _UNSEEN:
@@ -129,12 +127,12 @@ class Walk:
                 glyph = in_font(chr(int(child.attrib["char"], 16)), child.get("font", ""))
                 yield look_of(own)._replace(font=""), glyph
             elif tag in ("oMath", "oMathPara"):
-                self._package.spend(10 * sum(map(len, child.itertext())))
+                self._spend(10 * sum(map(len, child.itertext())))
                 yield PLAIN, equation(child)
             elif tag == "instrText" and _DRAWN_FIELD.match(child.text or ""):
                 self._package.unread["equation field"] += 1
             elif tag == "checkBox":
-                box = settings(child)
+                box = properties(child)
                 yield PLAIN, check_box(box.get("checked", box.get("default")) in ON)
             elif tag == "ddList":
                 chosen = int(value(child, "result") or value(child, "default") or 0)
@@ -144,19 +142,19 @@ class Walk:
             else:
                 yield from self._runs(child, own, floating)
 
-    def _settings(self, properties: Element | None) -> Settings:
+    def _styled(self, node: Element | None) -> Properties:
         """A paragraph's or run's own settings, over those of its style."""
-        if properties is None:
+        if node is None:
             return {}
-        own = settings(properties) | settings(properties.find("numPr"))
+        own = properties(node) | properties(node.find("numPr"))
         own = self._style(own.get("pStyle") or own.get("rStyle", "")) | own
-        self._package.spend(len(own))
+        self._spend(len(own))
         return own
 
-    def _style(self, name: str) -> Settings:
+    def _style(self, name: str) -> Properties:
         # Each is taken out to be resolved, since styles could be based on each other in a circle.
         if (style := self._unresolved.pop(name, None)) is not None:
-            own = self._style(value(style, "basedOn")) | self._settings(style.find("pPr")) | settings(style.find("rPr"))
+            own = self._style(value(style, "basedOn")) | self._styled(style.find("pPr")) | properties(style.find("rPr"))
             self._styles[name] = own | {"style": value(style, "name").lower()}
         return self._styles.get(name, {})
 
@@ -167,12 +165,12 @@ class Walk:
             for row in rows:
                 yield from self.blocks(row)
             return
-        grid: list[list[str]] = []
-        above: list[str] = []
+        grid: list[Cells] = []
+        above: Cells = []
         for row in rows:
             cells = [""] * min(int(value(row, "trPr/gridBefore") or 0), 64)
             for cell in _inside(row, "tc"):
-                own = settings(cell.find("tcPr"))
+                own = properties(cell.find("tcPr"))
                 merges = own | cell.attrib  # Word's, and PowerPoint's
                 if merges.get("vMerge") in (*ON, "continue") and len(above) > len(cells):
                     text = above[len(cells)]
@@ -181,13 +179,15 @@ class Walk:
                 else:
                     text = self.text(cell)
                 span = min(int(own.get("gridSpan", 1)), 64)
-                self._package.spend(span * (len(text) + TAG_COST))
+                self._spend(span * (len(text) + TAG_COST))
                 cells += [text] * span
-            grid.append(above := cells)
-        header_rows = sum(settings(row.find("trPr")).get("tblHeader") in ON for row in rows)
-        for _, text in table(grid, header_rows or None):
-            self._package.spend(len(text))
-            yield Block(text, alone=True)
+            grid.append(cells)
+            above = cells
+        marks = [properties(row.find("trPr")).get("tblHeader") in ON for row in rows]
+        header_rows = [*marks, False].index(False)  # Word heeds the mark only on the first rows
+        for block in table_blocks(grid, header_rows or None):
+            self._spend(len(block.text))
+            yield block
 
     def _chart(self, name: str) -> Iterator[Block]:
         chart = self._package.part(name)
@@ -196,7 +196,7 @@ class Walk:
         with self._package.surviving(name):
             row = ""
             for row in chart_rows(chart):
-                self._package.spend(len(row))
+                self._spend(len(row))
                 yield Block(row, alone=True)
             if not row:
                 self._package.unread["chart"] += 1
@@ -210,7 +210,7 @@ class Walk:
         for box, text in texts.items():
             if text:
                 line = " > ".join(filter(None, [parents.get(box), text]))
-                self._package.spend(len(line))
+                self._spend(len(line))
                 yield Block(f"{line}\n\n")
 
 
