@@ -128,7 +128,7 @@ def glu_seconds(router: Router, steps: int) -> float:
     def work() -> float:
         tops = np.array([largest(logits, capture.top_k) for _ in range(steps)])
         states = np.concatenate([torch.stack(list(layers), dim=2)[0].numpy() for _ in range(steps)])
-        return glu_of(capture.readers[AnswerGeometry](Trace(engine.lens, (), np.empty(0), tops, states)), GluOptions())
+        return glu_of(capture.readers[AnswerGeometry](Trace(engine.lens, tops, states)), GluOptions())
 
     for _ in range(9):
         clock.time("GLU", work)

@@ -24,7 +24,6 @@ class Capture:
     states: bool = False
     # Each turns the finished `Trace` into one kind of evidence, so that the states need not outlive the row.
     readers: Mapping[type, Callable[[Any], object]] = field(default_factory=dict)
-    past_watch: bool = False  # keep capturing once `Prompt.watch` has passed
 
 
 Cap = Literal["request", "period"]  # the widest spend cap that holds

@@ -140,7 +140,7 @@ def test_gpu_layers_without_a_gpu_are_refused(tiny_gguf, monkeypatch):
 
 def test_states_that_cannot_be_read_are_refused_by_name(edited, no_trial, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"\(gemma2\) cannot be read: its output head"):
-        patch.setattr(lens, "_finishes", lambda file: [lambda z: z])
+        patch.setattr(lens, "fitted_finish", lambda *_: lambda z: z)
         load(edited({}, "gemma"))
     monkeypatch.setattr(context, "_EMBEDDINGS", (b"unnamed",))
     with pytest.raises(ModelError, match=r"\(llama\) cannot be read: llama.cpp does not name the output of layer 0"):

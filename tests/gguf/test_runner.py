@@ -32,7 +32,7 @@ def step(runner, caches, tokens):
         Chunk(c, t, [Span(c.length + len(t) - 1, c.length + len(t))]) for c, t in zip(caches, tokens, strict=True)
     ]
     runner.run(chunks)
-    return np.array([chunk.kept[0][0] for chunk in chunks])
+    return np.array([chunk.spans[0].value[0] for chunk in chunks])
 
 
 def assert_close(found, expected):

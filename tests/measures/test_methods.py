@@ -18,7 +18,7 @@ from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
 from kenroute.measures.case import Case
-from kenroute.measures.inside.p_true import spellings
+from kenroute.measures.inside.baselines import spellings
 from kenroute.measures.side_models import side_models
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, parse_query

@@ -84,9 +84,10 @@ def test_a_prompt_past_longropes_short_range_equals_one_pass(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     folder = str(tiny_model(tmp_path, "longrope", original_max_position_embeddings=600, rope_parameters=rope))
     one, ids = backend(folder).engine, tuple(5 + n % 200 for n in range(700))
-    ((readout,),) = one.run([one.job(one.read([Text(ids, wants_logits=True)]), Call(), 0)])
+    text = Text(ids, wants_logits=True)
+    one.run([one.reading([text], Call(), list)])
     with torch.no_grad():
-        np.testing.assert_allclose(readout.logits, stock(folder)(torch.tensor([ids])).logits[0, -1], atol=1e-3)
+        np.testing.assert_allclose(text.logits, stock(folder)(torch.tensor([ids])).logits[0, -1], atol=1e-3)
 
 
 def test_int8_declines_on_a_torch_without_its_operators(tiny, monkeypatch):
@@ -128,8 +129,7 @@ def test_a_long_answer_keeps_evenly_spread_states_and_equals_generate(tiny, monk
     for module in (decoding, engine):
         monkeypatch.setattr(module, "MAX_STATES", 16)
     (thin,) = tier.generate(asked[:1])
-    steps = tier.engine.force(tier.ids(asked[0]), None, thin.tokens, capture)
-    (reread,) = tier.engine.run([tier.engine.job(steps, Call(), 0)])
+    (reread,) = tier.engine.run([tier.engine.force(tier.ids(asked[0]), None, thin.tokens, capture, Call())])
     for found in (thin, reread):
         np.testing.assert_allclose(found.evidence[dict], whole[0].evidence[dict][[*range(0, 42, 4), 41]], atol=5e-3)
 

@@ -21,7 +21,7 @@ from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.chat.stops import StopText
 from kenroute.models.engine import scheduler
-from kenroute.models.engine.reading import Hook, Text
+from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.torch import backend as local
 from kenroute.models.torch import kernels, weights
@@ -78,32 +78,30 @@ def test_branches_share_one_call_and_are_blind_to_each_other(tiny, family, monke
     engine, model = backend(tiny(family)).engine, stock(tiny(family))
     trunk = tuple(range(5, 35))
     texts = [Text(trunk, wants_logits=True)]
-    texts += [Text(trunk[:25] + tail, branch=True, wants_logits=True) for tail in [(90, 91, 92), (93,) * 12]]
+    texts += [Text(trunk[:25] + tail, texts[0], wants_logits=True) for tail in [(90, 91, 92), (93,) * 12]]
     calls, run = [], engine.runner.run
     monkeypatch.setattr(engine.runner, "run", lambda chunks: (calls.append(chunks), run(chunks)))
-    (readouts,) = engine.run([engine.job(engine.read(texts), Call(), 0)])
+    engine.run([engine.reading(texts, Call(), list)])
     assert [[len(chunk.tokens) for chunk in chunks] for chunks in calls] == [[30, 3, 12]]
-    for text, readout in zip(texts, readouts, strict=True):
+    for text in texts:
         with torch.no_grad():
-            np.testing.assert_allclose(readout.logits, model(torch.tensor([text.ids])).logits[0, -1], atol=5e-4)
+            np.testing.assert_allclose(text.logits, model(torch.tensor([text.ids])).logits[0, -1], atol=5e-4)
 
 
 def test_attention_weights_equal_eager_ones(tiny):
     engine, ids = backend(tiny("gemma")).engine, tuple(range(5, 25))
-    hook = Hook(Span(12, 20, attention=lambda weights, start: weights))
-    (readouts,) = engine.run([engine.job(engine.read([Text(ids, hooks=[hook])]), Call(), 0)])
+    span = Span(12, 20, reads="attention")
+    engine.run([engine.reading([Text(ids, spans=[span])], Call(), list)])
     with torch.no_grad():
         expected = torch.cat(stock(tiny("gemma"))(torch.tensor([ids]), output_attentions=True).attentions)
-    np.testing.assert_allclose(readouts[0].hooked[0][0], expected[:, :, 12:], atol=1e-4)
+    np.testing.assert_allclose(span.value.swapaxes(0, 1), expected[:, :, 12:], atol=1e-4)
 
 
 def test_rereading_an_answer_gives_what_decoding_captured(tiny):
     tier, capture = backend(tiny()), Capture(logprobs=True, top_k=4, states=True, readers={dict: lambda trace: trace})
     asked = prompt(QUESTIONS[1], capture=capture)
     (first,) = tier.generate([asked])
-    (again,) = tier.engine.run(
-        [tier.engine.job(tier.engine.force(tier.ids(asked), None, first.tokens, capture), Call(), 0)]
-    )
+    (again,) = tier.engine.run([tier.engine.force(tier.ids(asked), None, first.tokens, capture, Call())])
     np.testing.assert_allclose(again.logprobs, first.logprobs, atol=1e-4)
     np.testing.assert_allclose(again.evidence[dict].states, first.evidence[dict].states, atol=1e-3, rtol=1e-3)
 
@@ -261,7 +259,7 @@ def test_a_model_without_a_lens_is_refused_by_name(tiny):
 
 
 def test_a_model_whose_logits_the_lens_misses_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("kenroute.models.torch.lens._finishes", lambda config: [lambda z: z])
+    monkeypatch.setattr("kenroute.models.torch.lens.fitted_finish", lambda *_: lambda z: z)
     with pytest.raises(ModelError, match="does not reproduce its logits"):
         backend(tiny("gemma"), revision="unshared").load()
 

@@ -47,8 +47,7 @@ def test_signals_read_the_logits_from_before_the_mask(tiny):
     tier, capture = backend(tiny()), Capture(logprobs=True)
     asked = prompt("Who?", 150, {"response_format": form({"const": "yes"})}, capture=capture)
     (answer,) = tier.generate([asked])
-    steps = tier.engine.force(tier.ids(asked), None, answer.tokens, capture)
-    (unconstrained,) = tier.engine.run([tier.engine.job(steps, asked.call, 0)])
+    (unconstrained,) = tier.engine.run([tier.engine.force(tier.ids(asked), None, answer.tokens, capture, asked.call)])
     assert answer.text == '"yes"' and answer.logprobs.mean() < -3
     np.testing.assert_allclose(answer.logprobs, unconstrained.logprobs, atol=1e-3)
 

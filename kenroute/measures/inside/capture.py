@@ -1,11 +1,11 @@
 """Evidence that is captured while a local model decodes, so that verifying needs no second pass."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
 
+from kenroute.capabilities import Capability
 from kenroute.measures.inside.divergences import kl_maps
 from kenroute.models.backend import Capture
 from kenroute.models.engine.decoding import Trace
@@ -22,13 +22,6 @@ from kenroute.signals.methods.glu import MAX_TOP_K, collision_entropies
 from kenroute.signals.studied.kl import TEMPERATURES
 
 _GRAM_VALUES = 2**24  # held at once
-
-
-@dataclass(frozen=True)
-class Reader:
-    read: Callable[[Policy, Trace], Evidence]
-    top_logits: bool = False
-    states: bool = False
 
 
 def feature_layer(depth: int) -> int:
@@ -64,20 +57,18 @@ def _state(_: Policy, trace: Trace) -> AnswerState:
     return AnswerState(_at_answer_tokens(trace)[:, feature_layer(trace.lens.depth)].mean(0))
 
 
-READERS: Mapping[type[Evidence], Reader] = {
-    AnswerLogits: Reader(lambda _, trace: AnswerLogits(trace.top_logits), top_logits=True),
-    AnswerGeometry: Reader(_geometry, top_logits=True, states=True),
-    LayerDivergences: Reader(_divergences, states=True),
-    AnswerState: Reader(_state, states=True),
+_READERS: dict[type, Callable[[Policy, Trace], Evidence]] = {
+    AnswerLogits: lambda _, trace: AnswerLogits(trace.top_logits),
+    AnswerGeometry: _geometry,
+    LayerDivergences: _divergences,
+    AnswerState: _state,
 }
 
 
 def capture_for(policy: Policy, kinds: Collection[type[Evidence]]) -> Capture:
-    readers = {kind: READERS[kind] for kind in kinds if kind in READERS}
-    wants_logits = any(reader.top_logits for reader in readers.values())
     return Capture(
         logprobs=AnswerLogprobs in kinds,
-        top_k=MAX_TOP_K if wants_logits else 0,
-        states=any(reader.states for reader in readers.values()),
-        readers={kind: partial(reader.read, policy) for kind, reader in readers.items()},
+        top_k=MAX_TOP_K if AnswerLogits in kinds or AnswerGeometry in kinds else 0,
+        states=any(kind.needs_answerer is Capability.STATES for kind in kinds),
+        readers={kind: partial(read, policy) for kind, read in _READERS.items() if kind in kinds},
     )

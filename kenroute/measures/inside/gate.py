@@ -1,24 +1,23 @@
 """The gate: all that the `when` signals need from the model, in one forward call."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.capture import feature_layer
-from kenroute.measures.inside.second_pass import joined, logprob_hook
+from kenroute.measures.inside.second_pass import run_each
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, Query
 from kenroute.models.chat.chat_format import Ids, common_length
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.lens import log_softmax
-from kenroute.models.engine.reading import Hook, Readout, Text
+from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Span
-from kenroute.models.engine.scheduler import Job, Steps
+from kenroute.models.engine.scheduler import Job
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
 from kenroute.records import Usage
@@ -41,6 +40,7 @@ class Layout:
         already_quick = self.shared and policy.generation.system == quick.system and quick.user == "{query}"
         self.quick = PROMPT if already_quick else QUICK
         self.feature_layer = feature_layer(engine.lens.depth)
+        self.texts: dict[str, Text] = {}  # those that a signal has asked for, a trunk before its branches
 
     def messages(self, text: str, question: str) -> tuple[Message, ...]:
         if not self.shared:
@@ -54,10 +54,15 @@ class Layout:
         return self.engine.chat.fit(self.messages(text, self.query.question))
 
     def text(self, name: str) -> Text:
-        if self.shared and name != PROMPT:
-            return Text(self.ids(name), branch=True)
-        blank = Layout(self.policy, self.engine, Query((Message("user", prompts.BLANK),)))
-        return Text(self.ids(name), self.engine.prefix(blank.messages(name, prompts.BLANK)))
+        if name not in self.texts:
+            ids = self.ids(name)
+            if self.shared and name != PROMPT:
+                prefix: Text | None = self.text(PROMPT)
+            else:
+                blank = Layout(self.policy, self.engine, Query((Message("user", prompts.BLANK),)))
+                prefix = self.engine.prefix(blank.messages(name, prompts.BLANK))
+            self.texts[name] = Text(ids, prefix)
+        return self.texts[name]
 
     @cached_property
     def question(self) -> tuple[int, int]:
@@ -67,112 +72,83 @@ class Layout:
         return start, max(start + 1, len(ids) - common_length(ids[::-1], blank[::-1]))
 
 
-@dataclass(frozen=True)
-class Reader:
-    """How one kind of evidence is read: where, and what to make of the hook's parts."""
-
-    text: str
-    hook: Hook
-    finish: Callable[[list[Any], Readout], Evidence]
-    wants_logits: bool = False
+_Reader = tuple[str, Callable[[], Evidence]]  # the name of a text, and what to make of it once it has been read
 
 
-def _assessment(layout: Layout) -> Reader:
+def _assessment(layout: Layout) -> _Reader:
     options, lens = layout.policy.options("internal_confidence"), layout.engine.lens
     words = [layout.engine.chat.first_token(word) for word in options.words]
     if words[0] == words[1]:
         raise SignalError(f"{options.words} start with the same token; choose other internal_confidence.words")
-    end = len(layout.ids(ASSESSMENT))
 
     def margins(states: np.ndarray, _: int) -> np.ndarray:
         logits = lens.logits_of(lens.normed(states) if options.lens == "normed" else states, words)
         return logits[..., 0] - logits[..., 1]
 
-    span = Span(max(end - options.positions, 0), end, tuple(range(lens.depth + 1)))
-    return Reader(ASSESSMENT, Hook(span, margins), lambda parts, _: Assessment(joined(parts)))
+    span = layout.text(ASSESSMENT).last(options.positions, tuple(range(lens.depth + 1)), margins)
+    return ASSESSMENT, lambda: Assessment(span.value)
 
 
-def _quick_answer(layout: Layout) -> Reader:
-    def finish(parts: list[np.ndarray], readout: Readout) -> QuickAnswer:
-        logprobs = log_softmax(readout.logits)
+def _quick_answer(layout: Layout) -> _Reader:
+    text = layout.text(layout.quick)
+    text.wants_logits = True
+    state = text.last(1, (layout.feature_layer,))
+
+    def finish() -> QuickAnswer:
+        logprobs = log_softmax(text.logits)
         top = np.argpartition(-logprobs, TOP_K)[:TOP_K]
         top = top[np.argsort(-logprobs[top])]
         return QuickAnswer(
             entropy=float(-(np.exp(logprobs) * logprobs).sum()),
-            top_logits=readout.logits[top],
+            top_logits=text.logits[top],
             top_logprobs=logprobs[top],
             top_tokens=tuple(layout.engine.chat.decode([token]) for token in top.tolist()),
-            state=parts[0][0, 0],
+            state=state.value[0, 0],
             question=layout.query.question,
         )
 
-    end = len(layout.ids(layout.quick))
-    return Reader(layout.quick, Hook(Span(end - 1, end, (layout.feature_layer,))), finish, wants_logits=True)
+    return layout.quick, finish
 
 
-def _query_tokens(layout: Layout) -> Reader:
+def _query_tokens(layout: Layout) -> _Reader:
     start, stop = layout.question
-    hook = logprob_hook(layout.ids(layout.home), start + 1, stop)
-    return Reader(layout.home, hook, lambda parts, _: QueryTokens(joined(parts)))
+    logprobs = layout.text(layout.home).scoring(start + 1, stop)
+    return layout.home, lambda: QueryTokens(logprobs.value)
 
 
-def _query_state(layout: Layout) -> Reader:
+def _query_state(layout: Layout) -> _Reader:
     start, stop = layout.question
-    hook = Hook(Span(start, stop, (layout.feature_layer,)), lambda states, _: states[:, 0].sum(0))
-    return Reader(layout.home, hook, lambda parts, _: QueryState(np.sum(parts, axis=0) / (stop - start)))
+    sums = layout.text(layout.home).watch(Span(start, stop, (layout.feature_layer,), lambda states, _: states.sum(0)))
+    return layout.home, lambda: QueryState(sums.value.sum(0) / (stop - start))
 
 
-READERS: Mapping[type[Evidence], Callable[[Layout], Reader]] = {
-    Assessment: _assessment,
-    QuickAnswer: _quick_answer,
-    QueryTokens: _query_tokens,
-    QueryState: _query_state,
-}
+_READERS = {Assessment: _assessment, QuickAnswer: _quick_answer, QueryTokens: _query_tokens, QueryState: _query_state}
 ByKind = dict[type[Evidence], Measured]
 
 
 def read_gate(bench: Workbench, kinds: Sequence[type[Evidence]], cases: Sequence[Case]) -> list[ByKind]:
-    jobs: list[Job[ByKind] | KenrouteError] = []
-    try:
-        engine = bench.local().engine
-    except KenrouteError as error:
-        return [dict.fromkeys(kinds, Measured(error)) for _ in cases]
-    for case in cases:
-        try:
-            jobs.append(_job(Layout(bench.policy, engine, case.query), kinds, case))
-        except KenrouteError as error:
-            jobs.append(error)
-    return [dict.fromkeys(kinds, Measured(f)) if isinstance(f, KenrouteError) else f for f in engine.run(jobs)]
+    engine = bench.local().engine
+    found = run_each(engine, cases, lambda case: _job(Layout(bench.policy, engine, case.query), kinds, case))
+    return [dict.fromkeys(kinds, Measured(one)) if isinstance(one, KenrouteError) else one for one in found]
 
 
 def _job(layout: Layout, kinds: Sequence[type[Evidence]], case: Case) -> Job[ByKind]:
-    engine, model = layout.engine, layout.policy.gate_model
-    readers = {kind: READERS[kind](layout) for kind in kinds}
+    readers = {kind: _READERS[kind](layout) for kind in kinds}
+    engine, model, texts = layout.engine, layout.policy.gate_model, layout.texts
     trunk = [PROMPT] if layout.shared else []
     keep = layout.shared and case.will_answer
-    texts = {}
-    for name in dict.fromkeys([*trunk, *(reader.text for reader in readers.values())]):
-        text = layout.text(name)
-        own = [reader for reader in readers.values() if reader.text == name]
-        hooks = [reader.hook for reader in own]
-        wants_logits = any(reader.wants_logits for reader in own)
-        if keep and name == PROMPT:  # the answer starts from this position
-            hooks.append(Hook(Span(len(text.ids) - 1, len(text.ids))))
-            wants_logits = True
-        texts[name] = replace(text, hooks=hooks, wants_logits=wants_logits)
-    tokens = sum(len(text.ids) for text in texts.values())
-    case.reserve(Spend(model, Usage(tokens, 0)))
+    if keep:  # the answer starts from this position
+        texts[PROMPT].last(1)
+        texts[PROMPT].wants_logits = True
+    case.reserve(Spend(model, Usage(sum(len(text.ids) for text in texts.values()), 0)))
 
-    def steps() -> Steps[ByKind]:
-        readouts = dict(zip(texts, (yield from engine.read(list(texts.values()))), strict=True))
+    def finish() -> ByKind:
         if keep:
-            case.resume = engine.hold(readouts[PROMPT], readouts[PROMPT].hooked[-1][0])
-        spent = {name: Spend(model, Usage(len(r.ids) - r.reused, 0)) for name, r in readouts.items()}
+            case.resume = engine.hold(texts[PROMPT])
+        spent = {name: Spend(model, Usage(len(text.ids) - text.reused, 0)) for name, text in texts.items()}
         found = {}
-        for kind, reader in readers.items():
-            readout = readouts[reader.text]
-            parts = readout.hooked[texts[reader.text].hooks.index(reader.hook)]
-            found[kind] = Measured(reader.finish(parts, readout), {name: spent[name] for name in (*trunk, reader.text)})
+        for kind, (own, evidence) in readers.items():
+            found[kind] = Measured(evidence(), {name: spent[name] for name in (*trunk, own)})
         return found
 
-    return engine.job(steps(), case.call, tokens)
+    return engine.reading(list(texts.values()), case.call, finish)

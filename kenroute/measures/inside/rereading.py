@@ -6,6 +6,7 @@ from dataclasses import replace
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.capture import capture_for
+from kenroute.measures.inside.second_pass import run_each
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation
 from kenroute.models.engine.scheduler import Job
@@ -19,23 +20,19 @@ def reread(
     """What `model` would have captured had it given the route's answer."""
     local, capture = bench.local(model), capture_for(bench.policy, kinds)
     engine, own = local.engine, bench.policy.route(route).model == model
-    jobs: list[Job[Generation] | KenrouteError] = []
-    for case in cases:
-        try:
-            prompt, answer = case.answered[route].prompt, case.answered[route].generation
-            if any(message.media for message in prompt.messages):
-                raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
-            tokens = answer.tokens if own else local.chat.encode_text(answer.text)
-            if not own and (answer.finish_reason != "length" or not tokens):
-                tokens += (local.chat.eos,)
-            ids = local.chat.fit(prompt.messages, len(tokens), prompt.settings)
-            case.reserve(Spend(model, Usage(len(ids) + len(tokens), 0)))
-            steps = engine.force(ids, engine.prefix(prompt.fixed), tokens, capture)
-            captured = len(tokens) if capture.states else 0
-            jobs.append(engine.job(steps, case.call, len(ids) + len(tokens), captured))
-        except KenrouteError as error:
-            jobs.append(error)
-    return engine.run(jobs)
+
+    def job(case: Case) -> Job[Generation]:
+        prompt, answer = case.answered[route].prompt, case.answered[route].generation
+        if any(message.media for message in prompt.messages):
+            raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
+        tokens = answer.tokens if own else local.chat.encode_text(answer.text)
+        if not own and (answer.finish_reason != "length" or not tokens):
+            tokens += (local.chat.eos,)
+        ids = local.chat.fit(prompt.messages, len(tokens), prompt.settings)
+        case.reserve(Spend(model, Usage(len(ids) + len(tokens), 0)))
+        return engine.force(ids, engine.prefix(prompt.fixed), tokens, capture, case.call)
+
+    return run_each(engine, cases, job)
 
 
 def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]) -> None:
@@ -50,8 +47,7 @@ def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], c
         case.answered[route] = replace(answered, generation=generation)
 
 
-def proxy_reading(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
-    assert route is not None
+def proxy_reading(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     gate, found = bench.policy.gate_model, []
     for reading in reread(bench, gate, route, (AnswerLogprobs, AnswerGeometry), cases):
         if isinstance(reading, KenrouteError):

@@ -14,7 +14,7 @@ from kenroute.messages.queries import Message, Query
 from kenroute.models.backend import Capture
 from kenroute.models.chat.stops import StopText
 from kenroute.models.encoders.masked import Fill, MaskedModel
-from kenroute.models.engine.reading import Readout
+from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Chunk, KVCache
 from kenroute.models.engine.scheduler import Steps
 from kenroute.models.loading.cache import shared
@@ -66,7 +66,7 @@ class LocalSampler(Sampler):
     def __init__(self, bench: Workbench, route: str, case: Case, options: SamplingOptions) -> None:
         super().__init__(bench, route, case, options)
         self._engine = bench.local(self.model).engine
-        self._starts: dict[str | None, Readout] = {}
+        self._starts: dict[str | None, Text] = {}
 
     def together(self) -> DrawAll | None:
         return self._draw_all if self._engine.runner.can_branch else None
@@ -87,7 +87,7 @@ class LocalSampler(Sampler):
         tasks = [draw_autoregressive(one, _ask, partial(self._read, limit)) for one in trajectories]
         return (yield self._engine.job(self._decode(start, tasks), self.case.call, limit * len(tasks)))
 
-    def _decode(self, start: Readout, tasks: Sequence[Asking[str]]) -> Steps[list[str]]:
+    def _decode(self, start: Text, tasks: Sequence[Asking[str]]) -> Steps[list[str]]:
         """One forward call a step for all samples. Those that have agreed so far share one row of it."""
         texts = [""] * len(tasks)
         waiting: dict[int, Tokens] = {number: next(task) for number, task in enumerate(tasks)}
@@ -113,7 +113,7 @@ class LocalSampler(Sampler):
             yield list(chunks.values())
             logits = {tokens: chunk.logits for tokens, chunk in chunks.items()}
 
-    def _start(self, first: str | None, samples: int) -> Asking[tuple[Readout, int]]:
+    def _start(self, first: str | None, samples: int) -> Asking[tuple[Text, int]]:
         """The prompt, read once where the model can branch, and the most tokens that can follow it."""
         again, engine = SecondPass(self.bench, self.route, self.case), self._engine
         ids = engine.chat.fit(self.messages(first), 1)
@@ -126,7 +126,8 @@ class LocalSampler(Sampler):
         self.usage += Usage(new, 0)
         start = self._starts.get(first)
         if start is None:
-            start = yield engine.job(again.read(ids, wants_logits=True), self.case.call, len(ids))
+            start = Text(ids, wants_logits=True)
+            yield again.read(start, lambda: None)
         if engine.runner.can_branch:
             self._starts[first] = start
         return start, limit

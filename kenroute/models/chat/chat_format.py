@@ -60,6 +60,11 @@ class ChatFormat(ABC):
         self.encode = lru_cache(512)(self._encode)
         self.first_token = lru_cache(32)(self._first_token)
 
+    @property
+    def start(self) -> int:
+        """The token to put before a text that is read without the template."""
+        return self.eos if self.bos is None else self.bos
+
     def close_thinking(self) -> None:
         """Make the prompt end where an answer can start, since signals read that position. A subclass calls it last."""
         try:

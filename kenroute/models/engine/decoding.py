@@ -1,6 +1,6 @@
 """One answer, token by token, with what its signals ask for captured on the way."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from kenroute.models.chat.chat_format import ChatFormat
 from kenroute.models.chat.constraints import Constraint
 from kenroute.models.chat.reply import Reply
 from kenroute.models.engine.lens import Lens, largest, log_softmax
-from kenroute.models.engine.reading import Hook, Readout, Text, read
+from kenroute.models.engine.reading import Text, read
 from kenroute.models.engine.runner import Chunk, Runner, Span
 from kenroute.models.engine.sampling import sample
 from kenroute.models.engine.scheduler import Steps
@@ -28,19 +28,8 @@ class Trace:
     """An answer's steps. Row t is what predicted token t."""
 
     lens: Lens
-    tokens: tuple[int, ...]
-    logprobs: np.ndarray  # [steps]
     top_logits: np.ndarray  # [steps, k], raw and falling
     states: np.ndarray  # [steps, depth + 2, hidden], numbered as in `Lens` and thinned by `stride`; or empty
-
-
-@dataclass(eq=False)
-class Resume:
-    """A prompt that the gate has read, kept for the answer to continue from."""
-
-    runner: Runner
-    readout: Readout
-    states: np.ndarray = field(repr=False)  # at its last position
 
 
 class Decoding:
@@ -52,11 +41,13 @@ class Decoding:
         chat: ChatFormat,
         ends: frozenset[int],
         text: Text,
+        resume: Text | None,
         prompt: Prompt,
         constraint: Constraint | None,
     ) -> None:
+        """`resume` is a prompt that the gate has read, with the states of its last position as its last span."""
         self._runner, self._chat, self._ends = runner, chat, ends
-        self._ids, self._prefix, self._prompt = text.ids, text.prefix, prompt
+        self._ids, self._prefix, self._resume, self._prompt = text.ids, text.prefix, resume, prompt
         self._capture, self._constraint = prompt.capture, constraint
         self.limit = min(prompt.settings.max_tokens or chat.context, chat.context - len(text.ids))
         self._random = np.random.default_rng(prompt.seed % 2**63)  # its own, so that its batch changes nothing
@@ -70,15 +61,14 @@ class Decoding:
         self._logprobs: list[float] = []
         self._top_logits: list[np.ndarray] = []
         self._states: dict[int, np.ndarray] = {}  # by step of the answer
-        self._last_states: list[np.ndarray] = []  # that predict the next token
 
     def steps(self, pause_at: int | None = None) -> Steps[Generation]:
         """Decode to the end, or to `pause_at` tokens. A paused answer is "stopped", and goes on when called again."""
         paused = False
         try:
             while not paused:
-                logits = yield from (self._read_last_token() if self._tokens else self._read_prompt())
-                if finish_reason := self._choose(logits):
+                reading = self._read_last_token() if self._tokens else self._read_prompt()
+                if finish_reason := self._choose((yield from reading)):
                     return self._generation(finish_reason)
                 is_text = self._reply.has_begun and not self._reply.is_calling  # a call is judged whole
                 paused = is_text and len(self._tokens) - self._thought == pause_at
@@ -90,32 +80,30 @@ class Decoding:
     def stop_capturing(self) -> None:
         self._capture, self._states = Capture(logprobs=self._capture.logprobs), {}
 
-    def _read_prompt(self) -> Steps[np.ndarray]:
-        ids, resume = self._ids, self._prompt.resume
-        if isinstance(resume, Resume) and resume.runner is self._runner and resume.readout.ids == ids:
-            start, self._last_states = resume.readout, [resume.states]
-            if self._runner.can_branch:
-                self._cache = start.cache.fork(len(ids))
-            else:
-                self._cache, start.ids = start.cache, ()  # a plain cache can be continued only once
+    def _read_prompt(self) -> Steps[Text]:
+        ids, text = self._ids, self._resume
+        if text is None or text.ids != ids:
+            text = Text(ids, self._prefix, self._spans(len(ids) - 1), wants_logits=True)
+            yield from read(self._runner, [text])
+            self._cache = text.cache
+        elif self._runner.can_branch:
+            self._cache = text.cache.fork(len(ids))
         else:
-            hooks = [Hook(span) for span in self._spans(len(ids) - 1)]
-            (start,) = yield from read(self._runner, [Text(ids, self._prefix, hooks=hooks, wants_logits=True)])
-            self._cache, self._last_states = start.cache, [parts[0] for parts in start.hooked]
-        self._reused = start.reused
-        return start.logits
+            self._cache, text.ids = text.cache, ()  # a plain cache can be continued only once
+        self._reused = text.reused
+        return text
 
-    def _read_last_token(self) -> Steps[np.ndarray]:
+    def _read_last_token(self) -> Steps[Chunk]:
         chunk = Chunk(self._cache, self._tokens[-1:], self._spans(self._cache.length), wants_logits=True)
         yield [chunk]
-        self._last_states = chunk.kept
-        return chunk.logits
+        return chunk
 
     def _spans(self, position: int) -> list[Span]:
         return [Span(position, position + 1)] if self._capture.states else []
 
-    def _choose(self, logits: np.ndarray) -> str | None:
+    def _choose(self, before: Text | Chunk) -> str | None:
         """Add a token. Returns the finish reason, if it is the last."""
+        logits = before.logits
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = sample(allowed, self._tokens, self._prompt.settings, self._random)
         self._tokens.append(token)
@@ -134,34 +122,33 @@ class Decoding:
         if was_thinking and self._reply.has_begun and self._reply.thinking:
             self._thought = len(self._tokens) - 1
             self._logprobs, self._top_logits, self._states = [], [], {}
-        self._keep(logits, token)
+        self._keep(before, token)
         if ended or self._reply.met_stop:
             return "stop"
         return "length" if last else None
 
-    def _keep(self, logits: np.ndarray, token: int) -> None:
+    def _keep(self, before: Text | Chunk, token: int) -> None:
         if self._capture.logprobs:
-            self._logprobs.append(float(log_softmax(logits)[token]))
+            self._logprobs.append(float(log_softmax(before.logits)[token]))
         if self._capture.top_k:
-            self._top_logits.append(largest(logits, self._capture.top_k))
+            self._top_logits.append(largest(before.logits, self._capture.top_k))
         if self._capture.states:
             steps = len(self._tokens) - self._thought
             every = stride(steps)
             self._states = {step: states for step, states in self._states.items() if step % every == 0}
-            self._states[steps - 1] = self._last_states[0]
+            self._states[steps - 1] = before.spans[-1].parts[0]
 
     def _generation(self, finish_reason: str) -> Generation:
         capture, calls = self._capture, self._reply.calls()
         states = np.concatenate([*self._states.values()]) if capture.states else np.empty(0)
-        logprobs, top_logits = np.array(self._logprobs), np.array(self._top_logits)
-        trace = Trace(self._runner.lens, tuple(self._tokens[self._thought :]), logprobs, top_logits, states)
+        trace = Trace(self._runner.lens, np.array(self._top_logits), states)
         return Generation(
             text=self._reply.text,
             thinking=self._reply.thinking,
             tool_calls=calls,
             finish_reason="tool_calls" if calls and finish_reason == "stop" else finish_reason,
             usage=Usage(len(self._ids), len(self._tokens), reasoning_tokens=self._thought),
-            logprobs=logprobs if capture.logprobs else None,
+            logprobs=np.array(self._logprobs) if capture.logprobs else None,
             evidence={kind: reader(trace) for kind, reader in capture.readers.items()},
             tokens=tuple(self._tokens),
             cached_tokens=self._reused,

@@ -1,9 +1,12 @@
 """Reading hidden states through the model's own final norm and output head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+
+Finisher = Callable[[Any], Any]  # from the head's output to the logits
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -15,6 +18,17 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 def largest(logits: np.ndarray, k: int) -> np.ndarray:
     """[..., vocabulary] -> [..., k], falling."""
     return -np.sort(np.partition(-logits, k - 1)[..., :k])
+
+
+def fitted_finish(bare: Any, expected: Any, cap: float | None, scale: float | None, tanh: Any) -> Finisher:
+    """What a model does to its head's `bare` logits: a cap, a scale either way, or nothing. For arrays or tensors."""
+    options: list[Finisher] = []
+    if cap:
+        options.append(lambda z: tanh(z / cap) * cap)
+    if scale:
+        options += [lambda z: z * scale, lambda z: z / scale]
+    options.append(lambda z: z)
+    return min(options, key=lambda finish: float(((finish(bare) - expected) ** 2).sum()))
 
 
 class Lens(ABC):

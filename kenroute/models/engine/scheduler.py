@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from kenroute.calls import Call
 from kenroute.errors import Cancelled, KenrouteError, ModelError
@@ -57,15 +57,13 @@ class Scheduler:
         self._start()
 
     def run(self, jobs: Sequence[Job[T]]) -> list[T | KenrouteError]:
+        """Run jobs to their ends, in batches shared with every other caller. An error keeps its place."""
         self.submit(jobs)
         try:
-            errors = [job.outcome.exception() for job in jobs]
+            return [cast(KenrouteError, job.outcome.exception()) or job.outcome.result() for job in jobs]
         finally:  # after an interrupt, nobody wants the rest
             for job in jobs:
                 job.abandoned = True
-        return [
-            e if isinstance(e, KenrouteError) else job.outcome.result() for job, e in zip(jobs, errors, strict=True)
-        ]
 
     async def arun(self, job: Job[T], *, first: bool = False) -> T:
         """`first` is for a row that has had its turn in the queue."""

@@ -1,11 +1,11 @@
 """The final norm and output head of a GGUF model, read from its file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from kenroute.errors import ModelError
-from kenroute.models.engine.lens import Lens
+from kenroute.models.engine.lens import Finisher, Lens, fitted_finish
 from kenroute.models.gguf.file import GgufFile
 
 _VALUES_AT_ONCE = 2**21  # of the head, dequantised
@@ -29,15 +29,16 @@ class GgufLens(Lens):
         self._head = head
         self.depth, self.hidden, self.vocabulary = depth, head.shape[0], head.shape[1]
 
-        def vector(name: str) -> np.ndarray | None:
-            return weights[name].rows(0, 1)[0] if name in weights else None
+        def vector(default: np.ndarray, *names: str) -> np.ndarray:
+            return next((weights[name].rows(0, 1)[0] for name in names if name in weights), default)
 
-        self._gain = vector("output_norm.weight" if "output_norm.weight" in weights else "token_embd_norm.weight")
-        self._shift, self._bias = vector("output_norm.bias"), vector("output.bias")
+        self._gain = vector(np.ones(self.hidden, np.float32), "output_norm.weight", "token_embd_norm.weight")
+        self._shift = vector(np.zeros_like(self._gain), "output_norm.bias")
+        self._bias = vector(np.zeros(self.vocabulary, np.float32), "output.bias")
         rms_epsilon = file.setting("attention.layer_norm_rms_epsilon")
         self._centred = rms_epsilon is None
         self._epsilon = rms_epsilon or file.setting("attention.layer_norm_epsilon") or 0.0
-        self._finish: Callable[[np.ndarray], np.ndarray] = lambda z: z
+        self._finish: Finisher = lambda z: z
 
     def check(self, states: np.ndarray, logits: np.ndarray) -> None:
         """Refuses the model unless this lens gives llama.cpp's logits from one position's states."""
@@ -47,7 +48,8 @@ class GgufLens(Lens):
             raise unreadable(self._file, "its final norm is of an unknown kind")
         tokens = np.argsort(logits)[-_CHECKED_TOKENS:]
         bare, expected = self.logits_of(states[self.depth], tokens.tolist()), logits[tokens]
-        self._finish = min(_finishes(self._file), key=lambda finish: float(np.linalg.norm(finish(bare) - expected)))
+        cap, scale = self._file.setting("final_logit_softcapping"), self._file.setting("logit_scale")
+        self._finish = fitted_finish(bare, expected, cap, scale, np.tanh)
         if not _is_close(self._finish(bare), expected):
             raise unreadable(self._file, "its output head does not reproduce its logits")
 
@@ -55,9 +57,7 @@ class GgufLens(Lens):
         if self._centred:
             states = states - states.mean(-1, keepdims=True)
         states = states / np.sqrt((states**2).mean(-1, keepdims=True) + self._epsilon)
-        if self._gain is not None:
-            states = states * self._gain
-        return states if self._shift is None else states + self._shift
+        return states * self._gain + self._shift
 
     def logits(self, states: np.ndarray) -> np.ndarray:
         flat, step = states.reshape(-1, self.hidden), max(1, _VALUES_AT_ONCE // self.hidden)
@@ -65,27 +65,13 @@ class GgufLens(Lens):
         for start in range(0, self.vocabulary, step):
             stop = min(start + step, self.vocabulary)
             logits[:, start:stop] = flat @ self._head.rows(start, stop).T
-        if self._bias is not None:
-            logits += self._bias
+        logits += self._bias
         return self._finish(logits).reshape(*states.shape[:-1], -1)
 
     def logits_of(self, states: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
         logits = states @ np.concatenate([self._head.rows(token, token + 1) for token in tokens]).T
-        if self._bias is not None:
-            logits += self._bias[list(tokens)]
-        return self._finish(logits)
+        return self._finish(logits + self._bias[list(tokens)])
 
 
 def _is_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return bool(np.linalg.norm(ours - theirs) <= _TOLERANCE * np.linalg.norm(theirs))
-
-
-def _finishes(file: GgufFile) -> list[Callable[[np.ndarray], np.ndarray]]:
-    """What may follow the head, by the header. Some families multiply by `logit_scale`, and some divide."""
-    cap, scale = file.setting("final_logit_softcapping"), file.setting("logit_scale")
-    finishes: list[Callable[[np.ndarray], np.ndarray]] = []
-    if cap:
-        finishes.append(lambda z: np.tanh(z / cap) * cap)
-    if scale:
-        finishes += [lambda z: z * scale, lambda z: z / scale]
-    return [*finishes, lambda z: z]

@@ -101,7 +101,7 @@ def load_engine(spec: GgufSpec, file: GgufFile, chat: ChatFormat) -> Engine:
         raise unreadable(file, str(error)) from error
     except MemoryError as error:
         raise NoMemory(f"{file.path.name}: {error}; free memory, or lower gpu_layers") from error
-    runner.lens.check(chunk.kept[0][0], chunk.logits)
+    runner.lens.check(chunk.spans[0].value[0], chunk.logits)
     return Engine(chat.name, chat, runner, chat.ends, file.parameters)
 
 

@@ -4,9 +4,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from kenroute.models.engine.runner import Chunk, Span
+from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span, clipped
 from kenroute.models.gguf.context import BATCH_TOKENS, Context, Model
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.lens import GgufLens
@@ -17,16 +15,13 @@ _FIRST_CELLS, _FIRST_SEQUENCES = 1024, 32
 _MOST_SEQUENCES = 256  # llama.cpp's limit
 
 
-class LlamaCache:
+class LlamaCache(KVCache):
     """A sequence's tokens. It may lose its place in llama.cpp's cache to others, and is then read again."""
 
     def __init__(self, parent: "LlamaCache | None" = None, length: int = 0) -> None:
         self.parent, self.length = parent, length
         self.tokens: list[int] = []
         self.sequence: int | None = None
-
-    def grow(self, count: int) -> None:
-        self.length += count
 
     def fork(self, length: int) -> "LlamaCache":
         return LlamaCache(self, length)
@@ -42,18 +37,17 @@ class _Run:
     first_row: int
 
 
-class LlamaRunner:
-    gives_attention = reads_whole = False
+class LlamaRunner(Runner):
+    lens: GgufLens
 
     def __init__(self, file: GgufFile, model: Model, threads: int, lane: str) -> None:
         self._model, self._threads, self.lane = model, threads, lane
         pointer = model.pointer
         self.lens = GgufLens(file, llama.llama_model_n_layer(pointer))
-        # A recurrent state cannot be cut back to an earlier token.
-        self.can_branch = not (llama.llama_model_is_recurrent(pointer) or llama.llama_model_is_hybrid(pointer))
         self._most_cells = fixed_context(file)
-        if self._most_cells:
-            self.can_branch = False
+        # A recurrent state cannot be cut back to an earlier token.
+        is_recurrent = llama.llama_model_is_recurrent(pointer) or llama.llama_model_is_hybrid(pointer)
+        self.can_branch = not (is_recurrent or self._most_cells)
         heads = max(1, llama.llama_model_n_head(pointer))
         width = file.setting("attention.key_length") or self.lens.hidden // heads
         self.cache_bytes = 2 * 2 * self.lens.depth * max(1, llama.llama_model_n_head_kv(pointer)) * width  # float16
@@ -64,9 +58,6 @@ class LlamaRunner:
 
     def new_cache(self) -> LlamaCache:
         return LlamaCache()
-
-    def rest(self) -> None:
-        pass
 
     def run(self, chunks: Sequence[Chunk]) -> None:
         for sequence in [sequence for sequence, owner in self._owners.items() if owner() is None]:
@@ -82,14 +73,11 @@ class LlamaRunner:
     def _run_together(self, chunks: Sequence[Chunk]) -> None:
         busy = {_cache(chunk) for chunk in chunks}
         starts = [self._place(chunk, busy) for chunk in chunks]
-        parts: dict[int, list[list[np.ndarray]]] = {id(chunk): [[] for _ in chunk.spans] for chunk in chunks}
         for rows, runs in self._batches(chunks, starts):
             while not self._context.decode(rows):
                 self._make_room(busy)
             for run in runs:
-                self._collect(run, parts[id(run.chunk)])
-        for chunk in chunks:
-            chunk.kept = [found[0] if len(found) == 1 else np.concatenate(found) for found in parts[id(chunk)]]
+                self._collect(run)
 
     def _batches(
         self, chunks: Sequence[Chunk], starts: Sequence[int]
@@ -103,8 +91,8 @@ class LlamaRunner:
             assert cache.sequence is not None
             needs_head = {p for span in chunk.spans if self._needs_head(span) for p in range(span.start, span.stop)}
             if chunk.wants_logits:
-                needs_head.add(len(cache.tokens) - 1)
-            for position in range(start, len(cache.tokens)):
+                needs_head.add(chunk.stop - 1)
+            for position in range(start, chunk.stop):
                 if len(rows) == BATCH_TOKENS or outputs == self._context.sequences:
                     yield rows, runs
                     rows, runs, outputs = [], [], 0
@@ -116,21 +104,18 @@ class LlamaRunner:
         yield rows, runs
 
     def _needs_head(self, span: Span) -> bool:
-        return span.logits is not None or span.layers is None or max(span.layers) >= self.lens.depth
+        return span.reads == "logits" or span.layers is None or max(span.layers) >= self.lens.depth
 
-    def _collect(self, run: _Run, parts: list[list[np.ndarray]]) -> None:
+    def _collect(self, run: _Run) -> None:
         chunk, shift = run.chunk, run.first_row - run.start
-        for span, found in zip(chunk.spans, parts, strict=True):
-            start, stop = max(span.start, run.start), min(span.stop, run.stop)
-            if start >= stop:
-                continue
-            if span.logits:
-                found.append(span.logits(self._context.logits(start + shift, stop + shift), start))
+        for span in clipped(chunk.spans, run.start, run.stop):
+            rows = span.start + shift, span.stop + shift
+            if span.reads == "logits":
+                part = self._context.logits(*rows)
             else:
-                found.append(
-                    self._context.states(start + shift, stop + shift, span.layers or range(self.lens.depth + 2))
-                )
-        if chunk.wants_logits and run.stop == chunk.start + len(chunk.tokens):
+                part = self._context.states(*rows, span.layers or range(self.lens.depth + 2))
+            span.take(part, span.start)
+        if chunk.wants_logits and run.stop == chunk.stop:
             chunk.logits = self._context.logits(run.stop + shift - 1, run.stop + shift)[0]
 
     def _place(self, chunk: Chunk, busy: set[LlamaCache]) -> int:

@@ -15,7 +15,7 @@ from kenroute.models.engine.reading import Text, read
 from kenroute.models.loading.hub import commit_of, fetch
 from kenroute.models.torch.kernels import replace_linears, steer_bfloat16
 from kenroute.models.torch.lens import TorchLens, is_close
-from kenroute.models.torch.packed import PackedRunner, obstacle
+from kenroute.models.torch.packed import PackedRunner
 from kenroute.models.torch.plain import PlainRunner
 from kenroute.models.torch.spec import LocalSpec
 from kenroute.models.torch.tokenizer import HfChatFormat
@@ -70,21 +70,17 @@ def _choose_runner(spec: LocalSpec, model: Any, check_ids: Ids) -> PlainRunner:
     """The packed runner, if a trunk and a branch in one call give what separate plain passes give."""
     branch = check_ids[:2] + check_ids[::-1]
     lens = TorchLens(spec.hf, model, branch)
-    plain = PlainRunner(model, lens, device_of(spec))
-    if spec.engine == "plain":
-        return plain
-    reason = obstacle(model)
-    if reason is None:
-        packed = PackedRunner(model, lens, device_of(spec))
-        texts = [Text(check_ids), Text(branch, branch=True, wants_logits=True)]
+    if spec.engine == "tuned":
+        reason = "its branches differ from separate passes"
         try:
-            for chunks in read(packed, texts):
+            packed = PackedRunner(model, lens, device_of(spec))
+            trunk = Text(check_ids)
+            text = Text(branch, trunk, wants_logits=True)
+            for chunks in read(packed, [trunk, text]):
                 packed.run(chunks)
-                found = torch.from_numpy(chunks[-1].logits)
-            if is_close(found, lens.checked_logits):
+            if is_close(torch.from_numpy(text.logits), lens.checked_logits):
                 return packed
-            reason = "its branches differ from separate passes"
         except Exception as error:  # whatever an unforeseen architecture makes of a packed row
             reason = str(error)
-    log.warning("%s runs on the plain engine, one row at a time, because %s", spec.hf, reason)
-    return plain
+        log.warning("%s runs on the plain engine, one row at a time, because %s", spec.hf, reason)
+    return PlainRunner(model, lens, device_of(spec))

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kenroute.models.engine.runner import KVCache
+
 _RESTING_SLOTS = 4096
 
 
@@ -62,7 +64,7 @@ class CachePool:
             self._used[self._released.popleft()] = False
 
 
-class PooledCache:
+class PooledCache(KVCache):
     """A sequence's slots. Its own go back to the pool when nothing refers to it, forks included."""
 
     def __init__(self, pool: CachePool, parent: "PooledCache | None" = None, length: int = 0) -> None:

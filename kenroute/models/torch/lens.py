@@ -1,6 +1,6 @@
 """The lens of a transformers model, found and checked when it loads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from kenroute.errors import ModelError
-from kenroute.models.engine.lens import Lens
+from kenroute.models.engine.lens import Lens, fitted_finish
 
 _NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "embedding_norm", "norm_f")
+_SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier")
+
+
+def first_of(owner: object, *names: str) -> Any:
+    """Families of models name one thing in many ways. None if it has none of these."""
+    return next(filter(None, (getattr(owner, name, None) for name in names)), None)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -27,18 +33,17 @@ class TorchLens(Lens):
     def __init__(self, name: str, model: Any, check_ids: Sequence[int]) -> None:
         """Refuses the model unless this lens reproduces its logits on `check_ids`."""
         self._model = model
-        config = model.config.get_text_config(decoder=True)
+        self.config = config = model.config.get_text_config(decoder=True)
         self.depth = config.num_hidden_layers
         refusal = (
             f"model '{name}' ({config.model_type}) is not supported: reading its hidden states through its final norm "
             "and head does not reproduce its logits. Use another model, or serve it behind a `url`"
         )
-        norms = [getattr(model.get_decoder(), attribute, None) for attribute in _NORMS]
-        if not any(norms) or model.get_output_embeddings() is None:
-            raise ModelError(refusal)
-        self.final_norm: nn.Module = next(filter(None, norms))
+        self.final_norm: nn.Module = first_of(model.get_decoder(), *_NORMS)
         # Kept apart, since a packed head no longer has rows to pick.
         self._plain_head = model.get_output_embeddings()
+        if not (self.final_norm and self._plain_head):
+            raise ModelError(refusal)
         self.vocabulary, self.hidden = self._plain_head.weight.shape
         raw: list[Tensor] = []
         with self.final_norm.register_forward_pre_hook(lambda _, inputs: raw.append(inputs[0])):
@@ -48,7 +53,8 @@ class TorchLens(Lens):
         if not raw or len(states) != self.depth + 1 or any(state.shape != shape for state in states):
             raise ModelError(refusal)
         bare = self._plain_head(self.final_norm(raw[-1])).float()
-        self._finish = min(_finishes(config), key=lambda finish: float((finish(bare) - output.logits).norm()))
+        cap = first_of(config, "final_logit_softcapping")
+        self._finish = fitted_finish(bare, output.logits, cap, first_of(config, *_SCALES), torch.tanh)
         expected = output.logits.to(states[-1].dtype)
         self.checked_logits = expected[0, -1].cpu()  # after `check_ids`, as transformers gives them
         if not is_close(self._finish(bare), expected) or not is_close(self.head(states[-1]), expected):
@@ -74,15 +80,3 @@ class TorchLens(Lens):
 
     def _tensor(self, states: np.ndarray) -> Tensor:
         return torch.from_numpy(states).to(self._model.device, self._model.dtype)
-
-
-def _finishes(config: Any) -> list[Callable[[Tensor], Tensor]]:
-    """What may follow the head, by the config. The load check finds which of them the model really does."""
-    found: list[Callable[[Tensor], Tensor]] = []
-    if cap := getattr(config, "final_logit_softcapping", None):
-        found.append(lambda z: torch.tanh(z / cap) * cap)
-    if divisor := getattr(config, "logits_scaling", None):
-        found.append(lambda z: z / divisor)
-    if factor := getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None):
-        found.append(lambda z: z * factor)
-    return [*found, lambda z: z]

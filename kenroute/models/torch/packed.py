@@ -7,7 +7,7 @@ other, and batches that rows join and leave at any step.
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from kenroute.models.engine.runner import Chunk, KVCache
+from kenroute.models.engine.runner import Chunk, KVCache, Span
 from kenroute.models.torch.cache_pool import CachePool, PooledCache
-from kenroute.models.torch.lens import TorchLens, to_numpy
-from kenroute.models.torch.plain import PlainRunner, has_length_dependent_rope
+from kenroute.models.torch.lens import TorchLens, first_of, to_numpy
+from kenroute.models.torch.plain import PlainRunner
 
 ATTENTION = "kenroute_packed"
 _GATHERED_KEYS = 4096  # per group, so that they stay near the processor
@@ -26,36 +26,27 @@ _IN_PLACE_KEYS = 256  # from here on, copying a sequence's keys costs more than 
 _step: ContextVar["_Step"] = ContextVar("step")
 
 
-def obstacle(model: Any) -> str | None:
-    """Why this model cannot be packed, as far as its config tells."""
-    config = model.config.get_text_config(decoder=True)
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    shares_keys = getattr(config, "num_kv_shared_layers", 0)
-    if kinds or not model._supports_attention_backend or shares_keys:
-        return "not all of its layers are standard attention"
-    if has_length_dependent_rope(config):
-        return "its position encoding depends on the longest row of a batch"
-    return None
+class _Member(NamedTuple):
+    """A chunk in the packed row."""
 
-
-def _slots(chunk: Chunk) -> list[int]:
-    return cast(PooledCache, chunk.cache).slots[: chunk.start + len(chunk.tokens)]
+    chunk: Chunk
+    offset: int  # of its first token in the row
+    slots: list[int]  # of its sequence, up to its last token
 
 
 class _Group:
     """Chunks of like shape, which attend in one padded call."""
 
-    def __init__(self, members: Sequence[tuple[Chunk, int]], device: torch.device, *, in_place: bool = False) -> None:
+    def __init__(self, members: Sequence[_Member], device: torch.device, *, in_place: bool = False) -> None:
         self.size = len(members)
-        counts = np.array([len(chunk.tokens) for chunk, _ in members])[:, None]
-        starts = np.array([chunk.start for chunk, _ in members])[:, None]
+        table = np.array([(len(chunk.tokens), chunk.start, offset) for chunk, offset, _ in members])
+        counts, starts, offsets = table.T[..., None]  # each [chunks, 1]
         # Padding repeats a real query or key, so it is never NaN; it is masked, or dropped afterwards.
         within = np.minimum(np.arange(counts.max()), counts - 1)
         slots = np.empty((self.size, (starts + counts).max()), dtype=np.int64)
-        for row, (chunk, _) in zip(slots, members, strict=True):
-            own = _slots(chunk)
+        for row, (_, _, own) in zip(slots, members, strict=True):
             row[: len(own)], row[len(own) :] = own, own[0]
-        rows = (np.array([offset for _, offset in members])[:, None] + within).ravel()
+        rows = (offsets + within).ravel()
         real = np.flatnonzero(np.arange(counts.max()) < counts)
         self.rows, self.slots, self.real, self.real_rows, self.positions = (
             torch.from_numpy(a).to(device) for a in (rows, slots.ravel(), real, rows[real], starts + within)
@@ -78,17 +69,17 @@ class _Group:
         return self._masks[window]
 
 
-def _lies_together(chunk: Chunk) -> bool:
-    slots = _slots(chunk)
+def _lies_together(member: _Member) -> bool:
+    chunk, _, slots = member
     spread = 2 if len(chunk.tokens) == 1 else 1.1  # a prompt's time goes on arithmetic, which hidden keys add to
     return len(slots) >= _IN_PLACE_KEYS and max(slots) - min(slots) < spread * len(slots)
 
 
-def _grouped(members: list[tuple[Chunk, int]]) -> list[list[tuple[Chunk, int]]]:
-    groups: list[list[tuple[Chunk, int]]] = []
+def _grouped(members: list[_Member]) -> list[list[_Member]]:
+    groups: list[list[_Member]] = []
     queries = keys = work = 0
-    for member in sorted(members, key=lambda m: (len(m[0].tokens) > 1, m[0].start + len(m[0].tokens))):
-        q, k = len(member[0].tokens), member[0].start + len(member[0].tokens)
+    for member in sorted(members, key=lambda m: (len(m.chunk.tokens) > 1, m.chunk.stop)):
+        q, k = len(member.chunk.tokens), member.chunk.stop
         size = len(groups[-1]) + 1 if groups else 0
         queries, keys, work = max(queries, q), max(keys, k), work + q * k
         if not groups or size * queries * keys > 1.5 * work + 256 or size * keys > _GATHERED_KEYS:
@@ -103,24 +94,23 @@ class _Step:
 
     def __init__(self, chunks: Sequence[Chunk], pool: CachePool, windows: Sequence[int | None]) -> None:
         self.pool, self.windows = pool, windows
-        offsets = np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)])[:-1].tolist()
-        self.members = list(zip(chunks, offsets, strict=True))
-        # The spans that ask for attention weights, each with its results by layer.
-        self.watched: list[tuple[Chunk, int, int, list[np.ndarray]]] = [
-            (chunk, offset, number, [])
-            for chunk, offset in self.members
-            for number, span in enumerate(chunk.spans)
-            if span.attention
-        ]
+        self.members = []
+        self.watched: list[tuple[_Member, Span, list[np.ndarray]]] = []  # for attention, with the results by layer
+        offset = 0
+        for chunk in chunks:
+            member = _Member(chunk, offset, cast(PooledCache, chunk.cache).slots[: chunk.stop])
+            self.members.append(member)
+            self.watched += [(member, span, []) for span in chunk.spans if span.reads == "attention"]
+            offset += len(chunk.tokens)
         self._placed: dict[torch.device, tuple[Tensor, list[_Group]]] = {}
 
     def on(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, list[_Group]]:
         if device not in self._placed:
-            new = [slot for chunk, _ in self.members for slot in _slots(chunk)[chunk.start :]]
+            new = [slot for chunk, _, slots in self.members for slot in slots[chunk.start :]]
             groups, gathered = [], []
             for member in self.members:
                 # float16 can overflow, and no mask hides another sequence's infinity.
-                if dtype != torch.float16 and _lies_together(member[0]):
+                if dtype != torch.float16 and _lies_together(member):
                     groups.append(_Group([member], device, in_place=True))
                 else:
                     gathered.append(member)
@@ -170,13 +160,12 @@ def _attention(
             mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         output.index_copy_(0, group.real_rows, mixed.transpose(1, 2).flatten(0, 1).index_select(0, group.real))
 
-    for chunk, offset, number, found in step.watched:
-        span, alone = chunk.spans[number], _Group([(chunk, offset)], query.device)
-        rows = slice(span.start - chunk.start, span.stop - chunk.start)
+    for member, span, found in step.watched:
+        alone = _Group([member], query.device)
+        rows = slice(span.start - member.chunk.start, span.stop - member.chunk.start)
         q, mask = gather(queries, alone.rows[rows], 1), alone.mask(window, query.dtype)[:, :, rows]
-        assert span.attention
         weights = _weights(q, gather(keys, alone.slots, 1), mask, scale, softcap)[0]
-        found.append(span.attention(to_numpy(weights), span.start))
+        found.append(span.reduce(to_numpy(weights), span.start))
     return output[None], None
 
 
@@ -187,9 +176,16 @@ class PackedRunner(PlainRunner):
     can_branch = gives_attention = True
 
     def __init__(self, model: Any, lens: TorchLens, lane: str) -> None:
+        """Raises NotImplementedError if the config tells that this model cannot be packed."""
         super().__init__(model, lens, lane)
-        window = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * lens.depth
+        config = lens.config
+        window = first_of(config, "sliding_window")
+        kinds = first_of(config, "layer_types") or ["sliding_attention"] * lens.depth
+        is_standard = set(kinds) <= {"full_attention", "sliding_attention"} and model._supports_attention_backend
+        if not is_standard or first_of(config, "num_kv_shared_layers"):
+            raise NotImplementedError("not all of its layers are standard attention")
+        if self.reads_whole:
+            raise NotImplementedError("its position encoding depends on the longest row of a batch")
         self._windows = [window if kind == "sliding_attention" else None for kind in kinds]
         self._pool = CachePool()
 
@@ -202,13 +198,14 @@ class PackedRunner(PlainRunner):
 
     def _run(self, chunks: Sequence[Chunk]) -> None:
         step = _Step(chunks, self._pool, self._windows)
-        positions = [chunk.start + i for chunk in chunks for i in range(len(chunk.tokens))]
-        native, self.config._attn_implementation = self.config._attn_implementation, ATTENTION
+        positions = [position for chunk in chunks for position in range(chunk.start, chunk.stop)]
+        config = self.lens.config
+        native, config._attn_implementation = config._attn_implementation, ATTENTION
         token = _step.set(step)
         try:
             self._forward(chunks, position_ids=torch.tensor([positions], device=self.device), use_cache=False)
         finally:
             _step.reset(token)
-            self.config._attn_implementation = native
-        for chunk, _, number, found in step.watched:
-            chunk.kept[number] = np.stack(found)
+            config._attn_implementation = native
+        for _, span, found in step.watched:
+            span.parts.append(np.stack(found, axis=1))

@@ -19,6 +19,7 @@ from transformers import (
 from kenroute.errors import ModelError, NoMemory
 from kenroute.models.loading.hub import load_pretrained, weight_files
 from kenroute.models.loading.memory import free_ram
+from kenroute.models.torch.lens import first_of
 from kenroute.models.torch.spec import LocalSpec
 
 _HEADROOM = 1.1  # for the cache and the activations
@@ -62,8 +63,7 @@ def free_memory(device: str) -> int:
 def active_parameters(model: Any) -> int:
     """Those that a token of text goes through: no vision tower, and only its share of the experts."""
     config = model.config.get_text_config(decoder=True)
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-    experts = experts or getattr(config, "n_routed_experts", None)
+    experts = first_of(config, "num_local_experts", "num_experts", "n_routed_experts")
     share = getattr(config, "num_experts_per_tok", experts) / experts if experts else 1
     idle = 0.0
     for name, weight in model.named_parameters():
