@@ -148,7 +148,8 @@ def main() -> None:
         areas = [
             auroc(c, r.correct, table.groups)["value"] for c, r in zip(chances.T, table.routes.values(), strict=True)
         ]
-        print(_line(name, card.frontier(curve), [*map(card.of, curve)], f"{np.mean(areas):.3f}"), flush=True)
+        points = [vars(card.of(one)) for one in curve]
+        print(_line(name, vars(card.frontier(curve)), points, f"{np.mean(areas):.3f}"), flush=True)
 
 
 if __name__ == "__main__":

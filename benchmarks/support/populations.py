@@ -41,7 +41,9 @@ def simulate(everyone: Table, seed: int) -> tuple[float, float] | None:
     drawn = np.zeros(len(everyone), bool)
     drawn[np.random.default_rng(seed).choice(len(everyone), ROWS, replace=False)] = True
     try:
-        policy, picker, _ = certified(everyone.take(drawn), None, Target(max_error=MAX_ERROR), DELTA, True, [])
+        policy, picker, _ = certified(
+            everyone.take(drawn), None, Target(max_error=MAX_ERROR, delta=DELTA, keep_routes=True), []
+        )
     except Unmet:
         return None
     outcomes = Simulation(Plan(policy, picker.profile), everyone, picker.predictions(everyone), {}).outcomes()

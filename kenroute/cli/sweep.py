@@ -1,5 +1,7 @@
 """`kenroute sweep`."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,27 +9,40 @@ import typer
 
 from kenroute.cli.terminal.console import note, progress
 
-MinAccuracy = Annotated[
-    float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
-]
-MaxCost = Annotated[
-    str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the baseline's, as 60%.")
-]
-EscalateShare = Annotated[
-    float | None, typer.Option(metavar="S", help="Target: at most this share of queries reach a larger model.")
-]
-MaxAbstain = Annotated[
-    float | None, typer.Option(metavar="S", help="Target: at most this share of queries go unanswered.")
-]
-MaxError = Annotated[
-    float | None, typer.Option(metavar="E", help="Target, certified: wrong answers, as a share of the answers.")
-]
-Delta = Annotated[float, typer.Option(metavar="D", help="The chance that the certificate is wrong.")]
-KeepRoutes = Annotated[
-    bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
-]
+
+def _target(
+    *,
+    min_accuracy: Annotated[
+        float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
+    ] = None,
+    max_cost: Annotated[
+        str | None, typer.Option(metavar="C", help="Target: the mean cost, or a share of the baseline's, as 60%.")
+    ] = None,
+    escalate_share: Annotated[
+        float | None, typer.Option(metavar="S", help="Target: at most this share of queries reach a larger model.")
+    ] = None,
+    max_abstain: Annotated[
+        float | None, typer.Option(metavar="S", help="Target: at most this share of queries go unanswered.")
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="E", help="Target, certified: wrong answers, as a share of the answers.")
+    ] = None,
+    delta: Annotated[float, typer.Option(metavar="D", help="The chance that the certificate is wrong.")] = 0.1,
+    keep_routes: Annotated[
+        bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
+    ] = False,
+) -> None:
+    """The options that `sweep` and `tune` share."""
 
 
+def with_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the target's options in place of the command's `**target`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    vars(command)["__signature__"] = inspect.Signature([*own, *inspect.signature(_target).parameters.values()])
+    return command
+
+
+@with_target
 def sweep(
     run: Annotated[Path, typer.Argument(help="The run on which policies are fitted and picked.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the report and the policy.")],
@@ -37,13 +52,6 @@ def sweep(
     test: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Report on this run. Left out, RUN is cross-fitted.")
     ] = None,
-    min_accuracy: MinAccuracy = None,
-    max_cost: MaxCost = None,
-    escalate_share: EscalateShare = None,
-    max_abstain: MaxAbstain = None,
-    max_error: MaxError = None,
-    delta: Delta = 0.1,
-    keep_routes: KeepRoutes = False,
     match: Annotated[
         bool, typer.Option("--match", help="Target: the cheapest policy that is as good as the baseline.")
     ] = False,
@@ -56,6 +64,7 @@ def sweep(
     prices: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Price the run's tokens by this JSON or YAML file.")
     ] = None,
+    **target: Any,
 ) -> None:
     """Chart cost against accuracy on held-out rows, and write the policy that meets a target. Loads no model."""
     from kenroute.evaluation import sweeping
@@ -66,17 +75,11 @@ def sweep(
             out=out,
             profile=profile,
             test=test,
-            min_accuracy=min_accuracy,
-            max_cost=max_cost,
-            escalate_share=escalate_share,
-            max_abstain=max_abstain,
-            max_error=max_error,
-            delta=delta,
-            keep_routes=keep_routes,
             baseline=baseline,
             prices=prices,
             match=match,
             on_progress=advance,
+            **target,
         )
     show(found, out)
 

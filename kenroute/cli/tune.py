@@ -1,16 +1,17 @@
 """`kenroute tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from kenroute.cli import sweep as options
 from kenroute.cli.import_ import PassMarkOption, ScoreOption
 from kenroute.cli.record import Bars, asking
+from kenroute.cli.sweep import show, with_target
 from kenroute.cli.terminal.console import note
 
 
+@with_target
 def tune(
     data: Annotated[list[Path], typer.Argument(help="Logs, evals and question files, or folders of them.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the policy, the report and the answers.")],
@@ -48,13 +49,7 @@ def tune(
         typer.Option(metavar="USD", help="The most to spend; left out, it asks. 0 only estimates."),
     ] = None,
     limit: Annotated[int, typer.Option(metavar="N", help="Use at most N rows, drawn at random.")] = 30_000,
-    min_accuracy: options.MinAccuracy = None,
-    max_cost: options.MaxCost = None,
-    escalate_share: options.EscalateShare = None,
-    max_abstain: options.MaxAbstain = None,
-    max_error: options.MaxError = None,
-    delta: options.Delta = 0.1,
-    keep_routes: options.KeepRoutes = False,
+    **target: Any,
 ) -> None:
     """Go from logs or questions to the cheapest policy that is as good as your model, and a report. It resumes."""
     from kenroute.evaluation.tuning import tune as tuning
@@ -76,17 +71,11 @@ def tune(
             pass_mark=pass_mark,
             budget=budget,
             limit=limit,
-            min_accuracy=min_accuracy,
-            max_cost=max_cost,
-            escalate_share=escalate_share,
-            max_abstain=max_abstain,
-            max_error=max_error,
-            delta=delta,
-            keep_routes=keep_routes,
             confirm=asking(budget, bars),
             on_note=note,
             on_progress=bars.advance,
+            **target,
         )
     if found["spent"]:
         note(f"this run spent {found['spent']:.3g} {found['unit']}")
-    options.show(found, out)
+    show(found, out)

@@ -1,11 +1,12 @@
 """The files that `sweep` and `tune` write into their folder, and making sure that none takes a user's place."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from kenroute.errors import InputError
 from kenroute.storage import PathLike, adopt, claim, make_private, was_written, writer_of
+from kenroute.textfiles import Note
 
 POLICY, PROFILE, FIGURES = "policy.yaml", "policy.profile", "sweep.json"
 ROWS, CANDIDATES, RUN = "imported.jsonl", "candidates.yaml", "run"
@@ -20,9 +21,7 @@ POLICY_FILES = (PROFILE, "predictions.csv", POLICY)
 TUNE_FILES = (ROWS, *REPORT_FILES, *POLICY_FILES, CANDIDATES)
 
 
-def claim_folder(
-    folder: Path, names: Sequence[str], reads: Sequence[PathLike | None], note: Callable[[str], None]
-) -> None:
+def claim_folder(folder: Path, names: Sequence[str], reads: Sequence[PathLike | None], note: Note) -> None:
     """Refuse a folder in which one of these names is taken. An edited policy is left for `edits` to judge."""
     unsigned = _from_before_receipts(folder)
     policy = folder / POLICY

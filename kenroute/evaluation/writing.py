@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.cascades.plan import Plan
-from kenroute.errors import PolicyError
 from kenroute.evaluation.edits import Edits, read_edits, remember
 from kenroute.evaluation.folders import POLICY, POLICY_HEADER, PROFILE, SWEEP
+from kenroute.evaluation.reports.figures import Written
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import gated
 from kenroute.evaluation.search.certifying import upper_bound
+from kenroute.evaluation.search.finishing import with_routes
 from kenroute.evaluation.search.picking import Picker
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
@@ -18,38 +19,33 @@ from kenroute.signals.signal import Calibrated
 from kenroute.storage import adopt, is_unchanged, output
 
 
-def with_idle_routes(policy: Policy, picker: Picker) -> Policy:
-    """Put back, as written, the routes that could take no row, such as one that waits for documents."""
-    run, swept = picker.table.run, {route.name: route for route in policy.routes}
-    idle = {name for name, drafts in run.drafts.items() if drafts and all(d.error for d in drafts.values())}
-    routes = [swept.get(route.name, route) for route in run.policy.routes if route.name in idle | swept.keys()]
-    try:
-        return Plan(policy.changed(routes=tuple(routes)), picker.profile_for(policy)).policy
-    except PolicyError:  # they would need calibrated signals of their own
-        return policy
-
-
-def write_policy(
-    policy: Policy, picker: Picker, table: Table, aim: str, folder: Path, notes: list[str]
-) -> dict[str, Any]:
+def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder: Path, notes: list[str]) -> Written:
     """A certified policy always has a profile, which remembers the models and the index that it was certified with."""
-    recorded = policy.changed(routes=tuple(route for route in policy.routes if route.name in table.routes))
-    certificate, profile, outcomes = policy.certificate, picker.profile_for(recorded), picker.replay(recorded, table)[0]
-    plan, called = Plan(policy, profile), picker.simulate([recorded], table)[0].called()
+    certificate, profile, tried = policy.certificate, picker.profile_for(policy), picker.tried(policy, table)
+    plan, run = Plan(policy, profile), picker.table.run
+    if picker.keep_routes and not certificate:  # also those that could take no row, such as one that reads documents
+        idle = {name for name, drafts in run.drafts.items() if drafts and all(d.error for d in drafts.values())}
+        plan = with_routes(plan, [route for route in run.policy.routes if route.name in idle], picker.table)
+        policy = plan.policy
+    if dropped := [route.name for route in run.policy.routes if route.abstain and route not in policy.routes]:
+        notes.append(f"{POLICY} leaves out {', '.join(dropped)}: no route follows, or the profile lacks what it reads")
     gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
     has_profile = certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named)
     if has_profile:
         gate["profile"] = (folder / PROFILE).resolve()
     if not policy.in_process(policy.gate_model) and not any(raw_signal(k.name).needs.needs_gate for k in plan.keys):
         gate.pop("model", None)  # there is no gate, so the first route answers and the others escalate
-    edits = read_edits(folder, table.run.policy)
-    policy = _with_operated_routes(policy.changed(gate=Gate.model_validate(gate)), edits, table.run.policy)
+    edits = read_edits(folder, run.policy)
+    policy = _with_operated_routes(policy.changed(gate=Gate.model_validate(gate)), edits, run.policy)
     used = {policy.gate_model, *(route.model for route in policy.all_routes)}
     fitted = policy.changed(models={name: spec for name, spec in policy.models.items() if name in used}).to_dict()
     source = f"{folder / POLICY} is left as it is, since its edits do not suit the new policy"
     policy = parse_policy(_without_blanks(edits.applied_to(fitted)), folder, source)
     header = f"{POLICY_HEADER} for: {aim}."
+    claims = None
     if certificate:
+        claims = certificate.claims()
+        claims["upper_bound"] = upper_bound(certificate.answered, certificate.wrong, certificate.delta)
         seal = certificate.seal_for(policy.hash, profile.fingerprint)
         policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
         header += "\nAny edit voids the certificate."
@@ -64,20 +60,12 @@ def write_policy(
             with output(folder / PROFILE, SWEEP) as profile_draft:
                 profile.save(profile_draft)
     names = [*table.routes, None]  # -1 is no route
-    return {
-        "file": POLICY,
-        "hash": policy.hash,
-        "calls": dict(zip(table.routes, called.mean(axis=0).tolist(), strict=True)),
-        "certificate": certificate
-        and certificate.claims()
-        | {"upper_bound": upper_bound(certificate.answered, certificate.wrong, certificate.delta)},
-        "rows": [
-            {"id": row.id, "set": row.set, "route": names[route], "cost": float(cost), "correct": bool(correct)}
-            for row, route, cost, correct in zip(
-                table.rows, outcomes.route, outcomes.cost, outcomes.correct, strict=True
-            )
-        ],
-    }
+    columns = (tried.outcomes.route, tried.outcomes.cost.tolist(), tried.outcomes.correct.tolist())
+    rows = [
+        {"id": row.id, "set": row.set, "route": names[route], "cost": cost, "correct": correct}
+        for row, route, cost, correct in zip(table.rows, *columns, strict=True)
+    ]
+    return Written(POLICY, policy.hash, tried.calls(table), claims, rows)
 
 
 def _with_operated_routes(policy: Policy, edits: Edits, recorded: Policy) -> Policy:

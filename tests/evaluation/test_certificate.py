@@ -46,7 +46,7 @@ def test_it_holds_and_has_power(tmp_path):
 def test_repeats_are_not_evidence(tmp_path):
     table = tabulate(Run.open(make_run(tmp_path / "r", 20, ease=30, repeats=10)))
     with pytest.raises(Unmet, match="gave 10 answers"):
-        certified(table, None, Target(max_error=0.1), 0.1, True, [])
+        certified(table, None, Target(max_error=0.1, keep_routes=True), [])
 
 
 @pytest.fixture(scope="module")

@@ -25,14 +25,14 @@ class Checks:
         base, table = self._fit.profile, self._table.with_opinions(policy)
         fitted: dict[Key, FittedHead] = {}
         signals = {}
-        for number, route in enumerate(policy.routes):
+        for number, route in enumerate(policy.answering):
             inputs = self._inputs(policy, route, table)
             if not (route.verify and inputs and is_learnable(table, route.name)):
                 continue
             own, agreement = Key("answer_confidence", route.name), Key("agreement", route.name)
             is_as_recorded = route.second_opinions == table.policy.route(route.name).second_opinions
             wanted = {} if is_as_recorded and base.has(own) else {own: route.name}
-            for rival in policy.routes[number + 1 :] if "answer_advantage" in route.verify.names() else ():
+            for rival in policy.answering[number + 1 :] if "answer_advantage" in route.verify.names() else ():
                 key = rival_key(route.name, rival.name)
                 if not (base.is_certain(key) or (is_as_recorded and base.has(key))):
                     wanted[key] = rival.name

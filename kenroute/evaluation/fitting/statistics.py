@@ -1,6 +1,6 @@
 """How well a score tells right answers from wrong ones. Intervals are 95%, and count repeats of a question once."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from scipy.special import expit, logit
@@ -10,7 +10,15 @@ BINS = 10
 _Z = float(norm.ppf(0.975))
 
 
-def auroc(scores: np.ndarray, correct: np.ndarray, groups: np.ndarray) -> dict[str, float] | None:
+class Interval(TypedDict):
+    """Each is a float, or None where the figure is undefined or infinite, such as a cost never reached."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def auroc(scores: np.ndarray, correct: np.ndarray, groups: np.ndarray) -> Interval | None:
     """With DeLong's interval, clustered by group and taken on the logit scale. None if all grades are the same."""
     right, wrong = int(correct.sum()), int((~correct).sum())
     if not right or not wrong:
@@ -90,12 +98,12 @@ class Bootstrap:
         return means
 
 
-def interval(draws: np.ndarray) -> dict[str, float | None]:
-    """From `Bootstrap`'s draws. A figure that is undefined or infinite, such as a cost never reached, is None."""
+def interval(draws: np.ndarray) -> Interval:
+    """From `Bootstrap`'s draws."""
     others = draws[1:][~np.isnan(draws[1:])]
     bounds = np.quantile(others, [0.025, 0.975], method="nearest") if len(others) else [np.nan, np.nan]
-    figures = zip(("value", "low", "high"), (draws[0], *bounds), strict=True)
-    return {name: float(figure) if np.isfinite(figure) else None for name, figure in figures}
+    value, low, high = (float(figure) if np.isfinite(figure) else None for figure in (draws[0], *bounds))
+    return {"value": value, "low": low, "high": high}
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

@@ -1,9 +1,8 @@
 """Single rows for a report: what a policy gets wrong, and what it makes worse."""
 
-from typing import Any
-
 import numpy as np
 
+from kenroute.evaluation.reports.figures import Changes, Line
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.runs.run import RunRow
 from kenroute.evaluation.search.simulation import Outcomes
@@ -13,7 +12,7 @@ _SHOWN = 20
 _TEXT = 600  # characters of a text; a cut is marked
 
 
-def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) -> list[dict[str, Any]]:
+def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) -> list[Line]:
     """The wrong answers that were returned with the most confidence."""
     confidence, names = np.full(len(table), -1.0), list(table.routes)
     for number, route in enumerate(names):
@@ -37,11 +36,8 @@ def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) ->
     return found
 
 
-def changes(table: Table, outcomes: Outcomes) -> dict[str, Any]:
-    """The rows that only the baseline gets right, and those that only the policy does.
-
-    The examples go by the hash of their question, so they are a fair sample and hold no repeats.
-    """
+def changes(table: Table, outcomes: Outcomes) -> Changes:
+    """The examples go by the hash of their question, so they are a fair sample and hold no repeats."""
     before, names = table.routes[table.large].correct, list(table.routes)
     worse = np.flatnonzero(before & ~outcomes.correct)
     examples = []
@@ -56,12 +52,7 @@ def changes(table: Table, outcomes: Outcomes) -> dict[str, Any]:
                 "baseline_answer": _answer(table, row, table.large),
             }
         )
-    return {
-        "rows": len(table),
-        "worse": len(worse),
-        "better": int((outcomes.correct & ~before).sum()),
-        "examples": examples,
-    }
+    return Changes(len(table), len(worse), int((outcomes.correct & ~before).sum()), examples)
 
 
 def _answer(table: Table, row: RunRow, route: str) -> str:

@@ -1,15 +1,14 @@
 """The report's main plot: quality against cost, for routing, each single route and their random mixes."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from kenroute.evaluation.reports.figures import Figures, Report
 from kenroute.evaluation.reports.mixes import Point, hull
 
-Found = Mapping[str, Any]
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999933")
 _CURVES = {
@@ -22,36 +21,37 @@ _WIDE = 30  # from this ratio between the routes' costs, a linear axis would hea
 _PLACES = [(7, -9, "left"), (-7, -9, "right"), (7, 6, "left"), (-7, 6, "right"), (0, -17, "center"), (0, 14, "center")]
 
 
-def cost_axis(axes: Axes, found: Found) -> float:
+def cost_axis(axes: Axes, report: Report) -> float:
     """Labels the axis, and returns what turns a query's cost into its unit."""
-    costs = [point["cost"]["value"] for point in found["always"].values()]
+    costs = [one.cost["value"] for one in report.always.values()]
     is_wide = min(costs) > 0 and max(costs) > _WIDE * min(costs)
     if is_wide:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_minor_formatter(NullFormatter())
-    baseline = found["always"][found["large"]]["cost"]["value"]
-    if found["unit"] == "usd":
+    baseline = report.always[report.large].cost["value"]
+    if report.unit == "usd":
         label, scale, form = "dollars per 1,000 requests", 1000.0, "${:,g}"
     elif baseline:
-        label, scale, form = f"cost, as a share of always {found['large']}", 1 / baseline, "{:g}"
+        label, scale, form = f"cost, as a share of always {report.large}", 1 / baseline, "{:g}"
     else:
-        label, scale, form = f"cost of a query ({found['unit']})", 1.0, "{:g}"
+        label, scale, form = f"cost of a query ({report.unit})", 1.0, "{:g}"
     axes.set_xlabel(f"{label} (log scale)" if is_wide else label)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: form.format(value)))
     return scale
 
 
-def frontier(axes: Axes, found: Found) -> None:
-    scale, measure = cost_axis(axes, found), found["measure"]
+def frontier(axes: Axes, report: Report) -> None:
+    scale = cost_axis(axes, report)
     is_log = axes.get_xscale() == "log"
 
-    def at(point: Found) -> Point:
-        return point["cost"]["value"] * scale, point[measure]["value"]
+    def at(figures: Figures) -> Point:
+        cost, quality = figures.point
+        return cost * scale, quality
 
-    for name, points in found["frontier"].items():
+    for name, points in report.frontier.items():
         label, line, colour = _CURVES[name]
-        if name != "routed" and points == found["frontier"]["routed"]:
+        if name != "routed" and points == report.frontier["routed"]:
             continue
         points = sorted((point for point in points if at(point)[0] > 0 or not is_log), key=at)
         if not points:
@@ -59,22 +59,22 @@ def frontier(axes: Axes, found: Found) -> None:
         x, y = np.array([at(point) for point in points]).T
         axes.plot(x, y, line, color=colour, label=label, marker="o" if name == "routed" else "", markersize=3)
         if name == "routed":
-            low, high = ([point[measure][side] for point in points] for side in ("low", "high"))
+            low, high = [one.quality["low"] for one in points], [one.quality["high"] for one in points]
             axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
-    singles = {name: at(point) for name, point in found["always"].items()}
+    singles = {name: at(point) for name, point in report.always.items()}
     x, y = np.array([singles[name] for name in hull(singles)]).T
     along = np.union1d(x, np.geomspace(x[0], x[-1], 200)) if is_log else x  # a mix is straight in cost, not in its log
     axes.plot(along, np.interp(along, x, y), ":", color="#555555", label="best random mix")
 
     marks = []
-    if found["policy"]:
-        ours = at(found["picks"]["target"])
+    if report.policy:
+        ours = at(report.featured)
         same = next((name for name, point in singles.items() if np.allclose(point, ours)), None)
         marks.append((f"policy.yaml: {same}" if same else "policy.yaml", ours, "D", COLOURS[4]))
         singles.pop(same or "", None)
     marks += [(name, point, "s", "#222222") for name, point in singles.items()]
-    if len(found["always"]) <= 4:  # among many routes some one is nearly always right, by luck alone
-        marks.append(("oracle", at(found["oracle"]), "*", COLOURS[1]))
+    if len(report.always) <= 4:  # among many routes some one is nearly always right, by luck alone
+        marks.append(("oracle", at(report.oracle), "*", COLOURS[1]))
     for number, (_, point, marker, colour) in enumerate(marks):
         axes.plot(*point, marker, color=colour, markersize={"*": 12, "D": 8}.get(marker, 5), zorder=4 - bool(number))
     axes.margins(x=0.16, y=0.1)
@@ -82,7 +82,7 @@ def frontier(axes: Axes, found: Found) -> None:
         axes.set_xlim(left=0)
     axes.set_ylim(top=min(axes.get_ylim()[1], 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel(f"{measure} on {found['rows']:,} held-out queries")
+    axes.set_ylabel(f"{report.measure} on {report.rows:,} held-out queries")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
     _label(axes, marks)
 

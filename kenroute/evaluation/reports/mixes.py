@@ -46,9 +46,6 @@ def best_mix(points: Mapping[str, Point], cost: float) -> dict[str, float]:
     """Each route's share in the best mix for this cost. What is missing from 1 is declined."""
     corners = {"": (0.0, 0.0), **points}
     names = hull(corners)
-    for cheap, costly in zip(names, names[1:], strict=False):
-        low, high = corners[cheap][0], corners[costly][0]
-        if cost < high * (1 - _SLACK):
-            share = max(0.0, (cost - low) / (high - low))
-            return {name: part for name, part in ((cheap, 1 - share), (costly, share)) if name and part > _SLACK}
-    return {names[-1]: 1.0} if names[-1] else {}
+    costs = [corners[name][0] for name in names]
+    shares = [float(np.interp(cost, costs, only)) for only in np.eye(len(names))]
+    return {name: share for name, share in zip(names, shares, strict=True) if name and share > _SLACK}

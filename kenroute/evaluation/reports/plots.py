@@ -1,7 +1,6 @@
-"""The report's plots, as PNG bytes, drawn from what sweep.json holds."""
+"""The report's plots, as PNG bytes."""
 
 import io
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kenroute.evaluation.reports.frontier import COLOURS, Found, cost_axis, frontier
+from kenroute.evaluation.reports.figures import Report
+from kenroute.evaluation.reports.frontier import COLOURS, cost_axis, frontier
 from kenroute.signals.signal import Key
 
 _STYLE: dict[Any, Any] = {
@@ -25,23 +25,22 @@ _STYLE: dict[Any, Any] = {
 _CALIBRATED = {"answer_confidence": "-o", "kl_signature": ":^"}  # the gate's signals are dashed
 
 
-def draw(found: Found) -> dict[str, bytes]:
+def draw(report: Report) -> dict[str, bytes]:
     """By name, the plots for which there is something to show."""
-    plots: dict[str, tuple[Callable[[Axes, Found], None], Any]] = {
-        "frontier": (frontier, True),
-        "actions": (_actions, True),
-        "latency": (_latency, found["latency"]),
-        "risk_coverage": (_risk, found["risk_coverage"]),
-        "reliability": (_reliability, found["reliability"]),
-    }
+    plots = {"frontier": frontier, "actions": _actions}
+    if report.latency:
+        plots["latency"] = _latency
+    if report.risk_coverage:
+        plots["risk_coverage"] = _risk
+    if report.reliability:
+        plots["reliability"] = _reliability
     images = {}
     with rc_context(_STYLE):
-        for name, (plot, data) in plots.items():
-            if data:
-                figure, image = Figure((8, 4.6) if name == "frontier" else (6, 4), layout="constrained"), io.BytesIO()
-                plot(figure.subplots(), found)
-                figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
-                images[name] = image.getvalue()
+        for name, plot in plots.items():
+            figure, image = Figure((8, 4.6) if name == "frontier" else (6, 4), layout="constrained"), io.BytesIO()
+            plot(figure.subplots(), report)
+            figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+            images[name] = image.getvalue()
     return images
 
 
@@ -49,15 +48,15 @@ def _colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def _actions(axes: Axes, found: Found) -> None:
-    scale = cost_axis(axes, found)
-    points = sorted(found["frontier"]["routed"], key=lambda point: point["cost"]["value"])
-    shares = {name: [point["mix"][name] for point in points] for name in found["actions"]}
+def _actions(axes: Axes, report: Report) -> None:
+    scale = cost_axis(axes, report)
+    points = sorted(report.frontier["routed"], key=lambda point: point.cost["value"])
+    shares = {name: [point.mix[name] for point in points] for name in report.actions}
     shares = {name: column for name, column in shares.items() if any(column)}
     colours = [*map(_colour, range(len(shares))), "#cccccc"]
-    if any(abstained := [point["abstained"]["value"] for point in points]):
+    if any(abstained := [point.abstained["value"] for point in points]):
         shares["abstain"] = abstained
-    x = [point["cost"]["value"] * scale for point in points]
+    x = [point.cost["value"] * scale for point in points]
     if x[0] == x[-1]:  # one policy is best at every budget
         x, shares = [x[0] * 0.99, x[0] * 1.01 or 0.01], {name: [column[0]] * 2 for name, column in shares.items()}
     if x[0] == 0:
@@ -67,40 +66,35 @@ def _actions(axes: Axes, found: Found) -> None:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
-def _latency(axes: Axes, found: Found) -> None:
-    places = np.arange(len(found["latency"]))
+def _latency(axes: Axes, report: Report) -> None:
+    places = np.arange(len(report.latency))
     for number, (name, label) in enumerate((("median", "median"), ("p95", "95th percentile"))):
-        axes.barh(
-            places + 0.38 * number - 0.19,
-            [s[name] for s in found["latency"].values()],
-            0.36,
-            color=_colour(number),
-            label=label,
-        )
-    axes.set_yticks(places, list(found["latency"]))
+        seconds = [one[name] for one in report.latency.values()]
+        axes.barh(places + 0.38 * number - 0.19, seconds, 0.36, color=_colour(number), label=label)
+    axes.set_yticks(places, list(report.latency))
     axes.invert_yaxis()
     axes.set_xlabel("seconds a query, as batched while recording")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
-def _risk(axes: Axes, found: Found) -> None:
-    curves = found["risk_coverage"]
+def _risk(axes: Axes, report: Report) -> None:
+    curves = report.risk_coverage
     names = [name for name in curves if name.startswith("answer_confidence")] or list(curves)
     for number, name in enumerate(names):
-        raw = [other for other in (name.replace("answer_confidence", "glu"),) if other in curves and other not in names]
-        for one, line in zip([name, *raw], ("-", ":"), strict=False):
-            x, y = ([point[side] for point in curves[one]] for side in ("coverage", "error"))
-            axes.plot(x, y, line, color=_colour(number), label=one)
-    wrong = "disagreement" if found["measure"] == "agreement" else "error"
+        for one, line in reversed({name.replace("answer_confidence", "glu"): ":", name: "-"}.items()):
+            if one in curves:
+                x, y = ([point[side] for point in curves[one]] for side in ("coverage", "error"))
+                axes.plot(x, y, line, color=_colour(number), label=one)
+    wrong = "disagreement" if report.measure == "agreement" else "error"
     axes.set(xlabel="share of answers kept, most confident first", ylabel=f"{wrong} among those kept", xlim=(0, 1))
     axes.set_ylim(bottom=0)
     axes.legend()
 
 
-def _reliability(axes: Axes, found: Found) -> None:
+def _reliability(axes: Axes, report: Report) -> None:
     axes.plot([0, 1], [0, 1], ":", color="#666666")
-    routes = list(dict.fromkeys(key.scope for key in map(Key.parse, found["reliability"]) if key.scope))
-    for name, bins in found["reliability"].items():
+    routes = list(dict.fromkeys(key.scope for key in map(Key.parse, report.reliability) if key.scope))
+    for name, bins in report.reliability.items():
         key = Key.parse(name)
         colour = _colour(routes.index(key.scope)) if key.scope else "#555555"
         bins = [one for one in bins if one["rows"] >= 10] or bins
@@ -108,7 +102,7 @@ def _reliability(axes: Axes, found: Found) -> None:
         axes.plot(x, y, _CALIBRATED.get(key.name, "--s"), color=colour, label=name, markersize=3, linewidth=1)
     axes.set(
         xlabel="predicted probability (bins of 10 rows or more)",
-        ylabel=f"observed {found['measure']}",
+        ylabel=f"observed {report.measure}",
         xlim=(0, 1),
         ylim=(0, 1),
     )

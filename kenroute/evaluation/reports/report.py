@@ -4,39 +4,51 @@ import base64
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kenroute.evaluation.folders import SWEEP
-from kenroute.evaluation.reports.headline import per_thousand, shown
+from kenroute.evaluation.folders import FIGURES, SWEEP
+from kenroute.evaluation.reports.figures import Figures, Line, Report, Summary
+from kenroute.evaluation.reports.headline import per_thousand, shown, verdict
 from kenroute.evaluation.reports.plots import draw
 from kenroute.storage import output
 
+VERSION = 1  # of sweep.json
+_PICKS = {"match": "picked to match", "same_cost": "picked for the same cost", "target": "picked for the target"}
 
-def write_report(found: Mapping[str, Any], folder: Path) -> None:
-    images = draw(found)
-    for name, image in images.items():
-        _write(folder / f"{name}.png", image)
-    parts = {"(pooled)": found, **found["sets"]}
-    tables = {
-        "frontier": [{"curve": name, **point} for name, points in found["frontier"].items() for point in points],
-        "policies": [
-            {"set": name, "policy": label, **one} for name, part in parts.items() for label, one in _policies(part)
-        ],
-        "signals": [{"set": name, **signal} for name, part in parts.items() for signal in part["signals"]],
-        "mistakes": found["mistakes"],
-        "worse": found["changes"]["examples"],
-    }
-    if found["policy"]:
-        tables["predictions"] = found["policy"]["rows"]
-    for name, rows in tables.items():
-        _write(folder / f"{name}.csv", _csv(rows).encode())
-    _write(folder / "sweep.json", json.dumps(found, indent=1, allow_nan=False).encode() + b"\n")
 
+def write_report(report: Report, folder: Path) -> dict[str, Any]:
+    """Returns what sweep.json holds."""
+    found = {"version": VERSION, "verdict": verdict(report), "pays": report.pays, **report.plain(report)}
+    images = draw(report)
+    files = {f"{name}.png": image for name, image in images.items()}
+    files |= {f"{name}.csv": _csv(lines) for name, lines in _tables(report).items()}
+    files[FIGURES] = json.dumps(found, indent=1, allow_nan=False).encode() + b"\n"
+    files["report.html"] = _page(report, images, folder).encode()
+    for name, content in files.items():
+        with output(folder / name, SWEEP) as draft:
+            draft.write_bytes(content)
+    return found
+
+
+def _tables(report: Report) -> dict[str, list[Line]]:
+    frontier, policies, signals = [], [], []
+    for name, points in report.frontier.items():
+        frontier += [{"curve": name, **report.plain(point)} for point in points]
+    for name, part in {"(pooled)": report, **report.sets}.items():
+        policies += [{"set": name, "policy": label, **report.plain(one)} for label, one in _policies(part)]
+        signals += [{"set": name, **signal} for signal in part.signals]
+    tables = {"frontier": frontier, "policies": policies, "signals": signals}
+    tables |= {"mistakes": report.mistakes, "worse": report.changes.examples}
+    if report.policy:
+        tables["predictions"] = report.policy.rows
+    return tables
+
+
+def _page(report: Report, images: dict[str, bytes], folder: Path) -> str:
     pages = Environment(
         loader=PackageLoader(__package__, ""),
         autoescape=True,
@@ -46,59 +58,56 @@ def write_report(found: Mapping[str, Any], folder: Path) -> None:
     )
     pages.filters |= {
         "shown": shown,
-        "per_thousand": lambda cost: per_thousand(cost, found["unit"]),
+        "per_thousand": lambda cost: per_thousand(cost, report.unit),
         "yaml": lambda value: yaml.safe_dump(value, sort_keys=False, default_flow_style=None, allow_unicode=True),
     }
-    template = pages.get_template("report.html")
-    encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
-    page = template.render(
-        found=found, images=encoded, policies=_policies, shares=_shares(found), rules=_rules(found, folder), **found
+    return pages.get_template("report.html").render(
+        vars(report),
+        report=report,
+        verdict=verdict(report),
+        images={name: base64.b64encode(image).decode() for name, image in images.items()},
+        policies=_policies,
+        shares=_shares(report),
+        rules=_rules(report, folder),
     )
-    _write(folder / "report.html", page.encode())
 
 
-def _write(path: Path, content: bytes) -> None:
-    with output(path, SWEEP) as draft:
-        draft.write_bytes(content)
-
-
-def _rules(found: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def _rules(report: Report, folder: Path) -> dict[str, Any]:
     """What decides the routing. A written policy may have a route for outages that no recording shows."""
-    if found["policy"]:
-        written = yaml.safe_load((folder / found["policy"]["file"]).read_bytes())
+    if report.policy:
+        written = yaml.safe_load((folder / report.policy.file).read_bytes())
         return {key: written[key] for key in ("gate", "routes") if key in written}
-    pick = found["picks"][found["shown"]]
-    gate = {} if pick["cost_weight"] is None else {"gate": {"cost_weight": pick["cost_weight"]}}
-    return gate | {"routes": pick["routes"]}
+    pick = report.featured
+    gate = {} if pick.cost_weight is None else {"gate": {"cost_weight": pick.cost_weight}}
+    return gate | {"routes": pick.routes}
 
 
-def _shares(found: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+def _shares(report: Report) -> dict[str, Line]:
     """By route, how often it answers and how often it is paid. Each fold's policy may have had other routes."""
-    pick = found["picks"][found["shown"]]
-    answers, calls = pick["mix"], pick["calls"]
-    if found["policy"]:
-        rows, calls = found["policy"]["rows"], found["policy"]["calls"]
+    answers, calls = report.featured.mix, report.featured.calls
+    if report.policy:
+        rows, calls = report.policy.rows, report.policy.calls
         answers = {name: sum(row["route"] == name for row in rows) / len(rows) for name in answers}
     used = sorted((name for name in answers if calls[name]), key=lambda name: -answers[name])
     return {name: {"answers": answers[name], "calls": calls[name]} for name in used}
 
 
-def _policies(part: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
-    names = {"match": "picked to match", "same_cost": "picked for the same cost", "target": "picked for the target"}
-    picks = [(names[name], one) for name, one in part["picks"].items()]
-    return [*picks, *((f"always {name}", one) for name, one in part["always"].items()), ("oracle", part["oracle"])]
+def _policies(part: Summary) -> list[tuple[str, Figures]]:
+    picks = [(_PICKS[name], one) for name, one in part.picks.items()]
+    singles = [(f"always {name}", one) for name, one in part.always.items()]
+    return [*picks, *singles, ("oracle", part.oracle)]
 
 
-def _csv(rows: Iterable[Mapping[str, Any]]) -> str:
-    flat = [_flat(row) for row in rows]
+def _csv(lines: list[Line]) -> bytes:
+    flat = [_flat(line) for line in lines]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in flat for name in row)))
     writer.writeheader()
     writer.writerows(flat)
-    return text.getvalue()
+    return text.getvalue().encode()
 
 
-def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+def _flat(row: Line) -> Line:
     cells: dict[str, Any] = {}
     for name, value in row.items():
         if name in ("routes", "random_mix"):

@@ -1,11 +1,11 @@
-"""The figures of a report, from held-out rows. Every interval is 95%, and paired with the large route's."""
+"""The figures of a report, from held-out rows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from kenroute.evaluation.fitting.quality import qualities
+from kenroute.cascades.plan import ADVANTAGES
+from kenroute.evaluation.fitting.quality import calibrated, qualities
 from kenroute.evaluation.fitting.statistics import (
     Bootstrap,
     first_reach,
@@ -15,10 +15,13 @@ from kenroute.evaluation.fitting.statistics import (
     ratio,
     reliability,
 )
+from kenroute.evaluation.reports.figures import Compared, Curve, Figures, Line, Pick, RandomMix, Summary
 from kenroute.evaluation.reports.mixes import best_mix, best_mix_scores
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.picking import AGREEMENT_GOAL, Trial
+from kenroute.evaluation.search.picking import Trial, Tried
 from kenroute.evaluation.search.simulation import Outcomes
+from kenroute.evaluation.search.targets import AGREEMENT_GOAL
+from kenroute.policies.schema import Policy
 from kenroute.signals.signal import Key
 
 MAX_SETS = 100  # the largest are reported
@@ -27,46 +30,52 @@ MAX_SETS = 100  # the largest are reported
 class Scorecard:
     """Sets any policy's outcomes beside the large route's, on some of a table's rows."""
 
-    def __init__(self, table: Table, rows: np.ndarray | None = None) -> None:
-        self._table, self._rows = table, np.arange(len(table)) if rows is None else np.flatnonzero(rows)
-        self.measure = table.run.grading.measure
+    def __init__(self, table: Table, rows: np.ndarray | bool = True) -> None:
+        self._table, self._rows = table, np.broadcast_to(rows, len(table))
         self.draws = Bootstrap(table.groups[self._rows])
         self._routes = {name: self._means([r.cost, r.correct]).T for name, r in table.routes.items()}
         self._large_cost, self._large_right = self._routes[table.large]
 
-    def of_pick(self, outcomes: Outcomes) -> dict[str, Any]:
-        """Also beside the best random mix of single routes that costs no more."""
+    def of_pick(self, policy: Policy, tried: Tried) -> Pick:
+        reads = any(name in ADVANTAGES for route in policy.routes for name in route.signal_names)
+        return Pick(
+            **vars(self._compared(tried.outcomes)),
+            routes=[one.model_dump(exclude_unset=True, exclude={"generation"}, mode="json") for one in policy.routes],
+            cost_weight=policy.gate.cost_weight if reads else None,
+            calls=tried.calls(self._table),
+        )
+
+    def _compared(self, outcomes: Outcomes) -> Compared:
         cost, right = self._means([outcomes.cost, outcomes.correct]).T
         mixed = best_mix_scores(list(self._routes.values()), cost[:, None])[:, 0]
         points = {name: (float(point[0, 0]), float(point[1, 0])) for name, point in self._routes.items()}
         shares = best_mix(points, float(cost[0]))
-        random_mix = {
-            "shares": shares,
-            "cost": sum(share * points[name][0] for name, share in shares.items()),
-            self.measure: interval(mixed),
-            "gain": interval(mixed - self._large_right),
-        }
-        return self.of(outcomes) | {"over_mixing": interval(right - mixed), "random_mix": random_mix}
+        mix_cost = sum(share * points[name][0] for name, share in shares.items())
+        mix = RandomMix(shares, mix_cost, interval(mixed), interval(mixed - self._large_right))
+        return Compared(**vars(self.of(outcomes)), over_mixing=interval(right - mixed), random_mix=mix)
 
-    def of(self, outcomes: Outcomes) -> dict[str, Any]:
-        table, answered = self._table, outcomes.route >= 0
-        checked = np.isin(outcomes.route, [n for n, r in enumerate(table.routes) if r != table.run.grading.reference])
+    def of(self, outcomes: Outcomes) -> Figures:
+        answered, checked = outcomes.route >= 0, outcomes.checked(self._table)
         columns = [outcomes.cost, outcomes.correct, ~answered, outcomes.escalated, checked, checked & ~outcomes.correct]
         cost, right, abstained, escalated, graded, wrong = self._means(columns).T
         taken = outcomes.route[self._rows]
-        return {
-            self.measure: interval(right),
-            "gain": interval(right - self._large_right),
-            "cost": interval(cost),
-            "cost_share": interval(ratio(cost, self._large_cost)),
-            "saving_per_1000": interval(1000 * (self._large_cost - cost)),
-            "error": interval(ratio(wrong, graded)),
-            "abstained": interval(abstained),
-            "escalated": interval(escalated),
-            "mix": {name: float((taken == number).mean()) for number, name in enumerate(table.routes)},
-        }
+        return Figures(
+            quality=interval(right),
+            gain=interval(right - self._large_right),
+            cost=interval(cost),
+            cost_share=interval(ratio(cost, self._large_cost)),
+            saving_per_1000=interval(1000 * (self._large_cost - cost)),
+            error=interval(ratio(wrong, graded)),
+            abstained=interval(abstained),
+            escalated=interval(escalated),
+            mix={name: float((taken == number).mean()) for number, name in enumerate(self._routes)},
+        )
 
-    def frontier(self, curve: Sequence[Outcomes]) -> dict[str, Any]:
+    def points(self, curve: Sequence[Outcomes]) -> list[Figures]:
+        distinct = {(one.route.tobytes(), one.cost.tobytes()): one for one in curve}
+        return [self.of(one) for one in distinct.values()]
+
+    def frontier(self, curve: Sequence[Outcomes]) -> Curve:
         """A point between two neighbouring policies is reached by mixing them at random."""
         costs, rights = self._means([one.cost for one in curve]), self._means([one.correct for one in curve])
         goal = np.full(len(costs), AGREEMENT_GOAL) if self._table.run.grading.reference else self._large_right
@@ -79,38 +88,31 @@ class Scorecard:
         lift = rights - best_mix_scores(list(self._routes.values()), costs)
         # Below the small route's cost a policy only declines, which is not the question.
         within = (costs[0] <= self._large_cost[0] * 1.02) & (costs[0] >= self._routes[self._table.small][0, 0] * 0.98)
-        return {
-            "cost_to_match": interval(ratio(match, self._large_cost)),
-            "gain_at_same_cost": interval(np.array(at_cost) - self._large_right),
-            "gain_over_mixing": interval(lift[:, within if within.any() else [-1]].mean(axis=1)),
-        }
+        return Curve(
+            cost_to_match=interval(ratio(match, self._large_cost)),
+            gain_at_same_cost=interval(np.array(at_cost) - self._large_right),
+            gain_over_mixing=interval(lift[:, within if within.any() else [-1]].mean(axis=1)),
+        )
 
-    def summary(self, trial: Trial) -> dict[str, Any]:
-        return {
-            "rows": len(self._rows),
-            **self.frontier(trial.curves["routed"]),
-            "never_abstaining": self.frontier(trial.curves["never_abstaining"]),
-            "picks": {name: self.of_pick(outcomes) for name, outcomes in trial.picks.items()},
-            "always": {name: self.of(always(self._table, name)) for name in self._table.routes},
-            "oracle": self.of(oracle(self._table)),
-            "signals": qualities(self._table, trial.scores, np.isin(np.arange(len(self._table)), self._rows)),
-        }
+    def summary(self, trial: Trial) -> Summary:
+        return Summary(
+            **vars(self.frontier(trial.curves["routed"])),
+            rows=int(self._rows.sum()),
+            never_abstaining=self.frontier(trial.curves["never_abstaining"]),
+            picks={name: self._compared(tried.outcomes) for name, tried in trial.picks.items()},
+            always={name: self.of(always(self._table, name)) for name in self._routes},
+            oracle=self.of(oracle(self._table)),
+            signals=qualities(self._table, trial.scores, self._rows),
+        )
 
     def _means(self, columns: Sequence[np.ndarray]) -> np.ndarray:
         return self.draws.means(np.array([column[self._rows] for column in columns], float))
 
 
-def figures(table: Table, trial: Trial) -> dict[str, Any]:
-    card = Scorecard(table)
+def by_set(table: Table, trial: Trial) -> dict[str, Summary]:
     names, sets = np.unique([row.set for row in table.rows], return_inverse=True)
     largest = sorted(np.argsort(-np.bincount(sets), kind="stable")[:MAX_SETS]) if len(names) > 1 else []
-    return {
-        **card.summary(trial),
-        "sets": {str(names[n]) or "(no set)": Scorecard(table, sets == n).summary(trial) for n in largest},
-        "frontier": {name: _points(card, curve) for name, curve in trial.curves.items()},
-        "two_routes": _two_routes(table, trial, card.draws),
-        **_confidence_curves(table, trial),
-    }
+    return {str(names[n]) or "(no set)": Scorecard(table, sets == n).summary(trial) for n in largest}
 
 
 def always(table: Table, name: str) -> Outcomes:
@@ -125,12 +127,11 @@ def oracle(table: Table) -> Outcomes:
     each = [always(table, name) for name in table.routes]
     penalty = 1 + max(one.cost.max() for one in each)
     best = np.argmin([one.cost + penalty * (2 - one.correct - (one.route >= 0)) for one in each], axis=0)
-    return Outcomes(
-        *(np.array([vars(one)[name] for one in each])[best, np.arange(len(table))] for name in vars(each[0]))
-    )
+    columns = zip(*(vars(one).values() for one in each), strict=True)
+    return Outcomes(*(np.array(column)[best, np.arange(len(table))] for column in columns))
 
 
-def latency(table: Table, seconds: np.ndarray) -> dict[str, dict[str, float]]:
+def latency(table: Table, seconds: np.ndarray) -> dict[str, Line]:
     """Each query's share of the recording's batches. Logged answers have no time, so with any there is no figure."""
     if any(row.outcomes for row in table.rows):
         return {}
@@ -145,18 +146,9 @@ def latency(table: Table, seconds: np.ndarray) -> dict[str, dict[str, float]]:
     }
 
 
-def calibrated(trial: Trial) -> dict[Key, np.ndarray]:
-    return {Key.parse(name): values for (name, _, kind), values in trial.scores.items() if kind == "calibrated"}
-
-
-def _points(card: Scorecard, curve: Sequence[Outcomes]) -> list[dict[str, Any]]:
-    distinct = {(one.route.tobytes(), one.cost.tobytes()): one for one in curve}
-    return [card.of(one) for one in distinct.values()]
-
-
-def _two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[dict[str, Any]]:
+def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[Line]:
     """APGR and CPT between the small and the large route, by each way of ranking the queries."""
-    small, large, heads = table.small, table.large, calibrated(trial)
+    small, large, heads = table.small, table.large, calibrated(trial.scores)
     needs = {}
     if (own := heads.get(Key("route_confidence", small))) is not None:
         needs["predicted gain"] = heads.get(Key("route_confidence", large), 1.0) - own
@@ -173,7 +165,8 @@ def _two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[dict[str, 
     ]
 
 
-def _confidence_curves(table: Table, trial: Trial) -> dict[str, Any]:
+def confidence_curves(table: Table, trial: Trial) -> tuple[dict[str, list[Line]], dict[str, list[Line]]]:
+    """By signal: its reliability, and its risk against coverage."""
     bins, risks = {}, {}
     for (name, route, kind), values in trial.scores.items():
         rows = table.routes[route].graded & ~np.isnan(values)
@@ -184,4 +177,4 @@ def _confidence_curves(table: Table, trial: Trial) -> dict[str, Any]:
             risk = 1 - ranked(scores, correct.astype(float)).cumsum() / np.arange(1, len(scores) + 1)
             kept = np.unique(np.ceil(np.linspace(0.04, 1, 49) * len(scores)).astype(int).clip(1, len(scores)))
             risks[name] = [{"coverage": float(k / len(scores)), "error": float(risk[k - 1])} for k in kept]
-    return {"reliability": bins, "risk_coverage": risks}
+    return bins, risks

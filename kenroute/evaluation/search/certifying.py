@@ -70,40 +70,38 @@ def sequence(search: Search, target: Target) -> list[int]:
     return list(dict.fromkeys(int(chain[safety[chain] >= step][-1]) for step in steps))
 
 
-def certified(
-    table: Table, given: Profile | None, target: Target, delta: float, keep_routes: bool, notes: list[str]
-) -> tuple[Policy, Picker, Table]:
+def certified(table: Table, given: Profile | None, target: Target, notes: list[str]) -> tuple[Policy, Picker, Table]:
     """Half of the questions fit the profile and order the candidates. The other half, returned too, only certify."""
-    assert target.max_error is not None
-    half, usable = table.folds(2) == 0, given
+    max_error, delta, half = target.max_error, target.delta, table.folds(2) == 0
+    assert max_error is not None
     if given and np.isin(table.groups, given.questions).any():
         notes.append("the given profile has seen these rows, so the certified policy has one fitted on half of them")
-        usable = None
-    picker, rows = Picker(table.take(half), usable, keep_routes=keep_routes), table.take(~half)
+        given = None
+    picker, rows = Picker(table.take(half), given, keep_routes=target.keep_routes), table.take(~half)
     target.meeting(picker.search)
     policies = [picker.search.policy(candidate) for candidate in sequence(picker.search, target)]
     counts = [count(simulation.outcomes(), rows) for simulation in picker.simulate(policies, rows)]
-    passed, questions = passing(counts, target.max_error, delta), len(np.unique(rows.groups))
+    passed, questions = passing(counts, max_error, delta), len(np.unique(rows.groups))
     with_repeats = None
     if passed and len(np.unique(table.groups)) < len(table):
         # One common question can outweigh all the others, and it lies in only one of the halves.
         errors = [error_with_repeats(one.outcomes(), table) for one in picker.simulate(policies[:passed], table)]
-        if min(errors) > target.max_error:
+        if min(errors) > max_error:
             raise Unmet(
-                f"an error of at most {target.max_error:g} holds for distinct questions, but not for this traffic: "
+                f"an error of at most {max_error:g} holds for distinct questions, but not for this traffic: "
                 f"with repeats counted, {min(errors):.1%} of the safest policy's answers are wrong. Fix the common "
                 "questions among the report's mistakes, or raise max_error"
             )
-        passed = max(number for number, error in enumerate(errors, 1) if error <= target.max_error)
+        passed = max(number for number, error in enumerate(errors, 1) if error <= max_error)
         with_repeats = round(errors[passed - 1], 4)
     if passed:  # the serving loop has the last word
         answered, wrong = count(picker.replay(policies[passed - 1], rows)[0], rows)
     else:
         answered, wrong = counts[0] if counts else (0, 0)
-    if p_value(answered, wrong, target.max_error) > delta:
-        raise Unmet(why_not(questions, answered, wrong, target.max_error, delta))
+    if p_value(answered, wrong, max_error) > delta:
+        raise Unmet(why_not(questions, answered, wrong, max_error, delta))
     grading = table.run.grading
-    claims = {"max_error": target.max_error, "delta": delta, "grader": str(grading), "rows": questions}
+    claims = {"max_error": max_error, "delta": delta, "grader": str(grading), "rows": questions}
     claims |= {"answered": answered, "wrong": wrong, "covers": COVERS, "error_with_repeats": with_repeats}
     if grading.reference:
         claims["excludes"] = grading.reference
@@ -114,25 +112,24 @@ def certified(
 
 def _versions(policy: Policy, table: Table) -> dict[str, list[str]]:
     used = {route.model for route in policy.all_routes}
-    found: dict[str, set[str]] = {model: set() for model in sorted(used)}
+    found: dict[str, list[str]] = {}
     for route in table.run.policy.all_routes:
-        if route.model in used:
-            found[route.model] |= {draft.version for draft in table.run.drafts[route.name].values() if draft.version}
-    return {model: sorted(names) for model, names in found.items() if names}
+        versions = {draft.version for draft in table.run.drafts[route.name].values() if draft.version}
+        if versions and route.model in used:
+            found[route.model] = sorted(versions.union(found.get(route.model, ())))
+    return found
 
 
 def count(outcomes: Outcomes, table: Table) -> tuple[int, int]:
     """The checked answers and the wrong ones. Repeats of a question are not independent, so only the first counts."""
-    checked = [number for number, name in enumerate(table.routes) if name != table.run.grading.reference]
     first = np.unique(table.groups, return_index=True)[1]
-    answered = np.isin(outcomes.route[first], checked)
-    return int(answered.sum()), int((answered & ~outcomes.correct[first]).sum())
+    correct = outcomes.correct[first][outcomes.checked(table)[first]]
+    return len(correct), int((~correct).sum())
 
 
 def error_with_repeats(outcomes: Outcomes, table: Table) -> float:
-    checked = [number for number, name in enumerate(table.routes) if name != table.run.grading.reference]
-    answered = np.isin(outcomes.route, checked)
-    return float((~outcomes.correct[answered]).mean()) if answered.any() else 0.0
+    wrong = ~outcomes.correct[outcomes.checked(table)]
+    return float(wrong.mean()) if len(wrong) else 0.0
 
 
 def why_not(questions: int, answered: int, wrong: int, max_error: float, delta: float) -> str:

@@ -1,5 +1,7 @@
 """What a picked policy needs in service, and no recording can show to be worth having."""
 
+from collections.abc import Sequence
+
 from kenroute.cascades.plan import ADVANTAGES, Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation.fitting.checks import Checks
@@ -30,9 +32,23 @@ def finished(policy: Policy, table: Table, checks: Checks) -> Policy:
         return policy
 
 
+def with_routes(plan: Plan, added: Sequence[Route], table: Table) -> Plan:
+    """Puts back routes that are not swept, each before the first that followed it in the run's policy."""
+    routes, order = list(plan.policy.routes), [route.name for route in table.run.policy.routes]
+    for route in added:
+        followers = order[order.index(route.name) :]
+        later = [number for number, one in enumerate(routes) if one.name in followers]
+        if later or not route.abstain:  # past the end, a policy abstains anyway
+            routes.insert(min(later, default=len(routes)), route)
+    try:
+        return Plan(plan.policy.changed(routes=tuple(routes)), plan.fitted)
+    except PolicyError:  # they read calibrated signals that the profile lacks
+        return plan
+
+
 def _fallback(policy: Policy, table: Table) -> Route | None:
     """A hosted route for when the last one is down, and no route that was passed over could step in."""
-    *earlier, last = policy.routes
+    *earlier, last = policy.answering
     if not earlier or last.when or last.verify or not earlier[-1].verify:
         return None
     is_scored = any(name in ADVANTAGES for route in policy.routes for name in route.signal_names)

@@ -1,7 +1,8 @@
 """Picks policies on fitting rows, and tries them on rows that played no part in the choice."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,34 +10,43 @@ from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.heads import predict
-from kenroute.evaluation.fitting.quality import Label, held_out_scores
+from kenroute.evaluation.fitting.quality import Label, held_out_scores, pooled_scores
 from kenroute.evaluation.fitting.selection import Fit, TreeFit, fit_profile
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
 from kenroute.evaluation.search.design import Designer
-from kenroute.evaluation.search.finishing import finished
+from kenroute.evaluation.search.finishing import finished, with_routes
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
 from kenroute.evaluation.search.shortlist import Shortlist
 from kenroute.evaluation.search.simulation import Outcomes, Predictions, Simulation
-from kenroute.evaluation.search.targets import Target
+from kenroute.evaluation.search.targets import Target, goal
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key, routes_of
 
-AGREEMENT_GOAL = 0.95  # a reference agrees with itself, so matching it outright would mean always calling it
 _ALL_SUBSETS = 4  # routes
 _DESIGN_ROWS = 4000
 _BUDGETS = np.r_[np.linspace(0.05, 1, 20), 1.1, 1.2, 1.35, 1.5, 1.75, 2, 3]  # times the large route's mean cost
 
 
 @dataclass(frozen=True)
+class Tried:
+    """What one policy did on a table's rows."""
+
+    outcomes: Outcomes
+    seconds: np.ndarray
+    called: np.ndarray  # [rows, routes], whether each was asked
+
+    def calls(self, table: Table) -> dict[str, float]:
+        return dict(zip(table.routes, self.called.mean(axis=0).tolist(), strict=True))
+
+
+@dataclass(frozen=True)
 class Trial:
     """What policies that were picked elsewhere did on a table's rows."""
 
-    picks: Mapping[str, Outcomes]
-    seconds: Mapping[str, np.ndarray]  # by pick
-    called: Mapping[str, np.ndarray]  # by pick: [rows, routes], whether each was asked
+    picks: Mapping[str, Tried]
     curves: Mapping[str, Sequence[Outcomes]]  # one policy for each budget
     scores: Mapping[Label, np.ndarray]
 
@@ -44,32 +54,47 @@ class Trial:
 class Picker:
     def __init__(self, table: Table, given: Profile | None, *, keep_routes: bool, refit: bool = False) -> None:
         """A given profile that has seen these rows is fitted again for its out-of-fold values, or `refit` anew."""
-        self.table, self._keep_routes = table, keep_routes
+        self.table, self.keep_routes = table, keep_routes
         self.fit = _fit(table, given, refit)
         self.profile, self._checks = self.fit.profile, Checks(table, self.fit)
-        left_out = self.fit.left_out
         own = self._as_written()
-        if keep_routes:
-            if own is None:
-                raise InputError(
-                    "the policy reads a signal that the run does not hold or that cannot be fitted; record and "
-                    "calibrate it, or leave out --keep-routes" + "".join(f". In one fit, {n}" for n in self.fit.notes)
-                )
-            self.candidates, self.search = len(own), Search(table, left_out, [own])
-            return
+        if not keep_routes:
+            self.candidates, grids = self._proposed(own)
+        elif own:
+            self.candidates, grids = len(own), [own]
+        else:
+            raise InputError(
+                "the policy reads a signal that the run does not hold or that cannot be fitted; record and "
+                "calibrate it, or leave out --keep-routes" + "".join(f". In one fit, {n}" for n in self.fit.notes)
+            )
+        self.search = Search(table, self.fit.left_out, [replace(one, plan=self._guarded(one.plan)) for one in grids])
+
+    def _proposed(self, own: Candidates | None) -> tuple[int, list[Candidates]]:
+        """How many policies were considered, and those worth measuring on all rows."""
+        table, left_out = self.table, self.fit.left_out
         shortlist = Shortlist(table, left_out)
         found = candidates(table, self.profile, left_out, _few_routes(table, shortlist))
-        self.candidates, grids = sum(map(len, found)), [*screened(table, left_out, found)]
-        if len(shortlist.routes) > 1 and (_is_hosted(table) or len(table.routes) > _ALL_SUBSETS):
+        count, grids = sum(map(len, found)), [*screened(table, left_out, found)]
+        is_hosted = any(not table.policy.in_process(route.model) for route in table.policy.routes)
+        if len(shortlist.routes) > 1 and (is_hosted or len(table.routes) > _ALL_SUBSETS):
             designer = Designer(table, self._checks, left_out, shortlist)
             scout = designer if len(table) < 2 * _DESIGN_ROWS else self._scout(shortlist)
             grids += designer.grids(scout.designs())
-            self.candidates += scout.tried
+            count += scout.tried
             grids += [own] if own else []
-        self.search = Search(table, left_out, grids)
+        return count, grids
+
+    def _guarded(self, plan: Plan) -> Plan:
+        """The user's abstaining routes stay as they are written."""
+        guards = [route for route in self.table.run.policy.routes if route.abstain]
+        return with_routes(plan, guards, self.table) if guards else plan
+
+    def alone(self, route: str) -> Policy:
+        policy = self.table.policy.changed(routes=(gated(self.table.policy.route(route)),))
+        return self._guarded(Plan(policy, self.profile)).policy
 
     def finished(self, policy: Policy) -> Policy:
-        return policy if self._keep_routes else finished(policy, self.table, self._checks)
+        return policy if self.keep_routes else finished(policy, self.table, self._checks)
 
     def profile_for(self, policy: Policy) -> Profile:
         """The profile, with the heads that this policy's arrangement adds to it."""
@@ -94,6 +119,11 @@ class Picker:
     def replay(self, policy: Policy, table: Table) -> tuple[Outcomes, np.ndarray]:
         return replay(policy, self.profile_for(policy), table)
 
+    def tried(self, policy: Policy, table: Table, *, by_loop: bool = True) -> Tried:
+        simulation = self.simulate([policy], table)[0]
+        outcomes, seconds = self.replay(policy, table) if by_loop else (simulation.outcomes(), np.zeros(len(table)))
+        return Tried(outcomes, seconds, simulation.called())
+
     def _scout(self, shortlist: Shortlist) -> Designer:
         """On a large run, designs are grown on a sample, and only the best of them are measured on all rows."""
         sample = self.table.groups <= np.sort(self.table.groups)[_DESIGN_ROWS]
@@ -109,11 +139,10 @@ class Picker:
 
     def picks(self, target: Target) -> dict[str, Policy]:
         """The cheapest policy as good as the large route, the best for no more than its cost, and the target's."""
-        large = self.table.routes[self.table.large]
-        goal = AGREEMENT_GOAL if self.table.run.grading.reference else float(large.correct.mean())
+        cost = float(self.table.routes[self.table.large].cost.mean())
         targets = {
-            "match": Target(min_accuracy=goal, max_abstain=target.max_abstain),
-            "same_cost": Target(max_cost=float(large.cost.mean()), max_abstain=target.max_abstain),
+            "match": Target(min_accuracy=goal(self.table), max_abstain=target.max_abstain),
+            "same_cost": Target(max_cost=cost, max_abstain=target.max_abstain),
         }
         if target.given() and target.max_error is None:
             targets["target"] = target
@@ -128,18 +157,13 @@ class Picker:
         alone = [gated(small, "internal_confidence"), gated(large)]
         if small is not large and (baseline := arrange(self.table, self.profile, self.fit.left_out, alone)):
             curves["internal_confidence"] = self._curve(Search(self.table, {}, [baseline]), None)
-        picks = self.picks(target)
-        policies = {policy.hash: policy for curve in (*curves.values(), picks.values()) for policy in curve}
-        simulated = dict(zip(policies, self.simulate(policies.values(), table), strict=True))
-        outcomes = {name: simulation.outcomes() for name, simulation in simulated.items()}
+        policies = {policy.hash: policy for curve in curves.values() for policy in curve}
+        simulations = self.simulate(policies.values(), table)
+        outcomes = dict(zip(policies, map(Simulation.outcomes, simulations), strict=True))
         # The loop takes a millisecond a row, so it is kept for the picks that a report can lead with.
-        leading = {policy.hash for name, policy in picks.items() if name != "same_cost"}
-        replayed = {name: self.replay(policies[name], table) for name in leading}
-        outcomes |= {name: served for name, (served, _) in replayed.items()}
+        leading = ("match", target.leading)
         return Trial(
-            {name: outcomes[policy.hash] for name, policy in picks.items()},
-            {name: replayed[policy.hash][1] for name, policy in picks.items() if name != "same_cost"},
-            {name: simulated[policy.hash].called() for name, policy in picks.items()},
+            {name: self.tried(policy, table, by_loop=name in leading) for name, policy in self.picks(target).items()},
             {name: [outcomes[policy.hash] for policy in curve] for name, curve in curves.items()},
             held_out_scores(self.fit, self.table, table),
         )
@@ -153,30 +177,17 @@ def pooled(trials: Sequence[Trial], folds: np.ndarray) -> Trial:
     """The folds' trials as one, with the rows in their first order."""
     order = np.argsort(np.argsort(folds, kind="stable"))
 
-    def joined(parts: Sequence[Outcomes]) -> Outcomes:
-        return Outcomes(*(np.concatenate([getattr(p, f.name) for p in parts])[order] for f in fields(Outcomes)))
+    def joined(parts: Sequence[Any]) -> Any:
+        if isinstance(parts[0], np.ndarray):
+            return np.concatenate(parts)[order]
+        return type(parts[0])(*(joined([getattr(part, name) for part in parts]) for name in vars(parts[0])))
 
-    sizes, first = np.bincount(folds), trials[0]
-    return Trial(
-        {name: joined([trial.picks[name] for trial in trials]) for name in first.picks},
-        {name: np.concatenate([trial.seconds[name] for trial in trials])[order] for name in first.seconds},
-        {name: np.concatenate([trial.called[name] for trial in trials])[order] for name in first.called},
-        {
-            name: [joined(parts) for parts in zip(*(trial.curves[name] for trial in trials), strict=True)]
-            for name in first.curves
-            if all(name in trial.curves for trial in trials)
-        },
-        {
-            label: np.concatenate(
-                [t.scores.get(label, np.full(n, np.nan)) for t, n in zip(trials, sizes, strict=True)]
-            )[order]
-            for label in dict.fromkeys(label for trial in trials for label in trial.scores)
-        },
-    )
-
-
-def _is_hosted(table: Table) -> bool:
-    return any(not table.policy.in_process(route.model) for route in table.policy.routes)
+    picks = {name: joined([trial.picks[name] for trial in trials]) for name in trials[0].picks}
+    curves = {}
+    for name in trials[0].curves:
+        if all(name in trial.curves for trial in trials):
+            curves[name] = [joined(parts) for parts in zip(*(trial.curves[name] for trial in trials), strict=True)]
+    return Trial(picks, curves, pooled_scores([trial.scores for trial in trials], folds))
 
 
 def _few_routes(table: Table, shortlist: Shortlist) -> list[Route]:

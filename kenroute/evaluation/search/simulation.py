@@ -34,6 +34,10 @@ class Outcomes:
     cost: np.ndarray
     escalated: np.ndarray  # whether a model other than the small one was called
 
+    def checked(self, table: Table) -> np.ndarray:
+        """The rows whose answer a grader saw, which a reference's is not."""
+        return np.isin(self.route, [n for n, name in enumerate(table.routes) if name != table.run.grading.reference])
+
 
 class Simulation:
     """Masks are [settings, rows], or [1, rows] while the settings make no difference."""
@@ -56,6 +60,9 @@ class Simulation:
         self.escalated = ~left
         small = table.policy.route(table.small).model
         for route in plan.policy.routes:
+            if route.abstain:
+                left = left & ~self._test(route.when, route, (route.name, "when"), left)
+                continue
             drafted = self._test(route.when, route, (route.name, "when"), left & ~self._refused(route))
             for name in (route.name, *self.opinions[route.name]):
                 self._ask(name, drafted)
@@ -103,7 +110,7 @@ class Simulation:
 
     def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
         columns = self._table.routes[route.name]
-        is_last = route.name == self._plan.policy.routes[-1].name
+        is_last = route.name == self._plan.policy.answering[-1].name
         broken = columns.broken & ~columns.cut if is_last else columns.broken
         if (route.verify or not is_last) and broken.any():
             rows = rows & ~broken

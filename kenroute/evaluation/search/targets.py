@@ -1,7 +1,7 @@
 """What a user asks of a policy, and the candidate that best gives it."""
 
-import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.search import HANDICAP, Search
 from kenroute.policies.schema import Policy
 
+AGREEMENT_GOAL = 0.95  # a reference agrees with itself, so matching it outright would mean always calling it
+_BOUNDS = ("min_accuracy", "max_cost", "escalate_share", "max_abstain", "max_error")
 _SLACK = 1e-5  # relative; the search adds in float32
 
 
@@ -24,18 +26,66 @@ class Target:
     escalate_share: float | None = None
     max_abstain: float | None = None
     max_error: float | None = None  # wrong answers among the answered; `certifying` sees to it
+    delta: float = 0.1  # the chance that the certificate is wrong
+    keep_routes: bool = False
+    match: bool = False
+    is_percent: bool = False  # `max_cost` is in percent of the baseline's, until `for_run` knows that
 
     def __post_init__(self) -> None:
+        if not 0 < self.delta < 1:
+            raise InputError(f"delta is {self.delta:g}; give a chance between 0 and 1, such as 0.1")
         for name, value in self.given().items():
-            share = name != "max_cost"
-            if not 0 <= value <= (1 if share else math.inf) or (name == "max_error" and value in (0, 1)):
-                hint = f"; did you mean {value / 100:g}?" if share and 1 < value <= 100 else ""
-                raise InputError(
-                    f"{name} is {value:g}; give a {'share between 0 and 1' if share else 'cost of 0 or more'}{hint}"
-                )
+            if name == "max_cost":
+                if not value >= 0:
+                    raise InputError(f"max_cost is {value:g}; give a cost of 0 or more")
+            elif not 0 <= value <= 1 or (name == "max_error" and value in (0, 1)):
+                hint = f"; did you mean {value / 100:g}?" if 1 < value <= 100 else ""
+                raise InputError(f"{name} is {value:g}; give a share between 0 and 1{hint}")
+
+    @classmethod
+    def parse(cls, min_accuracy: float | None, max_cost: float | str | None, *others: Any) -> "Target":
+        """The fields in their order, where the cost may be a share such as "60%"."""
+        text = str(max_cost).strip()
+        try:
+            cost = None if max_cost is None else float(text.removesuffix("%"))
+        except ValueError:
+            raise InputError(f"max_cost is {max_cost!r}; give a mean cost, or a share such as 60%") from None
+        return replace(cls(min_accuracy, cost, *others), is_percent=text.endswith("%"))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value:g}" for name, value in self.given().items())
 
     def given(self) -> dict[str, float]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if name in _BOUNDS and value is not None}
+
+    @property
+    def only_matches(self) -> bool:
+        return self.match and self.given().keys() <= {"max_abstain"}
+
+    @property
+    def leading(self) -> str:
+        """Which of the picks a report leads with."""
+        return "match" if self.only_matches or self.max_error or not self.given() else "target"
+
+    def for_run(self, table: Table) -> "Target":
+        cost, abstain = self.max_cost, self.max_abstain
+        if cost and self.is_percent:
+            cost *= float(table.routes[table.large].cost.mean()) / 100
+        if abstain is None and (self.match or (self.max_error and table.run.grading.reference)):
+            abstain = 0.0  # a doubtful query goes to the baseline, so the aim is thrift
+        return replace(self, max_cost=cost, max_abstain=abstain, is_percent=False)
+
+    def one_model(self, table: Table) -> str:
+        """The route to use without a router: the best within the cost, or the cheapest that is good enough."""
+        cost = {name: route.cost.mean() for name, route in table.routes.items()}
+        cheapest_first = sorted(cost, key=lambda name: cost[name])
+        quality = {name: table.routes[name].correct.mean() for name in cheapest_first}
+        if self.max_cost is not None and self.min_accuracy is None:
+            allowed = [name for name in quality if cost[name] <= self.max_cost * (1 + _SLACK)] or cheapest_first[:1]
+        else:
+            least = goal(table) if self.min_accuracy is None else self.min_accuracy
+            allowed = [name for name in quality if quality[name] >= least][:1] or cheapest_first
+        return max(allowed, key=lambda name: quality[name])
 
     def shortfall(self, search: Search) -> np.ndarray:
         """How far each candidate is from the bounds: 0 where it meets them all."""
@@ -63,11 +113,9 @@ class Target:
         """The best candidate and True, or else the nearest and False."""
         shortfall = self.shortfall(search)
         allowed = shortfall == shortfall.min()
-        if (
-            self.min_accuracy is not None
-            and (steady := allowed & (search.expected >= self.min_accuracy - _SLACK)).any()
-        ):
-            allowed = steady
+        if self.min_accuracy is not None:
+            steady = allowed & (search.expected >= self.min_accuracy - _SLACK)
+            allowed = steady if steady.any() else allowed
         return int(np.argmax(np.where(allowed, self.preference(search), -np.inf))), bool(shortfall.min() == 0)
 
     def meeting(self, search: Search) -> Policy:
@@ -82,34 +130,6 @@ class Target:
         return search.policy(best)
 
 
-@dataclass(frozen=True)
-class Aim:
-    """A sweep's target as the user gave it, checked before any work is done."""
-
-    bounds: Target  # without the cost, which may depend on the run
-    max_cost: float | str | None  # a mean cost, or a share of the baseline's such as "60%"
-    delta: float
-    keep_routes: bool
-    match: bool
-
-    def __post_init__(self) -> None:
-        if not 0 < self.delta < 1:
-            raise InputError(f"delta is {self.delta:g}; give a chance between 0 and 1, such as 0.1")
-        self._with_cost(1.0)
-
-    @property
-    def gives_a_policy(self) -> bool:
-        return self.match or self.max_cost is not None or bool(self.bounds.given())
-
-    def target(self, table: Table) -> Target:
-        return self._with_cost(float(table.routes[table.large].cost.mean()))
-
-    def _with_cost(self, baseline: float) -> Target:
-        if self.max_cost is None:
-            return self.bounds
-        text = str(self.max_cost).strip()
-        try:
-            cost = float(text.removesuffix("%"))
-        except ValueError:
-            raise InputError(f"max_cost is {self.max_cost!r}; give a mean cost, or a share such as 60%") from None
-        return replace(self.bounds, max_cost=cost * (baseline / 100) if text.endswith("%") else cost)
+def goal(table: Table) -> float:
+    """The quality that counts as matching the baseline."""
+    return AGREEMENT_GOAL if table.run.grading.reference else float(table.routes[table.large].correct.mean())

@@ -1,7 +1,7 @@
 """The models that `tune` chooses among, with their servers and prices: from the log, the options and the table."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from kenroute.models.providers import (
     names_server,
 )
 from kenroute.records import Usage
-from kenroute.textfiles import counted
+from kenroute.textfiles import Note, counted
 
 NO_URL = "http://put-the-url-here.invalid/v1"  # no such host can exist
 _RARE = 0.05  # of the rows; filling in a rarer model would cost nearly as much as if it were not in the log
@@ -31,7 +31,7 @@ _PRICE_SLACK = 0.02  # of the log's bill
 
 
 class Pool:
-    def __init__(self, rows: Sequence[Record], note: Callable[[str], None]) -> None:
+    def __init__(self, rows: Sequence[Record], note: Note) -> None:
         self._rows, self._note = rows, note
         self.logged = Counter(name for row in rows for name in row.get("outcomes", ()) if name != UNNAMED)
         self.models: dict[str, Entry] = {}  # by their names in the log, or else as they were given

@@ -1,8 +1,7 @@
 """What `tune` hands to `record`: the candidates as a policy, the baseline, and how answers are graded."""
 
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +16,9 @@ from kenroute.models.prices import Price
 from kenroute.models.providers import is_same_model, label_of
 from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import Policy
+from kenroute.storage import PathLike
+from kenroute.textfiles import Note
 
-PathLike = str | os.PathLike[str]
-Note = Callable[[str], None]
 _NUMBER = re.compile(r"-?[\d,]*\.?\d+")
 
 

@@ -1,7 +1,7 @@
 """`tune`: from logs or questions to a policy and its report, by `import`, `record` and `sweep`."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ from kenroute.evaluation.folders import (
     claim_folder,
 )
 from kenroute.evaluation.recording import check_run_folder, record
-from kenroute.evaluation.runs.prices import price_file, read_prices
+from kenroute.evaluation.runs.prices import Prices, price_file, read_prices
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.runs.spending import check_budget
 from kenroute.evaluation.search.compatibility import MIN_QUESTIONS
-from kenroute.evaluation.search.targets import Aim, Target
+from kenroute.evaluation.search.targets import Target
 from kenroute.evaluation.sources.logs.entries import Record
 from kenroute.evaluation.sources.logs.importing import import_logs, paths_of
 from kenroute.evaluation.sweeping import sweep_into, swept_rows
@@ -31,9 +31,8 @@ from kenroute.evaluation.tuning.pools import NO_URL, Pool
 from kenroute.evaluation.tuning.setups import check_prices, describe, from_models, from_policy, grading_for
 from kenroute.policies.loading import load_policy, locate, parse_policy, save_policy
 from kenroute.storage import PathLike, output, sole_writer
-from kenroute.textfiles import counted
+from kenroute.textfiles import Note, counted
 
-Note = Callable[[str], None]
 LIMIT = 30_000  # rows; more would add little to a fit, and much to the bill
 _ENOUGH = 0.95  # of the rows; with fewer, the failures are an outage and not a few hard prompts
 
@@ -47,7 +46,7 @@ def tune(
     without: Sequence[str] = (),
     url: str | None = None,
     api_key_env: str | None = None,
-    prices: PathLike | Mapping[str, Any] | None = None,
+    prices: Prices | None = None,
     baseline: str | None = None,
     judge: str | None = None,
     grader: str | None = None,
@@ -78,7 +77,7 @@ def tune(
     if api_key_env and not url:
         raise InputError("--api-key-env names the key for --url; give that too")
     check_budget(budget)
-    aim = Aim(Target(min_accuracy, None, escalate_share, max_abstain, max_error), max_cost, delta, keep_routes, True)
+    target = Target.parse(min_accuracy, max_cost, escalate_share, max_abstain, max_error, delta, keep_routes, True)
     given = read_prices(prices) if prices else {}
     rows_file, candidates, run = folder / ROWS, folder / CANDIDATES, folder / RUN
     reads = [*paths_of(data), price_file(prices)]
@@ -129,7 +128,7 @@ def tune(
         spent = _record(recording, run, on_note, partial(on_progress, "recording"))
         notes: list[str] = []
         table = swept_rows(run, setup.prices or None, setup.baseline, True, notes)
-        found = sweep_into(folder, table, aim, notes, partial(on_progress, "sweeping"))
+        found = sweep_into(folder, table, target, notes, partial(on_progress, "sweeping"))
     written = load_policy(folder / POLICY).to_dict()["models"]
     if unplaced := [name for name, entry in written.items() if entry.get("url") == NO_URL]:
         found["notes"].append(
