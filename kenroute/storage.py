@@ -34,7 +34,7 @@ def claim(
     inputs = [path for path in reads if path and os.path.exists(path)]
     for given in paths:
         path = Path(os.path.realpath(given.parent), given.name)  # "new/../rows" names a file before "new" is made
-        with _writing(path, InputError):
+        with writing(path, InputError):
             _check_place(path)
             if path.exists() and any(map(path.samefile, inputs)):
                 raise InputError(f"{path} is an input of this command, and would be replaced; choose another --out")
@@ -57,7 +57,7 @@ def output(path: Path, by: str = "", mode: int = PRIVATE) -> Iterator[Path]:
 
 def adopt(path: Path, by: str = "") -> Path:
     """Let the file be replaced, by keeping a copy of it. Returns the copy."""
-    with _writing(path):
+    with writing(path):
         for number in itertools.count(1):
             copy = path.with_name(f"{path.name}.{number}.bak")
             if not os.path.lexists(copy):
@@ -80,9 +80,7 @@ def writer_of(path: Path) -> str | None:
 
 def is_unchanged(path: Path, by: str = "") -> bool:
     """Whether this is a file that the command wrote, as it wrote it."""
-    if path.is_symlink() or not path.is_file() or writer_of(path) != by:
-        return False
-    return checksum(path) in _signed(path)[1:]
+    return path.is_file() and not path.is_symlink() and writer_of(path) == by and checksum(path) in _signed(path)
 
 
 def checksum(path: Path) -> str:
@@ -100,6 +98,11 @@ def replacing(path: Path, mode: int = PRIVATE) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str, mode: int = PRIVATE) -> None:
     with replacing(path, mode) as file:
         file.write(text.encode())
+
+
+def sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def make_folder(folder: Path) -> None:
@@ -151,20 +154,19 @@ def digest(value: Any) -> str:
 def _draft(path: Path, mode: int) -> Iterator[Path]:
     """An empty file that takes the place of `path`, whole, when the block ends without an error."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    with _writing(path):
+    with writing(path):
         make_folder(path.parent)
         try:
             draft.touch(mode, exist_ok=False)
             yield draft
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
+            sync(draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 
 
 @contextmanager
-def _writing(path: Path, kind: type[KenrouteError] = KenrouteError) -> Iterator[None]:
+def writing(path: Path, kind: type[KenrouteError] = KenrouteError) -> Iterator[None]:
     try:
         yield
     except OSError as error:

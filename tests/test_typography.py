@@ -1,7 +1,7 @@
 import pytest
 
 from kenroute.markup.typography import lowered, note_mark, raised, struck
-from kenroute.retrievers.terms import terms
+from kenroute.retrievers.terms import search_terms
 
 
 @pytest.mark.parametrize(
@@ -24,5 +24,5 @@ def test_spelling(mark, text, spelt):
 
 
 def test_keyword_search_keeps_an_exponent_apart():
-    assert terms("10⁶ cycles") == terms("10^6 cycles") != terms("106 cycles")
-    assert terms("H₂O in m²") == terms("H2O in m2")
+    assert search_terms("10⁶ cycles") == search_terms("10^6 cycles") != search_terms("106 cycles")
+    assert search_terms("H₂O in m²") == search_terms("H2O in m2")

@@ -31,8 +31,8 @@ from kenroute.retrievers.store.keywords import KeywordSearch
 
 def write_corpus(manuals: Path, path: Path, count: int) -> list[str]:
     """Returns the sentences that it is made of."""
-    files = find_files([manuals], path, print)
-    sections = (section for source, file in files for section in read_sections(file, source, print))
+    files = find_files([manuals.absolute()], path, [])
+    sections = (section for source, file in files for section in read_sections(file, source, []))
     parts = [" ".join(part.split()) for section in sections for part in sentences(section.text)]
     parts, draw = [part for part in parts if 60 < len(part) < 120 and part.isascii()], random.Random(0)
     rows = ({"text": f"REF-{n:06}: {draw.choice(parts).rstrip('.')}; {draw.choice(parts)}"} for n in range(count))

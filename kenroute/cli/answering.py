@@ -1,7 +1,7 @@
 """What `ask` and `decide` share: their options, and running one question or a file of them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +12,6 @@ from kenroute.cli.terminal.piped import with_piped_text
 from kenroute.cli.terminal.showing import show_row, show_stream
 from kenroute.errors import InputError, KenrouteError
 from kenroute.messages.queries import Query, parse_query
-from kenroute.records import Decision
 from kenroute.textfiles import listed
 
 if TYPE_CHECKING:
@@ -28,16 +27,16 @@ PolicyOption = Annotated[str | None, typer.Option("--policy", help="A policy fil
 DocsOption = Annotated[list[Path] | None, typer.Option("--docs", help="Documents to index and answer from first.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line, in input order.")]
 StepsOption = Annotated[bool, typer.Option("--steps", help="Show what became of every route.")]
-Rows = list[tuple[str | None, Query | KenrouteError]]  # with their ids, if they come from a file
+Asked = list[tuple[str | None, Query | KenrouteError]]  # with their ids, if they come from a file
 
 
-def read_queries(query: str | None, file: Path | None) -> Rows:
+def read_queries(query: str | None, file: Path | None) -> Query | Asked:
     if file is None:
         query = with_piped_text(query)
     if (query is None) == (file is None):
         raise InputError("give one question in quotes, or a file of them with --input, and not both")
     if file is None:
-        return [(None, parse_query(query))]
+        return parse_query(query)
     from kenroute.evaluation.sources.questions.rows import read_rows
     from kenroute.router.router import checked
 
@@ -63,14 +62,12 @@ def open_router(policy: str | None, docs: list[Path] | None, **options: Any) -> 
     return Router(policy, docs=docs or None, **options)
 
 
-def run_rows(router: "Router", rows: Rows, *, as_json: bool, decide_only: bool, every_step: bool) -> None:
+def run(router: "Router", asked: Query | Asked, as_json: bool, *, decide_only: bool, every_step: bool) -> None:
     with router, model_status():
-        if not rows or rows[0][0] is not None:
-            _run_file(router, rows, as_json, decide_only)
+        if isinstance(asked, list):
+            _run_file(router, asked, as_json, decide_only)
             return
-        query = rows[0][1]
-        assert isinstance(query, Query)
-        events = router.events(query, stream=not as_json, decide_only=decide_only)
+        events = router.events(asked, stream=not as_json, decide_only=decide_only)
         if as_json:
             list(events)
             show_row(None, events.result, as_json)
@@ -78,17 +75,17 @@ def run_rows(router: "Router", rows: Rows, *, as_json: bool, decide_only: bool, 
             show_stream(events, every_step=every_step)
 
 
-def _run_file(router: "Router", rows: Rows, as_json: bool, decide_only: bool) -> None:
+def _run_file(router: "Router", rows: Asked, as_json: bool, decide_only: bool) -> None:
     from kenroute.router.router import BATCH
 
-    run: Callable[[Any], Sequence[Decision | KenrouteError]] = router.decide_many if decide_only else router.ask_many
+    batch: Callable[..., Any] = router.decide_many if decide_only else router.ask_many
     errors: list[KenrouteError] = []
     warned: dict[str, list[str | None]] = {}  # the rows of each warning, since one about the policy comes with all
     with progress("questions") as advance:
         advance(0, len(rows))
         for start in range(0, len(rows), BATCH):
             ids, queries = zip(*rows[start : start + BATCH], strict=True)
-            for row_id, outcome in zip(ids, run(queries), strict=True):
+            for row_id, outcome in zip(ids, batch(queries), strict=True):
                 if isinstance(outcome, KenrouteError):
                     errors.append(outcome)
                 elif not as_json:

@@ -1,6 +1,7 @@
 """`kenroute check`."""
 
 import os
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +10,8 @@ from kenroute.cli.terminal.console import note
 
 if TYPE_CHECKING:
     from kenroute.policies.schema import Policy
+
+_READ_OPINIONS = {"agreement", "answer_confidence", "answer_advantage"}
 
 
 def check(
@@ -64,19 +67,18 @@ def _doubts(policy: "Policy") -> list[str]:
 
     doubts = borrowed_thresholds(policy)
     for name, spec in policy.models.items():
-        if (variable := getattr(spec, "api_key_env", None)) and not os.environ.get(variable):
+        variable = getattr(spec, "api_key_env", None)
+        if variable and not os.environ.get(variable):
             doubts.append(f"model '{name}' reads its key from {variable}, which is not set")
         if not spec.key:
             doubts.append(f"model '{name}' has neither `hf` nor `url`, so Python code must supply it")
-    for route, following in zip(policy.routes, policy.routes[1:], strict=False):
+    for route, following in pairwise(policy.routes):
         # As a sweep writes it: a cascade, its last resort, and then a plain fallback.
         is_meant = route is not policy.routes[0] and following is policy.routes[-1] and not following.signal_names
         if not (route.when or route.verify or route.retriever or following.when or is_meant):
             doubts.append(f"route '{route.name}' has no conditions, so '{following.name}' is only a fallback")
     for route in policy.routes:
-        if route.second_opinions and not {"agreement", "answer_confidence", "answer_advantage"} & {
-            *route.verify.names()
-        }:
+        if route.second_opinions and _READ_OPINIONS.isdisjoint(route.verify.names()):
             doubts.append(f"nothing reads the second opinions of route '{route.name}'; verify it by `agreement`")
     return doubts
 

@@ -7,6 +7,7 @@ import typer
 
 from kenroute.capabilities import Capability
 from kenroute.cli import answering
+from kenroute.cli.answering import DocsOption, InputOption, JsonOption, PolicyOption, QueryArgument
 from kenroute.errors import InputError, KenrouteError
 from kenroute.messages.queries import Query
 from kenroute.storage import claim, output
@@ -16,23 +17,22 @@ if TYPE_CHECKING:
 
 
 def decide(
-    query: answering.QueryArgument = None,
-    file: answering.InputOption = None,
-    policy: answering.PolicyOption = None,
-    docs: answering.DocsOption = None,
-    as_json: answering.JsonOption = False,
+    query: QueryArgument = None,
+    file: InputOption = None,
+    policy: PolicyOption = None,
+    docs: DocsOption = None,
+    as_json: JsonOption = False,
     plot: Annotated[Path | None, typer.Option(help="Write the layer-by-token map of P(Yes) to this PNG.")] = None,
 ) -> None:
     """Choose a route without generating anything."""
-    rows = answering.read_queries(query, file)
+    asked = answering.read_queries(query, file)
     if plot and file:
         raise InputError("--plot draws one question's map; give the question itself, not --input")
     claim([plot] if plot else [], reads=docs or (), by="decide")
-    router = answering.open_router(policy, docs, _pack_weights=len(rows) > 1)
-    if plot:
-        assert isinstance(rows[0][1], Query)
-        _draw(router._operator.pipeline.bench, rows[0][1], plot)
-    answering.run_rows(router, rows, as_json=as_json, decide_only=True, every_step=True)
+    router = answering.open_router(policy, docs, _pack_weights=isinstance(asked, list) and len(asked) > 1)
+    if plot and isinstance(asked, Query):
+        _draw(router._operator.pipeline.bench, asked, plot)
+    answering.run(router, asked, as_json, decide_only=True, every_step=True)
 
 
 def _draw(bench: "Workbench", query: Query, path: Path) -> None:

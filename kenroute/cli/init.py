@@ -65,12 +65,12 @@ def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
 
     models = {}
     for name in names:
-        entry = model_entry(name)
+        label, entry = label_of(name), model_entry(name)
         if "name" in entry and "url" not in entry:
             raise InputError(f"the provider of '{name}' is not known. {FORMS}")
-        if label_of(name) in models:
-            raise InputError(f"'{label_of(name)}' is named twice; give each model once")
-        models[label_of(name)] = entry
+        if label in models:
+            raise InputError(f"'{label}' is named twice; give each model once")
+        models[label] = entry
     routes = [{"name": name, "model": name} for name in models]
     policy = parse_policy({"version": 2, "models": models, "routes": routes}, Path.cwd(), "--model")
     _make_room([out], force)

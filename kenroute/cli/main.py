@@ -54,10 +54,8 @@ def main() -> None:
     app = application(called or COMMANDS)
     try:
         app(prog_name="kenroute")
-    except KenrouteError as error:
+    except (KenrouteError, OSError) as error:
         note(f"error: {error}")
+        if isinstance(error, OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit would fail again
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        note(f"error: {error}")
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit would fail again
-        sys.exit(1)

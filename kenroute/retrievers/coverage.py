@@ -4,11 +4,12 @@ Embedders differ in scale, and a large index has something a little like any que
 questions that hardly any documents answer, and the threshold lies a fixed part of the way from their cosines to 1.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from kenroute.models.encoders.embedder import Embedder
+from kenroute.retrievers.store.vectors import VectorSearch
 from kenroute.retrievers.terms import Code
 
 GIVEN_DOCUMENTS = 0.3  # for passages that come with a query, under the default embedder
@@ -49,20 +50,22 @@ How do I teach a parrot to whistle?
 What is the derivative of the tangent?""".split("\n")  # noqa: SIM905
 
 
-def unrelated_cosine(embedder: Embedder, search: Callable[[np.ndarray, int], Sequence[dict[int, float]]]) -> float:
+def unrelated_cosine(embedder: Embedder, vectors: VectorSearch) -> float:
     """The best cosine that an unrelated question typically gets. The median ignores the few that are covered."""
     questions = [embedder.split(question, embedder.room)[0] for question in _UNRELATED]
-    return float(np.median([max(found.values()) for found in search(embedder.embed(questions, "query"), 1)]))
+    nearest = vectors.search(embedder.embed(questions, "query"), 1)
+    return float(np.median([max(found.values()) for found in nearest]))
 
 
 def threshold(unrelated: float) -> float:
     return unrelated + _PART * (1 - unrelated)
 
 
-def with_codes(margin: float, question: str, held: Mapping[Code, bool], exact: bool) -> tuple[float, tuple[str, ...]]:
+def with_codes(margin: float, question: str, held: Mapping[Code, object], exact: bool) -> tuple[float, tuple[str, ...]]:
     """A short question's coverage once its codes count, and a warning of those that no document has.
 
-    `margin` is the best cosine minus the threshold. `exact` says that the best passage has one of the codes.
+    `held` is true for each code that a document has. `margin` is the best cosine minus the threshold.
+    `exact` says that the best passage has one of the codes.
     """
     if not held or len(question.split()) > _SHORT:
         return margin, ()

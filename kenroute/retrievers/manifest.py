@@ -15,6 +15,7 @@ from kenroute.storage import output
 FORMAT = "kenroute-index"
 VERSION = 2
 MANIFEST = "index.json"
+DAMAGE = (OSError, ValueError, TypeError, EOFError, LookupError, RecursionError)  # what reading broken data raises
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 
 
@@ -58,9 +59,10 @@ def describe_index(path: Path) -> IndexInfo:
         raise InputError(f"there is no index at {path}; build one with: kenroute index DOCUMENTS --out {path}")
     try:
         raw = json.loads((path / MANIFEST).read_bytes())
-        if (version := raw["version"]) in (1, VERSION):
+        version = raw["version"]
+        if version in (1, VERSION):
             return TypeAdapter(IndexInfo).validate_python(raw)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except DAMAGE as error:
         raise damaged(path, f"{MANIFEST} cannot be read: {error}") from None
     raise InputError(f"the index {path} has format version {version}, and this kenroute reads 1 and 2; upgrade it")
 

@@ -23,5 +23,5 @@ class Retriever(Protocol):
     ) -> list[Hits]:
         """`contexts` holds, for each text, the earlier turns of its conversation."""
 
-    def load(self) -> None:
+    def load(self) -> object:
         """Do now what the first search would do."""

@@ -46,7 +46,7 @@ class Code:
     label: str = ""  # for a plain number, the words that say what it numbers, such as "exit status"
 
 
-def terms(text: str) -> list[str]:
+def search_terms(text: str) -> list[str]:
     """Stems, without stop words. "INV-0103" gives "inv0103", and also "inv" and "0103"."""
     return [term for token in _TOKEN.findall(_normal(text)) for term in _terms(token)]
 

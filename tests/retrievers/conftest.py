@@ -73,6 +73,6 @@ def read(tmp_path):
     def read(name, content):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         skipped = []
-        return list(read_sections(tmp_path / name, name, lambda *skip: skipped.append(skip))), skipped
+        return list(read_sections(tmp_path / name, name, skipped)), skipped
 
     return read

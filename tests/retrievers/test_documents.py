@@ -175,10 +175,10 @@ def test_finding_files(docs):
     (docs / ".git").mkdir()
     (docs / "logo.png").write_bytes(b"\x89PNG")
     os.mkfifo(docs / "pipe.txt")
-    skipped = {}
-    found = find_files([docs, docs / "owls.txt"], docs / "out", skipped.__setitem__)
+    skipped = []
+    found = find_files([docs, docs / "owls.txt"], docs / "out", skipped)
     assert [source for source, _ in found] == ["docs/bees.txt", "docs/owls.txt", "docs/pets.md"]
-    assert sorted(skipped) == ["docs/.git", "docs/gone.md", "docs/logo.png", "docs/pipe.txt"]
+    assert sorted(dict(skipped)) == ["docs/.git", "docs/gone.md", "docs/logo.png", "docs/pipe.txt"]
 
 
 def test_sentences():

@@ -6,22 +6,20 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from kenroute.cli.terminal.plain import plain, print_plainly, terminal
 
 
-def note(text: str) -> None:
+def note(text: str, *, dim: bool = False) -> None:
     clear_status()
-    print(plain(text), file=sys.stderr, flush=True)
+    text = plain(text)
+    if dim and _is_terminal() and not os.environ.get("NO_COLOR"):
+        text = f"\x1b[2m{text}\x1b[0m"
+    print(text, file=terminal(), flush=True)
 
 
-def aside(text: str) -> None:
-    """A note that a terminal shows dimly."""
-    if not _is_terminal() or os.environ.get("NO_COLOR"):
-        note(text)
-        return
-    clear_status()
-    print(f"\x1b[2m{plain(text)}\x1b[0m", file=terminal(), flush=True)
+aside = partial(note, dim=True)
 
 
 def _is_terminal() -> bool:

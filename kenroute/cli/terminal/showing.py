@@ -65,10 +65,8 @@ def _deciding_step(outcome: Decision) -> Step | None:
 
 
 def _details(outcome: Decision) -> list[str]:
-    if isinstance(outcome, Result) and outcome.citations:
-        return _cited(outcome)
     if isinstance(outcome, Result):
-        return [f"  source: {place}" for place in dict.fromkeys(map(_place, outcome.sources))]
+        return _cited(outcome) or [f"  source: {place}" for place in dict.fromkeys(map(_place, outcome.sources))]
     action = f"{outcome.action} (route {outcome.route})" if outcome.route else outcome.action
     return [action, *(f"  {name} {value:.4g}" for name, value in outcome.signals.items())]
 
@@ -81,8 +79,8 @@ def _cited(result: Result) -> list[str]:
         if citation.passage is None:
             lines.append(f'  not supported: "{_brief(citation.text, 200)}"')
         else:
-            lines += [f"  source{said}: {_place(result.sources[citation.passage])}"]
-            lines += [f'    "{_brief(citation.quote, 200)}"']
+            lines.append(f"  source{said}: {_place(result.sources[citation.passage])}")
+            lines.append(f'    "{_brief(citation.quote, 200)}"')
     return lines
 
 

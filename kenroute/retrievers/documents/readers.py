@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +14,7 @@ from kenroute.retrievers.documents.sections import MAX_TITLE, File
 from kenroute.retrievers.manifest import is_index
 from kenroute.textfiles import listed, whole
 
-Skip = Callable[[str, str], None]  # told (what, why) of each thing left out
+Skipped = list[tuple[str, str]]  # (what, why) for each thing left out
 READERS_VERSION = 3  # raise it when a file would be read differently, so that every index reads its files again
 KINDS = "Markdown, text, HTML, PDF, Word, PowerPoint, Excel, CSV or JSON"
 # A module of this package and its function. Each is imported when a file needs it, since the libraries load slowly.
@@ -45,48 +45,45 @@ _SAVE_AS = {
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|.\x08|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff]")
 
 
-def find_files(paths: Sequence[Path], out: Path, skip: Skip) -> list[tuple[str, Path]]:
-    """Each document with its name for citations, which is its path from the folder that holds `paths`."""
-    if not paths:
-        raise InputError("no documents were given; name a file or a folder")
-    for path in paths:
-        if not os.path.exists(path):
-            raise InputError(f"{path} does not exist; check the path")
-    roots = sorted({Path(os.path.abspath(path)) for path in paths})
+def find_files(paths: Sequence[Path], out: Path, skipped: Skipped) -> list[tuple[str, Path]]:
+    """Each document with its name for citations, which is its path from the folder that holds the absolute `paths`."""
+    roots = sorted(set(paths))
     base = os.path.commonpath([root.parent for root in roots])
-    found, seen, waiting = [], {out.resolve()}, roots[::-1]
+    found, seen, waiting = [], {os.path.realpath(out)}, roots[::-1]
     while waiting:
         path = waiting.pop()
         source = whole(path.relative_to(base).as_posix())
-        suffix = _suffix(path)
+        suffix, why = _suffix(path), ""
         try:
             if path.name.startswith(".") and path not in roots:
-                skip(source, "it is hidden")
-            elif (real := Path(os.path.realpath(path))) in seen:
+                why = "it is hidden"
+            elif (real := os.path.realpath(path)) in seen:
                 continue
             elif is_index(path):
-                skip(source, "it is an index")
+                why = "it is an index"
             elif path.is_dir():
-                seen.add(real)
                 waiting += sorted(path.iterdir(), reverse=True)
             elif not path.is_file():
-                skip(source, "it is a broken link or not a regular file")
+                why = "it is a broken link or not a regular file"
             elif path.name.startswith("~$"):
-                skip(source, "it is Office's lock file for an open document")
+                why = "it is Office's lock file for an open document"
             elif suffix in _SAVE_AS:
-                skip(source, f"{path.suffix} files are not read; save it as {_SAVE_AS[suffix]}")
+                why = f"{suffix} files are not read; save it as {_SAVE_AS[suffix]}"
             elif suffix not in _READERS:
-                skip(source, f"it is not {KINDS} by its extension")
+                why = f"it is not {KINDS} by its extension"
             else:
-                seen.add(real)
                 found.append((source, path))
         except OSError as error:
-            skip(source, error.strerror or str(error))
+            why = error.strerror or str(error)
+        if why:
+            skipped.append((source, why))
+        else:
+            seen.add(real)
     return found
 
 
-def read_sections(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
-    """The file's sections. Whatever cannot be read goes to `skip`."""
+def read_sections(path: Path, source: str, skipped: Skipped) -> Iterator[Passage]:
+    """The file's sections. Whatever cannot be read is added to `skipped`."""
     reader = resolve_name(f"{__package__}.{_READERS[_suffix(path)]}")
     file = File(path)
     trouble = "it has no text"
@@ -105,7 +102,7 @@ def read_sections(path: Path, source: str, skip: Skip) -> Iterator[Passage]:
     for (part, why), numbers in file.skipped.items():
         plural = "s" if len(numbers) > 1 else ""
         place = f"{part}{plural} {listed(numbers)}" if numbers else part  # such as "lines 2, 7"
-        skip(f"{source}, {place}" if place else source, why)
+        skipped.append((f"{source}, {place}" if place else source, why))
 
 
 def _suffix(path: Path) -> str:

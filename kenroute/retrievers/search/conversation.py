@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kenroute.messages.queries import Message
 from kenroute.records import Passage
-from kenroute.retrievers.terms import terms
+from kenroute.retrievers.terms import search_terms
 
 _CHARACTERS = 300  # of each earlier turn: enough to name its subject
 _QUESTIONS = 3  # the most that a chain of follow-ups reaches back
@@ -19,7 +19,9 @@ _PRONOUN = re.compile(r"\b(?:he|him|his|she|her|hers|its|they|them|their|these|t
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z]\w+")
 _PLEASANTRY = re.compile(r"(?:\W*(?:ok(?:ay)?|thanks|thank you|great|hello|hi|bye|goodbye)\b)+\W*", re.IGNORECASE)
 _EMPTY = frozenset(
-    terms("much many long often exactly more explain mean example really say elaborate detail go all don get not time")
+    search_terms(
+        "much many long often exactly more explain mean example really say elaborate detail go all don get not time"
+    )
 )
 
 
@@ -41,7 +43,7 @@ def leans_back(question: str) -> bool:
 def share_held(question: str, passages: Sequence[Passage]) -> float:
     """The largest share of the question's own words that one passage has."""
     words = _subject(question)
-    held = max((len(words.intersection(terms(passage.shown))) for passage in passages), default=0)
+    held = max((len(words.intersection(search_terms(passage.shown))) for passage in passages), default=0)
     return held / len(words) if words else 0.0
 
 
@@ -54,8 +56,8 @@ def is_follow_up(question: str, passages: Sequence[Passage], related: bool) -> b
 
     `passages` were found with the earlier turns; `related` says that the question alone is near one of them.
     """
-    known = {term for passage in passages for term in terms(passage.shown)}
-    if _PLEASANTRY.fullmatch(question) or set(terms(" ".join(_NAME.findall(question)))) - known:
+    known = {term for passage in passages for term in search_terms(passage.shown)}
+    if _PLEASANTRY.fullmatch(question) or set(search_terms(" ".join(_NAME.findall(question)))) - known:
         return False
     if not _subject(question) or _has_pronoun(question):
         return True
@@ -66,7 +68,7 @@ def is_follow_up(question: str, passages: Sequence[Passage], related: bool) -> b
 
 
 def _subject(question: str) -> set[str]:
-    return set(terms(question)) - _EMPTY
+    return set(search_terms(question)) - _EMPTY
 
 
 def _has_pronoun(question: str) -> bool:

@@ -1,13 +1,15 @@
 """Search small, read big: the hits grow into the text around them, within a budget of tokens."""
 
 import heapq
-from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
+
+import numpy as np
 
 from kenroute.records import Passage
 from kenroute.retrievers.documents.sentences import sentences
 from kenroute.retrievers.search.ranking import Hit
-from kenroute.retrievers.store.passages import StoredPassages
+from kenroute.retrievers.store.opened import OpenIndex
 
 # What a step away from a hit costs, in the units of its fused score. The best hit grows until it is worth no more
 # than the next one.
@@ -18,59 +20,51 @@ _ENTRY = 120  # characters. A section this short is an entry of a list, which is
 _REACH = 0.6  # behind the best hit, past which text is not worth reading even if the budget has room
 
 
-def grow(
-    hits: Sequence[Hit],
-    passages: StoredPassages,
-    budget: int,
-    count: Callable[[str], int],
-    cosine: Callable[[int], float],
-    relevant: float,
-    overlaps: bool,
-) -> tuple[Passage, ...]:
+def grow(index: OpenIndex, hits: list[Hit], queries: np.ndarray, budget: int) -> tuple[Passage, ...]:
     """Stretches of neighbouring passages, in the order of their hits. The best hit is read whatever its size.
 
-    A stretch goes past a heading only if the passage there has a cosine of at least `relevant`.
+    A stretch goes past a heading only if the passage there covers the question too.
     """
-    taken: dict[int, tuple[int, Passage]] = {}  # by row: the rank of the hit that it belongs to, and the passage
-    frontier = [(-hit.worth, rank, hit.row, 0) for rank, hit in enumerate(hits)]  # and the direction of growth
-    heapq.heapify(frontier)
-    left = budget
+    passage = cache(index.passages.__getitem__)
+    scores = {hit.row: hit.passage.score for hit in hits}
+    taken: dict[int, int] = {}  # by row: the rank of the hit that it grew from
+    frontier = sorted((-hit.worth, rank, hit.row, 0) for rank, hit in enumerate(hits))  # and the direction of growth
     while frontier:
         loss, rank, row, direction = heapq.heappop(frontier)
-        if row in taken and direction:
-            continue
         if row not in taken:
-            passage = passages[row]
-            tokens = count(passage.text)
-            if taken and tokens > left:
+            [tokens] = index.embedder.count([passage(row).text])
+            if taken and tokens > budget:
                 continue
-            taken[row], left = (rank, passage), left - tokens
+            taken[row] = rank
+            budget -= tokens
+        elif direction:
+            continue
         for step in (direction,) if direction else (1, -1):
-            if 0 <= row + step < len(passages):
-                here, there = taken[row][1], passages[row + step]
-                if hits[rank].exact and _is_entry(there):  # beside the entry that was named, the others only mislead
-                    continue
-                cost = _cost(here, there, step, cosine(row + step) >= relevant)
-                if cost is not None and -(loss + cost) > hits[0].worth - _REACH:
-                    heapq.heappush(frontier, (loss + cost, rank, row + step, step))
+            beyond = row + step
+            # Beside the entry that was named, the others only mislead.
+            if not 0 <= beyond < len(index.passages) or (hits[rank].exact and _is_entry(passage(beyond))):
+                continue
+            cosine = index.vectors.cosines([beyond], queries).item()
+            scores.setdefault(beyond, cosine)
+            further = loss + _cost(passage(row), passage(beyond), step, cosine >= index.threshold)
+            if -further > hits[0].worth - _REACH:
+                heapq.heappush(frontier, (further, rank, beyond, step))
+
     runs: list[list[int]] = []
     named = {hit.row for hit in hits if hit.exact and _is_entry(hit.passage)}  # these stand alone
     for row in sorted(taken):
-        if row - 1 in taken and _place(taken[row - 1][1]) == _place(taken[row][1]) and not named & {row - 1, row}:
-            runs[-1].append(row)
-        else:
-            runs.append([row])
+        if row - 1 not in taken or _place(passage(row - 1)) != _place(passage(row)) or named & {row - 1, row}:
+            runs.append([])
+        runs[-1].append(row)
     ranks = {hit.row: rank for rank, hit in enumerate(hits)}
-    scores = {hit.row: hit.passage.score for hit in hits}
-    runs.sort(key=lambda rows: (min(ranks.get(row, len(hits) + taken[row][0]) for row in rows), rows[0]))
-    return tuple(
-        replace(
-            _place(taken[rows[0]][1]) if len(rows) > 1 else taken[rows[0]][1],
-            text=_joined([taken[row][1].text for row in rows], overlaps),
-            score=max(scores[row] if row in scores else cosine(row) for row in rows),
-        )
-        for rows in runs
-    )
+    runs.sort(key=lambda rows: min(ranks.get(row, len(hits) + taken[row]) for row in rows))
+    stretches = []
+    for rows in runs:
+        first = passage(rows[0])
+        text = _joined([passage(row).text for row in rows], index.overlaps)
+        score = max(scores[row] for row in rows)
+        stretches.append(replace(_place(first) if len(rows) > 1 else first, text=text, score=score))
+    return tuple(stretches)
 
 
 def _place(passage: Passage) -> Passage:
@@ -83,18 +77,18 @@ def _is_entry(passage: Passage) -> bool:
     return bool(outer) and len(passage.text) < _ENTRY and passage.text.startswith(f"{term}: ")
 
 
-def _cost(here: Passage, there: Passage, step: int, relevant: bool) -> float | None:
-    """None where the two are not parts of one text: other files, or other records or rows of one file."""
+def _cost(here: Passage, there: Passage, step: int, relevant: bool) -> float:
+    """Infinite where the two are not parts of one text: other files, or other records or rows of one file."""
     if (here.source, here.id, here.sheet) != (there.source, there.id, there.sheet):
-        return None
+        return np.inf
     cost = (_FORWARD if step > 0 else _BACKWARD) * len(there.text) / 256  # 64 tokens are about 256 characters
     titles = ({passage.title, _place(passage).title} for passage in (here, there))
     if here.slide == there.slide and set.intersection(*titles):
         return cost
-    return cost + _NEW_SECTION if relevant else None
+    return cost + _NEW_SECTION if relevant else np.inf
 
 
-def _joined(texts: Sequence[str], overlaps: bool) -> str:
+def _joined(texts: list[str], overlaps: bool) -> str:
     whole = texts[0]
     for text in texts[1:]:
         if overlaps:

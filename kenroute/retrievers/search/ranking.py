@@ -1,7 +1,7 @@
 """One order for the passages that vectors and keywords find."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -9,10 +9,9 @@ import numpy as np
 
 from kenroute.records import Passage
 from kenroute.retrievers.documents.sections import CELL
-from kenroute.retrievers.store.keywords import KeywordSearch, passage_terms
-from kenroute.retrievers.store.passages import StoredPassages
-from kenroute.retrievers.store.vectors import VectorSearch
-from kenroute.retrievers.terms import Code, codes, mentions, terms
+from kenroute.retrievers.store.keywords import passage_terms
+from kenroute.retrievers.store.opened import OpenIndex
+from kenroute.retrievers.terms import Code, codes, mentions, search_terms
 
 _CANDIDATES = (40, 400, 4000)  # from each kind of search; more only while repeats crowd out the rest
 _KEYWORDS = 0.6  # what the best keyword match is worth, beside 1 for the same vector and 0 for an unrelated one
@@ -30,82 +29,70 @@ class Hit:
     exact: bool = False  # it holds a code that the question names
 
 
-@dataclass(frozen=True)
-class Holders:
-    """The rows that have a code."""
-
-    rows: np.ndarray
-    entries: np.ndarray  # those that it heads or opens, which define it where the others only refer to it
+Holders = dict[Code, list[int]]  # the rows that have each code
 
 
-@dataclass(frozen=True)
-class Ranker:
-    passages: StoredPassages
-    vectors: VectorSearch
-    keywords: KeywordSearch
-    unrelated: float  # the best cosine that an unrelated question typically gets
+def holders_of(index: OpenIndex, question: str) -> Holders:
+    return {code: _holding(index, code, question) for code in codes(question)[:50]}
 
-    def holders(self, question: str) -> dict[Code, Holders]:
-        """Of each code that the question names."""
-        return {code: self._holding(code, question) for code in codes(question)[:50]}
 
-    def rank(
-        self, question: str, queries: np.ndarray, top_k: int, holders: Iterable[Holders] = (), context: str = ""
-    ) -> list[Hit]:
-        """The best passages for a question, whose views have the vectors `queries`."""
-        asked = set(terms(question))
-        matches = self.keywords.scores(asked)
-        if context:
-            matches = matches + _CONTEXT * self.keywords.scores(set(terms(context)) - asked)
-        exact = self._exactness([each for each in holders if len(each.rows)])
-        bonus = _KEYWORDS * matches / (matches.max() or 1) + _CODES * exact
-        for spare in _CANDIDATES:
-            wanted = top_k + spare
-            nearest = {row for found in self.vectors.search(queries, wanted) for row in found}
-            matching = np.argpartition(-bonus, min(wanted, len(bonus) - 1))[:wanted]
-            rows = np.array(sorted(nearest | set(matching[bonus[matching] > 0].tolist())))
-            cosines = self.vectors.cosines(rows, queries)
-            worth = (cosines - self.unrelated) / max(1 - self.unrelated, 0.01) + bonus[rows]
-            hits = (
-                Hit(
-                    int(rows[i]),
-                    replace(self.passages[rows[i]], score=float(cosines[i])),
-                    float(worth[i]),
-                    exact[rows[i]] > 0,
-                )
-                for i in np.argsort(-worth, kind="stable")
-            )
-            fresh, repeats = _without_repeats(hits, asked, top_k)
-            if len(fresh) == top_k or wanted >= len(self.passages):
-                break
-        return (fresh + repeats)[:top_k]
+def rank(
+    index: OpenIndex, question: str, queries: np.ndarray, top_k: int, holders: Holders, context: str = ""
+) -> list[Hit]:
+    """The best passages for a question, whose views have the vectors `queries`."""
+    asked = set(search_terms(question))
+    matches = index.keywords.scores(asked)
+    if context:
+        matches = matches + _CONTEXT * index.keywords.scores(set(search_terms(context)) - asked)
+    exact = _exactness(index, holders)
+    bonus = _KEYWORDS * matches / (matches.max() or 1) + _CODES * exact
+    for spare in _CANDIDATES:
+        wanted = top_k + spare
+        nearest = index.vectors.search(queries, wanted)
+        matching = np.argpartition(-bonus, min(wanted, len(bonus) - 1))[:wanted]
+        rows = sorted(set(matching[bonus[matching] > 0].tolist()).union(*nearest))
+        cosines = index.vectors.cosines(rows, queries)
+        worths = (cosines - index.unrelated) / max(1 - index.unrelated, 0.01) + bonus[rows]
+        ranked = sorted(zip(rows, cosines.tolist(), worths.tolist(), strict=True), key=lambda found: -found[2])
+        hits = (
+            Hit(row, replace(index.passages[row], score=cosine), worth, exact[row] > 0) for row, cosine, worth in ranked
+        )
+        fresh, repeats = _without_repeats(hits, asked, top_k)
+        if len(fresh) == top_k or wanted >= len(bonus):
+            break
+    return (fresh + repeats)[:top_k]
 
-    def _exactness(self, holders: Sequence[Holders]) -> np.ndarray:
-        """For each passage, the share of the question's codes that it has, counting a rare code for more."""
-        found = np.zeros(len(self.passages), np.float32)
-        rarities = [np.log1p(len(found) / len(each.rows)) for each in holders]
-        for each, rarity in zip(holders, rarities, strict=True):
-            found[each.rows] += rarity / sum(rarities)
-            found[each.entries] += rarity / sum(rarities)
-        return found
 
-    def _holding(self, code: Code, question: str) -> Holders:
-        rows = self.keywords.holding(code.term)
-        if not len(rows):  # it may be spaced in another way, or be part of a longer one
-            parts = [self.keywords.holding(term) for term in terms(code.text) if term != code.term]
-            near = reduce(np.intersect1d, parts)[:_CHECKED] if parts else ()
-            rows = np.array([row for row in near if mentions(self.passages[row].shown, code)], np.int64)
-        if code.label and len(code.term) < 4:
-            rows = self._beside(rows, code, question)
-        entries = [row for row in rows[:_CHECKED] if _opens(self.passages[row], code)]
-        return Holders(rows, np.array(entries, np.int64))
+def _exactness(index: OpenIndex, holders: Holders) -> np.ndarray:
+    """For each passage, the share of the question's codes that it has, counting a rare code for more.
 
-    def _beside(self, rows: np.ndarray, code: Code, question: str) -> np.ndarray:
-        """A short number is this code only beside its label, or, where documents use no such label, another word."""
-        labelled = self.keywords.scores(terms(code.label)) > 0
-        if labelled.any():
-            return np.array([row for row in rows if labelled[row] or _opens(self.passages[row], code)], np.int64)
-        return rows[self.keywords.scores(set(terms(question)) - set(terms(code.text)))[rows] > 0]
+    A code counts twice in its entry, which defines it where other passages only refer to it.
+    """
+    found = np.zeros(len(index.passages), np.float32)
+    rarities = {code: np.log1p(len(found) / len(rows)) for code, rows in holders.items() if rows}
+    for code, rarity in rarities.items():
+        share = rarity / sum(rarities.values())
+        entries = [row for row in holders[code][:_CHECKED] if _opens(index.passages[row], code)]
+        found[holders[code]] += share
+        found[entries] += share
+    return found
+
+
+def _holding(index: OpenIndex, code: Code, question: str) -> list[int]:
+    keywords = index.keywords
+    rows: list[int] = keywords.holding(code.term).tolist()
+    if not rows:  # it may be spaced in another way, or be part of a longer one
+        parts = [keywords.holding(term) for term in search_terms(code.text) if term != code.term]
+        near = reduce(np.intersect1d, parts)[:_CHECKED] if parts else ()
+        rows = [row for row in near if mentions(index.passages[row].shown, code)]
+    if not code.label or len(code.term) >= 4:
+        return rows
+    # A short number is this code only beside its label, or, where documents use no such label, another word.
+    labelled = keywords.scores(search_terms(code.label))
+    if labelled.any():
+        return [row for row in rows if labelled[row] or _opens(index.passages[row], code)]
+    beside = keywords.scores(set(search_terms(question)) - set(search_terms(code.text)))
+    return [row for row in rows if beside[row]]
 
 
 def _opens(passage: Passage, code: Code) -> bool:
@@ -127,7 +114,7 @@ def _without_repeats(hits: Iterable[Hit], asked: set[str], top_k: int) -> tuple[
     seen: list[tuple[str, set[str], set[str]]] = []
     for hit in hits:
         text, matched = hit.passage.text, asked.intersection(passage_terms(hit.passage))
-        words = set(terms(text))
+        words = set(search_terms(text))
         earlier = [(other, its_words) for other, its_words, its_matches in seen[-50:] if matched <= its_matches]
         if any(text == other for other, _ in earlier):
             continue

@@ -8,7 +8,7 @@ import bm25s
 import numpy as np
 
 from kenroute.records import Passage
-from kenroute.retrievers.terms import terms
+from kenroute.retrievers.terms import search_terms
 
 FOLDER = "keywords"
 logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG on import, which would reach the caller's log
@@ -23,7 +23,7 @@ def passage_terms(passage: Passage) -> list[str]:
         place.append(f"page-{passage.page}")
     if not passage.id.startswith(("line ", "row ", "item ")):  # those are ours
         place.append(passage.id)
-    return terms(" ".join([*place, passage.title, passage.text]))
+    return search_terms(" ".join([*place, passage.title, passage.text]))
 
 
 class KeywordSearch:
@@ -31,9 +31,9 @@ class KeywordSearch:
 
     def __init__(self, model: bm25s.BM25) -> None:
         self._model = model
-        self._weights, self._rows, self._starts = (model.scores[name] for name in ("data", "indices", "indptr"))
+        self._rows, self._starts = model.scores["indices"], model.scores["indptr"]
         self.count: int = model.scores["num_docs"]
-        if not len(self._weights) == len(self._rows) == self._starts[-1]:
+        if not len(model.scores["data"]) == len(self._rows) == self._starts[-1]:
             raise ValueError("its keyword arrays differ in size")
 
     @classmethod
@@ -53,11 +53,10 @@ class KeywordSearch:
 
     def scores(self, words: Iterable[str]) -> np.ndarray:
         """Every passage's BM25 score. A word counts once, however often a pasted log repeats it."""
-        known = sorted({self._model.vocab_dict[word] for word in words if word in self._model.vocab_dict})
+        known = sorted(self._model.get_tokens_ids(set(words)))
         return np.asarray(self._model.get_scores_from_ids(known))
 
     def holding(self, term: str) -> np.ndarray:
         """The rows that have the term."""
-        if (number := self._model.vocab_dict.get(term)) is None:
-            return np.empty(0, np.int64)
-        return np.asarray(self._rows[self._starts[number] : self._starts[number + 1]], np.int64)
+        number = self._model.vocab_dict.get(term)
+        return np.asarray([] if number is None else self._rows[self._starts[number] : self._starts[number + 1]], int)

@@ -30,68 +30,53 @@ def write_vectors(folder: Path, blocks: Iterable[np.ndarray], count: int, dimens
             file, {"descr": "<f4", "fortran_order": False, "shape": (count, dimension)}
         )
         for block in blocks:
-            file.write(block.astype("<f4", copy=False).tobytes())
+            file.write(block.astype("<f4").tobytes())
     return _write_cells(folder) if USE_FAISS and count >= APPROXIMATE_FROM else 0
 
 
 class VectorSearch:
     """The vectors of one data folder. Searching changes nothing, so threads may share it."""
 
-    def __init__(self, folder: Path, probes: int) -> None:
-        self._vectors = np.load(folder / "vectors.npy", mmap_mode="r")
-        self.shape = self._vectors.shape
-        self._approximate = USE_FAISS and probes > 0
-        self._index: Any
-        if not USE_FAISS:
-            self._index = _NumpyIndex(self._vectors)
-        else:
-            self._index = _inverted_file(folder, probes) if probes else _flat(folder, self.shape[1])
+    def __init__(self, folder: Path, probes: int = 0) -> None:
+        self.vectors = _mapped(folder)
+        self.shape = self.vectors.shape
+        self._cells = _inverted_file(folder, probes) if USE_FAISS and probes else None
 
-    def cosines(self, rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    def cosines(self, rows: list[int] | np.ndarray, queries: np.ndarray) -> np.ndarray:
         """Each row's best cosine with any of the queries."""
-        vectors = self._vectors[rows]
+        vectors = self.vectors[rows]
         return np.clip(np.max([(vectors * query).sum(1) for query in queries], axis=0), -1, 1)
 
     def search(self, queries: np.ndarray, k: int) -> list[dict[int, float]]:
         """For each query, up to `k` row numbers with their cosines, best first."""
-        wanted = min(int(k) * 2 + 20 if self._approximate else int(k), self.shape[0])
-        if wanted < 1:
+        wanted = min(k * 2 + 20 if self._cells else k, len(self.vectors))
+        if not wanted:
             return [{} for _ in queries]
         results = []
-        for at in range(0, len(queries), 64):
-            batch = queries[at : at + 64]
-            _, found = compute.run(partial(self._index.search, batch, wanted))
-            for query, rows in zip(batch, found, strict=True):
-                rows = np.sort(rows[rows >= 0])  # FAISS pads with -1; sorting makes ties fall the same way each time
-                cosines = self.cosines(rows, query[None])  # exact, unlike 8-bit scores
-                results.append({int(rows[i]): float(cosines[i]) for i in np.argsort(-cosines, kind="stable")[:k]})
+        for query, rows in zip(queries, compute.run(partial(self._nearest, queries, wanted)), strict=True):
+            rows = np.sort(rows[rows >= 0])  # FAISS pads with -1; sorting makes ties fall the same way each time
+            cosines = self.cosines(rows, query[None])  # exact, unlike 8-bit scores
+            results.append({int(rows[i]): float(cosines[i]) for i in np.argsort(-cosines, kind="stable")[:k]})
         return results
 
+    def _nearest(self, queries: np.ndarray, k: int) -> Any:
+        if not USE_FAISS:
+            return [np.argpartition(-(self.vectors @ query), k - 1)[:k] for query in queries]
+        if self._cells:
+            return self._cells.search(queries, k)[1]
+        import faiss
 
-class _NumpyIndex:
-    """Exact search, with the interface of a FAISS index."""
-
-    def __init__(self, vectors: np.ndarray) -> None:
-        self._vectors = vectors
-
-    def search(self, queries: np.ndarray, k: int) -> tuple[None, np.ndarray]:
-        return None, np.stack([np.argpartition(-(self._vectors @ query), k - 1)[:k] for query in queries])
+        return faiss.knn(queries, self.vectors, k, faiss.METRIC_INNER_PRODUCT)[1]
 
 
-def _flat(folder: Path, dimension: int) -> Any:
-    import faiss
-
-    index = faiss.IndexFlatIP(dimension)
-    for block in _blocks(folder):
-        index.add(block)
-    return index
+def _mapped(folder: Path) -> Any:
+    return np.load(folder / "vectors.npy", mmap_mode="r")
 
 
 def _blocks(folder: Path) -> Iterator[np.ndarray]:
     """The stored vectors. Each block has its own map, so that the whole file is never resident."""
-    path = folder / "vectors.npy"
-    for at in range(0, len(np.load(path, mmap_mode="r")), _BLOCK):
-        yield np.array(np.load(path, mmap_mode="r")[at : at + _BLOCK], np.float32)
+    for at in range(0, len(_mapped(folder)), _BLOCK):
+        yield np.array(_mapped(folder)[at : at + _BLOCK], np.float32)
 
 
 def _sample(folder: Path, rows: np.ndarray) -> np.ndarray:
@@ -102,7 +87,7 @@ def _sample(folder: Path, rows: np.ndarray) -> np.ndarray:
 def _write_cells(folder: Path) -> int:
     import faiss
 
-    count, dimension = np.load(folder / "vectors.npy", mmap_mode="r").shape
+    count, dimension = _mapped(folder).shape
     cell_count, random = math.isqrt(count), np.random.default_rng(0)
     chosen = random.choice(count, min(count, 48 * cell_count + _TRIALS), replace=False)
     trial_rows, training = np.sort(chosen[:_TRIALS]), _sample(folder, chosen[_TRIALS:])
@@ -132,7 +117,7 @@ def _inverted_file(folder: Path, probes: int) -> Any:
     import faiss
 
     centroids, cells = np.load(folder / "centroids.npy"), np.load(folder / "cells.npy").astype(np.int64)
-    count, dimension = np.load(folder / "vectors.npy", mmap_mode="r").shape
+    count, dimension = _mapped(folder).shape
     ranges = np.load(folder / "ranges.npy")
     # The arrays go to native code that checks nothing.
     if cells.shape != (count,) or centroids.shape[1:] != (dimension,) or ranges.shape != (2, dimension):
