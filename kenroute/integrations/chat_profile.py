@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.language_models import ModelProfile
 
 from kenroute.capabilities import Capability
-from kenroute.models.prices import listed_context
+from kenroute.models.prices import listing_of
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.policies.schema import Policy
 
@@ -21,7 +21,7 @@ def profile_of(policy: Policy, supplied: Mapping[str, Any]) -> ModelProfile:
     contexts = [(getattr(supplied.get(name), "profile", None) or {}).get("max_input_tokens") for name in used]
     for spec in used.values():
         if isinstance(spec, RemoteSpec):
-            contexts.append(spec.context_tokens or listed_context(spec.name, spec.url))
+            contexts.append(spec.context_tokens or listing_of(spec.name, spec.url).context)
     if known := [size for size in contexts if size]:
         profile["max_input_tokens"] = max(known)
     return profile

@@ -1,5 +1,7 @@
 """What a model's tokens cost: as a policy gives it, or from genai-prices, a table that ships with that package."""
 
+import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,8 +17,8 @@ _TABLE_KEYS = {
     "cached_per_million": "cache_read_mtok",
     "cache_write_per_million": "cache_write_mtok",
 }
-# Anyone can serve these weights, so the name alone does not say who is paid.
-_OPEN_WEIGHTS = ("gpt-oss", "gemma", ".gguf")
+# Anyone can serve these weights, so the name alone does not say who is paid. Ollama's form is name:tag.
+_OPEN_WEIGHTS = re.compile(r"(?i:gpt-oss|gemma|\.gguf)|^(?!ft:).*:")
 
 
 class Price(Options):
@@ -34,13 +36,12 @@ class Price(Options):
 
     def of(self, usage: Usage) -> float:
         """Of one call, in dollars."""
-        if (rates := self.at(usage.input_tokens)) is not self:
-            return rates.of(usage)
-        total = usage.input_tokens * self.input_per_million + usage.output_tokens * self.output_per_million
-        if self.cached_per_million is not None:
-            total += usage.cached_tokens * (self.cached_per_million - self.input_per_million)
-        if self.cache_write_per_million is not None:
-            total += usage.cache_write_tokens * (self.cache_write_per_million - self.input_per_million)
+        rates = self.at(usage.input_tokens)
+        total = usage.input_tokens * rates.input_per_million + usage.output_tokens * rates.output_per_million
+        if rates.cached_per_million is not None:
+            total += usage.cached_tokens * (rates.cached_per_million - rates.input_per_million)
+        if rates.cache_write_per_million is not None:
+            total += usage.cache_write_tokens * (rates.cache_write_per_million - rates.input_per_million)
         return max(total, 0.0) / 1e6
 
 
@@ -50,55 +51,37 @@ class LongContext(Price):
     above_tokens: int = Field(gt=0)
 
 
-class Fees(NamedTuple):
-    """In dollars; 0 where the table has none."""
+class Listing(NamedTuple):
+    """What the table has on a model. It is empty for one that is not listed."""
 
-    audio_input_per_million: float = 0.0
-    audio_output_per_million: float = 0.0
-    search: float = 0.0
+    seller: str | None = None  # such as openai, google or x-ai
+    context: int | None = None  # in tokens
+    entry: Any = None
 
+    def price(self, service_tier: str | None = None) -> Price | None:
+        """At this moment."""
+        rates = self._rates(service_tier)
+        return _price(tuple(_steps(getattr(rates, key, None)) for key in _TABLE_KEYS.values()))
 
-def listed_price(name: str, url: str | None = None, service_tier: str | None = None) -> Price | None:
-    """The table's price at this moment, or None. Where the URL is no known provider's, the name decides."""
-    if (found := _listing(name, url)) is None:
-        return None
-    context = {"service_tier": service_tier} if service_tier else None
-    rates = found[1].get_prices(datetime.now(UTC), context)
-    return _price(tuple(_steps(getattr(rates, key)) for key in _TABLE_KEYS.values()))
+    def fee(self, key: str) -> float:
+        """The highest rate under one of the table's other keys, or 0."""
+        return max((rate for _, rate in _steps(getattr(self._rates(), key, None))), default=0.0)
 
-
-def listed_fees(name: str, url: str | None = None) -> Fees:
-    if (found := _listing(name, url)) is None:
-        return Fees()
-    rates = found[1].get_prices(datetime.now(UTC), None)
-    listed = (rates.input_audio_mtok, rates.output_audio_mtok, rates.web_searches_kcount)
-    heard, spoken, searches = (max((rate for _, rate in _steps(one)), default=0.0) for one in listed)
-    return Fees(heard, spoken, searches / 1000)
+    def _rates(self, service_tier: str | None = None) -> Any:
+        context = {"service_tier": service_tier} if service_tier else None
+        return self.entry and self.entry.get_prices(datetime.now(UTC), context)
 
 
-def provider_of(name: str, url: str | None = None) -> str | None:
-    """The table's id of whoever sells this model, such as openai, google or x-ai."""
-    found = _listing(name, url)
-    return found[0].id if found else None
-
-
-def listed_context(name: str, url: str | None = None) -> int | None:
-    """In tokens."""
-    found = _listing(name, url)
-    return found[1].context_window if found else None
+def listed_price(name: str, url: str | None = None) -> Price | None:
+    return listing_of(name, url).price()
 
 
 @lru_cache(maxsize=1024)
-def _listing(name: str, url: str | None) -> tuple[Any, Any] | None:
-    from genai_prices.data_snapshot import get_snapshot  # slow to import, and not needed where the policy gives prices
+def listing_of(name: str, url: str | None = None) -> Listing:
+    """Where the URL is no known provider's, the name decides."""
+    from genai_prices.data_snapshot import get_snapshot  # slow to import, and not needed for local models
 
     table = get_snapshot()
-
-    def find(model: str, provider: str | None = None, address: str | None = None) -> tuple[Any, Any] | None:
-        try:
-            return table.find_provider_model(model, None, provider, address)
-        except LookupError:
-            return None
 
     def is_provider(provider: str | None, address: str | None) -> bool:
         try:
@@ -107,16 +90,22 @@ def _listing(name: str, url: str | None) -> tuple[Any, Any] | None:
             return False
 
     name = name.removeprefix("models/")
-    if url and is_provider(None, url):
-        return find(name, address=url)
     prefix, _, rest = name.partition("/")
-    if rest and prefix not in ("openai", "google") and is_provider(prefix, None):  # a gateway's name for a model
-        return find(rest, prefix) or find(name, "openrouter")
-    if any(word in name.lower() for word in _OPEN_WEIGHTS) or (":" in name and not name.startswith("ft:")):
-        return None  # name:tag is Ollama's form
-    if rest:
-        return find(rest, prefix) if prefix in ("openai", "google") else None
-    return find(name)
+    is_maker = prefix in ("openai", "google")
+    searches: list[tuple[str, str | None, str | None]]  # the model, its provider and its address
+    if url and is_provider(None, url):
+        searches = [(name, None, url)]
+    elif rest and not is_maker and is_provider(prefix, None):  # a gateway's name for a model
+        searches = [(rest, prefix, None), (name, "openrouter", None)]
+    elif _OPEN_WEIGHTS.search(name) or (rest and not is_maker):
+        searches = []
+    else:
+        searches = [(rest, prefix, None) if rest else (name, None, None)]
+    for model, provider, address in searches:
+        with suppress(LookupError):
+            seller, entry = table.find_provider_model(model, None, provider, address)
+            return Listing(seller.id, entry.context_window, entry)
+    return Listing()
 
 
 def _steps(rate: Any) -> tuple[tuple[int, float], ...]:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from kenroute.models.prices import listed_price, provider_of
+from kenroute.models.prices import listed_price, listing_of
 
 # By the price table's id: the OpenAI-compatible endpoint, and the variable in which its own SDK looks for the key.
 PROVIDERS: dict[str, tuple[str, str | None]] = {
@@ -48,12 +48,12 @@ def model_entry(given: str) -> Entry:
     if placed := _AT_URL.fullmatch(given):
         name, url = placed.groups()
         key = next((key for known, key in PROVIDERS.values() if known == url.rstrip("/")), None)
-        return _entry(name, url, key, listed_price(name, url))
+        return _entry(name, url, key)
     provider, name = _split(given)
     if provider is None and "/" not in name:
-        provider = provider_of(name)
+        provider = listing_of(name).seller
     if provider not in PROVIDERS:
-        return _entry(given, None, None, listed_price(given))
+        return _entry(given)
     return _hosted(provider, name)
 
 
@@ -65,7 +65,7 @@ def logged_entry(logged: str, shown: str | None) -> Entry:
         if shown != "openai" or "price" in entry:  # to a gateway, openai stands for any compatible server
             return entry
     price = _hosted(prefix, name).get("price") if prefix else None
-    return _entry(logged, None, None, listed_price(logged)) | ({"price": price} if price else {})
+    return _entry(logged) | ({"price": price} if price else {})
 
 
 def provider_shown(address: object, named: object = None) -> str | None:
@@ -116,10 +116,13 @@ def _hosted(provider: str, name: str) -> Entry:
     url, key = PROVIDERS[provider]
     if provider == "ollama":
         return {"url": url, "name": name, "price": FREE}
-    gateway = os.environ.get("OPENAI_BASE_URL") if provider == "openai" else None
-    return _entry(name, gateway or url, key, listed_price(name, url))
+    entry = _entry(name, url, key)
+    if provider == "openai":
+        entry["url"] = os.environ.get("OPENAI_BASE_URL") or url
+    return entry
 
 
-def _entry(name: str, url: str | None, key: str | None, price: Any) -> Entry:
+def _entry(name: str, url: str | None = None, key: str | None = None) -> Entry:
+    price = listed_price(name, url)
     entry = {"url": url, "name": name, "api_key_env": key, "price": price and price.model_dump(exclude_none=True)}
     return {field: value for field, value in entry.items() if value}

@@ -2,12 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from kenroute.calls import Call
 from kenroute.errors import KenrouteError, RemoteError, TooLong
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.remote.billing.bill import Bill, Terms
@@ -29,12 +27,16 @@ _LIMIT_TOO_HIGH = re.compile(
 class AttemptingBackend(Backend):
     """A subclass says how one attempt is sent. `maker` tells this model's state from that of others."""
 
-    def __init__(self, terms: Terms, maker: str, cool_down: CoolDown, new_pace: Callable[[int], Pace]) -> None:
+    retries_itself = False  # its client does, except under a cap, and it is never taken for dead
+
+    def __init__(self, terms: Terms, maker: str, label: str, retries: int, concurrency: int, cooldown: float) -> None:
         self.name = terms.name
         self._terms = terms
         self._maker = maker
-        self._cool_down = cool_down
-        self._new_pace = new_pace  # for a number of retries
+        self._cooldown = cooldown
+        self._cool_down = CoolDown(label, 0 if self.retries_itself else cooldown)
+        self._retries = retries
+        self._concurrency = concurrency
         self._habits = Habits(terms.name, terms.url)
         self._learned = Learned()
         self._paces: dict[object, Pace] = {}
@@ -47,16 +49,6 @@ class AttemptingBackend(Backend):
         """Add to the lessons. True if the next attempt will differ."""
         raise NotImplementedError
 
-    def _limit(self, prompt: Prompt) -> int:
-        """The token limit that someone chose, or 0."""
-        raise NotImplementedError
-
-    def _retries(self, prompt: Prompt) -> int:
-        raise NotImplementedError
-
-    def _turn(self, pace: Pace, call: Call, ticket: int) -> AbstractAsyncContextManager[None]:
-        return pace.turn(call, ticket)
-
     async def answer(self, prompt: Prompt) -> Generation:
         if refusal := self.refusal(prompt):
             raise refusal
@@ -64,14 +56,19 @@ class AttemptingBackend(Backend):
         self._cool_down.check(prompt)
         conversation = Conversation(prompt, self._maker)
         lessons = self._learned.lessons_for(prompt)
-        pace = self._pace(self._retries(prompt))
+        is_retried_there = self.retries_itself and not prompt.cap
+        pace = self._pace(0 if is_retried_there else self._retries)
+        # A caller who has waited through the client's own retries takes the next route. A batch slows down.
+        is_paced = prompt.call.in_batch or not is_retried_there
+        chosen = prompt.settings.max_tokens
+        limit = chosen + self._terms.thinking if chosen else self._terms.limit
         ticket = next(pace.tickets)
         retries = limits = 0
         while True:
-            async with self._turn(pace, prompt.call, ticket):
+            async with pace.turn(prompt.call, ticket) if is_paced else nullcontext():
                 if not retries:
                     self._cool_down.check(prompt)  # again: the model may have died while this row queued
-                reply = Reply(conversation.addressed, self.name, self._habits, self._limit(prompt))
+                reply = Reply(conversation.addressed, self.name, self._habits, limit)
                 bill = Bill(reply, self._terms, lessons.ceiling)
                 try:
                     answer = await bill.around(partial(self._send, reply, lessons))
@@ -114,7 +111,7 @@ class AttemptingBackend(Backend):
     def _pace(self, retries: int) -> Pace:
         key = asyncio.get_running_loop(), retries  # a fork starts a new loop
         if key not in self._paces:
-            self._paces[key] = self._new_pace(retries)
+            self._paces[key] = Pace(self._concurrency, self._cooldown, retries)
         return self._paces[key]
 
     def _changed(self, error: KenrouteError, reply: Reply, lessons: Lessons, conversation: Conversation) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import aclosing
-from functools import partial
 
 from kenroute.errors import InputError, KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.models.backend import Prompt
@@ -12,7 +11,6 @@ from kenroute.models.remote.attempts import AttemptingBackend
 from kenroute.models.remote.billing.bill import Terms
 from kenroute.models.remote.failures import RateLimited, StatusError, scrub, status_error
 from kenroute.models.remote.lessons import Lessons
-from kenroute.models.remote.pacing import CoolDown, Pace
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.models.remote.tokens import estimate_input
@@ -25,9 +23,8 @@ class RemoteBackend(AttemptingBackend):
         self.spec = spec
         self._transport = Transport(spec)
         terms = Terms(spec.name, spec.url, spec.extra_body, spec.context_tokens or 0, spec.thinking_tokens)
-        cool_down = CoolDown(self._transport.label, spec.cooldown_seconds)
-        new_pace = partial(Pace, spec.concurrency, spec.cooldown_seconds)
-        super().__init__(terms, digest([spec.url, spec.name])[:8], cool_down, new_pace)
+        maker = digest([spec.url, spec.name])[:8]
+        super().__init__(terms, maker, self._transport.label, spec.retries, spec.concurrency, spec.cooldown_seconds)
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         spec, messages = self.spec, prompt.messages
@@ -48,13 +45,6 @@ class RemoteBackend(AttemptingBackend):
         """Check the key, the proxy and the certificates. Nothing is sent."""
         self._transport.key()
         _ = self._transport.options
-
-    def _limit(self, prompt: Prompt) -> int:
-        chosen = prompt.settings.max_tokens
-        return chosen + self.spec.thinking_tokens if chosen else 0
-
-    def _retries(self, prompt: Prompt) -> int:
-        return self.spec.retries
 
     def _learn(self, refusal: StatusError, reply: Reply, lessons: Lessons) -> bool:
         return Adapter(self.spec, reply, lessons).learn(refusal)

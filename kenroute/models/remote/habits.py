@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from kenroute.errors import KenrouteError
-from kenroute.models.prices import provider_of
+from kenroute.models.prices import listing_of
 from kenroute.models.remote.tokens import PromptSize
 from kenroute.records import Usage
 from kenroute.storage import cache_folder, digest, make_folder
@@ -40,20 +40,21 @@ class Habits:
     _wary = 1  # replies that must still start plainly before its text is streamed
 
     def __init__(self, name: str, url: str | None) -> None:
-        self.seller = provider_of(name, url)
+        self.listing = listing_of(name, url)
+        self._may_think_in_text = self.listing.seller not in _MAKERS
         self.longest = Peak()  # output with no limit but ours
         self.overrun = Peak()  # past a limit: some servers ignore it
         self.markup = Peak()  # the cost that it reports over the cost by our rates
         # Input past its bound, by whether the prompt had media. Some servers add a long prompt of their own.
         self.surplus = Peak(), Peak()
         # Or a command that asks once could never stream.
-        self._file = cache_folder() / "wary-1" / digest([url, name]) if url and self.seller not in _MAKERS else None
+        self._file = cache_folder() / "wary-1" / digest([url, name]) if url and self._may_think_in_text else None
         if self._file:
             with suppress(OSError, ValueError):
                 self._wary = int(self._file.read_text())
 
     def may_start_inside_thinking(self) -> bool:
-        return self._wary > 0 and not self.starts_inside_thinking and self.seller not in _MAKERS
+        return self._wary > 0 and not self.starts_inside_thinking and self._may_think_in_text
 
     def most_output(self, limit: int) -> int:
         """A generous guess."""

@@ -5,9 +5,7 @@ import contextvars
 import inspect
 import sys
 import threading
-from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from langchain_core import exceptions
@@ -15,7 +13,6 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable
 
-from kenroute.calls import Call
 from kenroute.errors import BudgetError, InputError, KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Generation, Prompt
@@ -33,7 +30,6 @@ from kenroute.models.remote.langchain_copies import (
 )
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
 from kenroute.models.remote.lessons import Lessons
-from kenroute.models.remote.pacing import CoolDown, Pace
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.storage import digest
 
@@ -61,6 +57,8 @@ class LangChainBackend(AttemptingBackend):
     Retries and timeouts are the model's own. Under a cap its retries are made here, so that each is reserved.
     """
 
+    retries_itself = True
+
     def __init__(self, chat_model: Runnable[Any, Any]) -> None:
         if not isinstance(chat_model, Runnable):
             raise InputError(f"a model override is a LangChain chat model, not {type(chat_model).__name__}")
@@ -68,24 +66,30 @@ class LangChainBackend(AttemptingBackend):
         self._core = core_of(chat_model)
         self._profile = getattr(self._core, "profile", None) or {}
         self._fields = getattr(type(self._core), "model_fields", {})
-        found = {setting: [name for name in names if name in self._fields] for setting, names in _FIELDS.items()}
-        self._field_of = {setting: names[0] for setting, names in found.items() if names}
+        self._field_of: dict[str, str] = {}
+        for setting, names in _FIELDS.items():
+            for name in names:
+                if name in self._fields:
+                    self._field_of.setdefault(setting, name)
         # An integration declares what its provider accepts. A model that declares nothing gets call arguments.
         generate = getattr(self._core, "_generate", None)
         parameters = inspect.signature(generate).parameters.values() if generate else ()
         self._by_argument = not self._field_of and any(p.kind is p.VAR_KEYWORD for p in parameters)
         name, url = sold_as(chat_model)
         maker = digest([type(self._core).__name__, url, name])[:8]
-        new_pace = partial(Pace, sys.maxsize, _COOLDOWN_SECONDS)
-        super().__init__(Terms(name, url, own_fields(chat_model)), maker, CoolDown(name, 0), new_pace)
+        fields = own_fields(chat_model)
+        # What the model's owner set, by `bind` or on the model.
+        limits = [*map(fields.get, _FIELDS["max_tokens"]), getattr(self._core, self._field_of.get("max_tokens", ""), 0)]
+        own_limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
+        terms = Terms(name, url, fields, limit=own_limit)
+        super().__init__(terms, maker, name, own_retries(chat_model), sys.maxsize, _COOLDOWN_SECONDS)
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
-        profile = self._profile
         binds = getattr(type(self._core), "bind_tools", None) not in (None, BaseChatModel.bind_tools)
-        if prompt.settings.tools and (not binds or profile.get("tool_calling") is False):
+        if prompt.settings.tools and (not binds or self._profile.get("tool_calling") is False):
             return Unsupported(f"{self.name} takes no tools")
         images = any(part["type"] == "image_url" for message in prompt.messages for part in message.media)
-        if images and profile.get("image_inputs") is False:
+        if images and self._profile.get("image_inputs") is False:
             return Unsupported(f"{self.name} takes no images")
         if prompt.settings.response_format and not self._takes_response_format():
             return Unsupported(f"{self.name} takes no response_format; ask for structured output through a tool")
@@ -117,14 +121,16 @@ class LangChainBackend(AttemptingBackend):
         if settings.response_format:
             arguments["response_format"] = settings.response_format
         if "max_tokens" in wanted:  # a limit that is bound under another of its names would win
-            changes |= dict.fromkeys(own_fields(self._model).keys() & _FIELDS["max_tokens"], reply.limit)
+            changes |= dict.fromkeys(self._terms.fields.keys() & _FIELDS["max_tokens"], reply.limit)
         given_model = trying_once(self._model) if prompt.cap else self._model
         model = with_fields(given_model, changes)
         if settings.tools:
             choice: Any = settings.tool_choice
             # LangChain's own spellings, which every integration translates.
-            choice = "any" if choice == "required" else choice
-            choice = choice.get("function", {}).get("name", choice) if isinstance(choice, dict) else choice
+            if choice == "required":
+                choice = "any"
+            elif isinstance(choice, dict):
+                choice = choice.get("function", {}).get("name", choice)
             options = {"tool_choice": choice, "parallel_tool_calls": settings.parallel_tool_calls}
             given = {name: value for name, value in options.items() if value is not None}
             bound = core_of(given_model).bind_tools(list(settings.tools), **given)
@@ -148,20 +154,6 @@ class LangChainBackend(AttemptingBackend):
             notes.append(f"the fallbacks of {self.name} are not used under a spend cap; give each a route of its own")
         return replace(answer, warnings=tuple(notes))
 
-    def _limit(self, prompt: Prompt) -> int:
-        """The prompt's, or else what the model's owner set, by `bind` or on the model."""
-        bound = map(own_fields(self._model).get, _FIELDS["max_tokens"])
-        declared = getattr(self._core, self._field_of.get("max_tokens", ""), None)
-        limits = prompt.settings.max_tokens, *bound, declared
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
-
-    def _retries(self, prompt: Prompt) -> int:
-        return own_retries(self._model) if prompt.cap else 0
-
-    def _turn(self, pace: Pace, call: Call, ticket: int) -> AbstractAsyncContextManager[None]:
-        """A caller who waits has the model's own retries, and then takes the next route. A batch slows down."""
-        return pace.turn(call, ticket) if call.in_batch or pace.retries else nullcontext()
-
     def _learn(self, refusal: StatusError, reply: Reply, lessons: Lessons) -> bool:
         sent = lessons.kept(reply.prompt, _offered(reply.prompt))
         lessons.leave_out(refusal.said, reply.prompt, sent)
@@ -171,7 +163,10 @@ class LangChainBackend(AttemptingBackend):
         """The model runs as its owner would run it: on an async caller's loop, to which its clients are tied, and
         for a blocking caller on a thread, which a request past its deadline leaves behind."""
         loop, inbox, unwanted = asyncio.get_running_loop(), asyncio.Queue[Any](), threading.Event()
-        send = partial(loop.call_soon_threadsafe, inbox.put_nowait)  # each message or chunk, then None or the error
+
+        def send(item: object) -> None:
+            """Each message or chunk, and then None or the error."""
+            loop.call_soon_threadsafe(inbox.put_nowait, item)
 
         async def acall() -> None:
             try:

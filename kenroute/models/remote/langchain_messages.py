@@ -1,12 +1,12 @@
 """Our messages as a LangChain model takes them, and its reply as ours."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.ai import AIMessageChunk, add_ai_message_chunks
-from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
+from langchain_core.messages.tool import default_tool_parser
 
 from kenroute.errors import RemoteError
 from kenroute.messages.queries import Message
@@ -27,13 +27,7 @@ def to_langchain(message: Message) -> BaseMessage:
     if message.role == "system":
         role = {"__openai_role__": "developer"} if plain["role"] == "developer" else {}
         return SystemMessage(content, name=message.name, additional_kwargs=role)
-    valid, invalid = [], []
-    for call in message.tool_calls:
-        raw = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-        try:
-            valid.append(parse_tool_call(raw))
-        except OutputParserException as error:
-            invalid.append(make_invalid_tool_call(raw, str(error)))
+    valid, invalid = default_tool_parser([replace(call, type="function").to_openai() for call in message.tool_calls])
     own = {"content": content or plain.get("refusal", ""), **plain.get(_STATE, {})}
     return AIMessage(**own, tool_calls=valid, invalid_tool_calls=invalid, name=message.name)
 

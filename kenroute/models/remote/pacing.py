@@ -91,9 +91,6 @@ class Pace:
         raise RateLimited(f"{state}; try later", retryable=True, retry_after=left)
 
     async def _acquire(self, ticket: int) -> None:
-        if self._active < self._slots and not self._waiting:
-            self._active += 1
-            return
         granted = asyncio.get_running_loop().create_future()
         heapq.heappush(self._waiting, (ticket, granted))
         self._admit()

@@ -7,9 +7,9 @@ also remembered here, under a digest of all that the model had read: no other co
 import hashlib
 import json
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
@@ -28,8 +28,7 @@ _MOST_BYTES = 32 * 2**20
 _TURN_BYTES = 1000  # what an entry takes beside its state
 
 
-@dataclass(frozen=True)
-class _Turn:
+class _Turn(NamedTuple):
     maker: str | None
     state: Mapping[str, Any]
     extras: Mapping[str, Mapping[str, Any]]  # by call id
@@ -87,14 +86,13 @@ class Conversation:
             if turn.role != "assistant" or not (turn.extra or turn.parts or turn.tool_calls):
                 continue
             known = _memory.get(_key(turn.text, turn.tool_calls, self._places[number])) or _UNKNOWN
-            blocks = [block for block in _blocks(turn) if block]
-            if not (blocks or turn.parts or known.state or known.extras):
+            blocks = _blocks(turn)
+            if not (any(blocks) or turn.parts or known.state or known.extras):
                 continue  # nothing to add, and nothing to take away
             origin = next((block[MARK] for block in blocks if block.get(MARK)), known.maker)
-            if origin == self._maker or (origin is None and keep_unknown):
-                turns[number] = _with_state(turn, known if known.maker == self._maker else _UNKNOWN)
-            else:
-                turns[number] = _without_state(turn)
+            is_foreign = origin != self._maker and (origin is not None or not keep_unknown)
+            is_known = origin == known.maker == self._maker
+            turns[number] = _with_state(turn, known if is_known else _UNKNOWN, is_foreign)
         return replace(self._prompt, messages=tuple(turns))
 
     @cached_property
@@ -118,27 +116,18 @@ class Conversation:
 
 def _blocks(turn: Message) -> list[Mapping[str, Any]]:
     """Where a turn may hold state."""
-    return [turn.extra, *(call.extra for call in turn.tool_calls)]
+    return [turn.extra] + [call.extra for call in turn.tool_calls]
 
 
-def _with_state(message: Message, known: _Turn) -> Message:
+def _with_state(turn: Message, known: _Turn, is_foreign: bool) -> Message:
+    """With what is known of it put back. A foreign turn loses all of its state."""
+
     def joined(sent: Mapping[str, Any], made: Mapping[str, Any]) -> dict[str, Any]:
-        return _without({**made, **sent}, (MARK, "annotations"))
+        return _without({**made, **sent}, sent.keys() - _PORTABLE if is_foreign else (MARK, "annotations"))
 
-    calls = tuple(replace(call, extra=joined(call.extra, known.extras.get(call.id, {}))) for call in message.tool_calls)
-    return replace(message, tool_calls=calls, extra=joined(message.extra, known.state))
-
-
-def _without_state(message: Message) -> Message:
-    def portable(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in fields.items() if key in _PORTABLE}
-
-    return replace(
-        message,
-        tool_calls=tuple(replace(call, extra=portable(call.extra)) for call in message.tool_calls),
-        parts=tuple(part for part in message.parts if part["type"] not in _THINKING_PARTS),
-        extra=portable(message.extra),
-    )
+    calls = [replace(call, extra=joined(call.extra, known.extras.get(call.id, {}))) for call in turn.tool_calls]
+    parts = [part for part in turn.parts if not (is_foreign and part["type"] in _THINKING_PARTS)]
+    return replace(turn, tool_calls=tuple(calls), parts=tuple(parts), extra=joined(turn.extra, known.state))
 
 
 def _without(fields: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def estimate_tokens(text: str) -> int:
 
 
 def measure(prompt: Prompt) -> PromptSize:
-    schemas = [*prompt.settings.tools, prompt.settings.response_format]
+    schemas = prompt.settings.tools, prompt.settings.response_format
     pieces = [json.dumps(schema, default=str) for schema in schemas if schema]
     media = 0
     for message in prompt.messages:

@@ -145,19 +145,22 @@ class EventSplitter:
     """Server-sent events, split as bytes: text-level line splitters also break at U+2028, which JSON may hold raw."""
 
     def __init__(self) -> None:
-        self._line, self._after_cr = bytearray(), False
+        self._rest = bytearray()  # of a line that has not ended
+        self._after_cr = False
         self._data: list[bytes] = []
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of each event that this chunk completes."""
         fresh = chunk.removeprefix(b"\n") if self._after_cr else chunk  # a CRLF split between two chunks
         self._after_cr = chunk.endswith(b"\r")
+        fresh = fresh.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        self._rest += fresh
+        if b"\n" not in fresh:
+            return []
+        *lines, rest = bytes(self._rest).split(b"\n")
+        self._rest = bytearray(rest)
         events = []
-        for piece in fresh.splitlines(keepends=True):
-            self._line += piece
-            if not piece.endswith((b"\r", b"\n")):
-                break
-            line, self._line = bytes(self._line).rstrip(b"\r\n"), bytearray()
+        for line in lines:
             name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
             if name == b"data":
                 self._data.append(value.removeprefix(b" "))

@@ -29,18 +29,21 @@ def failure(body: Mapping[str, Any]) -> Any:
     """The error that a 200 holds, if any."""
     if body.get("error") or body.get("object") == "error":
         return body
-    return next((choice for choice in body.get("choices") or () if choice.get("error")), None)
+    for choice in body.get("choices") or ():
+        if choice.get("error"):
+            return choice
+    return None
 
 
 def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
     """Take a whole completion or one chunk. A wrong shape raises TypeError, LookupError or AttributeError."""
     reply.count(body.get("usage") or (body.get("x_groq") or {}).get("usage"))
     reply.served_by(body.get("model"), body.get("service_tier"))
-    if whole and not body["choices"][0].get("finish_reason") and not isinstance(body["choices"][0]["message"], dict):
-        raise TypeError
-    if not body.get("choices"):
+    if not (whole or body.get("choices")):
         return
     choice = body["choices"][0]
+    if whole and not (choice.get("finish_reason") or isinstance(choice["message"], dict)):
+        raise TypeError
     reply.count(choice.get("usage"))  # Moonshot
     if isinstance(logprobs := choice.get("logprobs"), dict):
         reply.logprobs += logprobs.get("content") or ()

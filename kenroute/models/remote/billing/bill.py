@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from kenroute.concurrency import in_thread
 from kenroute.models.backend import Bound, Generation
-from kenroute.models.prices import Price, listed_context, listed_price
+from kenroute.models.prices import Price
 from kenroute.models.remote.billing.bounds import most_input
 from kenroute.models.remote.billing.tariff import Extras, full_cost
 from kenroute.models.remote.replies.reply import Reply
@@ -22,7 +22,6 @@ from kenroute.records import Usage
 
 _OUR_LIMIT = 32_768  # under a cap, where nobody set one
 _LEAST_LIMIT = 256  # a cap lowers no limit below this
-_LONG_PROMPT = 20_000  # tokens; a longer one is measured off the event loop
 _UNKNOWN_CONTEXT = 2**20
 _THINKING_APART = 8192  # xAI's limit leaves the thinking out, so this much more is reserved
 _STOPPED_MARGIN = 1.4  # a model writes on until it sees that its stream is closed
@@ -37,6 +36,7 @@ class Terms(NamedTuple):
     fields: Mapping[str, Any]  # that its every request carries
     context: int = 0  # in tokens, if the policy gives it
     thinking: int = 0  # tokens that are added to each limit
+    limit: int = 0  # its own, where a prompt has none
 
 
 class Bill:
@@ -48,6 +48,7 @@ class Bill:
         self._habits = reply.habits
         self._terms = terms
         self._ceiling = ceiling
+        self._surplus = reply.habits.surplus[reply.size.media > 0]
 
     async def around(self, send: Callable[[], Awaitable[None]]) -> Generation:
         """`send` makes the call and fills the reply, whose token limit a cap may have lowered by then."""
@@ -83,10 +84,9 @@ class Bill:
     async def _reserve_bound(self) -> Usage:
         """Gives the reply the token limit that was granted."""
         reply, terms, habits = self._reply, self._terms, self._habits
-        context = max(listed_context(terms.name, terms.url) or 0, terms.context) or _UNKNOWN_CONTEXT
+        context = max(habits.listing.context or 0, terms.context) or _UNKNOWN_CONTEXT
         measuring = partial(most_input, self._prompt, self._fields, terms.name, context)
-        is_slow = reply.size.media or reply.size.tokens > _LONG_PROMPT
-        self._input = await in_thread(measuring) if is_slow else measuring()
+        self._input = await in_thread(measuring) if reply.size.media else measuring()  # a PDF takes time to open
 
         limit = reply.limit or max(_OUR_LIMIT, habits.longest.doubled)
         if terms.context and not reply.limit:
@@ -110,8 +110,8 @@ class Bill:
     def _bound(self, limit: int) -> Usage:
         """At the dearest rates that the request can meet."""
         habits, fields = self._habits, self._fields
-        read = self._input.tokens + max(habits.surplus[False].doubled, habits.surplus[self._has_media].doubled)
-        written = limit + max(habits.overrun.doubled, _THINKING_APART if habits.seller == "x-ai" else 0)
+        read = self._input.tokens + max(habits.surplus[False].doubled, self._surplus.doubled)
+        written = limit + max(habits.overrun.doubled, _THINKING_APART if habits.listing.seller == "x-ai" else 0)
         written += size_of(str(fields.get("prediction", "")))  # billed as output where it is wrong
         tier = fields.get("service_tier")
         extras = Extras(
@@ -126,7 +126,8 @@ class Bill:
     def _price(self) -> None:
         """Give the provider's usage its cost, where the plain rates would not."""
         usage, extras = self._reply.usage, self._reply.extras
-        if usage is None or not self._rates:
+        is_special = usage and (usage.reported_cost or usage.cache_write_tokens or extras != Extras())
+        if not (usage and is_special and self._rates):
             return
         cost = self._cost(usage, extras)
         if usage.reported_cost is None and cost != self._rates.of(usage):
@@ -142,7 +143,7 @@ class Bill:
             # A running total says nothing of what a broken stream went on to use.
             if not usage or reply.finish in (None, "stopped") or (reply.has_output and not usage.output_tokens):
                 return worst
-            self._habits.surplus[self._has_media].note(usage.input_tokens - self._input.tokens)
+            self._surplus.note(usage.input_tokens - self._input.tokens)
         if usage:
             return usage
         if reply.finish:
@@ -157,15 +158,11 @@ class Bill:
         if not self._rates:
             return 0.0
         extras.caches_for_an_hour = usage.cache_write_tokens > 0 and self._caches_for_an_hour
-        return full_cost(self._terms.name, self._terms.url, self._rates, usage, extras)
-
-    @property
-    def _has_media(self) -> bool:
-        return self._reply.size.media > 0
+        return full_cost(self._habits.listing, self._rates, usage, extras)
 
     @cached_property
     def _rates(self) -> Price | None:
-        return self._prompt.price or listed_price(self._terms.name, self._terms.url)
+        return self._prompt.price or self._habits.listing.price()
 
     @cached_property
     def _fields(self) -> dict[str, Any]:

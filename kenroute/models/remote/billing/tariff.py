@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kenroute.models.prices import Price, listed_fees, listed_price
+from kenroute.models.prices import Listing, Price
 from kenroute.records import Usage
 
 TIERS = ("flex", "priority", "fast")
@@ -20,19 +20,19 @@ class Extras:
     caches_for_an_hour: bool = False
 
 
-def full_cost(name: str, url: str | None, rates: Price, usage: Usage, extras: Extras) -> float:
+def full_cost(listing: Listing, rates: Price, usage: Usage, extras: Extras) -> float:
     """In dollars. `rates` may be the policy's, which replace only the table's plain ones."""
     cost = rates.of(usage)
     if not cost or extras == Extras():
         return cost
-    rates, fees = rates.at(usage.input_tokens), listed_fees(name, url)
-    dearer = extras.audio_read * max(fees.audio_input_per_million - rates.input_per_million, 0)
-    dearer += extras.audio_written * max(fees.audio_output_per_million - rates.output_per_million, 0)
+    rates = rates.at(usage.input_tokens)
+    dearer = extras.audio_read * max(listing.fee("input_audio_mtok") - rates.input_per_million, 0)
+    dearer += extras.audio_written * max(listing.fee("output_audio_mtok") - rates.output_per_million, 0)
     if extras.caches_for_an_hour:
         usual = rates.cache_write_per_million or rates.input_per_million
         dearer += usage.cache_write_tokens * max(_HOUR_CACHE * rates.input_per_million - usual, 0)
     cost += dearer / 1e6
-    plain, special = listed_price(name, url), listed_price(name, url, extras.tier)
+    plain, special = listing.price(), listing.price(extras.tier)
     if plain and special and plain.of(usage):
         cost *= special.of(usage) / plain.of(usage)
-    return cost + extras.searches * fees.search
+    return cost + extras.searches * listing.fee("web_searches_kcount") / 1000

@@ -50,7 +50,7 @@ class Reply:
         is_awaited = prompt.call.on_text and not (prompt.capture.logprobs and prompt.settings.tools)
         self.streamed = bool(prompt.on_text or prompt.watch or is_awaited)
         # A listed model refuses a prompt that does not fit.
-        self.text = Text(prompt, habits, may_be_cut=not habits.seller and self.size.tokens > habits.context)
+        self.text = Text(prompt, habits, may_be_cut=not habits.listing.seller and self.size.tokens > habits.context)
         self.calls = ToolCalls()
         self.state: dict[str, Any] = {}
         self.logprobs: list[Any] = []  # entries in OpenAI's form
@@ -76,7 +76,7 @@ class Reply:
 
     def count(self, block: Any) -> None:
         """Servers that report usage on every chunk give running totals, so the last one wins."""
-        if usage := read_usage(block):
+        if block and (usage := read_usage(block)):
             self.usage = usage if usage.input_tokens else replace(usage, input_tokens=self.size.tokens)
             self.extras.audio_read, self.extras.audio_written = read_audio(block)
 
