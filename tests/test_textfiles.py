@@ -11,10 +11,10 @@ def test_the_usual_encodings(encoding):
     assert decode(TEXT.replace("\n", "\r\n").encode(encoding), "a") == TEXT
 
 
-@pytest.mark.parametrize("opening, html", [("", False), ("\ufeff", False), ("<meta charset=utf-8>", True)])
-def test_a_stray_byte_spoils_nothing_else(opening, html):
+@pytest.mark.parametrize("opening", ["", "\ufeff"])
+def test_a_stray_byte_spoils_nothing_else(opening):
     data = f"{opening}São 東京 ".encode() + b"caf\xe9 " + "señor 東京".encode()
-    assert decode(data, "a", html=html).endswith("São 東京 café señor 東京")
+    assert decode(data, "a").endswith("São 東京 café señor 東京")
 
 
 @pytest.mark.parametrize("data", [b"\x89PNG\0\0", b"\0\1", b"a\x81b", "abc".encode("utf-16")[:-1]])

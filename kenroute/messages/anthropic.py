@@ -2,7 +2,7 @@
 
 import json
 
-from kenroute.messages.fields import Fields, Json, text_part
+from kenroute.messages.fields import Fields, Json, image_part, pdf_part, text_part
 from kenroute.messages.transcript import PACKED, AssistantTurn, Transcript
 from kenroute.records import ToolCall
 
@@ -84,8 +84,8 @@ def chat_parts(block: Fields) -> list[Json]:
         case _:
             raise block.error("give the content itself as its source, as base64 data or text, or its URL")
     if kind == "image":
-        return [{"type": "image_url", "image_url": {"url": url}}]
-    return [*heading, {"type": "file", "file": {"filename": "document.pdf", "file_data": url}}]
+        return [image_part(url)]
+    return [*heading, pdf_part(url)]
 
 
 def _heading(block: Fields, *names: str) -> list[Json]:

@@ -83,3 +83,11 @@ def text_part(text: str) -> Json:
 
 def filled(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value}
+
+
+def image_part(url: str, **more: Any) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, **more}}
+
+
+def pdf_part(url: str) -> Json:
+    return {"type": "file", "file": {"filename": "document.pdf", "file_data": url}}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kenroute.messages.fields import Fields, Json, text_part
+from kenroute.messages.fields import Fields, Json, image_part, text_part
 from kenroute.messages.transcript import PACKED, Transcript
 from kenroute.records import ToolCall
 
@@ -80,7 +80,7 @@ def chat_part(part: Fields) -> Json:
         case {"type": "refusal", "refusal": str()} | {"type": "input_audio", "input_audio": dict()}:
             return part.only("type", "refusal", "input_audio")
         case {"type": "input_image", "image_url": str(url)}:
-            return {"type": "image_url", "image_url": {"url": url, **part.only("detail")}}
+            return image_part(url, **part.only("detail"))
         case {"type": "input_file"}:
             return {"type": "file", "file": part.only("file_id", "filename", "file_data", "file_url")}
     raise part.error("give input_text with text, input_image with image_url, or input_file")

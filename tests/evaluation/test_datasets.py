@@ -9,7 +9,8 @@ import pytest
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.questions import rows as limits
-from kenroute.evaluation.sources.questions.rows import LoggedOutcome, read_rows
+from kenroute.evaluation.sources.questions.outcomes import LoggedOutcome
+from kenroute.evaluation.sources.questions.rows import read_rows
 
 CLEAN = [("Where is the café, señor?", ("São Paulo",)), ("Metres in a km?", ("1,000",))]
 CSV = 'question,answer\n"Where is the café, señor?",São Paulo\nMetres in a km?,"1,000"\n'

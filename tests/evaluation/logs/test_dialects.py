@@ -28,6 +28,25 @@ def said(role, *parts, key="content"):
 
 REQUESTS = {
     "chat": {"messages": TURNS, "tools": [TOOL]},
+    "anthropic": {
+        "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+        "tools": [{"name": "weather", "input_schema": SCHEMA}],
+        "messages": [
+            USER,
+            said("assistant", {"type": "tool_use", "id": "1", "name": "weather", "input": OSLO}),
+            said("user", {"type": "tool_result", "tool_use_id": "1", "content": json.dumps(RAIN)}),
+        ],
+    },
+    "responses": {
+        "instructions": "Be brief.",
+        "tools": [{"type": "function", "strict": False, **TOOL["function"]}],
+        "input": [
+            USER,
+            {"type": "reasoning", "id": "rs_1", "summary": []},
+            {"type": "function_call", "call_id": "1", **CALL["function"]},
+            {"type": "function_call_output", "call_id": "1", "output": json.dumps(RAIN)},
+        ],
+    },
     "gemini": {
         "config": {
             "system_instruction": "Be brief.",
@@ -117,7 +136,7 @@ def test_each_dialect_gives_the_same_answer(imported, reply, saved):
     ],
 )
 def test_each_dialect_gives_the_same_call(imported, reply):
-    [row] = imported([observation([USER], json.dumps(reply))])
+    [row] = imported([observation({"messages": [USER], "tools": [TOOL]}, json.dumps(reply))])
     assert (row.outcomes["m"].answer, row.outcomes["m"].tool_calls) == ("", [CALL["function"]])
 
 
@@ -155,6 +174,9 @@ def image(url):
         ([USER], {"output": [{"type": "web_search_call"}, {"role": "assistant", "content": "a"}]}, "not known"),
         ([USER], {"generations": [[{"text": "a"}]]}, "not known"),
         ([USER], [USER], "not known"),
+        (TURNS, "Yes.", "log the tool definitions"),
+        ([USER], {"role": "assistant", "tool_calls": [CALL]}, "log the tool definitions"),
+        ([said("user", {"type": "image", "source": {"type": "file", "file_id": "f"}})], "a", "not known"),
         ([USER], {"role": "assistant", "content": ""}, "without their text"),
         ({"input": "And tomorrow?", "previous_response_id": "resp_1"}, "a", "earlier turns"),
         ([{"type": "function_call_output", "call_id": "1", "output": "7"}, USER], "a", "earlier turns"),

@@ -52,8 +52,8 @@ def answers(rows):
         ("litellm-spend.jsonl", "system tokens cached cost tools", {"cut short": 1, "cache": 1, "redacted": 1}),
         ("langsmith-langchain.jsonl", "system tokens cached tools", {"failed": 1}),
         ("langsmith-openai.jsonl", "system tokens cached tools", {"failed": 1}),
-        ("otlp.jsonl", "system tokens", {"failed": 1}),
-        ("otel-console.json", "system tokens", {"failed": 1}),
+        ("otlp.jsonl", "system tokens", {"failed": 1, "tool definitions": 1}),
+        ("otel-console.json", "system tokens", {"failed": 1, "tool definitions": 1}),
         ("promptfoo.json", "tokens cached cost grades", {"failed": 2}),
         ("inspect", "system tokens cached grades", {"failed": 2}),
         ("lm-eval", "grades", {"copies": 4}),
@@ -283,7 +283,7 @@ SAID = {"type": "output_text", "text": "Paris", "logprobs": [{"token": "Paris", 
     ],
 )
 def test_a_logged_mean_logprob_is_the_one_that_serving_would_read(imported, response, mean):
-    [row] = imported([call("q", "", response=response)])
+    [row] = imported([call("q", "", response=response, model_parameters={"tools": [{"name": "f"}]})])
     assert row.outcomes["m"].mean_logprob == mean
 
 
@@ -315,7 +315,7 @@ def test_gold_answers_join_a_logged_question_under_its_system_prompt(imported, t
     (tmp_path / "golds.csv").write_text(f"Question,Answer\n{DRACULA},Stoker\nNever asked?,No\n")
     rows = {asked(row): row for row in imported(tmp_path / "golds.csv", WRITTEN / "otlp.jsonl")}
     assert (rows[DRACULA].answers, len(rows[DRACULA].outcomes), rows[PORTUGAL].answers) == (("Stoker",), 2, ())
-    assert imported.summary["rows"] == 4 and rows["Never asked?"].outcomes == {}
+    assert imported.summary["rows"] == 3 and rows["Never asked?"].outcomes == {}
 
 
 def test_a_fine_tuning_file_gives_its_reply(imported):

@@ -1,12 +1,16 @@
-"""Messages and tools in OpenAI's chat form, from those of other APIs and frameworks.
+"""Logged messages and tools in OpenAI's chat form.
 
-Each dialect only renames what is its own. An item or a part that none of them knows leaves its call out.
+Responses' items and Anthropic's blocks go to the readers that the server uses. The dialects here are those that only
+logs have, and each only renames what is its own. An item or a part that none of them knows leaves its call out.
 """
 
 import json
 from typing import Any
 
-from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, Record, Skip, at, first, nested
+from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, Record, at, first, nested
+from kenroute.messages import anthropic, responses
+from kenroute.messages.fields import Fields, filled, image_part, pdf_part, text_part
+from kenroute.records import ToolCall
 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system", "function": "tool"}
 _CONTENTS = ("content", "parts", "contents", "blocks", "text", "refusal")
@@ -16,15 +20,21 @@ _RESULTS = ("tool_result", "tool_call_response")
 _UNSAID = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "step_start", "cache_point")
 _CHAT_MEDIA = ("image_url", "input_audio", "file", "video_url", "audio_url")  # each holds an object of its name
 _IMAGES = ("image", "input_image")
+_WRAPPED = {
+    **dict.fromkeys(("functionCall", "function_call", "toolUse"), "tool_call"),
+    **dict.fromkeys(("functionResponse", "function_response", "toolResult"), "tool_result"),
+    **dict.fromkeys(("inlineData", "inline_data"), "blob"),
+    **dict.fromkeys(("reasoningContent", "cachePoint"), "reasoning"),
+}
 
 
 def is_message(item: Any) -> bool:
-    return isinstance(item, dict) and _as_chat(item) is not None
+    return isinstance(item, dict) and (item.get("type") in responses.OWN_ITEMS or bool(as_chat(item)))
 
 
 def is_part(value: Any) -> bool:
     """Whether it is a piece of a message, and no data that merely has a `type`."""
-    part = _typed(value) if isinstance(value, dict) else {"type": ""}
+    part = _typed(value if isinstance(value, dict) else {})
     if part["type"] in _CHAT_MEDIA:
         return part["type"] in part
     if part["type"] in _TEXTS:
@@ -33,19 +43,23 @@ def is_part(value: Any) -> bool:
 
 
 def chat_messages(items: list[Any]) -> list[Record]:
-    messages: list[Record] = []
-    for item in items:
-        chat = _as_chat(item) if isinstance(item, dict) else None
-        if chat is None:
-            raise Skip(UNKNOWN)
-        if chat["role"] == "reasoning":
-            continue
-        read = _message(chat)
-        if chat.get("is_call") and messages and messages[-1]["role"] == "assistant":
-            messages[-1].setdefault("tool_calls", []).extend(read[0]["tool_calls"])
-        else:
-            messages += read
+    if not all(map(is_message, items)):
+        raise LeftOut(UNKNOWN)
+    if any(item.get("type") in responses.OWN_ITEMS for item in items):
+        items = responses.conversation(items)
+    messages = []
+    for item in map(as_chat, items):
+        for one in anthropic.conversation(Fields({"messages": [item]})) if _is_anthropic(item) else [item]:
+            messages += _message(one)
     return messages
+
+
+def _is_anthropic(item: Record) -> bool:
+    """Whether it has a block that only Anthropic's API has. LangChain keeps such blocks beside its own fields."""
+    blocks = item.get("content")
+    if not isinstance(blocks, list) or item["role"] not in ("user", "assistant") or item.get("tool_calls"):
+        return False
+    return any(at(block, "type") == "tool_use" or first(block, "tool_use_id", "source") for block in blocks)
 
 
 def pair_results(messages: list[Record]) -> None:
@@ -58,7 +72,7 @@ def pair_results(messages: list[Record]) -> None:
             waiting += [call["id"] for call in message.get("tool_calls", ())]
         elif message["role"] == "tool":
             if not waiting:
-                raise Skip(NO_HISTORY)
+                raise LeftOut(NO_HISTORY)
             answered = message.setdefault("tool_call_id", waiting[0])
             waiting.remove(answered if answered in waiting else waiting[0])
 
@@ -67,44 +81,20 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _as_chat(item: Record) -> Record | None:
-    return _langchain_item(item) or _responses_item(item) or _chat_item(item) or _vercel_item(item)
-
-
-def _chat_item(item: Record) -> Record | None:
-    if isinstance(item.get("role"), str):
-        return item
-    return {**item, "role": "user"} if isinstance(item.get("parts"), list) else None  # Gemini's may have no role
-
-
-def _langchain_item(item: Record) -> Record | None:
-    if "lc" in item and "kwargs" in item:  # its id ends with the class, such as AIMessageChunk
-        fields = {"role": item["id"][-1].lower().partition("message")[0], **item["kwargs"]}
+def as_chat(item: Record) -> Record:
+    """Empty if it is no message."""
+    if "lc" in item and "kwargs" in item:  # LangChain's id ends with the class, such as AIMessageChunk
+        item = {"role": item["id"][-1].lower().partition("message")[0], **item["kwargs"]}
     elif item.get("type") in ("human", "ai", "system", "tool") and ("content" in item or "data" in item):
-        fields = {"role": item["type"], **item.get("data", item)}
-    elif "role" in item and "additional_kwargs" in item:
-        fields = item
-    else:
-        return None
-    ending = {"finish_reason": first(fields.get("response_metadata"), "finish_reason", "stop_reason")}
-    more = ending | (fields.get("additional_kwargs") or {})
-    return fields | {key: value for key, value in more.items() if not fields.get(key)}
-
-
-def _responses_item(item: Record) -> Record | None:
-    """It lists each call of one turn apart."""
-    kind = item.get("type")
-    if kind in ("function_call", "custom_tool_call"):
-        return {"role": "assistant", "tool_calls": [item], "is_call": True}
-    if kind in ("function_call_output", "custom_tool_call_output"):
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-    return {"role": "reasoning"} if kind == "reasoning" else None
-
-
-def _vercel_item(item: Record) -> Record | None:
-    if "toolCallId" in item and "toolName" in item and item.get("type", "tool-call") == "tool-call":
-        return {"role": "assistant", "tool_calls": [item], "is_call": True}
-    return None
+        item = {"role": item["type"], **item.get("data", item)}
+    elif isinstance(item.get("parts"), list):  # Gemini's may have no role
+        item = item | {"role": item.get("role") or "user"}
+    if not isinstance(item.get("role"), str):
+        return {}
+    if item.keys().isdisjoint(("additional_kwargs", "response_metadata")):
+        return item
+    ending = {"finish_reason": first(item.get("response_metadata"), "finish_reason", "stop_reason")}
+    return item | ending | (item.get("additional_kwargs") or {}) | filled(item)
 
 
 def _message(item: Record) -> list[Record]:
@@ -113,78 +103,57 @@ def _message(item: Record) -> list[Record]:
     listed = nested(first(item, "tool_calls", "toolCalls")) or filter(None, [item.get("function_call")])
     calls = [_tool_call(call) for call in listed]
     if not calls and item.keys().isdisjoint(_CONTENTS):
-        raise Skip(UNKNOWN)
+        raise LeftOut(UNKNOWN)
     content = next((item[key] for key in _CONTENTS if item.get(key) not in (None, "", [])), "")
+    if role == "tool" and not (isinstance(content, list) and all(map(is_part, content))):
+        content = as_text(content)  # a tool's result may be any value at all
     results: list[Record] = []
     parts, inner_calls = [], []
-    for part in _parts(content, is_result=role == "tool"):
+    for part in map(_typed, content if isinstance(content, list) else [content]):
         if part["type"] in _TEXTS:
-            parts.append({"type": "text", "text": _text(part)})
+            parts.append(_text(part))
         elif part["type"] in _CALLS:
             inner_calls.append(_tool_call(part))
         elif part["type"] in _RESULTS:
             results += _message(_result(part))
         elif part["type"] not in _UNSAID:
-            parts.append(_media(part))
+            parts += _media(part)
+    if results and not parts:
+        return results
     only_text = all(part["type"] == "text" for part in parts)
     message = {"role": role, "content": "\n".join(part["text"] for part in parts) if only_text else parts}
-    if calls or inner_calls:
-        message["tool_calls"] = calls or inner_calls  # LangChain lists them twice
-    if answered := item.get("tool_call_id"):
-        message["tool_call_id"] = answered
-    if finish := first(item, "finish_reason", "stop_reason"):
-        message["finish_reason"] = finish
-    return results if results and not parts else [*results, message]
-
-
-def _parts(content: Any, is_result: bool) -> list[Record]:
-    """Each has a `type`. A tool's result may be any value at all."""
-    parts = content if isinstance(content, list) else [content]
-    if is_result and not (isinstance(content, list) and all(map(is_part, parts))):
-        return [{"type": "text", "text": as_text(content)}]
-    return [_typed(part) for part in parts]
+    others = {
+        "tool_calls": calls or inner_calls,  # LangChain lists them twice
+        "tool_call_id": item.get("tool_call_id"),
+    }
+    return [*results, message | filled(others)]
 
 
 def _typed(part: Any) -> Record:
+    """The part with a `type`, which is empty if it is not known."""
     if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if not isinstance(part, dict):
-        return {"type": ""}
+        return text_part(part)
     if kind := first(part, "type", "block_type"):
         return {**part, "type": str(kind).replace("-", "_")}
-    if at(part, "function", "name"):
+    if at(part, "function", "name") or first(part, "toolName"):
         return {**part, "type": "function"}
-    return _gemini_part(part) or _bedrock_part(part) or {"type": ""}
+    # Gemini and Bedrock tell a part by the name of its one field.
+    for name, kind in _WRAPPED.items():
+        if (inner := first(part, name)) is not None:
+            return {**inner, "type": kind}
+    match part:
+        case {"text": str(text)} if all(key.startswith(("text", "thought")) for key in filled(part)):
+            return {"type": "reasoning"} if part.get("thought") else text_part(text)
+        case {"json": value} if len(part) == 1:
+            return text_part(as_text(value))
+    return {"type": ""}
 
 
-def _gemini_part(part: Record) -> Record | None:
-    is_text = all(key.startswith(("text", "thought")) for key, value in part.items() if value is not None)
-    if is_text and isinstance(part.get("text"), str):
-        return {"type": "reasoning" if part.get("thought") else "text", "text": part["text"]}
-    if call := first(part, "functionCall", "function_call"):
-        return {**call, "type": "tool_call"}
-    if result := first(part, "functionResponse", "function_response"):
-        return {**result, "type": "tool_result"}
-    if blob := first(part, "inlineData", "inline_data"):
-        return {"type": "blob", "mime_type": first(blob, "mimeType", "mime_type"), "content": blob.get("data")}
-    return None
-
-
-def _bedrock_part(part: Record) -> Record | None:
-    if "toolUse" in part:
-        return {**part["toolUse"], "type": "tool_call"}
-    if "toolResult" in part:
-        return {**part["toolResult"], "type": "tool_result"}
-    if "json" in part and len(part) == 1:
-        return {"type": "text", "text": as_text(part["json"])}
-    return {"type": "reasoning"} if "reasoningContent" in part or "cachePoint" in part else None
-
-
-def _text(part: Record) -> str:
-    text = next((part[key] for key in ("text", "content", "refusal") if key in part), None)
-    if not isinstance(text, str):
-        raise Skip(UNKNOWN)
-    return text
+def _text(part: Record) -> Record:
+    for key in ("text", "content", "refusal"):
+        if isinstance(part.get(key), str):
+            return text_part(part[key])
+    raise LeftOut(UNKNOWN)
 
 
 def _result(part: Record) -> Record:
@@ -195,37 +164,35 @@ def _result(part: Record) -> Record:
     return {"role": "tool", "tool_call_id": answered, "content": value}
 
 
-def _media(part: Record) -> Record:
+def _media(part: Record) -> list[Record]:
     kind = part["type"]
     if kind in _CHAT_MEDIA and isinstance(part.get(kind), dict):
-        return part
-    if kind == "input_file" and first(part, "file_data", "file_id"):
-        return {"type": "file", "file": {key: part[key] for key in ("file_data", "file_id", "filename") if key in part}}
-    source = part["source"] if isinstance(part.get("source"), dict) else part
-    form = first(source, "media_type", "mime_type") or ""
-    url = first(source, "image", "image_url", "uri", "url")
-    if form and (data := first(source, "data", "base64", "content")):
+        return [part]
+    if kind in ("input_image", "input_file"):
+        return [responses.chat_part(Fields(part))]
+    if "source" in part:
+        return anthropic.chat_parts(Fields(part))
+    form = first(part, "media_type", "mime_type", "mimeType") or ""
+    url = first(part, "image", "image_url", "uri", "url")
+    if form and (data := first(part, "data", "base64", "content")):
         url = f"data:{form};base64,{data}"
     if isinstance(url, str) and url.startswith(("data:", "http")):
         if "image" in kind or part.get("modality") == "image" or form.startswith("image/"):
-            return {"type": "image_url", "image_url": {"url": url}}
+            return [image_part(url)]
         if url.startswith("data:application/pdf"):
-            return {"type": "file", "file": {"filename": "document.pdf", "file_data": url}}
-    raise Skip(UNKNOWN)
+            return [pdf_part(url)]
+    raise LeftOut(UNKNOWN)
 
 
 def _tool_call(call: Record) -> Record:
     """Its id is None where the log has none."""
-    name = first(call, "call_id", "toolCallId", "toolUseId", "id")
-    if call.get("type") in ("custom", "custom_tool_call"):
-        custom = call.get("custom", call)
-        return {"id": name, "type": "custom", "custom": {"name": custom["name"], "input": custom["input"]}}
-    function = call["function"] if isinstance(call.get("function"), dict) else call
-    called = first(function, "name", "toolName", "function")
-    if not called:
-        raise Skip(UNKNOWN)
-    arguments = as_text(first(function, "arguments", "args", "input") or {})
-    return {"id": name, "type": "function", "function": {"name": called, "arguments": arguments}}
+    kind = "custom" if call.get("type") in ("custom", "custom_tool_call") else "function"
+    called = call[kind] if isinstance(call.get(kind), dict) else call
+    name = first(called, "name", "toolName", "function")
+    if not name:
+        raise LeftOut(UNKNOWN)
+    arguments = as_text(first(called, "arguments", "args", "input") or ("" if kind == "custom" else {}))
+    return ToolCall(first(call, "call_id", "toolCallId", "toolUseId", "id"), name, arguments, kind).to_openai()
 
 
 def chat_tools(tool: Record) -> list[Record]:
@@ -234,20 +201,14 @@ def chat_tools(tool: Record) -> list[Record]:
         return [one for function in declared for one in chat_tools(_lower_types(function))]
     if "toolSpec" in tool:  # Bedrock
         return chat_tools(tool["toolSpec"] | {"inputSchema": at(tool, "toolSpec", "inputSchema", "json")})
-    kind = tool.get("type") or "function"
-    if "function" in tool or "custom" in tool or kind not in ("function", "custom"):
+    if "function" in tool or "custom" in tool:
         return [tool]
-    described = {key: tool[key] for key in ("name", "description") if tool.get(key)}
-    if "name" not in described:
-        raise Skip(UNKNOWN)
-    if schema := first(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema"):
-        described["parameters"] = schema
-    elif kind == "custom":  # it takes text, which may have a grammar
-        if at(tool, "format", "type") == "grammar":
-            grammar = {key: tool["format"][key] for key in ("syntax", "definition")}
-            described["format"] = {"type": "grammar", "grammar": grammar}
-        return [{"type": "custom", "custom": described}]
-    return [{"type": "function", "function": described}]
+    kind = tool.get("type") or "function"
+    if kind in ("function", "custom"):  # only what every dialect has, so that their prompts join
+        schema = first(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
+        tool = filled(Fields(tool).only("name", "description", "format") | {"parameters": schema})
+        tool["type"] = "function" if schema else kind
+    return responses.Tools([Fields(tool)]).definitions
 
 
 def gemini_format(config: Any) -> Record | None:

@@ -4,24 +4,24 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kenroute.evaluation.sources.reading.fields import printed
 
 Record = dict[str, Any]
 
 FAILED = "failed calls"
-CACHED = "cache hits"
 REDACTED = "calls with redacted text"
 CUT = "calls whose text the log cut short"
 NO_TEXT = "calls logged without their text"
 NO_HISTORY = "calls logged without their earlier turns"
 UNKNOWN = "calls whose prompt or reply is in a form that is not known"
+NO_TOOLS = "calls that use tools which the log does not define (log the tool definitions with each call)"
 NO_CHAT = "records that are not chat calls"
 
 
 @dataclass
-class Call:
+class LoggedCall:
     """A prompt, one model's reply to it, or both."""
 
     messages: list[Record] | None  # None where the prompt is in another file, under `request`
@@ -39,14 +39,13 @@ class Call:
     provider: str | None = None  # whose server answered, if the log shows it
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):
     target: str
     name: str
     value: Any
 
 
-class Skip(Exception):
+class LeftOut(Exception):
     """This record holds no answer. `reason` is a plural, to follow a count."""
 
     def __init__(self, reason: str, request: str = "") -> None:
@@ -55,7 +54,7 @@ class Skip(Exception):
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     path: Path
     number: int  # the record's line, or its place in a file that is one JSON value
     place: int  # among the file's records, from 1
@@ -91,10 +90,12 @@ def at(value: Any, *keys: str | int) -> Any:
 
 def first(record: Any, *names: str) -> Any:
     """The first of these fields that is filled in."""
-    record = nested(record)
-    for name in names if isinstance(record, dict) else ():
-        if (value := record.get(name)) is not None and value != "":
-            return value
+    if isinstance(record, str):
+        record = nested(record)
+    if isinstance(record, dict):
+        for name in names:
+            if record.get(name) not in (None, ""):
+                return record[name]
     return None
 
 
@@ -104,10 +105,6 @@ def amount(value: Any) -> float | None:
         number = float(value.strip().removeprefix("$") if isinstance(value, str) else value)
     except (TypeError, ValueError):
         if isinstance(value, str) and any(map(str.isdigit, value)):
-            raise Skip("records with a count or cost that is no plain number, such as 1,200") from None
+            raise LeftOut("records with a count or cost that is no plain number, such as 1,200") from None
         return None
     return number if 0 <= number < math.inf else None
-
-
-def is_true(value: Any) -> bool:
-    return str(value).strip().lower() in ("true", "t", "1")

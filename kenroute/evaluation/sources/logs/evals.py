@@ -6,7 +6,18 @@ from functools import lru_cache
 from pathlib import Path
 
 from kenroute.evaluation.sources.logs.dialects import as_text
-from kenroute.evaluation.sources.logs.entries import FAILED, Call, Record, Score, Skip, Source, amount, at, first
+from kenroute.evaluation.sources.logs.entries import (
+    FAILED,
+    NO_TOOLS,
+    LeftOut,
+    LoggedCall,
+    Origin,
+    Record,
+    Score,
+    amount,
+    at,
+    first,
+)
 from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of, settings_of
 from kenroute.evaluation.sources.logs.scores import passed
 from kenroute.evaluation.sources.reading.lines import MAX_RECORD
@@ -20,16 +31,16 @@ def is_promptfoo(record: Record) -> bool:
     return "provider" in record and ("testIdx" in record or {"vars", "success"} <= record.keys())
 
 
-def promptfoo(record: Record, source: Source) -> Iterator[Call]:
+def promptfoo(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     response, provider = record.get("response") or {}, record["provider"]
     if record.get("failureReason") == _PROMPTFOO_ERROR or response.get("error") or response.get("output") is None:
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     counts = response.get("tokenUsage") or record.get("tokenUsage")
     usage = {"input_tokens": at(counts, "prompt"), "output_tokens": at(counts, "completion")}
     usage["reasoning_tokens"] = at(counts, "completionDetails", "reasoning")
     usage["cached_tokens"] = at(counts, "completionDetails", "cacheReadInputTokens")
     if response.get("cached"):
-        raise Skip("cache hits (run promptfoo with --no-cache)")
+        raise LeftOut("cache hits (run promptfoo with --no-cache)")
     output = response["output"]
     called = isinstance(output, list) and at(output, 0, "function")
     reply = {"role": "assistant", "tool_calls": output} if called else {"role": "assistant", "content": as_text(output)}
@@ -40,7 +51,7 @@ def promptfoo(record: Record, source: Source) -> Iterator[Call]:
     if at(record, "gradingResult", "reason") != "No assertions" and record.get("success") is not None:
         outcome["correct"] = bool(record["success"])
     is_gold = len(checks) == 1 and checks[0].get("type") in _LITERAL and isinstance(checks[0].get("value"), str)
-    yield Call(
+    yield LoggedCall(
         prompt_of(at(record, "prompt", "raw")),
         provider if isinstance(provider, str) else provider["id"],
         outcome,
@@ -56,20 +67,20 @@ def is_lm_eval(record: Record) -> bool:
     return "doc_id" in record and "filtered_resps" in record
 
 
-def lm_eval(record: Record, source: Source) -> Iterator[Call | Score]:
+def lm_eval(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
     """A document has a record for each filter. They share one answer, and the first filter's grade is the default."""
     arguments = at(record, "arguments", "gen_args_0")
     answer = at(record, "resps", 0, 0) or at(record, "filtered_resps", 0)
     if not isinstance(at(arguments, "arg_1"), dict | None) or not isinstance(at(record, "filtered_resps", 0), str):
-        raise Skip("samples that hold log-likelihoods and no text")
-    call = f"{source.path.resolve()}:{record['doc_id']}"
+        raise LeftOut("samples that hold log-likelihoods and no text")
+    call = f"{origin.path.resolve()}:{record['doc_id']}"
     scores = {name: record[name] for name in record.get("metrics") or () if name in record}
     for name, value in scores.items():
         yield Score(call, f"{name},{record.get('filter', 'none')}", value)
-    task = re.match(r"samples_(.+?)_\d{4}-\d\d-\d\dT", source.path.name)
-    yield Call(
+    task = re.match(r"samples_(.+?)_\d{4}-\d\d-\d\dT", origin.path.name)
+    yield LoggedCall(
         prompt_of(at(arguments, "arg_0")),
-        _evaluated_model(source.path.resolve()),
+        _evaluated_model(origin.path.resolve()),
         {"answer": answer} | _grade(scores),
         id=call,
         label=f"{task[1] if task else 'doc'} {record['doc_id']}",
@@ -92,14 +103,16 @@ def is_inspect(record: Record) -> bool:
     return {"epoch", "input"} <= record.keys()
 
 
-def inspect(record: Record, source: Source) -> Iterator[Call]:
+def inspect(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     output, given = record.get("output") or {}, prompt_of(record["input"])
     if record.get("error") or output.get("error") or not (output.get("choices") or output.get("completion")):
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     # `messages` holds what the solvers added to the input, such as a system prompt.
     messages = prompt_of(record["messages"]) if record.get("messages") else []
     turns = sum(one["role"] == "assistant" for one in messages) - sum(one["role"] == "assistant" for one in given)
     is_one_call = turns == 1 and messages[-1]["role"] == "assistant"
+    if not is_one_call and any("tool_calls" in one for one in messages):  # the answer rests on tools
+        raise LeftOut(NO_TOOLS)
     model, spent = output.get("model") or "", record.get("model_usage") or {}
     own = [usage for name, usage in spent.items() if model.startswith(name.partition("/")[2] or name) or name == model]
     counts = (output.get("usage") if is_one_call else None) or next(iter(own or spent.values()), output.get("usage"))
@@ -111,7 +124,7 @@ def inspect(record: Record, source: Source) -> Iterator[Call]:
     reply = {"choices": output.get("choices") or [{"text": output["completion"]}]}
     scores = {name: at(score, "value") for name, score in (record.get("scores") or {}).items()}
     golds = record.get("target") or []
-    yield Call(
+    yield LoggedCall(
         messages[:-1] if is_one_call else given,
         model,
         outcome_of(reply, usage, at(counts, "total_cost")) | _grade(scores),

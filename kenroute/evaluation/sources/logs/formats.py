@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kenroute.evaluation.sources.logs import evals, gateways, traces
-from kenroute.evaluation.sources.logs.entries import Call, Record, Score, Skip, Source
+from kenroute.evaluation.sources.logs.entries import LeftOut, LoggedCall, Origin, Record, Score
 from kenroute.evaluation.sources.logs.messages import prompt_of
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED
 from kenroute.evaluation.sources.questions.rows import Row, parse_row
@@ -21,26 +21,26 @@ READ = (
 class Format:
     name: str
     knows: Callable[[Record], bool]
-    read: Callable[[Record, Source], Iterator[Call | Score]]
+    read: Callable[[Record, Origin], Iterator[LoggedCall | Score]]
     is_graded: bool = False  # it says itself which of its scores is the grade
 
 
-def row_calls(row: Row) -> Iterator[Call]:
+def row_calls(row: Row) -> Iterator[LoggedCall]:
     if row.error:
-        raise Skip(f"rows that cannot be used ({row.error.partition(': ')[2]})")
+        raise LeftOut(f"rows that cannot be used ({row.error.partition(': ')[2]})")
     messages = [{"role": "user", "content": row.query}] if isinstance(row.query, str) else prompt_of(row.query)
     shared: Record = {"answers": list(row.answers), "documents": row.documents, "set": row.set, "label": row.id}
     if not row.outcomes:
-        yield Call(messages, settings=dict(row.settings), **shared)
+        yield LoggedCall(messages, settings=dict(row.settings), **shared)
     for model, logged in row.outcomes.items():
         outcome = {name: value for name, value in vars(logged).items() if value is not None}
         if model == UNNAMED and row.answers == ((logged.answer or "").strip(),):
             shared["answers"] = []  # the reply stands in for a gold answer only if no model is named for it
-        yield Call(messages, "" if model == UNNAMED else model, outcome, dict(row.settings), **shared)
+        yield LoggedCall(messages, "" if model == UNNAMED else model, outcome, dict(row.settings), **shared)
 
 
-def _question(record: Record, source: Source) -> Iterator[Call]:
-    return row_calls(parse_row(str(source.place), source.number, record))
+def _question(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+    return row_calls(parse_row(str(origin.place), origin.number, record))
 
 
 QUESTIONS = Format("questions or chat fine-tuning", names_question, _question)

@@ -6,46 +6,24 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation.sources.logs.entries import Call, Record, Score, Skip, Source
+from kenroute.evaluation.sources.logs.entries import Origin, Record
 from kenroute.evaluation.sources.logs.formats import READ, format_of, is_logged
 from kenroute.evaluation.sources.logs.joining import Joiner
-from kenroute.evaluation.sources.logs.scores import PASS_MARK, chosen_score
 from kenroute.evaluation.sources.questions.rows import MAX_BYTES, Row, read_rows
 from kenroute.evaluation.sources.reading.fields import Numbered
-from kenroute.evaluation.sources.reading.files import Advance, records, suffix_of
-from kenroute.storage import claim, digest, output
-from kenroute.textfiles import counted, whole
+from kenroute.evaluation.sources.reading.files import records, suffix_of
+from kenroute.storage import PathLike, claim, digest, output
+from kenroute.textfiles import Note, counted, whole
 
-PathLike = str | os.PathLike[str]
-Note = Callable[[str], None]
 TUNED = "candidates.yaml"  # marks a folder that `tune` wrote, whose tables would read as questions
 _SNIFFED = 1000  # records; a file with no known one among so many is in no known format
-_REASONS = 40  # kinds of trouble that are told apart
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".eval", ".log")  # of the files that are read in a folder
-
-
-@dataclass
-class _Tally:
-    formats: Counter[str] = field(default_factory=Counter)
-    skipped: Counter[str] = field(default_factory=Counter)
-    places: dict[str, str] = field(default_factory=dict)
-    has_loose_scores: bool = False  # ones that no format has made a grade of
-
-    def count(self, reason: str, place: str) -> None:
-        if reason not in self.skipped and len(self.skipped) >= _REASONS:
-            reason = "records with other trouble"
-        self.skipped[reason] += 1
-        self.places.setdefault(reason, place)
-
-    def lines(self) -> list[str]:
-        return [f"left out {why}: {n:,}, such as {self.places[why]}" for why, n in self.skipped.most_common()]
 
 
 def import_logs(
@@ -69,42 +47,39 @@ def import_logs(
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit is {limit}; give 1 or more")
-    given, target, tally = paths_of(logs), Path(out), _Tally()
+    given, target = paths_of(logs), Path(out)
     claim([target], reads=given)
     files = list(_files(given, {path.resolve() for path in (target, *besides)}))
-    # Progress is in kB. Writing the rows takes about a third of the time that reading did.
-    reading = sum(file.stat().st_size for file in files) / 1000
-    total, behind = int(reading * 4 / 3) + 1, 0.0
+    size = sum(file.stat().st_size for file in files)
+    formats: Counter[str] = Counter()
+    behind = 0  # bytes
+
+    def advance(done: float, characters: int = 0) -> None:
+        """Progress is in kB. Writing the rows takes about a third of the time that reading did."""
+        on_progress(int((behind + done) / 1000), size * 4 // 3000 + 1)
+
     try:
         with closing(Joiner()) as joiner:
             for file in files:
-
-                def advance(done: int, characters: int, behind: float = behind) -> None:
-                    on_progress(int(behind + done / 1000), total)
-
                 try:
-                    _read(file, joiner, tally, advance, reads_text)
+                    found = records(file, is_logged, advance, reads_text and suffix_of(file) == ".txt")
+                    formats.update(_read(found, file, joiner))
                 except _Unknown as error:
                     if file in given:
                         raise InputError(f"{error}. These are read: {READ}") from None
                     if not file.name.startswith("results_"):  # lm-eval's summary, which lies beside its samples
-                        tally.count("files that cannot be read", str(error))
-                behind += file.stat().st_size / 1000
-            joiner.match_batches(tally.count)
-            _grade(joiner, tally, score, pass_mark, on_note)
-            prompts = joiner.prompts()
-
-            def written(done: int) -> None:
-                if done % 256 == 0:
-                    on_progress(int(reading * (1 + done / prompts / 3)), total)
-
-            summary = _write(joiner.rows(model, written), target, limit, tally, on_note)
+                        joiner.leave_out("files that cannot be read", error)
+                behind += file.stat().st_size
+            joiner.match_batches()
+            joiner.grade(score, pass_mark, on_note)
+            rows = joiner.rows(model, lambda share: advance(share * size / 3))
+            summary = _write(_sampled(rows, limit, on_note) if limit else rows, target, joiner)
     except sqlite3.OperationalError as error:
         raise KenrouteError(f"cannot join the logs: {error}. Free space, or point TMPDIR at a larger disk") from None
-    on_progress(total, total)
-    for line in tally.lines():
+    advance(size / 3 + 1000)
+    for line in joiner.losses():
         on_note(line)
-    return summary | {"formats": dict(tally.formats), "skipped": dict(tally.skipped)}
+    return summary | {"formats": dict(formats), "skipped": dict(joiner.left_out)}
 
 
 def paths_of(logs: PathLike | Sequence[PathLike]) -> list[Path]:
@@ -147,17 +122,17 @@ def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
             raise InputError(f"cannot read {path}: it is no file or folder. Check the path; save a pipe to a file")
 
 
-def _read(path: Path, joiner: Joiner, tally: _Tally, advance: Advance, reads_text: bool) -> None:
-    found = records(path, is_logged, advance, reads_text and suffix_of(path) == ".txt")
+def _read(found: Iterator[Numbered], path: Path, joiner: Joiner) -> Iterator[str]:
+    """Gives the records to the joiner, and yields each one's format."""
     for place, (number, record) in enumerate(chain(_opening(found, path), found), 1):
-        source = Source(path, number, place)
+        origin = Origin(path, number, place)
         if isinstance(record, str):
-            tally.count(f"rows that cannot be read ({record})", str(source))
+            joiner.leave_out(f"rows that cannot be read ({record})", origin)
         elif kind := format_of(record):
-            tally.formats[kind.name] += 1
-            _add(kind.read(record, source), joiner, tally, str(source), kind.is_graded)
+            joiner.add(kind.read(record, origin), str(origin), kind.is_graded)
+            yield kind.name
         else:
-            tally.count("records in no known format", str(source))
+            joiner.leave_out("records in no known format", origin)
 
 
 def _opening(found: Iterator[Numbered], path: Path) -> list[Numbered]:
@@ -174,46 +149,19 @@ def _opening(found: Iterator[Numbered], path: Path) -> list[Numbered]:
     raise _Unknown(f"{path} is in no known format{why}")
 
 
-def _add(entries: Iterator[Call | Score], joiner: Joiner, tally: _Tally, place: str, is_graded: bool = False) -> None:
-    try:
-        for entry in entries:
-            tally.has_loose_scores |= isinstance(entry, Score) and not is_graded
-            joiner.add(entry, place)
-    except Skip as skip:
-        tally.count(skip.reason, place)
-        if skip.request:
-            joiner.give_up(skip.request)
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError, sqlite3.ProgrammingError):
-        tally.count("records that lack or misuse a field of their format", place)
-
-
-def _grade(joiner: Joiner, tally: _Tally, asked: str | None, mark: float | None, note: Note) -> None:
-    if not (asked or mark is not None or tally.has_loose_scores):
-        return
-    names = sorted(joiner.score_names)
-    if not (name := chosen_score(names, asked)):
-        note(f"no score is used as the grade; choose one with --score. The logs hold: {', '.join(names[:12])}")
-        return
-    low, high = joiner.scale_of(name)
-    if mark is None and (low < 0 or high > 1):
-        note(f"score '{name}' runs from {low:g} to {high:g}, so it is not used; say what passes with --pass-mark")
-        return
-    note(f"an answer is right if its score '{name}' is at least {PASS_MARK if mark is None else mark:g}")
-    joiner.grade(name, mark, tally.count)
-
-
-def _write(rows: Iterable[Record], target: Path, limit: int | None, tally: _Tally, note: Note) -> dict[str, Any]:
+def _write(rows: Iterable[Record], target: Path, joiner: Joiner) -> dict[str, Any]:
     models: dict[str, Counter[str]] = {}
     count = golds = 0
     with output(target) as draft, draft.open("wb") as file:
-        for row in _sampled(rows, limit, note) if limit else rows:
+        for row in rows:
             file.write(whole(json.dumps(row, ensure_ascii=False)).encode() + b"\n")
             count, golds = count + 1, golds + ("answers" in row)
             for model, outcome in row.get("outcomes", {}).items():
                 figures = models.setdefault(model, Counter(answers=0, graded=0, correct=0))
                 figures.update(answers=1, graded="correct" in outcome, correct=outcome.get("correct", 0))
         if not count:
-            raise InputError(f"the logs hold no usable call; {'; '.join(tally.lines()) or f'these are read: {READ}'}")
+            why = "; ".join(joiner.losses()) or f"these are read: {READ}"
+            raise InputError(f"the logs hold no usable call; {why}")
     return {"rows": count, "with_gold": golds, "models": {name: dict(figures) for name, figures in models.items()}}
 
 

@@ -7,12 +7,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.evaluation.sources.logs.entries import CUT, REDACTED, Call, Record, Score, Skip
-from kenroute.evaluation.sources.logs.scores import passed
+from kenroute.evaluation.sources.logs.entries import (
+    CUT,
+    NO_TOOLS,
+    REDACTED,
+    UNKNOWN,
+    LeftOut,
+    LoggedCall,
+    Record,
+    Score,
+)
+from kenroute.evaluation.sources.logs.scores import PASS_MARK, chosen_score, passed
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED
+from kenroute.messages.fields import FieldError
 from kenroute.messages.queries import parse_query
 from kenroute.models.providers import ELSEWHERE
 from kenroute.storage import digest
+from kenroute.textfiles import Note
 
 _SCHEMA = """
 pragma journal_mode = off;
@@ -33,29 +44,60 @@ create index targets_by_name on targets (target);
 _MARKS = {"redacted-by-litellm": REDACTED, "litellm_truncated": CUT, "<truncated due to size exceeding limit>": CUT}
 _MARKS |= {"[base64_data truncated": CUT, "@@@langfuseMedia:": CUT, "__REDACTED__": REDACTED}
 _MARKS |= {'"[REDACTED]"': REDACTED, '"<redacted>"': REDACTED}  # in quotes: a whole message, not a masked name in one
-Count = Callable[[str, str], None]  # takes why something is left out, and where it is
+_REASONS = 40  # kinds of trouble that are told apart
 
 
 class Joiner:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")  # a temporary file, which goes when it is closed
         self._db.executescript(_SCHEMA)
-        self.score_names: set[str] = set()
+        self._has_loose_scores = False  # ones that no format has made a grade of
+        self.left_out: Counter[str] = Counter()
+        self._places: dict[str, str] = {}
 
     def close(self) -> None:
         self._db.close()
 
-    def add(self, entry: Call | Score, source: str) -> None:
-        """Raises Skip for a call that cannot be used."""
-        if isinstance(entry, Score):
-            self.score_names.add(entry.name)
-            self._db.execute("insert into scores values (?, ?, ?)", (entry.target, entry.name, json.dumps(entry.value)))
-            return
+    def leave_out(self, reason: str, place: object) -> None:
+        if reason not in self.left_out and len(self.left_out) >= _REASONS:
+            reason = "records with other trouble"
+        self.left_out[reason] += 1
+        self._places.setdefault(reason, str(place))
+
+    def losses(self) -> list[str]:
+        return [f"left out {why}: {n:,}, such as {self._places[why]}" for why, n in self.left_out.most_common()]
+
+    def add(self, entries: Iterator[LoggedCall | Score], source: str, is_graded: bool) -> None:
+        """One record's entries. From the first that cannot be used, it is left out and counted."""
+        try:
+            for entry in entries:
+                if isinstance(entry, Score):
+                    self._has_loose_scores |= not is_graded
+                    self._add_score(*entry)
+                else:
+                    self._add_call(entry, source)
+        except LeftOut as left:
+            self.leave_out(left.reason, source)
+            if left.request:
+                self._db.execute("insert or ignore into unanswered values (?)", (left.request,))
+        except FieldError:
+            self.leave_out(UNKNOWN, source)
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError, sqlite3.ProgrammingError):
+            self.leave_out("records that lack or misuse a field of their format", source)
+
+    def _add_score(self, target: str, name: str, value: Any) -> None:
+        self._db.execute("insert into scores values (?, ?, ?)", (target, name, json.dumps(value)))
+
+    def _add_call(self, entry: LoggedCall, source: str) -> None:
         entry.model, has_address, _ = entry.model.partition("@http")  # an address in a log is never kept
         provider = ELSEWHERE if has_address else entry.provider
         if provider and entry.outcome:
             entry.outcome["provider"] = provider
         outcome = _checked(entry.outcome)
+        if entry.outcome and entry.messages and not entry.settings.get("tools"):
+            turns = [*entry.messages, entry.outcome]
+            if any(turn.get("tool_calls") for turn in turns):  # other models would be paid to answer without them
+                raise LeftOut(NO_TOOLS)
         prompt = None if entry.messages is None else self._prompt(entry)
         if entry.request and entry.outcome is None:
             self._db.execute("insert into requests values (?, ?, ?, 0)", (entry.request, entry.model, prompt))
@@ -67,22 +109,18 @@ class Joiner:
         values = (name, prompt, entry.model, outcome, about, entry.request, source)
         added = self._db.execute("insert or ignore into calls values (?, ?, ?, ?, ?, ?, ?)", values)
         if not added.rowcount:
-            raise Skip("copies of a call that was already read")
+            raise LeftOut("copies of a call that was already read")
         own = f"call {added.lastrowid}" if entry.scores else ""
         targets = {entry.id, own, *entry.targets} - {""}
         self._db.executemany("insert into targets values (?, ?)", [(target, added.lastrowid) for target in targets])
         for score, value in entry.scores.items():
-            self.add(Score(own, score, value), source)
+            self._add_score(own, score, value)
 
-    def give_up(self, request: str) -> None:
-        """This Batch request has been counted as one that got no answer."""
-        self._db.execute("insert or ignore into unanswered values (?)", (request,))
-
-    def _prompt(self, call: Call) -> str:
+    def _prompt(self, call: LoggedCall) -> str:
         try:
             query = parse_query(call.messages, call.documents, **call.settings)
         except InputError as error:
-            raise Skip(f"calls whose prompt cannot be used ({error})") from None
+            raise LeftOut(f"calls whose prompt cannot be used ({error})") from None
         bare = {"question": query.question.strip()}
         body: Record = {"messages": call.messages}
         if len(query.messages) == 1 and not query.messages[0].media:
@@ -95,7 +133,7 @@ class Joiner:
             self._db.execute("insert into prompts values (?, ?, ?)", (name, question, place))
         return name
 
-    def match_batches(self, count: Count) -> None:
+    def match_batches(self) -> None:
         """Give each Batch reply its request's prompt. With no output file at all, the requests are bare questions."""
         db = self._db
         has_output = db.execute("select 1 from calls where request != '' union select 1 from unanswered").fetchone()
@@ -109,45 +147,58 @@ class Joiner:
             if len(prompts) == 1:
                 db.execute("update calls set prompt = ? where rowid = ?", (prompts.pop(), call))
             elif asked:
-                count("Batch replies whose custom_id several prompts share (import each batch alone first)", source)
+                self.leave_out(
+                    "Batch replies whose custom_id several prompts share (import each batch alone first)", source
+                )
             else:
-                count("Batch replies without their request (add the input file)", source)
+                self.leave_out("Batch replies without their request (add the input file)", source)
             db.execute("update requests set is_answered = 1 where request = ?", (request,))
         waiting = "select request, prompt from requests where not is_answered and request not in unanswered"
         for request, prompt in db.execute(waiting):
             if has_output:
-                count("Batch requests without a reply", request)
+                self.leave_out("Batch requests without a reply", request)
             else:
                 about = json.dumps({"id": request, "set": "", "answers": []})
                 db.execute("insert into calls values (null, ?, '', 'null', ?, '', '')", (prompt, about))
 
-    def scale_of(self, name: str) -> tuple[float, float]:
-        """The lowest and highest number that a score takes. Words count as 0."""
-        number = "cast(trim(value, '\"') as real)"
-        return self._db.execute(f"select min({number}), max({number}) from scores where name = ?", (name,)).fetchone()
-
-    def grade(self, name: str, mark: float | None, count: Count) -> None:
+    def grade(self, asked: str | None, mark: float | None, note: Note) -> None:
+        """By the score that was asked for, or the likely one, if its scale is known."""
+        if not (asked or mark is not None or self._has_loose_scores):
+            return
+        names = [name for (name,) in self._db.execute("select distinct name from scores order by name")]
+        name = chosen_score(names, asked)
+        if not name:
+            note(f"no score is used as the grade; choose one with --score. The logs hold: {', '.join(names[:12])}")
+            return
+        number = "cast(trim(value, '\"') as real)"  # words count as 0
+        [(low, high)] = self._db.execute(f"select min({number}), max({number}) from scores where name = ?", (name,))
+        if mark is None and (low < 0 or high > 1):
+            note(f"score '{name}' runs from {low:g} to {high:g}, so it is not used; say what passes with --pass-mark")
+            return
+        note(f"an answer is right if its score '{name}' is at least {PASS_MARK if mark is None else mark:g}")
         for target, value in self._db.execute("select target, value from scores where name = ?", (name,)):
             calls = self._db.execute("select call from targets where target = ? limit 2", (target,)).fetchall()
             grade = passed(json.loads(value), mark)
             if len(calls) > 1:
-                count("scores of a trace with several calls", target)
+                self.leave_out("scores of a trace with several calls", target)
             elif calls and grade is None:
-                count("scores that are neither a pass nor a failure", f"{name} = {value[:40]}")
+                self.leave_out("scores that are neither a pass nor a failure", f"{name} = {value[:40]}")
             elif calls:
                 change = "update calls set outcome = json_set(outcome, '$.correct', json(?)) where rowid = ?"
                 self._db.execute(change, (json.dumps(grade), *calls[0]))
 
-    def prompts(self) -> int:
-        return self._db.execute("select count(*) from prompts").fetchone()[0]
+    def rows(self, model: str | None, advance: Callable[[float], None]) -> Iterator[Record]:
+        """A prompt has as many rows as any one model was asked it, since repeats are part of the bill.
 
-    def rows(self, model: str | None, advance: Callable[[int], None]) -> Iterator[Record]:
-        """A prompt has as many rows as any one model was asked it, since repeats are part of the bill."""
+        `advance` takes the share that is done.
+        """
         db = self._db
         db.execute("update calls set model = ? where model = '' and outcome != 'null'", (model or UNNAMED,))
+        [(total,)] = db.execute("select count(*) from prompts")
         prompts = "select prompt, question, bodies.body from prompts join bodies on bodies.rowid = prompts.body"
         for done, (prompt, question, text) in enumerate(db.execute(f"{prompts} order by prompts.rowid"), 1):
-            advance(done)
+            if done % 256 == 0:
+                advance(done / total)
             asked = "select model, count(*) from calls where prompt = ? group by model order by min(rowid)"
             counts = Counter(dict(db.execute(asked, (prompt,)).fetchall()))
             if len(counts) > 1:
@@ -180,7 +231,7 @@ def _checked(value: Any) -> str:
     text = json.dumps(value)
     for mark, reason in _MARKS.items():
         if mark in text:
-            raise Skip(reason)
+            raise LeftOut(reason)
     return text
 
 

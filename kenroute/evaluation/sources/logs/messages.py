@@ -6,20 +6,29 @@ What has the look of a request or a reply is never taken for text: it is read as
 import re
 from typing import Any
 
-from kenroute.evaluation.sources.logs.dialects import chat_messages, chat_tools, gemini_format, is_message, pair_results
+from kenroute.evaluation.sources.logs.dialects import (
+    as_chat,
+    chat_messages,
+    chat_tools,
+    gemini_format,
+    is_message,
+    pair_results,
+)
 from kenroute.evaluation.sources.logs.entries import (
     FAILED,
     NO_HISTORY,
     NO_TEXT,
     UNKNOWN,
+    LeftOut,
     Record,
-    Skip,
     amount,
     at,
     first,
     nested,
 )
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, tool_calls
+from kenroute.messages import responses
+from kenroute.messages.fields import Fields, filled
 from kenroute.messages.thinking import split_thinking
 from kenroute.models.remote.replies import logprobs
 from kenroute.models.remote.replies.finishes import finish_of
@@ -27,6 +36,7 @@ from kenroute.models.remote.replies.usage import read_usage
 
 _PROMPTS = ("input", "prompt", "prompts", "contents")
 _SYSTEMS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
+_FINISHES = ("finish_reason", "finishReason", "stop_reason", "stopReason")
 _STORED = ("previous_response_id", "conversation", "cachedContent", "cached_content")  # turns that the provider keeps
 # JSON, or an object as some language prints it, whole or cut short, with a field that wraps a model's words.
 _STRUCTURE = re.compile(
@@ -50,22 +60,20 @@ def prompt_of(request: Any, system: Any = None) -> list[Record]:
     is_text = isinstance(request, str) and not is_envelope(request)  # which may happen to be JSON
     given = request if is_text else nested(request)
     if not (given.strip() if is_text else given):
-        raise Skip(NO_TEXT)
+        raise LeftOut(NO_TEXT)
     if isinstance(given, dict) and not is_message(given):
         if not (inner := nested(given.get("messages")) or first(given, *_PROMPTS)):
-            raise Skip(UNKNOWN)
+            raise LeftOut(UNKNOWN)
         return prompt_of(inner, system or first(given, *_SYSTEMS) or first(given.get("config"), *_SYSTEMS))
     if isinstance(given, list) and len(given) == 1 and not isinstance(given[0], dict):  # a batch of one
         return prompt_of(given[0], system)
-    items = given if isinstance(given, list) else [given]
     if is_text:
-        items = [{"role": "user", "content": given}]
+        given = {"role": "user", "content": given}
+    items = given if isinstance(given, list) else [given]
     if system:
         items = [{"role": "system", "content": _system_content(system)}, *items]
     messages = chat_messages(items)
     pair_results(messages)
-    for message in messages:
-        message.pop("finish_reason", None)
     return messages
 
 
@@ -81,20 +89,16 @@ def settings_of(request: Any) -> Record:
     if not isinstance(request, dict):
         return {}
     if first(request, *_STORED) or at(request, "prompt", "id"):
-        raise Skip(NO_HISTORY)
+        raise LeftOut(NO_HISTORY)
     config = first(request, "config", "generationConfig", "generation_config")  # Gemini's
     listed = request.get("tools") or at(config, "tools") or at(request, "toolConfig", "tools")
     offered = [tool for tool in map(nested, nested(listed) or ()) if isinstance(tool, dict)]
     offered += nested(request.get("functions")) or ()
-    settings: Record = {}
-    if tools := [one for tool in offered for one in chat_tools(tool)]:
-        settings["tools"] = tools
-        if choice := _tool_choice(nested(first(request, "tool_choice", "toolChoice"))):
-            settings["tool_choice"] = choice
+    tools = [one for tool in offered for one in chat_tools(tool)]
+    choice = _tool_choice(nested(first(request, "tool_choice", "toolChoice")))
     form = request.get("response_format") or at(request, "text", "format") or gemini_format(config)
-    if form := _response_format(nested(form or at(request, "output_config", "format"))):
-        settings["response_format"] = form
-    return settings
+    form = _response_format(nested(form or at(request, "output_config", "format")))
+    return filled({"tools": tools, "tool_choice": tools and choice, "response_format": form})
 
 
 def _tool_choice(choice: Any) -> Any:
@@ -112,40 +116,39 @@ def _response_format(form: Any) -> Record | None:
         return None
     if kind == "json_object" or at(form, "json_schema"):
         return form
-    if kind == "json_schema":
-        fields = {key: value for key, value in form.items() if key != "type"}
-    elif kind in ("object", "array"):
-        fields = {"schema": form}
-    else:
-        raise Skip(UNKNOWN)
-    return {"type": "json_schema", "json_schema": {"name": "reply", **fields}}
+    if kind in ("object", "array"):
+        form = {"type": "json_schema", "schema": form}
+    elif kind != "json_schema":
+        raise LeftOut(UNKNOWN)
+    return responses.response_format(Fields({"name": "reply", **form}))
 
 
 def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
     """From a response's body, a message or plain text. A cost of 0 is how logs say that they know no price."""
     body = nested(reply)
     if body in (None, {}, [], ""):
-        raise Skip(NO_TEXT)
+        raise LeftOut(NO_TEXT)
     if isinstance(reply, str) and not is_envelope(reply):  # text, which may happen to be JSON
-        body = {"role": "assistant", "content": reply}
+        body = _said(reply)
     if not isinstance(body, list | dict):
-        raise Skip(UNKNOWN)
+        raise LeftOut(UNKNOWN)
     if at(body, "choices") == [] or at(body, "error") or at(body, "status") in ("failed", "cancelled"):
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     if at(body, "previous_response_id"):
-        raise Skip(NO_HISTORY)
+        raise LeftOut(NO_HISTORY)
     choice, items = _reply_items(body)
-    message = next(reversed(chat_messages(items)), {})
-    answer, calls = message.get("content", ""), tool_calls(message.get("tool_calls"))
-    if message and (message["role"] != "assistant" or not isinstance(answer, str)):
-        raise Skip(UNKNOWN)
-    said = first(choice, "finish_reason", "finishReason", "stop_reason", "stopReason") or message.get("finish_reason")
+    messages = chat_messages(items) or [_said("")]  # it may only have reasoned
+    message = messages[-1]
+    answer, calls = message["content"], tool_calls(message.get("tool_calls"))
+    if message["role"] != "assistant" or not isinstance(answer, str):
+        raise LeftOut(UNKNOWN)
+    said = first(choice, *_FINISHES) or first(as_chat(items[-1]), *_FINISHES)
     said = str(said or at(body, "incomplete_details", "reason"))
     finish = finish_of(said.replace("-", "_"))
     if finish == "broken":
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     if not (answer or calls) and (finish is None or "tool" in said or items[-1].get("audio")):
-        raise Skip(NO_TEXT)
+        raise LeftOut(NO_TEXT)
     cost = amount(cost)
     if not cost and (billed := read_usage(at(body, "usage"))):
         cost = billed.reported_cost
@@ -161,23 +164,27 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
     return {name: value for name, value in outcome.items() if value is not None} | tokens
 
 
+def _said(content: Any) -> Record:
+    return {"role": "assistant", "content": content}
+
+
 def _reply_items(body: Any) -> tuple[Any, list[Any]]:
     """What says why the reply ended, and the reply's messages."""
     if isinstance(body, list):
         if at(body, 0, "message"):  # choices
             return _reply_items(body[0])
-        return None, body if any(map(is_message, body)) else [{"role": "assistant", "content": body}]
+        return None, body if any(map(is_message, body)) else [_said(body)]
     if is_message(body):
         return body, [body]
     choice = at(body, "choices", 0) or at(body, "candidates", 0) or body
     if choice is not body and isinstance(choice.get("text"), str):  # a legacy completion
-        return choice, [{"role": "assistant", "content": choice["text"]}]
+        return choice, [_said(choice["text"])]
     inner = at(choice, "output", "message") or first(choice, "message", "content", "output")
     if isinstance(inner, dict):
         return choice, [{"role": "assistant", **inner}]
     if isinstance(inner, list) and inner:
         return choice, _reply_items(inner)[1]
-    raise Skip(UNKNOWN)
+    raise LeftOut(UNKNOWN)
 
 
 def _mean_logprob(choice: Any, item: Record, text: str, tokens: Record) -> float | None:

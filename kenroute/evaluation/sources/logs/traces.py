@@ -10,11 +10,11 @@ from kenroute.evaluation.sources.logs.entries import (
     NO_CHAT,
     NO_TEXT,
     UNKNOWN,
-    Call,
+    LeftOut,
+    LoggedCall,
+    Origin,
     Record,
     Score,
-    Skip,
-    Source,
     amount,
     at,
     first,
@@ -34,16 +34,16 @@ def is_langfuse(record: Record) -> bool:
     return "type" in record and "attributes" not in record and any(key in record for key in _TRACE)
 
 
-def langfuse(record: Record, source: Source) -> Iterator[Call]:
+def langfuse(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     if str(record.get("type")).strip().upper() != "GENERATION":
-        raise Skip(NO_CHAT)
+        raise LeftOut(NO_CHAT)
     if record.get("level") == "ERROR":
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     usage = _langfuse_usage(nested(first(record, "usage_details", "usageDetails")) or {})
     cost = first(record, "total_cost", "totalCost", "calculatedTotalCost")
     request, reply = _unpacked(record.get("input")), _unpacked(record.get("output"))
     if isinstance(request, str) and _TRANSCRIPT.match(request):
-        raise Skip(UNKNOWN)
+        raise LeftOut(UNKNOWN)
     request, defined = _without_tools(request)
     metadata = nested(record.get("metadata"))
     attributes = at(metadata, "attributes")
@@ -54,7 +54,7 @@ def langfuse(record: Record, source: Source) -> Iterator[Call]:
     system = at(echoed, "instructions") if at(request, 0, "role") != "system" else None
     if not isinstance(reply, str | None) and not is_envelope(as_text(reply)):  # an answer that is JSON
         reply = as_text(record["output"])
-    yield Call(
+    yield LoggedCall(
         prompt_of(request, system),
         first(record, "provided_model_name", "providedModelName", "model") or "",
         outcome_of(reply, usage, cost),
@@ -114,7 +114,7 @@ def is_langfuse_score(record: Record) -> bool:
     return {"name", "value"} <= record.keys() and any(key in record for key in (*_TRACE, *_OBSERVATION))
 
 
-def langfuse_score(record: Record, source: Source) -> Iterator[Score]:
+def langfuse_score(record: Record, origin: Origin) -> Iterator[Score]:
     categorical = first(record, "data_type", "dataType") == "CATEGORICAL"
     value = first(record, "string_value", "stringValue") if categorical else None
     yield Score(first(record, *_OBSERVATION, *_TRACE) or "", record["name"], value or record["value"])
@@ -124,15 +124,15 @@ def is_langsmith(record: Record) -> bool:
     return "run_type" in record
 
 
-def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
+def langsmith(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
     """Feedback is often on the trace's root, which is no chat call itself."""
     for name, stats in (nested(record.get("feedback_stats")) or {}).items():
         if at(stats, "avg") is not None:
-            yield Score(record.get("id") or str(source), name, stats["avg"])
+            yield Score(record.get("id") or str(origin), name, stats["avg"])
     if record["run_type"] != "llm":
-        raise Skip(NO_CHAT)
+        raise LeftOut(NO_CHAT)
     if record.get("error") or record.get("status") == "error":
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     inputs, outputs = nested(record.get("inputs")), nested(record.get("outputs"))
     parameters = at(record, "extra", "invocation_params")
     generation = at(outputs, "generations", 0, 0) or at(outputs, "generations", 0)
@@ -144,12 +144,12 @@ def langsmith(record: Record, source: Source) -> Iterator[Call | Score]:
     outcome = outcome_of(reply, None, record.get("total_cost")) | usage
     if at(generation, "generation_info", "finish_reason") == "length":
         outcome["finish_reason"] = "length"
-    yield Call(
+    yield LoggedCall(
         prompt_of(inputs),
         at(record, "extra", "metadata", "ls_model_name") or first(parameters, "model", "model_name") or "",
         outcome,
         settings_of(parameters) | settings_of(inputs),
-        id=record.get("id") or str(source),
+        id=record.get("id") or str(origin),
         targets=(record.get("trace_id") or "",),
         provider=provider_shown(first(parameters, "base_url", "openai_api_base", "azure_endpoint")),
     )
@@ -161,10 +161,10 @@ def is_span(record: Record) -> bool:
     return "attributes" in record and any(key in record for key in (*_TRACE, "context", "spanId", "span_id", "name"))
 
 
-def span(record: Record, source: Source) -> Iterator[Call | Score]:
+def span(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
     """A span or an event, as OTLP or an SDK's console exporter writes it."""
     found = _attributes(record)
-    own = first(record, "spanId", "span_id") or at(record, "context", "span_id") or str(source)
+    own = first(record, "spanId", "span_id") or at(record, "context", "span_id") or str(origin)
     for event in (found, *map(_attributes, record.get("events") or ())):
         if (value := first(event, "evaluation.score.value", "evaluation.score.label")) is not None:
             target = event.get("response.id") if event is found else None
@@ -175,17 +175,17 @@ def span(record: Record, source: Source) -> Iterator[Call | Score]:
         return
     model = first(found, "response.model", "request.model")
     if not model or found.get("operation.name", "chat") not in ("chat", "text_completion", "generate_content"):
-        raise Skip(NO_CHAT)
+        raise LeftOut(NO_CHAT)
     status = first(record.get("status"), "code", "status_code")
     if found.get("error.type") or status in (2, "ERROR", "STATUS_CODE_ERROR"):
-        raise Skip(FAILED)
+        raise LeftOut(FAILED)
     if not found.get("input.messages") or not found.get("output.messages"):
-        raise Skip(f"{NO_TEXT} (turn on the capture of message content)")
+        raise LeftOut(f"{NO_TEXT} (turn on the capture of message content)")
     usage = {name: found.get(f"usage.{name}") for name in ("input_tokens", "output_tokens")}
     usage["cached_tokens"] = found.get("usage.cache_read.input_tokens")
     usage["cache_write_tokens"] = found.get("usage.cache_creation.input_tokens")
     usage["reasoning_tokens"] = found.get("usage.reasoning.output_tokens")
-    yield Call(
+    yield LoggedCall(
         prompt_of(nested(found["input.messages"]), found.get("system_instructions")),
         model,
         outcome_of(at(found["output.messages"], 0), usage),

@@ -10,12 +10,11 @@ from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.questions.golds import gold_answers
-from kenroute.evaluation.sources.questions.outcomes import UNNAMED, logged_outcomes, tool_calls
-from kenroute.evaluation.sources.questions.outcomes import LoggedOutcome as LoggedOutcome
+from kenroute.evaluation.sources.questions.outcomes import UNNAMED, LoggedOutcome, logged_outcomes, tool_calls
 from kenroute.evaluation.sources.reading.fields import QUESTION_KEYS, is_given, plain, structured
 from kenroute.evaluation.sources.reading.files import records
 from kenroute.messages.queries import parse_query
-from kenroute.textfiles import whole
+from kenroute.textfiles import check_size, whole
 
 MAX_BYTES = 200_000_000
 MAX_ROWS = 1_000_000
@@ -44,11 +43,10 @@ def read_rows(path: Path) -> list[Row]:
     """Read JSONL, JSON, CSV, TSV, Excel or a question a line. Trouble with the file as a whole raises InputError."""
     path = Path(path)
 
-    def check_size(done: int, characters: int) -> None:
-        if max(characters, path.stat().st_size) > MAX_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_BYTES / 1e6:,.0f} MB; split it")
+    def advance(done: int, characters: int) -> None:
+        check_size(path, max(characters, path.stat().st_size), MAX_BYTES)
 
-    found = list(islice(records(path, advance=check_size), MAX_ROWS + 1))
+    found = list(islice(records(path, advance=advance), MAX_ROWS + 1))
     if len(found) > MAX_ROWS:
         raise InputError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit; split it")
     rows = [parse_row(str(place), line, fields) for place, (line, fields) in enumerate(found, 1)]

@@ -24,7 +24,7 @@ _STRING = r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
 _NUMPY = re.compile(rf"({_STRING}|[\d}}](?=\s))(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
 
 
-class Number(str):
+class Numeral(str):
     """A JSON number as it was written, so that a gold answer of 1.10 is not read as 1.1."""
 
 
@@ -36,7 +36,7 @@ class Object(dict):
         self.pairs = pairs if len(pairs) > len(self) else self.items()
 
 
-loads = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=Object).decode
+loads = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, strict=False, object_pairs_hook=Object).decode
 
 
 def printed(text: str) -> Any:
@@ -99,7 +99,7 @@ def structured(value: Any, name: str) -> Any:
 
 def plain(value: Any) -> Any:
     """With real numbers again, and ordinary dicts."""
-    if isinstance(value, Number):
+    if isinstance(value, Numeral):
         return json.loads(value) if len(value) < 100 else float(value)  # int() refuses thousands of digits
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}

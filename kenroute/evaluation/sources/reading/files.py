@@ -13,7 +13,7 @@ from kenroute.errors import InputError
 from kenroute.evaluation.sources.reading import jsons, lines, tables
 from kenroute.evaluation.sources.reading.fields import IsLog, Numbered
 from kenroute.markup.workbooks import read_sheets
-from kenroute.textfiles import NOT_TEXT, text_of
+from kenroute.textfiles import check_size, reading, text_of
 
 if sys.version_info >= (3, 14):
     import zipfile
@@ -48,54 +48,42 @@ def records(
     suffix = suffix_of(path)
     if suffix in _UNREAD:
         raise InputError(f"{path} is a {suffix} file; save it as CSV or JSONL")
-    try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    with reading(path), path.open("rb") as raw:
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        try:
             if suffix == ".xlsx":
                 yield from _workbook(stream, path, is_log)
             elif stream.peek(4).startswith(b"PK\x03\x04"):
                 yield from _inspect_log(stream, path, is_log)
             else:
                 with text_of(stream) as text:
-                    reader = _Chunks(text, raw, path, advance)
-                    for record in _text_records(iter(reader), path, is_log, reads_text):
-                        reader.count_record()
+                    found = _text_records(_chunks(text, raw, path, advance), path, is_log, reads_text)
+                    for count, record in enumerate(found, 1):
+                        if stream is not raw and raw.seekable():
+                            _check_packing(path, raw.tell(), records=count)
                         yield record
-    except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, ZstdError) as error:
-        raise InputError(f"{path} is damaged or cut short ({error}); export it again") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path and its permissions") from None
-    except UnicodeError:
-        raise InputError(f"{path} {NOT_TEXT}") from None
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, InputError):
+        except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, ZstdError) as error:
+            raise InputError(f"{path} is damaged or cut short ({error}); export it again") from None
+        except (InputError, UnicodeError):
             raise
-        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"{path} is not valid JSON rows: {why}. Fix it, or put one object on each line") from None
+        except (ValueError, RecursionError) as error:
+            why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise InputError(f"{path} is not valid JSON rows: {why}. Fix it, or put one object on each line") from None
 
 
-class _Chunks:
+def _chunks(text: io.TextIOWrapper, raw: io.BufferedReader, path: Path, advance: Advance) -> Iterator[str]:
     """A file's text in pieces. The first holds two lines at least, which is enough to tell the layout by."""
-
-    def __init__(self, text: io.TextIOWrapper, raw: io.BufferedReader, path: Path, advance: Advance) -> None:
-        self._text, self._raw, self._path, self._advance = text, raw, path, advance
-        self._packed = self._characters = self._records = 0
-
-    def __iter__(self) -> Iterator[str]:
-        chunk = self._text.read(CHUNK) + self._text.readline(lines.MAX_RECORD) + self._text.readline(CHUNK)
-        while chunk:
-            if "\0" in chunk:
-                raise UnicodeError
-            self._characters += len(chunk)
-            self._packed = self._raw.tell() if self._raw.seekable() else self._characters
-            _check_packing(self._path, self._packed, characters=self._characters)
-            self._advance(self._packed, self._characters)
-            yield chunk
-            chunk = self._text.read(CHUNK)
-
-    def count_record(self) -> None:
-        self._records += 1
-        _check_packing(self._path, self._packed, records=self._records)
+    chunk = text.read(CHUNK) + text.readline(lines.MAX_RECORD) + text.readline(CHUNK)
+    characters = 0
+    while chunk:
+        if "\0" in chunk:
+            raise UnicodeError
+        characters += len(chunk)
+        packed = raw.tell() if raw.seekable() else characters
+        _check_packing(path, packed, characters)
+        advance(packed, characters)
+        yield chunk
+        chunk = text.read(CHUNK)
 
 
 def _check_packing(path: Path, packed: int, characters: int = 0, records: int = 0) -> None:
@@ -134,8 +122,7 @@ def _inspect_log(stream: Any, path: Path, is_log: IsLog) -> Iterator[Numbered]:
 def _workbook(stream: Any, path: Path, is_log: IsLog) -> Iterator[Numbered]:
     """The one sheet that has a header."""
     data = stream.read(_MAX_WORKBOOK + 1)
-    if len(data) > _MAX_WORKBOOK:
-        raise InputError(f"{path} is larger than the limit of {_MAX_WORKBOOK / 1e6:,.0f} MB; split it")
+    check_size(path, len(data), _MAX_WORKBOOK)
     try:
         sheets = list(read_sheets(data))
     except InputError as error:

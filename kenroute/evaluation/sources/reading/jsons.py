@@ -28,7 +28,7 @@ _MAX_HELD = 200_000_000  # characters of an object that is not streamed, such as
 _FILLED = re.compile(r"[^\s,\ufeff\x1a]")
 _OBJECT = re.compile(r'[\s\[]*+\{\s*"')
 _DECODER = json.JSONDecoder(strict=False)
-Fields = dict[str, Any] | str
+Parsed = dict[str, Any] | str
 
 
 def looks_like_json(head: str, may_be_prose: bool) -> bool:
@@ -100,14 +100,14 @@ def _is_row(value: dict[str, Any]) -> bool:
     return names_question(key for key in value if key.lower() not in PLURALS)
 
 
-def _record(value: Any, text: str, is_log: IsLog) -> Fields:
+def _record(value: Any, text: str, is_log: IsLog) -> Parsed:
     """A question is parsed again, to keep its numbers as they were written."""
     if isinstance(value, dict) and is_log(value):
         return value
     return _fields(loads(text), is_log)
 
 
-def _fields(value: Any, is_log: IsLog) -> Fields:
+def _fields(value: Any, is_log: IsLog) -> Parsed:
     if type(value) is str and _is_object(value):  # a record that was turned into JSON twice
         value = loads(value)
     if isinstance(value, Object):
@@ -164,21 +164,21 @@ class _Walker:
         self._buffer, self._at = "", 0
         self._has_logs = False
 
-    def records(self) -> Iterator[Fields]:
+    def records(self) -> Iterator[Parsed]:
         while mark := self._peek():
             if mark == "[":
                 yield from self._list()
             elif (text := (yield from self._object())) is not None:
                 yield from self._rows_of(text)
 
-    def _rows_of(self, text: str) -> Iterator[Fields]:
+    def _rows_of(self, text: str) -> Iterator[Parsed]:
         value = _DECODER.decode(text)
         if self._is_log(value) and not _data_frame(value):
             yield value
         else:
             yield from (_fields(item, self._is_log) for item in _items(loads(text)))
 
-    def _list(self, is_nested: bool = False) -> Iterator[Fields]:
+    def _list(self, is_nested: bool = False) -> Iterator[Parsed]:
         self._take("[")
         messages: list[Any] = []
         while self._peek() != "]":
@@ -196,7 +196,7 @@ class _Walker:
         if messages:
             yield {"messages": messages}
 
-    def _object(self) -> Generator[Fields, None, str | None]:
+    def _object(self) -> Generator[Parsed, None, str | None]:
         """Yields the records that it lists under a log's keys. With none, it returns its own text."""
         self._take("{")
         members, lists = [], []
