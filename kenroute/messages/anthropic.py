@@ -6,6 +6,7 @@ from kenroute.messages.fields import Fields, Json, image_part, pdf_part, text_pa
 from kenroute.messages.transcript import PACKED, AssistantTurn, Transcript
 from kenroute.records import ToolCall
 
+ROLES = ("user", "assistant", "system")
 _arguments = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -14,13 +15,16 @@ def conversation(request: Fields) -> list[Json]:
     if request.get("system", str, list):
         transcript.add("system", _parts_under(request, "system"))
     for message in request.each("messages"):
-        role = message.one_of("role", "user", "assistant", "system")
-        message.need("content", str, list)
-        parts = []
-        for block in message.parts("content"):
-            if role == "assistant":
+        role = message.one_of("role", *ROLES)
+        content = message.need("content", str, list)
+        blocks = [Fields(text_part(content))] if isinstance(content, str) else message.each("content")
+        if role == "assistant":
+            for block in blocks:
                 _add_to_reply(transcript.assistant(), block)
-            elif block.get("type", str) == "tool_result":
+            continue
+        parts = []
+        for block in blocks:
+            if block.get("type", str) == "tool_result":
                 transcript.result(block.need("tool_use_id", str), _cached(_output(block), block))
             else:
                 parts += _cached(chat_parts(block), block)
@@ -51,8 +55,11 @@ def _output(result: Fields) -> list[Json]:
 
 
 def _parts_under(holder: Fields, name: str) -> list[Json]:
+    content = holder.get(name, str, list)
+    if isinstance(content, str):
+        return [text_part(content)]
     parts = []
-    for block in holder.parts(name):
+    for block in holder.each(name):
         parts += _cached(chat_parts(block), block)
     return parts
 

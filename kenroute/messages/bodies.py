@@ -42,7 +42,7 @@ def decoded(raw: bytes) -> Any:
 
 def _values_in(raw: bytes) -> int:
     """Each follows a comma or a bracket."""
-    return sum(map(raw.count, b",[{"))
+    return len(raw) - len(raw.translate(None, b",[{"))
 
 
 def _outside_strings(raw: bytes) -> bytes:

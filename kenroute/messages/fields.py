@@ -32,15 +32,14 @@ class Fields:
         self.place = place
 
     def get(self, name: str, *kinds: type) -> Any:
-        value = self.given.get(name)
-        if value is None or type(value) in kinds:
-            return value
-        raise self.error(f"it must be {' or '.join(map(_KINDS.__getitem__, kinds))}", name)
+        if self.given.get(name) is None:
+            return None
+        return self.need(name, *kinds)
 
     def need(self, name: str, *kinds: type) -> Any:
-        value = self.get(name, *kinds)
-        if value is None:
-            raise self.error("it is required", name)
+        value = self.given.get(name)
+        if type(value) not in kinds:
+            raise self.error(f"give {' or '.join(map(_KINDS.__getitem__, kinds))}", name)
         return value
 
     def one_of(self, name: str, *words: str) -> str:
@@ -56,13 +55,6 @@ class Fields:
         place = self._place_of(name)
         items = self.get(name, list) or ()
         return [Fields(item, f"{place}.{number}") for number, item in enumerate(items)]
-
-    def parts(self, name: str) -> list["Fields"]:
-        """A list of content parts, or a string that stands for one."""
-        content = self.get(name, str, list)
-        if isinstance(content, str):
-            return [Fields(text_part(content))]
-        return self.each(name)
 
     def only(self, *names: str) -> Json:
         return {name: self.given[name] for name in names if self.given.get(name) is not None}

@@ -261,6 +261,8 @@ def _message(raw: Any) -> Message:
 
 
 def _others(raw: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
+    if known.issuperset(raw):
+        return {}
     return {key: value for key, value in raw.items() if key not in known and value is not None}
 
 

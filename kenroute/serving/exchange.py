@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -87,9 +87,7 @@ class _Exchange:
         try:
             self._service.authorize(self._request.headers)
             with self._service.admitted(self._stop):
-                body, client = await self._body(), self._request.client
-                wire = await _reading(len(body), self._api, body, self._service.stored, client.host if client else "")
-                await _reading(len(body) + wire.named_bytes(), wire.read)
+                wire = await self._read(await self._body())
                 await self._answer(wire)
             return 200
         except Exception as cause:
@@ -102,6 +100,16 @@ class _Exchange:
             else:
                 await self._respond(self._api.error_body(error), error.status, error.headers())
             return error.status
+
+    async def _read(self, body: bytes) -> Wire:
+        """A request that holds or names many bytes is read on a thread, so that the others do not wait."""
+        client = self._request.client
+        opened = partial(self._api, body, self._service.stored, client.host if client else "")
+        if len(body) <= _QUICK_BYTES:
+            wire = opened()
+            if wire.named_bytes() <= _QUICK_BYTES:
+                return wire.read()
+        return await in_thread(lambda: opened().read())
 
     async def _body(self) -> bytes:
         body = bytearray()
@@ -193,8 +201,3 @@ class _Exchange:
         headers = headers | {"x-request-id": self._id, self._api.id_header: self._id}
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
-
-
-async def _reading(size: int, work: Callable[..., Any], *arguments: Any) -> Any:
-    """Many bytes are read on a thread, so that other requests do not wait."""
-    return await in_thread(work, *arguments) if size > _QUICK_BYTES else work(*arguments)

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from kenroute.messages.bodies import decoded, encoded
 from kenroute.messages.fields import Fields, Json
@@ -49,7 +49,7 @@ class Wire(ABC):
         """How much the request names, rather than holds."""
         return 0
 
-    def read(self) -> None:
+    def read(self) -> Self:
         temperature = self.body.get("temperature", int, float)
         if not 0 <= (temperature or 0) <= 2:
             raise self.body.error("give a number from 0 to 2", "temperature")
@@ -61,6 +61,7 @@ class Wire(ABC):
             top_p=self.body.get("top_p", int, float),
             extra_body=self.others,
         )
+        return self
 
     @abstractmethod
     def messages(self) -> list[Any]:

@@ -29,7 +29,7 @@ _WRAPPED = {
 
 
 def is_message(item: Any) -> bool:
-    return isinstance(item, dict) and (item.get("type") in responses.OWN_ITEMS or bool(as_chat(item)))
+    return at(item, "type") in responses.OWN_ITEMS or bool(as_chat(item))
 
 
 def is_part(value: Any) -> bool:
@@ -43,22 +43,21 @@ def is_part(value: Any) -> bool:
 
 
 def chat_messages(items: list[Any]) -> list[Record]:
-    if not all(map(is_message, items)):
-        raise LeftOut(UNKNOWN)
-    if any(item.get("type") in responses.OWN_ITEMS for item in items):
+    if any(at(item, "type") in responses.OWN_ITEMS for item in items):
         items = responses.conversation(items)
-    messages = []
-    for item in map(as_chat, items):
-        for one in anthropic.conversation(Fields({"messages": [item]})) if _is_anthropic(item) else [item]:
-            messages += _message(one)
-    return messages
+    items = list(map(as_chat, items))
+    if not all(items):
+        raise LeftOut(UNKNOWN)
+    if _is_anthropic(items):
+        items = anthropic.conversation(Fields({"messages": items}))
+    return [message for item in items for message in _message(item)]
 
 
-def _is_anthropic(item: Record) -> bool:
-    """Whether it has a block that only Anthropic's API has. LangChain keeps such blocks beside its own fields."""
-    blocks = item.get("content")
-    if not isinstance(blocks, list) or item["role"] not in ("user", "assistant") or item.get("tool_calls"):
+def _is_anthropic(items: list[Record]) -> bool:
+    """Whether they have a block that only Anthropic's API has. LangChain keeps such blocks beside its own fields."""
+    if any(item["role"] not in anthropic.ROLES or item.get("tool_calls") for item in items):
         return False
+    blocks = (block for item in items if isinstance(item.get("content"), list) for block in item["content"])
     return any(at(block, "type") == "tool_use" or first(block, "tool_use_id", "source") for block in blocks)
 
 
@@ -81,8 +80,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def as_chat(item: Record) -> Record:
+def as_chat(item: Any) -> Record:
     """Empty if it is no message."""
+    if not isinstance(item, dict):
+        return {}
     if "lc" in item and "kwargs" in item:  # LangChain's id ends with the class, such as AIMessageChunk
         item = {"role": item["id"][-1].lower().partition("message")[0], **item["kwargs"]}
     elif item.get("type") in ("human", "ai", "system", "tool") and ("content" in item or "data" in item):
@@ -99,34 +100,53 @@ def as_chat(item: Record) -> Record:
 
 def _message(item: Record) -> list[Record]:
     """One message, after those of any tool results that it holds as parts."""
-    role = _ROLES.get(item["role"].lower(), item["role"].lower())
-    listed = nested(first(item, "tool_calls", "toolCalls")) or filter(None, [item.get("function_call")])
-    calls = [_tool_call(call) for call in listed]
+    role = item["role"].lower()
+    message = {"role": _ROLES.get(role, role), "content": _content(item)}
+    listed = first(item, "tool_calls", "toolCalls")
+    calls = list(map(_tool_call, nested(listed) or filter(None, [item.get("function_call")])))
     if not calls and item.keys().isdisjoint(_CONTENTS):
         raise LeftOut(UNKNOWN)
-    content = next((item[key] for key in _CONTENTS if item.get(key) not in (None, "", [])), "")
-    if role == "tool" and not (isinstance(content, list) and all(map(is_part, content))):
-        content = as_text(content)  # a tool's result may be any value at all
     results: list[Record] = []
-    parts, inner_calls = [], []
-    for part in map(_typed, content if isinstance(content, list) else [content]):
+    if not isinstance(message["content"], str):
+        parts, inner_calls, results = _sorted(message["content"])
+        if results and not parts:
+            return results
+        only_text = all(part["type"] == "text" for part in parts)
+        message["content"] = "\n".join(part["text"] for part in parts) if only_text else parts
+        calls = calls or inner_calls  # LangChain lists them twice
+    if calls:
+        message["tool_calls"] = calls
+    if item.get("tool_call_id"):
+        message["tool_call_id"] = item["tool_call_id"]
+    return [*results, message]
+
+
+def _content(item: Record) -> Any:
+    """Text, or a list of parts. A tool's result may be any value at all."""
+    for key in _CONTENTS:
+        content = item.get(key)
+        if content in (None, "", []):
+            continue
+        is_result = item["role"].lower() in ("tool", "function")
+        if is_result and not (isinstance(content, list) and all(map(is_part, content))):
+            return as_text(content)
+        return content if isinstance(content, str | list) else [content]
+    return ""
+
+
+def _sorted(content: list[Any]) -> tuple[list[Record], list[Record], list[Record]]:
+    """What is said or shown, the calls, and the messages of tool results."""
+    parts, calls, results = [], [], []
+    for part in map(_typed, content):
         if part["type"] in _TEXTS:
             parts.append(_text(part))
         elif part["type"] in _CALLS:
-            inner_calls.append(_tool_call(part))
+            calls.append(_tool_call(part))
         elif part["type"] in _RESULTS:
             results += _message(_result(part))
         elif part["type"] not in _UNSAID:
             parts += _media(part)
-    if results and not parts:
-        return results
-    only_text = all(part["type"] == "text" for part in parts)
-    message = {"role": role, "content": "\n".join(part["text"] for part in parts) if only_text else parts}
-    others = {
-        "tool_calls": calls or inner_calls,  # LangChain lists them twice
-        "tool_call_id": item.get("tool_call_id"),
-    }
-    return [*results, message | filled(others)]
+    return parts, calls, results
 
 
 def _typed(part: Any) -> Record:

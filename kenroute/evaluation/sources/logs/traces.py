@@ -45,7 +45,7 @@ def langfuse(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     if isinstance(request, str) and _TRANSCRIPT.match(request):
         raise LeftOut(UNKNOWN)
     request, defined = _without_tools(request)
-    metadata = nested(record.get("metadata"))
+    metadata = record.get("metadata")
     attributes = at(metadata, "attributes")
     echoed = reply if at(reply, "object") == "response" else None  # the Responses API repeats the request's settings
     settings = settings_of({"tools": defined or at(attributes, "gen_ai.tool.definitions")})

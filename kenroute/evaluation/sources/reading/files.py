@@ -105,7 +105,7 @@ def _text_records(chunks: Iterator[str], path: Path, is_log: IsLog, reads_text: 
         return jsons.json_records(head, chunks, is_log)
     if not reads_text:
         raise InputError(f"{path} is in no known format")
-    return ((number, {"question": line} if line else lines.TOO_LONG) for number, line in lines.filled(chunks))
+    return ((number, {"question": line} if line else lines.TOO_LONG) for number, line in lines.numbered(chunks))
 
 
 def _inspect_log(stream: Any, path: Path, is_log: IsLog) -> Iterator[Numbered]:

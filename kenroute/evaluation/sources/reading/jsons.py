@@ -44,7 +44,7 @@ def json_records(head: str, chunks: Iterator[str], is_log: IsLog) -> Iterator[Nu
     if _is_one_value(_opening(head)):
         yield from enumerate(_Walker(chunks, is_log).records(), 1)
     else:
-        for number, line in lines.filled(chunks):
+        for number, line in lines.numbered(chunks):
             yield from line_records(number, line, is_log)
 
 

@@ -24,7 +24,7 @@ def split(chunks: Iterable[str]) -> Iterator[str | None]:
         yield "".join(begun) if size <= MAX_RECORD else None
 
 
-def filled(chunks: Iterable[str]) -> Iterator[tuple[int, str | None]]:
+def numbered(chunks: Iterable[str]) -> Iterator[tuple[int, str | None]]:
     """The lines that are not blank, with their numbers."""
     for number, line in enumerate(split(chunks), 1):
         if line is None or (line := line.strip(BLANK)):
