@@ -63,7 +63,7 @@ def to_result(result: Result) -> ChatResult:
 
 
 def text_chunk(text: str, **fields: Any) -> ChatGenerationChunk:
-    return ChatGenerationChunk(message=AIMessageChunk(text, **fields))
+    return ChatGenerationChunk(message=AIMessageChunk(content=text, **fields))
 
 
 def last_chunk(result: Result) -> ChatGenerationChunk:

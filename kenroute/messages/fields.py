@@ -32,9 +32,10 @@ class Fields:
         self.place = place
 
     def get(self, name: str, *kinds: type) -> Any:
-        if self.given.get(name) is None:
-            return None
-        return self.need(name, *kinds)
+        value = self.given.get(name)
+        if value is None or type(value) in kinds:
+            return value
+        return self.need(name, *kinds)  # which raises
 
     def need(self, name: str, *kinds: type) -> Any:
         value = self.given.get(name)

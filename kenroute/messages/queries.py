@@ -12,8 +12,8 @@ from kenroute.textfiles import whole
 
 MAX_CHARACTERS = 2_000_000
 MAX_LISTED = 10_000  # messages, tools, documents or stop words
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "function": "tool"}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "function": "tool"}
 # The SDKs add these to the messages and calls that they return, and a caller sends them back unawares.
 _SDK_KEYS = {"parsed", "index", "annotations"}
 _MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", *_SDK_KEYS}
@@ -100,9 +100,8 @@ class Query:
     @property
     def turn(self) -> int:
         """The index of the last human request, which is what gets routed. With none, the last system message's."""
-        roles = [message.role for message in self.messages]
-        role = next((role for role in ("user", "system") if role in roles), roles[-1])
-        return len(roles) - 1 - roles[::-1].index(role)
+        last = {message.role: index for index, message in enumerate(self.messages)}
+        return last.get("user", last.get("system", len(self.messages) - 1))
 
     @property
     def question(self) -> str:
@@ -123,8 +122,7 @@ def parse_query(query: object, documents: object = None, **settings: Any) -> Que
         query = [{"role": "user", "content": query}]
     if not isinstance(query, list | tuple):
         raise InputError(f"a query is a string or a list of chat messages, not {type(query).__name__}")
-    _refuse_too_many(query, "messages")
-    messages = tuple(map(_message, _as_chat(query)))
+    messages = tuple(map(_message, _as_chat(_within_limit(query, "messages"))))
     passages = None if documents is None else parse_documents(documents)
     size = sum(len(m.text) for m in messages) + sum(len(p.text) for p in passages or ())
     if size > MAX_CHARACTERS:
@@ -140,9 +138,8 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
     """Read strings, {"text": ...} mappings, passages or LangChain documents."""
     if not isinstance(documents, list | tuple):
         raise InputError(f"documents is a list of passages, not {type(documents).__name__}; wrap it in a list")
-    _refuse_too_many(documents, "documents")
     passages = []
-    for number, raw in enumerate(documents, 1):
+    for number, raw in enumerate(_within_limit(documents, "documents"), 1):
         if isinstance(raw, Passage):
             raw = vars(raw)
         elif isinstance(raw, str):
@@ -175,11 +172,13 @@ def _metadata(document: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(dict(own), default=str, skipkeys=True), parse_constant=lambda _: None)
 
 
-def _refuse_too_many(listed: Sequence[object], name: str) -> None:
+def _within_limit(listed: Sequence[Any], name: str) -> tuple[Any, ...]:
     if len(listed) > MAX_LISTED:
         raise InputError(f"the query has {len(listed):,} {name}; the limit is {MAX_LISTED:,}")
+    return tuple(listed)
 
 
+_SETTINGS = Settings.__dataclass_fields__
 _RANGES = {
     "max_tokens": (int, 1, 1_000_000),
     "seed": (int, -(2**63), 2**63),
@@ -191,45 +190,58 @@ _RANGES = {
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    known = Settings.__dataclass_fields__
-    for name in given:
-        if name not in known:
-            raise InputError(f"unknown setting '{name}'; {suggest(name, known)}")
-    values = {name: value for name, value in given.items() if value is not None}
-    for name, (kind, low, high) in _RANGES.items():
-        value: Any = values.get(name, low)
+    values = {}
+    for name, value in given.items():
+        if name not in _SETTINGS:
+            raise InputError(f"unknown setting '{name}'; {suggest(name, _SETTINGS)}")
+        if value is not None:
+            values[name] = _setting(name, value)
+    return Settings(**values)
+
+
+def _setting(name: str, value: Any) -> Any:
+    if name in _RANGES:
+        kind, low, high = _RANGES[name]
         if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
             number = "whole number" if kind is int else "number"
             raise InputError(f"{name} is {value!r}; give a {number} from {low} to {high}")
-    stop = values.get("stop", ())
-    stop = [stop] if isinstance(stop, str) else stop
-    if not isinstance(stop, list | tuple) or not all(isinstance(word, str) and word for word in stop):
-        raise InputError(f"stop is {stop!r}; give a non-empty string or a list of them")
-    tools = values.get("tools", ())
-    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise InputError("tools must be a list of tool definitions in OpenAI's form")
-    _refuse_too_many(tools, "tools")
-    _refuse_too_many(stop, "stop words")
-    if not isinstance(values.get("response_format", {}), Mapping):
-        raise InputError("response_format must be a mapping such as {'type': 'json_object'}")
-    if values.get("response_format", {}).get("type") == "text":
-        del values["response_format"]
-    if not isinstance(values.get("reasoning_effort", ""), str):
+    elif name == "stop":
+        words = [value] if isinstance(value, str) else value
+        if not (_is_list_of(words, str) and all(words)):
+            raise InputError(f"stop is {words!r}; give a non-empty string or a list of them")
+        return _within_limit(words, "stop words")
+    elif name == "tools":
+        if not _is_list_of(value, Mapping):
+            raise InputError("tools must be a list of tool definitions in OpenAI's form")
+        return _within_limit(value, name)
+    elif name == "response_format":
+        if not isinstance(value, Mapping):
+            raise InputError("response_format must be a mapping such as {'type': 'json_object'}")
+        return None if value.get("type") == "text" else value
+    elif name == "reasoning_effort" and not isinstance(value, str):
         raise InputError("reasoning_effort must be a word such as 'low' or 'high'")
-    for body in ("extra_body", "responses_body"):
-        extra = values.get(body, {})
-        if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
-            raise InputError(f"{body} must be a mapping from the names of request fields to their values")
-        if taken := [name for name in extra if name in RESERVED_FIELDS or name in known]:
-            fix = "give it as a setting of its own" if taken[0] in known else "kenroute sets it"
-            raise InputError(f"{body} cannot hold '{taken[0]}'; {fix}")
-        values[body] = dict(extra) or None
-    return Settings(**{**values, "stop": tuple(stop), "tools": tuple(tools)})
+    elif name.endswith("_body"):
+        return _other_fields(name, value)
+    return value
+
+
+def _other_fields(setting: str, fields: Any) -> dict[str, Any] | None:
+    if not isinstance(fields, Mapping) or not _is_list_of(list(fields), str):
+        raise InputError(f"{setting} must be a mapping from the names of request fields to their values")
+    for name in fields:
+        if name in _SETTINGS or name in RESERVED_FIELDS:
+            fix = "give it as a setting of its own" if name in _SETTINGS else "kenroute sets it"
+            raise InputError(f"{setting} cannot hold '{name}'; {fix}")
+    return dict(fields) or None
+
+
+def _is_list_of(value: object, kind: type) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
 
 
 def _as_chat(query: Sequence[Any]) -> Iterator[Any]:
     for raw in query:
-        if hasattr(raw, "additional_kwargs"):
+        if hasattr(raw, "additional_kwargs"):  # LangChain's
             from kenroute.messages.langchain import chat_messages
 
             yield from chat_messages(raw)
@@ -245,8 +257,8 @@ def _message(raw: Any) -> Message:
     if not isinstance(raw, Mapping):
         raise InputError(f"a message is a mapping with 'role' and 'content', not {type(raw).__name__}")
     role = str(raw.get("role"))
-    if role not in _ROLES:
-        raise InputError(f"unknown message role '{role[:40]}'; {suggest(role[:40], _ROLES)}")
+    if role not in ROLES:
+        raise InputError(f"unknown message role '{role[:40]}'; {suggest(role[:40], ROLES)}")
     text, media, parts = _content(raw.get("content"))
     try:
         calls = tuple(map(_tool_call, raw.get("tool_calls") or ()))
@@ -257,7 +269,7 @@ def _message(raw: Any) -> Message:
         extra["role"] = role
     if raw.get("content") == "" and (calls or extra):
         extra["content"] = ""  # some servers want this beside a call, and others null
-    return Message(_ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"), parts, extra)
+    return Message(ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"), parts, extra)
 
 
 def _others(raw: Mapping[str, Any], known: set[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The server's endpoints. uvicorn and Ray Serve both run this app."""
 
-import time
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
@@ -10,7 +9,6 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kenroute.messages.bodies import encoded
 from kenroute.messages.fields import Json
 from kenroute.serving.apis.chat import Chat, Decide
 from kenroute.serving.apis.messages import Messages
@@ -25,16 +23,15 @@ _APIS: tuple[type[Wire], ...] = (Chat, Responses, Messages, Decide)
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    started = int(time.time())
+    started = datetime.now(UTC).replace(microsecond=0)
     for api in _APIS:
         app.router.routes.append(Route(api.path, Endpoint(service, api), methods=["POST"]))
     posts = ", ".join(f"POST {api.path}" for api in _APIS)
 
     def model_card(name: str) -> Json:
         """OpenAI's fields, then Anthropic's."""
-        card = {"id": name, "object": "model", "created": started, "owned_by": MODEL}
-        date = datetime.fromtimestamp(started, UTC).isoformat()
-        return card | {"type": "model", "display_name": name, "created_at": date, "lifecycle": "active"}
+        card = {"id": name, "object": "model", "created": int(started.timestamp()), "owned_by": MODEL}
+        return card | {"type": "model", "display_name": name, "created_at": started.isoformat(), "lifecycle": "active"}
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -62,7 +59,7 @@ def create_app(service: Service) -> FastAPI:
     async def failed(request: Request, error: HttpError) -> Response:
         is_anthropic = "anthropic-version" in request.headers or request.url.path.startswith(Messages.path)
         body = (Messages if is_anthropic else Chat).error_body(error)
-        return Response(encoded(body), error.status, error.headers(), "application/json")
+        return JSONResponse(body, error.status, error.headers())
 
     @app.exception_handler(HTTPException)
     async def no_such_endpoint(request: Request, error: HTTPException) -> Response:

@@ -63,10 +63,6 @@ class HttpError(Exception):
             status = 503
         return cls(status, code, str(error), error.retryable, error.retry_after, getattr(error, "field", None))
 
-    @property
-    def should_retry(self) -> bool:
-        return self.retryable and (self.retry_after or 0) <= _LONGEST_RETRY
-
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         error = {
@@ -79,7 +75,8 @@ class HttpError(Exception):
         return {"error": error}
 
     def headers(self) -> dict[str, str]:
-        headers = {"x-should-retry": str(self.should_retry).lower()}
+        should_retry = self.retryable and (self.retry_after or 0) <= _LONGEST_RETRY
+        headers = {"x-should-retry": str(should_retry).lower()}
         if self.retryable and self.retry_after:
             headers["retry-after"] = str(math.ceil(self.retry_after))
         if self.status == 401:

@@ -207,7 +207,7 @@ class Responses(Wire):
     def _added(self, index: int, item: Json) -> bytes:
         return self._event("output_item.added", output_index=index, item=item)
 
-    def _event(self, kind: str, **fields: Any) -> bytes:
+    def _event(self, kind: str, /, **fields: Any) -> bytes:
         self._sequence += 1
         return named_event(f"response.{kind}", sequence_number=self._sequence, **fields)
 

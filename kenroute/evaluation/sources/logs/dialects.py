@@ -10,9 +10,10 @@ from typing import Any
 from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, Record, at, first, nested
 from kenroute.messages import anthropic, responses
 from kenroute.messages.fields import Fields, filled, image_part, pdf_part, text_part
+from kenroute.messages.queries import ROLES
 from kenroute.records import ToolCall
 
-_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system", "function": "tool"}
+_ROLES = ROLES | {"model": "assistant"}
 _CONTENTS = ("content", "parts", "contents", "blocks", "text", "refusal")
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _CALLS = ("tool_use", "tool_call", "function", "function_call", "custom_tool_call")
@@ -101,14 +102,15 @@ def as_chat(item: Any) -> Record:
 def _message(item: Record) -> list[Record]:
     """One message, after those of any tool results that it holds as parts."""
     role = item["role"].lower()
-    message = {"role": _ROLES.get(role, role), "content": _content(item)}
-    listed = first(item, "tool_calls", "toolCalls")
-    calls = list(map(_tool_call, nested(listed) or filter(None, [item.get("function_call")])))
+    role = _ROLES.get(role, role)
+    message = {"role": role, "content": _content(item, is_result=role == "tool")}
+    listed = item.get("tool_calls") or item.get("toolCalls") or item.get("function_call")
+    calls = list(map(_tool_call, _listed(nested(listed)))) if listed else []
     if not calls and item.keys().isdisjoint(_CONTENTS):
         raise LeftOut(UNKNOWN)
     results: list[Record] = []
     if not isinstance(message["content"], str):
-        parts, inner_calls, results = _sorted(message["content"])
+        parts, inner_calls, results = _sorted(_listed(message["content"]))
         if results and not parts:
             return results
         only_text = all(part["type"] == "text" for part in parts)
@@ -121,17 +123,20 @@ def _message(item: Record) -> list[Record]:
     return [*results, message]
 
 
-def _content(item: Record) -> Any:
-    """Text, or a list of parts. A tool's result may be any value at all."""
+def _content(item: Record, is_result: bool) -> Any:
+    """Text or parts. A tool's result may be any value at all."""
     for key in _CONTENTS:
         content = item.get(key)
         if content in (None, "", []):
             continue
-        is_result = item["role"].lower() in ("tool", "function")
         if is_result and not (isinstance(content, list) and all(map(is_part, content))):
             return as_text(content)
-        return content if isinstance(content, str | list) else [content]
+        return content
     return ""
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _sorted(content: list[Any]) -> tuple[list[Record], list[Record], list[Record]]:

@@ -81,10 +81,12 @@ def at(value: Any, *keys: str | int) -> Any:
     for key in keys:
         if isinstance(value, str):
             value = nested(value)
-        if isinstance(key, int):
-            value = value[key] if isinstance(value, list) and value else None
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif value and isinstance(value, list) and isinstance(key, int):
+            value = value[key]
         else:
-            value = value.get(key) if isinstance(value, dict) else None
+            return None
     return value
 
 

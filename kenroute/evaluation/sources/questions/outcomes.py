@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from kenroute.errors import InputError
@@ -34,7 +34,7 @@ class LoggedOutcome:
     provider: str | None = None  # whose server the log shows to have answered
 
 
-_FIELDS = {field.name for field in fields(LoggedOutcome)}
+_FIELDS = LoggedOutcome.__dataclass_fields__
 
 
 def logged_outcomes(row: dict[str, Any]) -> dict[str, LoggedOutcome]:
@@ -67,19 +67,28 @@ def _spelt(logged: Any) -> dict[str, Any]:
 
 
 def _outcome(route: str, logged: dict[str, Any]) -> LoggedOutcome:
-    correct, answer = logged.get("correct"), logged.get("answer")
-    if correct is not None and (correct := _TRUTH.get(str(correct).strip().lower())) is None:
-        raise InputError(f"outcomes.{route}.correct is {str(logged['correct'])[:40]!r}; give true or false")
+    said, answer = logged.get("correct"), logged.get("answer")
+    correct = _TRUTH.get(str(said).strip().lower())
+    if said is not None and correct is None:
+        raise InputError(f"outcomes.{route}.correct is {str(said)[:40]!r}; give true or false")
     if answer is not None and not isinstance(answer, str):
         raise InputError(f"outcomes.{route}.answer must be text")
-    if (calls := tool_calls(structured(logged.get("tool_calls"), f"outcomes.{route}.tool_calls"))) and answer is None:
+    calls = tool_calls(structured(logged.get("tool_calls"), f"outcomes.{route}.tool_calls"))
+    if calls and answer is None:
         answer = ""
     if correct is None and answer is None:
         raise InputError(f"outcomes.{route} has neither 'correct' nor 'answer'; give one")
-    known: dict[str, Any] = {k: round(_number(route, k, logged[k])) for k in COUNTS if logged.get(k) is not None}
-    known |= {k: _number(route, k, logged[k]) for k in ("cost", "mean_logprob") if logged.get(k) is not None}
-    known |= {k: str(logged[k]) for k in ("finish_reason", "model", "provider") if logged.get(k)}
-    return LoggedOutcome(correct, None if answer is None else whole(str(answer)), tool_calls=calls, **known)
+    known: dict[str, Any] = {"correct": correct, "tool_calls": calls}
+    for name, value in logged.items():
+        if value is None:
+            continue
+        if name in COUNTS:
+            known[name] = round(_number(route, name, value))
+        elif name in ("cost", "mean_logprob"):
+            known[name] = _number(route, name, value)
+        elif name in ("finish_reason", "model", "provider") and value:
+            known[name] = str(value)
+    return LoggedOutcome(answer=answer and whole(str(answer)), **known)
 
 
 def tool_calls(calls: Any) -> list[dict[str, str]] | None:

@@ -98,7 +98,7 @@ def _text_records(chunks: Iterator[str], path: Path, is_log: IsLog, reads_text: 
     if jsons.looks_like_json(head, may_be_prose=is_table or suffix == ".txt"):
         return jsons.json_records(head, chunks, is_log)
     if header := tables.find_header(head, is_log, is_table, ",;\t|" if suffix == ".csv" else "\t,;|"):
-        return tables.table_records(lines.split(chunks), header, path)
+        return tables.cell_records(tables.delimited_rows(lines.split(chunks), header, path), header, path)
     if is_table:
         raise tables.no_header(head, path)
     if suffix in (".jsonl", ".ndjson", ".json"):

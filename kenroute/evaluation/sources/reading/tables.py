@@ -85,10 +85,6 @@ def _best(found: list[Header]) -> Header | None:
     return min(found, key=lambda header: header.width < 2, default=None)
 
 
-def table_records(text: Iterator[str | None], header: Header, path: Path) -> Iterator[Numbered]:
-    return cell_records(_rows(islice(text, header.line, None), header, path), header, path)
-
-
 def cell_records(rows: Iterable[Cells], header: Header, path: Path) -> Iterator[Numbered]:
     names, columns = [field_name(cell) for cell in header.cells], header.log_columns
     for name in UNIQUE_KEYS:
@@ -110,13 +106,13 @@ def cell_records(rows: Iterable[Cells], header: Header, path: Path) -> Iterator[
             yield number, dict(zip(columns, cells, strict=False))
 
 
-def _rows(text: Iterable[str | None], header: Header, path: Path) -> Iterator[Cells]:
+def delimited_rows(text: Iterable[str | None], header: Header, path: Path) -> Iterator[Cells]:
     taken: list[str] = []  # the lines of the row that is being read
     start = header.line + 1
 
     def fed() -> Iterator[str]:
         nonlocal start
-        for line in text:
+        for line in islice(text, header.line, None):
             if line is None:
                 raise InputError(f"{path}, line {start}: {lines.TOO_LONG}")
             if taken or line.strip(header.delimiter):
