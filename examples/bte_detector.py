@@ -10,16 +10,15 @@ import json
 import sys
 
 import numpy as np
+from bte_features import features, text_energies
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from kenroute.measures.inside.beliefs import text_energies
 from kenroute.models.torch.backend import LocalBackend
 from kenroute.models.torch.spec import LocalSpec
-from kenroute.signals.studied.bte import features
 
 
 def main(path: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

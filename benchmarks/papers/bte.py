@@ -16,11 +16,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.support.reporting import correlation, figure, kept, markdown, read_jsonl, share
+from examples.bte_features import features, text_energies
 from kenroute.evaluation.fitting.statistics import auroc
-from kenroute.measures.inside.beliefs import text_energies
 from kenroute.models.torch.backend import LocalBackend
 from kenroute.models.torch.spec import LocalSpec
-from kenroute.signals.studied.bte import features, window
+from kenroute.signals.studied.bte import window
 
 
 def energies(model: LocalBackend, texts: list[tuple[str, str]], windowed: bool, given: argparse.Namespace) -> list:

@@ -12,10 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.support.reporting import markdown, mean, share
-from kenroute.evaluation.nli_tuning import corrupted, is_right, read_pairs, tune
+from kenroute.evaluation.nli_tuning import Labelled, corrupted, read_pairs, tune
 from kenroute.models.encoders.nli import Nli, serving_nli
-from kenroute.signals.methods.support import DEFAULT_NLI, NliSpec
+from kenroute.signals.encoders import DEFAULT_NLI, NliSpec
 from kenroute.storage import digest
+
+
+def is_right(nli: Nli, pairs: list[Labelled]) -> np.ndarray:
+    predicted = nli.judge([nli.row(pair[:2]) for pair in pairs]).argmax(axis=1)
+    return predicted == np.array([nli.labels.index(pair.label) for pair in pairs])
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from kenroute.measures.nli.lockstep import in_lockstep
-from kenroute.signals.methods.support import MASK, Judge
+from kenroute.signals.encoders import MASK, Judge
 from kenroute.signals.studied.steering import draw_autoregressive, draw_masked
 
 

@@ -1,21 +1,18 @@
 """Light tuning of an NLI model for cut or masked text (arXiv 2510.21310). Run it with `python -m`."""
 
 import json
-import math
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-import numpy as np
 import torch
 import typer
 
 from kenroute.errors import InputError, KenrouteError, suggest
 from kenroute.models.encoders.nli import MARKERS, Nli
-from kenroute.signals.methods.support import DEFAULT_NLI, MASK, TRUNC, NliSpec, unmarked
+from kenroute.signals.encoders import DEFAULT_NLI, MASK, TRUNC, NliSpec, unmarked
 from kenroute.storage import claim, output
 from kenroute.textfiles import read_text
 
@@ -52,7 +49,7 @@ def read_pairs(path: Path) -> list[Labelled]:
 
 def corrupted(nli: Nli, pair: Labelled, marker: str, rng: random.Random) -> list[Labelled]:
     """Every proper prefix of either side, or 20 maskings of one side at uniformly drawn rates."""
-    spans = [nli.tokenizer.encode(text, add_special_tokens=False).offsets for text in pair[:2]]
+    spans = [nli.pieces(text).offsets for text in pair[:2]]
     if marker == "trunc":
         changed = [(side, pair[side][:stop] + TRUNC) for side in (0, 1) for _, stop in spans[side][:-1]]
     else:
@@ -64,11 +61,6 @@ def corrupted(nli: Nli, pair: Labelled, marker: str, rng: random.Random) -> list
                 text = text[:start] + MASK + text[stop:] if rng.random() < rate else text
             changed.append((side, text))
     return [pair._replace(**{Labelled._fields[side]: text}) for side, text in changed]
-
-
-def is_right(nli: Nli, pairs: Sequence[Labelled]) -> np.ndarray:
-    predicted = nli.judge([nli.row(pair[:2]) for pair in pairs]).argmax(axis=1)
-    return predicted == np.array([nli.labels.index(pair.label) for pair in pairs])
 
 
 def tune(
@@ -88,24 +80,22 @@ def tune(
         raise InputError(f"{nli.name} has no class '{strangers[0]}'; {suggest(strangers[0], nli.labels)}")
     rng = random.Random(seed)
     rows = [row for pair in pairs for row in (pair, *corrupted(nli, pair, marker, rng))]
-    total = min(max_steps or sys.maxsize, _EPOCHS[marker] * math.ceil(len(rows) / _BATCH))
+    batches = []
+    for _ in range(_EPOCHS[marker]):
+        rng.shuffle(rows)
+        batches += [rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH)]
+    batches = batches[:max_steps]
     nli.add_marker(marker)
     parameters = [parameter.requires_grad_() for parameter in nli.tunable().values()]
     optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.01)
-    for done, batch in enumerate(islice(_shuffled(rows, rng), total), 1):
+    for done, batch in enumerate(batches, 1):
         targets = torch.tensor([nli.labels.index(row.label) for row in batch], device=nli.device)
         loss = torch.nn.functional.cross_entropy(nli.logits([nli.row(row[:2]) for row in batch]), targets)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        on_step(done, total, loss.item())
+        on_step(done, len(batches), loss.item())
     nli.model.requires_grad_(False)
-
-
-def _shuffled(rows: list[Labelled], rng: random.Random) -> Iterator[list[Labelled]]:
-    while True:
-        rng.shuffle(rows)
-        yield from (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
 
 
 def main(

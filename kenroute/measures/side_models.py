@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from kenroute.measures.pool import query_embedder
 from kenroute.policies.schema import Policy
-from kenroute.signals.methods.support import EncoderSpec, NliSpec, RankerSpec
+from kenroute.signals.encoders import EncoderSpec, NliSpec, RankerSpec
 from kenroute.signals.studied.semantic import MaskedSpec
 
 
@@ -20,12 +20,12 @@ def load_side_models(policy: Policy, signals: Iterable[str]) -> None:
     for spec in side_models(policy, signals):
         from kenroute.measures.sampling.samplers import masked_model
         from kenroute.models.encoders.nli import serving_nli
-        from kenroute.models.encoders.ranker import Ranker
+        from kenroute.models.encoders.ranker import Reranker
         from kenroute.models.loading.cache import shared
 
         if isinstance(spec, NliSpec):
             shared(serving_nli, spec)
         elif isinstance(spec, RankerSpec):
-            shared(Ranker, spec)
+            shared(Reranker, spec)
         elif isinstance(spec, MaskedSpec):
             masked_model(spec)

@@ -5,25 +5,10 @@ import math
 from kenroute.capabilities import Capability
 from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, pool, query, quick_answer, support
 from kenroute.signals.signal import Calibrated, Signal
-from kenroute.signals.studied import attention, bte, kl, logtoku, p_true, semantic
+from kenroute.signals.studied import baselines, bte, kl, semantic
 
-_STUDIED = (logtoku, kl, p_true, attention, bte, semantic)
-_METHODS = (
-    internal_confidence,
-    quick_answer,
-    query,
-    pool,
-    overlap,
-    likelihood,
-    glu,
-    logtoku,
-    kl,
-    p_true,
-    attention,
-    bte,
-    semantic,
-    support,
-)
+_STUDIED = (baselines, kl, bte, semantic)
+_METHODS = (internal_confidence, quick_answer, query, pool, overlap, likelihood, glu, *_STUDIED, support)
 _CALIBRATED = (
     Calibrated("factual", "when", per_route=False),
     Calibrated("confidence", "when", per_route=False),

@@ -24,7 +24,7 @@ from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, parse_query
 from kenroute.models.engine import reading
 from kenroute.policies.loading import load_policy
-from kenroute.signals.methods.support import MASK
+from kenroute.signals.encoders import MASK
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder
@@ -306,10 +306,11 @@ def test_samples_are_drawn_only_in_the_doubtful_band(tiny, write_policy, samplin
     assert ("semantic_entropy:r" in Router.from_yaml(policy).ask(QUESTIONS[0]).cost.parts) == sampled
 
 
-def test_the_detector_example_tells_plainly_different_sources_apart(tiny, tmp_path, capsys):
+def test_the_detector_example_tells_plainly_different_sources_apart(tiny, tmp_path, capsys, monkeypatch):
     words = {"human": "What is the capital? ", "first": "1234 5678 ", "second": "zzz qqq "}
     rows = [{"text": text * (3 + n), "label": label, "pair": n} for n in range(5) for label, text in words.items()]
     (tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "bte_detector.py"))
     example["main"](str(tmp_path / "texts.jsonl"), tiny())
     assert "dynamics  detection AUROC 1.00, source accuracy 100%" in capsys.readouterr().out

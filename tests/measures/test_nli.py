@@ -9,11 +9,12 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from benchmarks.papers.nli_tuning import is_right
 from kenroute.errors import InputError, ModelError, SignalError
-from kenroute.evaluation.nli_tuning import Labelled, corrupted, is_right, main, read_pairs, tune
+from kenroute.evaluation.nli_tuning import Labelled, corrupted, main, read_pairs, tune
 from kenroute.models.encoders.deberta import quick_deberta
 from kenroute.models.encoders.nli import FORMAT, Nli, serving_nli
-from kenroute.signals.methods.support import MASK, TRUNC, NliSpec
+from kenroute.signals.encoders import MASK, TRUNC, NliSpec
 from tests.support.encoders import tiny_encoder
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "nli-tuning-1.safetensors"

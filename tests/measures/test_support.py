@@ -13,11 +13,11 @@ from kenroute.measures.support import questions, swaps
 from kenroute.measures.support.checking import Rank, check
 from kenroute.measures.support.claims import claims, terms
 from kenroute.models.encoders.nli import Nli
-from kenroute.models.encoders.ranker import Ranker
+from kenroute.models.encoders.ranker import Reranker
 from kenroute.policies.fingerprints import differences, is_decisive, signal_fingerprint
 from kenroute.policies.loading import load_policy
 from kenroute.records import Passage
-from kenroute.signals.methods.support import Judge, RankerSpec
+from kenroute.signals.encoders import Judge, RankerSpec
 from kenroute.signals.signal import Key
 from tests.support.encoders import tiny_encoder
 
@@ -188,14 +188,14 @@ def test_the_ranker_reads_all_of_a_long_text_as_transformers_would(tmp_path):
     from transformers import AutoTokenizer
 
     folder = str(tiny_encoder(tmp_path, id2label={0: "relevant"}))
-    ranker = Ranker(RankerSpec(hf=folder))
+    ranker = Reranker(RankerSpec(hf=folder))
     rows = ranker.rows("dog?", "cat " * 600 + "runs")
     tokens = [ranker.tokenizer.id_to_token(token) for token in rows[1].ids]
     assert len(rows) == 2 and tokens[:4] == ["[CLS]", "dog", "?", "[SEP]"] and tokens[-2] == "runs"
     expected = ranker.model(**AutoTokenizer.from_pretrained(folder)("dog?", "cat", return_tensors="pt")).logits
     assert ranker.relevance(ranker.rows("dog?", "cat")) == approx(expected.sigmoid()[0].numpy(), abs=1e-5)
     with pytest.raises(ModelError, match="takes a reranker"):
-        Ranker(RankerSpec(hf=str(tiny_encoder(tmp_path / "nli"))))
+        Reranker(RankerSpec(hf=str(tiny_encoder(tmp_path / "nli"))))
 
 
 def test_only_what_was_fitted_on_the_first_method_is_void():

@@ -91,7 +91,9 @@ def test_a_prompt_past_longropes_short_range_equals_one_pass(tmp_path):
 
 
 def test_int8_declines_on_a_torch_without_its_operators(tiny, monkeypatch):
-    monkeypatch.setattr(kernels, "torch", type("Torch", (), {"ops": torch.ops}))
+    monkeypatch.setattr(
+        kernels, "torch", type("Torch", (), {k: v for k, v in vars(torch).items() if k != "quantize_per_channel"})
+    )
     with pytest.raises(ModelError, match="quantized operators"):
         backend(tiny("phi"), quantize="int8").load()
 
@@ -110,12 +112,20 @@ def test_a_model_of_known_size_that_cannot_fit_is_not_downloaded(tiny, monkeypat
     assert asked == [False]
 
 
-@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("rows", [1, 2, 7, 32])
-def test_bfloat16_layers_equal_torchs(native, rows):
+def test_bfloat16_layers_equal_torchs(rows):
     torch.manual_seed(0)
     linear, x = torch.nn.Linear(64, 300).bfloat16(), torch.randn(1, rows, 64).bfloat16()
-    torch.testing.assert_close(kernels.Bfloat16Linear(linear, native=native)(x), linear(x), atol=0.02, rtol=0.02)
+    torch.testing.assert_close(kernels.WideningLinear(linear)(x), linear(x), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(("native", "kind"), [(True, torch.nn.Linear), (False, kernels.WideningLinear)])
+def test_bfloat16_is_widened_only_where_it_is_emulated(monkeypatch, native, kind):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: native, raising=False)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8)).bfloat16()
+    kernels.replace_linears(model, model[0], pack=False)
+    assert type(model[0]) is kind
 
 
 def test_a_long_answer_keeps_evenly_spread_states_and_equals_generate(tiny, monkeypatch):

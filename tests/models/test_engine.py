@@ -313,7 +313,7 @@ def test_bfloat16_runs_on_the_tuned_engine(tiny):
     assert len(tier.generate([prompt("Who?")])[0].tokens) == 12 and tier.engine.runner.can_branch
 
 
-needs_kernels = pytest.mark.skipif(not kernels.has_kernels(torch.nn.Linear(1, 1)), reason="FBGEMM needs x86")
+needs_kernels = pytest.mark.skipif(not kernels.has_kernels(), reason="FBGEMM needs x86")
 
 
 @needs_kernels

@@ -12,7 +12,7 @@ from kenroute import ChatRouter, Router
 from kenroute.errors import Unsupported
 from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Capture
-from kenroute.models.chat.reply import Reply
+from kenroute.models.chat.reply import ReplyText
 from kenroute.models.chat.tools import instructed
 from tests.models.test_engine import backend, prompt
 
@@ -91,7 +91,7 @@ def test_pydantics_sets_and_paths_are_taken(tiny):
 
 def test_thinking_is_kept_from_the_stream_and_from_stop_strings():
     shown = []
-    reply = Reply(Settings(stop=(".",)), "Who?", shown.append)
+    reply = ReplyText(Settings(stop=(".",)), "Who?", shown.append)
     for piece in ["<th", "ink>It is Stoker.", "</think>", "\n\nBram", " Stoker", ". He"]:
         reply.add(piece)
     assert ("".join(shown), reply.thinking, reply.met_stop) == ("Bram Stoker", "It is Stoker.", True)

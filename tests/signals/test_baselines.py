@@ -7,7 +7,7 @@ from pytest import approx
 from kenroute.records import Citation
 from kenroute.signals import evidence as e
 from kenroute.signals.registry import raw_signal
-from kenroute.signals.studied.logtoku import token_reliability
+from kenroute.signals.studied.baselines import token_reliability
 
 
 def value(name, evidence, **options):

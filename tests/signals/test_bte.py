@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from examples.bte_features import features
 from kenroute.errors import SignalError
-from kenroute.signals.studied.bte import features, window
+from kenroute.signals.studied.bte import window
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from benchmarks.support.toy import (
     masked,
     run,
 )
+from kenroute.signals.encoders import TRUNC
 from kenroute.signals.evidence import Samples
-from kenroute.signals.methods.support import TRUNC
 from kenroute.signals.studied.semantic import (
     SamplingOptions,
     Steering,

@@ -1,18 +1,14 @@
 """Belief-Trajectory Energy's readings: layers' states through the output head, a few tokens at a time."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from kenroute.calls import Call
-from kenroute.errors import TooLong
 from kenroute.measures.case import Measured
 from kenroute.measures.inside.divergences import js_steps
 from kenroute.measures.inside.second_pass import SecondPass, second_pass
-from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.lens import Lens
-from kenroute.models.engine.reading import Text, read
+from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.engine.scheduler import Job
 from kenroute.signals.evidence import AnswerBeliefProfile, AnswerBeliefs, Beliefs, QueryBeliefProfile, QueryBeliefs
@@ -21,7 +17,7 @@ from kenroute.signals.studied.bte import window
 _LOGITS_AT_ONCE = 2**22
 
 
-def _energies(lens: Lens, start: int, stop: int, transitions: range, max_tokens: int) -> Span:
+def energy_span(lens: Lens, start: int, stop: int, transitions: range, max_tokens: int) -> Span:
     """[tokens, transitions], at up to `max_tokens` evenly spaced positions."""
     positions = np.linspace(start, stop - 1, min(max_tokens, stop - start)).round().astype(int)
     layers = (*transitions, transitions.stop)
@@ -46,7 +42,7 @@ def _beliefs(name: str, kind: type[Beliefs], again: SecondPass) -> Job[Measured]
     text = Text(again.prompt + tokens)
     stop, count = len(text.ids), len(tokens) or 1  # an empty answer has only the position that ended it
     transitions = window(lens.depth, options.window) if hasattr(options, "window") else range(lens.depth)
-    energies = text.watch(_energies(lens, stop - count, stop, transitions, options.max_tokens))
+    energies = text.watch(energy_span(lens, stop - count, stop, transitions, options.max_tokens))
     heads = (len(transitions) + 1) * min(count, options.max_tokens)
     return again.job(name, text, lambda: kind(energies.value), 2 * lens.hidden * lens.vocabulary * heads / 1e12)
 
@@ -55,21 +51,3 @@ answer_beliefs = second_pass(partial(_beliefs, "bte", AnswerBeliefs))
 answer_profile = second_pass(partial(_beliefs, "bte_profile", AnswerBeliefProfile))
 query_beliefs = second_pass(partial(_beliefs, "query_bte", QueryBeliefs))
 query_profile = second_pass(partial(_beliefs, "query_bte_profile", QueryBeliefProfile))
-
-
-def text_energies(
-    engine: Engine, texts: Sequence[tuple[str, str]], transitions: range | None = None, max_tokens: int = 32
-) -> list[np.ndarray]:
-    """[tokens, transitions] for each (context, text). The context is read and not scored; no chat template is used."""
-    chat, lens = engine.chat, engine.lens
-    jobs, spans = [], []
-    for context, text in texts:
-        opening = (chat.start, *chat.encode_text(context))
-        ids = opening + chat.encode_text(text)
-        if not len(opening) < len(ids) <= chat.context:
-            raise TooLong(f"a text is empty, or longer than the {chat.context:,} tokens of {engine.name}")
-        spans.append(_energies(lens, len(opening), len(ids), transitions or range(lens.depth), max_tokens))
-        jobs.append(engine.job(read(engine.runner, [Text(ids, spans=spans[-1:])]), Call(), len(ids)))
-    for error in filter(None, engine.run(jobs)):
-        raise error
-    return [span.value for span in spans]

@@ -8,7 +8,7 @@ from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.capture import capture_for
 from kenroute.measures.inside.second_pass import run_each
 from kenroute.measures.workbench import Workbench
-from kenroute.models.backend import Generation
+from kenroute.models.engine.engine import Forced
 from kenroute.models.engine.scheduler import Job
 from kenroute.records import Usage
 from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, ProxyReading
@@ -16,12 +16,12 @@ from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, 
 
 def reread(
     bench: Workbench, model: str, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]
-) -> list[Generation | KenrouteError]:
+) -> list[Forced | KenrouteError]:
     """What `model` would have captured had it given the route's answer."""
     local, capture = bench.local(model), capture_for(bench.policy, kinds)
     engine, own = local.engine, bench.policy.route(route).model == model
 
-    def job(case: Case) -> Job[Generation]:
+    def job(case: Case) -> Job[Forced]:
         prompt, answer = case.answered[route].prompt, case.answered[route].generation
         if any(message.media for message in prompt.messages):
             raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
@@ -54,7 +54,7 @@ def proxy_reading(bench: Workbench, route: str, cases: Sequence[Case]) -> list[M
             found.append(Measured(reading))
             continue
         geometry = reading.evidence[AnswerGeometry]
-        assert isinstance(geometry, AnswerGeometry) and reading.logprobs is not None
-        spend = Spend(gate, Usage(reading.usage.input_tokens - reading.cached_tokens, 0))
+        assert isinstance(geometry, AnswerGeometry)
+        spend = Spend(gate, Usage(reading.computed, 0))
         found.append(Measured(ProxyReading(reading.logprobs, geometry), {f"proxy:{route}": spend}))
     return found

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
 from typing import TypeVar
 
 from kenroute.errors import KenrouteError, Unsupported
@@ -18,7 +17,6 @@ from kenroute.signals.evidence import Evidence
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class _Held(Evidence):
     text: Text
 
@@ -93,7 +91,7 @@ def second_pass(job: Callable[[SecondPass], Job[Measured]]) -> Callable[..., lis
 
 def run_each(engine: Engine, cases: Sequence[Case], job: Callable[[Case], Job[T]]) -> list[T | KenrouteError]:
     """A case that fails, before its job or in it, spares the others."""
-    jobs = {}
+    jobs: dict[Case, Job] = {}
     outcomes: dict[Case, T | KenrouteError] = {}
     for case in cases:
         try:

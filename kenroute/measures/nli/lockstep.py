@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from kenroute.errors import KenrouteError
-from kenroute.signals.studied.steering import Asking
+from kenroute.signals.encoders import Inquiry
 
 T = TypeVar("T")
 Serve = Callable[[list[Any]], Sequence[Any]]  # one reply or error for each request
 
 
-def in_lockstep(tasks: Sequence[Asking[T]], servers: Mapping[type, Serve]) -> list[T | KenrouteError]:
+def in_lockstep(tasks: Sequence[Inquiry[T]], servers: Mapping[type, Serve]) -> list[T | KenrouteError]:
     """Earlier `servers` go first, so that rows gather at the last. A row that fails spares the others."""
     outcomes: dict[int, T | KenrouteError] = {}
     waiting: dict[int, Any] = {}

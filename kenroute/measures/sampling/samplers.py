@@ -4,26 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from kenroute.measures.case import Case, Spend
 from kenroute.measures.inside.second_pass import SecondPass
+from kenroute.measures.nli.metering import Metered, asked
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, Query
 from kenroute.models.backend import Capture
 from kenroute.models.chat.stops import StopText
 from kenroute.models.encoders.masked import Fill, MaskedModel
+from kenroute.models.encoders.nli import serving_nli
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Chunk, KVCache
 from kenroute.models.engine.scheduler import Steps
 from kenroute.models.loading.cache import shared
 from kenroute.policies.prompts import fill
 from kenroute.records import Usage
-from kenroute.signals.methods.support import EncoderSpec, unmarked
+from kenroute.signals.encoders import EncoderSpec, Inquiry, unmarked
 from kenroute.signals.studied.semantic import InformationOptions, MaskedSpec, SamplingOptions
 from kenroute.signals.studied.steering import (
-    Asking,
     DrawAll,
     Filling,
     Tokens,
@@ -33,18 +35,19 @@ from kenroute.signals.studied.steering import (
 )
 
 
-class Sampler(ABC):
+class Sampler(Metered, ABC):
     """One row's source of answers. It yields requests, and counts what they use."""
 
     def __init__(self, bench: Workbench, route: str, case: Case, options: SamplingOptions) -> None:
-        self.bench, self.route, self.case, self.options = bench, route, case, options
+        super().__init__(shared(serving_nli, options.nli), case)
+        self.bench, self.route, self.options = bench, route, options
         self.model, self.prompt = bench.policy.route(route).model, case.answered[route].prompt
         self.limit = min(options.max_tokens, self.prompt.settings.max_tokens or options.max_tokens)
-        self.usage, self.tflop = Usage(), 0.0
+        self.usage = Usage()
         self.shared_work: dict[str, Spend] = {}
 
     @abstractmethod
-    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]: ...
+    def draw(self, trajectory: Trajectory, first: str | None) -> Inquiry[str]: ...
 
     def together(self) -> DrawAll | None:
         """A way to draw all unsteered samples at once, where those that early stopping leaves unread cost little."""
@@ -63,31 +66,31 @@ class Sampler(ABC):
 
 
 class LocalSampler(Sampler):
-    def __init__(self, bench: Workbench, route: str, case: Case, options: SamplingOptions) -> None:
-        super().__init__(bench, route, case, options)
-        self._engine = bench.local(self.model).engine
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._engine = self.bench.local(self.model).engine
         self._starts: dict[str | None, Text] = {}
 
     def together(self) -> DrawAll | None:
         return self._draw_all if self._engine.runner.can_branch else None
 
-    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
+    def draw(self, trajectory: Trajectory, first: str | None) -> Inquiry[str]:
         """Each step is a job of its own, so that rows can wait for the NLI model together, off the compute thread."""
         start, limit = yield from self._start(first, 1)
         cache = start.cache.fork(len(start.ids)) if self._engine.runner.can_branch else start.cache
 
-        def logits_after(tokens: Tokens) -> Asking[np.ndarray]:
+        def logits_after(tokens: Tokens) -> Inquiry[np.ndarray]:
             self.usage += Usage(0, 1)
             return (yield self._engine.job(_step(cache, tokens[-1]), self.case.call, 1)) if tokens else start.logits
 
         return (yield from draw_autoregressive(trajectory, logits_after, partial(self._read, limit)))
 
-    def _draw_all(self, trajectories: Sequence[Trajectory]) -> Asking[list[str]]:
+    def _draw_all(self, trajectories: Sequence[Trajectory]) -> Inquiry[list[str]]:
         start, limit = yield from self._start(None, len(trajectories))
-        tasks = [draw_autoregressive(one, _ask, partial(self._read, limit)) for one in trajectories]
+        tasks = [draw_autoregressive(one, asked, partial(self._read, limit)) for one in trajectories]
         return (yield self._engine.job(self._decode(start, tasks), self.case.call, limit * len(tasks)))
 
-    def _decode(self, start: Text, tasks: Sequence[Asking[str]]) -> Steps[list[str]]:
+    def _decode(self, start: Text, tasks: Sequence[Inquiry[str]]) -> Steps[list[str]]:
         """One forward call a step for all samples. Those that have agreed so far share one row of it."""
         texts = [""] * len(tasks)
         waiting: dict[int, Tokens] = {number: next(task) for number, task in enumerate(tasks)}
@@ -104,16 +107,15 @@ class LocalSampler(Sampler):
             if not waiting:
                 return texts
             heirs = {tokens[:-1]: tokens for tokens in waiting.values()}  # one branch keeps each cache; others fork it
-            caches = {
-                tokens: cache if heirs[tokens[:-1]] == tokens else cache.fork(cache.length)
-                for tokens in dict.fromkeys(waiting.values())
-                for cache in [caches[tokens[:-1]]]
-            }
+            parents, caches = caches, {}
+            for tokens in dict.fromkeys(waiting.values()):
+                parent = parents[tokens[:-1]]
+                caches[tokens] = parent if heirs[tokens[:-1]] == tokens else parent.fork(parent.length)
             chunks = {tokens: Chunk(cache, tokens[-1:], wants_logits=True) for tokens, cache in caches.items()}
             yield list(chunks.values())
             logits = {tokens: chunk.logits for tokens, chunk in chunks.items()}
 
-    def _start(self, first: str | None, samples: int) -> Asking[tuple[Text, int]]:
+    def _start(self, first: str | None, samples: int) -> Inquiry[tuple[Text, int]]:
         """The prompt, read once where the model can branch, and the most tokens that can follow it."""
         again, engine = SecondPass(self.bench, self.route, self.case), self._engine
         ids = engine.chat.fit(self.messages(first), 1)
@@ -138,10 +140,6 @@ class LocalSampler(Sampler):
         return text.text, ended or text.stopped or len(tokens) >= limit
 
 
-def _ask(tokens: Tokens) -> Asking[np.ndarray]:
-    return (yield tokens)
-
-
 def _step(cache: KVCache, token: int) -> Steps[np.ndarray]:
     yield [chunk := Chunk(cache, [token], wants_logits=True)]
     return chunk.logits
@@ -152,24 +150,23 @@ def masked_model(spec: MaskedSpec) -> MaskedModel:
 
 
 class MaskedSampler(Sampler):
-    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
+    def draw(self, trajectory: Trajectory, first: str | None) -> Inquiry[str]:
         spec = self.options.masked
         assert spec
         model, question = masked_model(spec), self.case.query.question + self.follow_up(first)
         before, after = (fill(part, query=question) for part in spec.template.split("{answer}"))
         left, right = model.frame(before, after, spec.length)
 
-        def logits_of(state: Filling, positions: Sequence[int]) -> Asking[np.ndarray]:
+        def logits_of(state: Filling, positions: Sequence[int]) -> Inquiry[np.ndarray]:
             ids = (*left, *(model.mask if token is None else token for token in state), *right)
-            self.case.reserve(Spend(tflop=model.tflop(len(ids))))
-            self.tflop += model.tflop(len(ids))
+            self.pay(model.tflop(len(ids)))
             return (yield Fill(ids, tuple(len(left) + position for position in positions)))
 
         return (yield from draw_masked(trajectory, logits_of, model.text, spec.length, spec.per_step))
 
 
 class RemoteSampler(Sampler):
-    def draw(self, trajectory: Trajectory, first: str | None) -> Asking[str]:
+    def draw(self, trajectory: Trajectory, first: str | None) -> Inquiry[str]:
         async def reserve(worst: Usage) -> None:
             self.case.reserve(Spend(self.model, worst))
 

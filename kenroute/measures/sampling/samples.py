@@ -7,7 +7,7 @@ from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.nli.lockstep import Serve, in_lockstep
-from kenroute.measures.nli.metering import Metered, Rows, serve
+from kenroute.measures.nli.metering import PaidPairs, serve
 from kenroute.measures.sampling.samplers import LocalSampler, MaskedSampler, RemoteSampler, Sampler, masked_model
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
@@ -15,6 +15,7 @@ from kenroute.models.encoders.masked import Fill
 from kenroute.models.encoders.nli import serving_nli
 from kenroute.models.engine.scheduler import Job
 from kenroute.models.loading.cache import shared
+from kenroute.signals.encoders import Judge
 from kenroute.signals.evidence import SampledPairs, Samples
 from kenroute.signals.studied.semantic import effective_size
 from kenroute.signals.studied.steering import is_plain, sample
@@ -29,7 +30,7 @@ def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequenc
     if not can_steer and not is_plain(options.steering, False):
         raise SignalError(f"steering needs the logits of '{model}', which it cannot give; set steering.strength to 0")
     nli = shared(serving_nli, options.nli)
-    servers: dict[type, Serve] = {Rows: partial(serve, nli)}
+    servers: dict[type, Serve] = {PaidPairs: partial(serve, nli)}
     sampler: type[Sampler]
     if options.masked:
         sampler, servers[Fill] = MaskedSampler, masked_model(options.masked).fill
@@ -40,14 +41,21 @@ def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequenc
 
     measured = []
     for start in range(0, len(cases), _ROWS_AT_ONCE):
-        rows = [(sampler(bench, route, c, options), Metered(nli, c)) for c in cases[start : start + _ROWS_AT_ONCE]]
-        drawing = partial(sample, turns=turns, can_steer=can_steer)
-        tasks = [
-            meter.run(drawing(one.draw, meter.question, options, one.prompt.seed, draw_all=one.together()))
-            for one, meter in rows
-        ]
-        for (one, meter), found in zip(rows, in_lockstep(tasks, servers), strict=True):
-            work = one.shared_work | {f"{name}:{route}": Spend(model, one.usage, one.tflop + meter.tflop)}
+        rows = [sampler(bench, route, case, options) for case in cases[start : start + _ROWS_AT_ONCE]]
+        tasks = []
+        for one in rows:
+            drawing = sample(
+                one.draw,
+                one.question,
+                options,
+                one.prompt.seed,
+                turns=turns,
+                can_steer=can_steer,
+                draw_all=one.together(),
+            )
+            tasks.append(one.run(drawing, {Judge: one.judge}))
+        for one, found in zip(rows, in_lockstep(tasks, servers), strict=True):
+            work = one.shared_work | {f"{name}:{route}": Spend(model, one.usage, one.tflop)}
             evidence = SampledPairs(**vars(found)) if turns == 2 and isinstance(found, Samples) else found
             measured.append(Measured(evidence, work, _warnings(name, found)))
     return measured

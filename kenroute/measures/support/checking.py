@@ -1,18 +1,18 @@
 """Checking an answer against its passages, without I/O: words first, and the NLI model on a shortlist."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from kenroute.measures.support import questions, swaps
 from kenroute.measures.support.claims import SIGNPOSTS, Claim, claims, terms
-from kenroute.measures.support.shortlist import Sentence, Shortlist, Terms
+from kenroute.measures.support.shortlist import Premises, Sentence, Terms
 from kenroute.records import Citation, Passage
+from kenroute.signals.encoders import Inquiry, Judgements, unmarked
 from kenroute.signals.evidence import Support
-from kenroute.signals.methods.support import SUPPORTED, Judge, Pair, unmarked
-from kenroute.signals.studied.steering import Asking
+from kenroute.signals.methods.support import SUPPORTED
 
 _FEW = 3  # terms beyond the question's. A claim with no more states one fact, and shared words prove nothing of it
 _SURE = 0.95  # the support at which no wider premise is tried
@@ -30,7 +30,7 @@ class Rank:
 
 
 @dataclass
-class Check:
+class ClaimCheck:
     claim: Claim
     statement: str
     premises: list[list[Sentence]]  # the narrowest first
@@ -54,44 +54,33 @@ class Check:
         return float((entailed + (1 - entailed) * worded) * self.lead)
 
 
-class _Judgements:
-    """One answer's pairs, each asked for once."""
-
-    def __init__(self, shortlist: Shortlist) -> None:
-        self._shortlist = shortlist
-        self._known: dict[Pair, np.ndarray] = {}
-
-    def of(self, wanted: Sequence[tuple[list[Sentence], str]]) -> Asking[list[np.ndarray]]:
-        pairs = [(unmarked(self._shortlist.premise(premise)), unmarked(text)) for premise, text in wanted]
-        if new := tuple(dict.fromkeys(pair for pair in pairs if pair not in self._known)):
-            self._known.update(zip(new, (yield Judge(new)), strict=True))
-        return [self._known[pair] for pair in pairs]
-
-
-def check(question: str, answer: str, passages: Sequence[Passage], stretch: int) -> Asking[Support]:
+def check(question: str, answer: str, passages: Sequence[Passage], stretch: int) -> Inquiry[Support]:
     """Yields `Rank`, and `Judge`, whose reply here is [pairs, 2] of entailment and contradiction."""
-    question, shortlist = questions.asked(question), Shortlist(passages, stretch)
+    question, shortlist = questions.asked(question), Premises(passages, stretch)
     found = claims(answer, question)
     if not found or not shortlist.sentences:
         return Support(tuple(Citation(answer[c.start : c.end], c.start, c.end, False, 0.0) for c in found))
     checks = [_prepared(claim, question, shortlist, alone=len(found) == 1) for claim in found]
-    judgements = _Judgements(shortlist)
+    judgements = Judgements("rough")
+
+    def judge(wanted: Sequence[tuple[list[Sentence], str]]) -> Inquiry[list[np.ndarray]]:
+        return judgements.of([(unmarked(shortlist.premise(premise)), unmarked(text)) for premise, text in wanted])
 
     todo = [one for one in checks if one.settled is None]
     while todo:
-        judged = yield from judgements.of([(one.premises[len(one.judged)], one.statement) for one in todo])
+        judged = yield from judge([(one.premises[len(one.judged)], one.statement) for one in todo])
         for one, row in zip(todo, judged, strict=True):
             one.judged.append(row[::-1] if one.claim.denied else row)
         todo = [one for one in todo if one.support < _SURE and len(one.judged) < len(one.premises)]
-    yield from _compare_with_rivals(checks, terms(question), shortlist, judgements)
+    yield from _compare_with_rivals(checks, terms(question), shortlist, judge)
 
     citations = tuple(_citation(one, answer, passages, shortlist) for one in checks)
     return Support(citations, (yield from _relevance(checks, question, shortlist)))
 
 
 def _compare_with_rivals(
-    checks: Sequence[Check], asked: Terms, shortlist: Shortlist, judgements: _Judgements
-) -> Asking[None]:
+    checks: Sequence[ClaimCheck], asked: Terms, shortlist: Premises, judge: Callable
+) -> Inquiry[None]:
     """A small NLI model passes a swapped value that its premise also holds, but it likes the right one better."""
     contests = []
     for one in checks:
@@ -99,14 +88,14 @@ def _compare_with_rivals(
             premise = " ".join(map(shortlist.text, sorted(one.premises[-1])))
             if rivals := swaps.rivals(one.statement, premise, asked):
                 contests.append((one, [(one.premises[-1], text) for text in (one.statement, *rivals)]))
-    yield from judgements.of([pair for _, pairs in contests for pair in pairs])  # in one batch
+    yield from judge([pair for _, pairs in contests for pair in pairs])  # in one batch
     for one, pairs in contests:
-        own, *others = (row[0] for row in (yield from judgements.of(pairs)))
+        own, *others = (row[0] for row in (yield from judge(pairs)))
         if max(others) >= SUPPORTED:
             one.lead = min(1.0, _odds(own) / _odds(max(others)))
 
 
-def _prepared(claim: Claim, question: str, shortlist: Shortlist, *, alone: bool) -> Check:
+def _prepared(claim: Claim, question: str, shortlist: Premises, *, alone: bool) -> ClaimCheck:
     asked, statement = terms(question), claim.text
     if alone and questions.is_fragment(claim.text, question):
         statement = questions.answered(question, claim.text)
@@ -115,7 +104,7 @@ def _prepared(claim: Claim, question: str, shortlist: Shortlist, *, alone: bool)
     best, wide = shortlist.sentences[at], shortlist.widened(at, said, distant=len(new) > _FEW)
     missing = new - shortlist.terms
     share = len(missing) / max(1, len(claim.terms - SIGNPOSTS))
-    prepared = Check(
+    prepared = ClaimCheck(
         claim,
         statement,
         premises=[[best], wide] if len(wide) > 1 else [wide],
@@ -136,7 +125,7 @@ def _odds(probability: float) -> float:
     return (probability + 1e-4) / (1 - probability + 1e-4)
 
 
-def _relevance(checks: Sequence[Check], question: str, shortlist: Shortlist) -> Asking[float]:
+def _relevance(checks: Sequence[ClaimCheck], question: str, shortlist: Premises) -> Inquiry[float]:
     """A small model often copies a sentence that is beside the point, and a copy is always supported."""
     supported = [one for one in checks if one.support >= SUPPORTED] or checks
     if len(checks) > _SHORT:
@@ -147,7 +136,7 @@ def _relevance(checks: Sequence[Check], question: str, shortlist: Shortlist) -> 
     return (yield Rank(question, tuple(dict.fromkeys(shortlist.premise(one.premises[-1]) for one in supported))))
 
 
-def _citation(one: Check, answer: str, passages: Sequence[Passage], shortlist: Shortlist) -> Citation:
+def _citation(one: ClaimCheck, answer: str, passages: Sequence[Passage], shortlist: Premises) -> Citation:
     start, end, support = one.claim.start, one.claim.end, one.support
     if support < SUPPORTED:
         return Citation(answer[start:end], start, end, False, support)

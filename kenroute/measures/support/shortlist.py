@@ -30,7 +30,7 @@ class Sentence:
     terms: Terms
 
 
-class Shortlist:
+class Premises:
     def __init__(self, passages: Sequence[Passage], stretch: int) -> None:
         self._passages, self._stretch = passages, stretch
         self._titles = [_title(passage) for passage in passages]

@@ -18,11 +18,12 @@ from kenroute.models.chat import tools
 from kenroute.storage import digest
 
 Ids = tuple[int, ...]
-Turns = list[dict[str, Any]]  # as chat templates take them
+TemplateTurns = list[dict[str, Any]]  # as chat templates take them
 # A template that prints today's date, or opens with a thinking block, would move every signal.
 _TEMPLATE_DEFAULTS = {"enable_thinking": False, "date_string": "26 Jul 2024"}
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # where gpt-oss answers; left to itself, it opens another channel first
+_ASKED = {"role": "user", "content": "?"}  # for finding out what a template does
 MAX_CHARACTERS_PER_TOKEN = 32
 
 
@@ -68,7 +69,7 @@ class ChatFormat(ABC):
     def close_thinking(self) -> None:
         """Make the prompt end where an answer can start, since signals read that position. A subclass calls it last."""
         try:
-            prompt = self._render([{"role": "user", "content": "?"}], add_generation_prompt=True).rstrip()
+            prompt = self._render([_ASKED], add_generation_prompt=True).rstrip()
         except TemplateError:
             prompt = ""  # each request then says what the template refuses
         self.open_mark = next((mark for mark in MARKS if prompt.endswith(mark)), "")
@@ -103,11 +104,11 @@ class ChatFormat(ABC):
         """For constrained decoding. It takes about a second to make."""
 
     @abstractmethod
-    def _apply(self, turns: Turns, **arguments: Any) -> Ids:
+    def _apply(self, turns: TemplateTurns, **arguments: Any) -> Ids:
         """`template` on the turns, with `options` and these arguments. Control tokens in the turns stay text."""
 
     @abstractmethod
-    def _render(self, turns: Turns, **arguments: Any) -> str:
+    def _render(self, turns: TemplateTurns, **arguments: Any) -> str:
         """The same, as text."""
 
     def fit(self, messages: tuple[Message, ...], room: int = 0, settings: Settings | None = None) -> Ids:
@@ -140,9 +141,8 @@ class ChatFormat(ABC):
 
     def _first_token(self, word: str) -> int:
         """The id with which the model would start to reply `word`."""
-        asked = [{"role": "user", "content": "?"}]
-        prompt = self._apply(asked, add_generation_prompt=True)
-        replied = self._apply([*asked, {"role": "assistant", "content": word}], add_generation_prompt=False)
+        prompt = self._apply([_ASKED], add_generation_prompt=True)
+        replied = self._apply([_ASKED, {"role": "assistant", "content": word}], add_generation_prompt=False)
         for token in (*replied[common_length(prompt, replied) :], *self.encode_text(word)):
             piece = self.decode([token]).strip()
             if piece and word.strip().startswith(piece):
@@ -165,20 +165,20 @@ class ChatFormat(ABC):
     def _tool_prompt(self) -> Ids:
         function = {"name": "some_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
         try:
-            return self._apply([{"role": "user", "content": "?"}], tools=[{"type": "function", "function": function}])
+            return self._apply([_ASKED], tools=[{"type": "function", "function": function}])
         except (TemplateError, TypeError):
             return ()
 
     @cached_property
     def _has_system_role(self) -> bool:
         try:
-            return "\ue001" in self._render([{"role": "system", "content": "\ue001"}, {"role": "user", "content": "?"}])
+            return "\ue001" in self._render([{"role": "system", "content": "\ue001"}, _ASKED])
         except TemplateError:
             return False
 
-    def _turns(self, messages: Sequence[Message]) -> Turns:
+    def _turns(self, messages: Sequence[Message]) -> TemplateTurns:
         """Alternating turns of plain text, which every template accepts."""
-        turns: Turns = []
+        turns: TemplateTurns = []
         for message in messages:
             role, text = message.role, message.text
             is_opening = all(turn["role"] == "system" for turn in turns)

@@ -9,7 +9,7 @@ from kenroute.models.chat.tools import OPENING, offered, parse_calls
 from kenroute.records import ToolCall
 
 
-class Reply:
+class ReplyText:
     def __init__(self, settings: Settings, prompt_text: str, on_text: Callable[[str], None] | None) -> None:
         self._splitter = ThinkingSplitter(marks_for(prompt_text))
         self._may_call = bool(offered(settings))

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kenroute.errors import ModelError, TooLong
-from kenroute.models.encoders.encoder import Encoder, Row
+from kenroute.models.encoders.encoder import Encoder, TokenRow
 from kenroute.models.loading.cache import shared
 from kenroute.models.loading.hub import load_pretrained
 
@@ -34,7 +34,7 @@ _POOLING = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-Kind = Literal["query", "passage"]
+TextKind = Literal["query", "passage"]
 
 
 def load_embedder(
@@ -104,7 +104,7 @@ class Embedder(Encoder):
 
     def split(self, text: str, size: int) -> list[str]:
         """The text in even pieces of at most `size` tokens, cut between words where it has any."""
-        offsets = self._encode([text])[0].offsets
+        offsets = self.pieces(text).offsets
         if len(offsets) <= size or len(text) < 2:
             return [text]
         step = math.ceil(len(offsets) / math.ceil(len(offsets) / size))
@@ -117,7 +117,7 @@ class Embedder(Encoder):
         # Half a word can take more tokens alone than it did in place, so each piece is counted again.
         return [part for piece in pieces if piece for part in (self.split(piece, size) if piece != text else [text])]
 
-    def embed(self, texts: Sequence[str], kind: Kind = "passage") -> np.ndarray:
+    def embed(self, texts: Sequence[str], kind: TextKind = "passage") -> np.ndarray:
         """Unit vectors [texts, dimension]. A text of more than `room` tokens is refused, never cut."""
         self.load()
         rows = [encoding.ids for encoding in self.tokenizer.encode_batch([self._prompts[kind] + t for t in texts])]
@@ -127,10 +127,10 @@ class Embedder(Encoder):
         vectors = np.zeros((len(rows), self.dimension), np.float32)
         filled = [number for number, row in enumerate(rows) if row]
         if filled:
-            vectors[filled] = self.in_batches(partial(self._forward, skip=skip), [Row(rows[i]) for i in filled])
+            vectors[filled] = self.in_batches(partial(self._forward, skip=skip), [TokenRow(rows[i]) for i in filled])
         return vectors
 
-    def tflop_of(self, texts: Sequence[str], kind: Kind) -> float:
+    def tflop_of(self, texts: Sequence[str], kind: TextKind) -> float:
         """The cost of embedding these texts."""
         self.load()
         return self.tflop(sum(self.count(texts)) + len(texts) * self._prompt_tokens(kind))
@@ -144,7 +144,7 @@ class Embedder(Encoder):
     def _encode(self, texts: Sequence[str]) -> list[Any]:
         return self.tokenizer.encode_batch(list(texts), add_special_tokens=False)
 
-    def _prompt_tokens(self, kind: Kind) -> int:
+    def _prompt_tokens(self, kind: TextKind) -> int:
         """The prompt's tokens and the special ones."""
         return len(self.tokenizer.encode(self._prompts[kind]))
 
@@ -197,7 +197,7 @@ class Embedder(Encoder):
 
         return load_pretrained(AutoModel, self.name, self.folder, unused="pooler.", dtype=torch.float32)
 
-    def _forward(self, rows: list[Row], skip: int) -> np.ndarray:
+    def _forward(self, rows: list[TokenRow], skip: int) -> np.ndarray:
         """`skip` is the number of leading tokens that pooling leaves out."""
         import torch
 

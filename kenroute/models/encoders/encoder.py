@@ -1,21 +1,17 @@
 """What every small encoder shares: a plain tokenizer, and running rows of like length in padded batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from kenroute.errors import ModelError
 from kenroute.models.loading import compute
 from kenroute.models.loading.hub import commit_of, fetch
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-T = TypeVar("T")
 _BATCH_TOKENS = 1024  # padded, in one call; few enough that decoding on the same thread hardly waits
 
 
-class Row(NamedTuple):
+class TokenRow(NamedTuple):
     ids: Sequence[int]
     types: Sequence[int] = ()  # which of a pair's two texts each token is in
 
@@ -44,23 +40,29 @@ class Encoder:
     def tflop(self, tokens: int) -> float:
         return 2 * self.parameters * tokens / 1e12
 
-    def run(self, work: Callable[[], T]) -> T:
-        import torch
-
-        try:
-            return compute.run(torch.inference_mode()(work), self.device)
-        except (RuntimeError, IndexError, MemoryError) as error:
-            raise ModelError(f"model '{self.name}' failed to run: {error!r}. Free memory or choose another") from error
+    def pieces(self, text: str) -> Any:
+        """The text's tokens and their offsets, with no special ones around them."""
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def in_batches(self, work: Callable[[list[Any]], Any], rows: Sequence[Any]) -> list[Any]:
-        """Each row's entry of `work(batch)`, in the rows' order. A row has `ids`."""
+        """Each row's entry of `work(batch)`, in the rows' order. A batch has rows with like counts of `ids`."""
+        import torch
+
         found: dict[int, Any] = {}
-        for batch in batches([len(row.ids) for row in rows]):
-            results = self.run(partial(work, [rows[number] for number in batch]))
-            found.update(zip(batch, results, strict=True))
+        order = sorted(range(len(rows)), key=lambda number: -len(rows[number].ids))
+        while len(found) < len(rows):
+            size = max(_BATCH_TOKENS // len(rows[order[len(found)]].ids), 1)
+            batch = order[len(found) : len(found) + size]
+            running = partial(torch.inference_mode()(work), [rows[number] for number in batch])
+            try:
+                found.update(zip(batch, compute.run(running, self.device), strict=True))
+            except (RuntimeError, IndexError, MemoryError) as error:
+                raise ModelError(
+                    f"model '{self.name}' failed to run: {error!r}. Free memory or choose another"
+                ) from error
         return [found[number] for number in range(len(rows))]
 
-    def inputs(self, rows: Sequence[Row]) -> dict[str, "Tensor"]:
+    def inputs(self, rows: Sequence[TokenRow]) -> dict[str, Any]:
         inputs = {
             "input_ids": self._padded([row.ids for row in rows], self.pad),
             "attention_mask": self._padded([[1] * len(row.ids) for row in rows], 0),
@@ -69,18 +71,8 @@ class Encoder:
             inputs["token_type_ids"] = self._padded([row.types for row in rows], 0)
         return inputs
 
-    def _padded(self, rows: Sequence[Sequence[int]], filler: int) -> "Tensor":
+    def _padded(self, rows: Sequence[Sequence[int]], filler: int) -> Any:
         import torch
 
         width = max(map(len, rows))
         return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self.device)
-
-
-def batches(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """The rows' numbers, in groups of like length."""
-    order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
-    start = 0
-    while start < len(order):
-        size = max(_BATCH_TOKENS // lengths[order[start]], 1)
-        yield order[start : start + size]
-        start += size

@@ -10,17 +10,16 @@ from kenroute.errors import ModelError
 from kenroute.models.encoders.encoder import Encoder
 from kenroute.models.loading.hub import load_pretrained
 from kenroute.models.torch.weights import count_parameters, free_memory
-from kenroute.signals.methods.support import EncoderSpec
+from kenroute.signals.encoders import EncoderSpec
 
 
 class HeadedEncoder(Encoder):
     def __init__(self, spec: EncoderSpec, auto_class: Any, role: str) -> None:
         what = f"{role} '{spec.hf}'"
-        if spec.device.startswith("cuda") and not torch.cuda.is_available():
-            raise ModelError(f"{what} asks for {spec.device}, but torch finds no GPU; set device: cpu")
+        free = free_memory(spec.device)
         super().__init__(spec.hf, spec.pinned, spec.device)
         needed = 4 * count_parameters(spec.hf, self.folder)
-        if needed > free_memory(spec.device):
+        if needed > free:
             raise ModelError(f"{what} needs {needed / 1e9:.1f} GB; free memory or use a smaller one")
 
         try:
@@ -42,7 +41,7 @@ class HeadedEncoder(Encoder):
 
     def encode(self, text: str) -> list[int]:
         ids = []
-        for token in self.tokenizer.encode(text, add_special_tokens=False).ids:
+        for token in self.pieces(text).ids:
             # A SentencePiece vocabulary lists its control tokens as ordinary pieces too.
             piece = self._control.get(token, "")
             if len(piece) > 1:
@@ -54,5 +53,5 @@ class HeadedEncoder(Encoder):
     def tail(self, text: str, tokens: int) -> str:
         """The end of a text, in about this many tokens."""
         text = text[-16 * tokens :]
-        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        offsets = self.pieces(text).offsets
         return text[offsets[-tokens][0] :] if len(offsets) > tokens else text

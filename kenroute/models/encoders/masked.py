@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from kenroute.errors import TooLong
-from kenroute.models.encoders.encoder import Row
+from kenroute.models.encoders.encoder import TokenRow
 from kenroute.models.encoders.headed import HeadedEncoder
-from kenroute.signals.methods.support import MASK, EncoderSpec, unmarked
+from kenroute.signals.encoders import MASK, EncoderSpec, unmarked
 from kenroute.signals.studied.steering import Filling
 
 
@@ -47,7 +47,7 @@ class MaskedModel(HeadedEncoder):
         return self.in_batches(self._logits, requests)
 
     def _logits(self, requests: Sequence[Fill]) -> list[np.ndarray]:
-        logits = self.model(**self.inputs([Row(request.ids) for request in requests])).logits
+        logits = self.model(**self.inputs([TokenRow(request.ids) for request in requests])).logits
         found = []
         for row, request in zip(logits, requests, strict=True):
             picked = row[list(request.positions), : self.tokenizer.get_vocab_size()]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -16,10 +16,10 @@ from transformers import AutoModelForSequenceClassification
 
 from kenroute.errors import ModelError, SignalError
 from kenroute.models.encoders.deberta import QuickDeberta, quick_deberta
-from kenroute.models.encoders.encoder import Row
+from kenroute.models.encoders.encoder import TokenRow
 from kenroute.models.encoders.headed import HeadedEncoder
 from kenroute.models.torch.kernels import replace_linears
-from kenroute.signals.methods.support import MASK, TRUNC, NliSpec, Pair, Precision
+from kenroute.signals.encoders import MASK, TRUNC, NliSpec, Pair, Precision
 from kenroute.storage import replacing
 
 FORMAT, VERSION = "kenroute.nli_tuning", 1
@@ -51,8 +51,11 @@ class Nli(HeadedEncoder):
         self._marker_ids = {TRUNC: [], MASK: [self.mask]}
         self.marker: str | None = None
         example = self.tokenizer.encode("a", "b")
-        tokens = zip(example.sequence_ids, example.ids, example.type_ids, strict=True)
-        self._layout = [(side, list(run)) for side, run in groupby(tokens, key=lambda token: token[0])]
+        # For each run of a pair's tokens: which text it is, or None for special ones, its type and its tokens.
+        self._layout = []
+        tokens = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
+        for (side, kind), run in groupby(tokens, key=lambda token: token[:2]):
+            self._layout.append((side, kind, [token for _, _, token in run]))
         self.room = self.window - example.sequence_ids.count(None)  # for the two texts
         self._probe = torch.tensor([example.ids], device=spec.device)
         self._quick = quick_deberta(self.model, self.window, self._probe)
@@ -76,27 +79,27 @@ class Nli(HeadedEncoder):
 
     def split(self, text: str, tokens: int) -> list[str]:
         """The text in half-overlapping pieces of about this many tokens."""
-        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        offsets = self.pieces(text).offsets
         if len(offsets) <= tokens:
             return [text]
         starts = range(0, len(offsets) - tokens // 2, tokens // 2)
         return [text[offsets[at][0] : offsets[min(at + tokens, len(offsets)) - 1][1]] for at in starts]
 
-    def row(self, pair: Pair) -> Row:
+    def row(self, pair: Pair) -> TokenRow:
         ids: list[int] = []
-        types: list[int] = []
-        for side, run in self._layout:
-            part = [token for _, token, _ in run] if side is None else self._marked_ids(pair[side])
+        types = []
+        for side, kind, special in self._layout:
+            part = special if side is None else self._marked_ids(pair[side])
             ids += part
-            types += [kind for *_, kind in run] if side is None else [run[0][2]] * len(part)
+            types += [kind] * len(part)
         if len(ids) > self.window:
             raise SignalError(
                 f"two texts to compare have {len(ids):,} tokens, and {self.name} reads {self.window}; "
                 "lower the signal's max_tokens"
             )
-        return Row(ids, types)
+        return TokenRow(ids, types)
 
-    def logits(self, rows: Sequence[Row], *, rough: bool = False) -> Tensor:
+    def logits(self, rows: Sequence[TokenRow], *, rough: bool = False) -> Tensor:
         """[rows, classes], in the order of `labels`."""
         inputs = self.inputs(rows)
         if rough and self._rough:
@@ -107,10 +110,10 @@ class Nli(HeadedEncoder):
             return self._rough(**inputs)[:, self._order]
         return (self._quick(**inputs) if self._quick else self.model(**inputs).logits)[:, self._order]
 
-    def judge(self, rows: Sequence[Row], precision: Precision = "exact") -> np.ndarray:
+    def judge(self, rows: Sequence[TokenRow], precision: Precision = "exact") -> np.ndarray:
         """[rows, classes] of probabilities, with entailment first."""
-        judged = self.in_batches(partial(self._probabilities, rough=precision != "exact"), rows)
-        found = np.array(judged, float).reshape(len(rows), len(self.labels))
+        judged = self.in_batches(lambda batch: self.logits(batch, rough=precision != "exact").softmax(1).tolist(), rows)
+        found = np.reshape(judged, (len(rows), len(self.labels)))
         if precision == "class" and len(rows) and self._rough:
             ranked = np.sort(found, axis=1)
             close = np.flatnonzero(ranked[:, -1] - ranked[:, -2] < _CLOSE_CALL)
@@ -146,15 +149,10 @@ class Nli(HeadedEncoder):
             raise ModelError(f"{path} is missing, damaged or not an NLI tuning ({error}); tune again") from None
 
     def _marked_ids(self, text: str) -> list[int]:
-        parts = re.split(f"([{TRUNC}{MASK}])", text)
-        return [
-            i
-            for part in parts
-            for i in (self._marker_ids[part] if part in self._marker_ids else self.encode(part.rstrip()))
-        ]
-
-    def _probabilities(self, rows: Sequence[Row], rough: bool) -> np.ndarray:
-        return self.logits(rows, rough=rough).softmax(1).cpu().numpy()
+        ids = []
+        for part in re.split(f"([{TRUNC}{MASK}])", text):
+            ids += self._marker_ids[part] if part in self._marker_ids else self.encode(part.rstrip())
+        return ids
 
     @cached_property
     def _rough(self) -> QuickDeberta | None:
@@ -167,5 +165,5 @@ def serving_nli(spec: NliSpec) -> Nli:
     """With the faster linear layers, through which no gradient flows."""
     nli = Nli(spec)
     if not (nli._rough or nli._quick):  # which makes the bfloat16 copy now, and not during a query
-        replace_linears(nli.model.base_model, nli.model, int8=False)
+        replace_linears(nli.model.base_model, nli.model)
     return nli

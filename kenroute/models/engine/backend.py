@@ -11,13 +11,14 @@ from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.constraints import grammar_for
 from kenroute.models.engine.engine import Engine
 from kenroute.models.loading.cache import shared
+from kenroute.models.specs import ModelSpec
 from kenroute.records import Usage
 
 
 class EngineBackend(Backend, ABC):
-    def __init__(self, name: str, weights_key: str) -> None:
-        """Back ends with the same `weights_key` share an engine."""
-        self.name, self._weights_key = name, weights_key
+    def __init__(self, name: str, spec: ModelSpec) -> None:
+        self.name = name
+        self._weights_key = spec.model_dump_json(exclude={"price", "parameters"})  # equal keys share an engine
         self._chat: ChatFormat | None = None
         self._engine: Engine | None = None
         self._load: asyncio.Task[Engine] | None = None  # the rows that arrive during a load all wait for this
@@ -57,12 +58,11 @@ class EngineBackend(Backend, ABC):
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         try:
             self.ids(prompt)
-            if prompt.settings.tools or prompt.settings.response_format:
-                grammar_for(prompt.settings, {})
+            grammar_for(prompt.settings, {})
         except Unsupported as error:
             return error
         except KenrouteError:
-            return None  # a model that cannot be fetched is a failure, which `answer` reports
+            pass  # a model that cannot be fetched is a failure, which `answer` reports
         return None
 
     async def answer(self, prompt: Prompt) -> Generation:

@@ -1,19 +1,23 @@
 """One answer, token by token, with what its signals ask for captured on the way."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from kenroute.models.backend import Capture, Generation, Prompt
-from kenroute.models.chat.chat_format import ChatFormat
+from kenroute.models.chat.chat_format import Ids
 from kenroute.models.chat.constraints import Constraint
-from kenroute.models.chat.reply import Reply
+from kenroute.models.chat.reply import ReplyText
 from kenroute.models.engine.lens import Lens, largest, log_softmax
 from kenroute.models.engine.reading import Text, read
-from kenroute.models.engine.runner import Chunk, Runner, Span
+from kenroute.models.engine.runner import Chunk, Span
 from kenroute.models.engine.sampling import sample
 from kenroute.models.engine.scheduler import Steps
 from kenroute.records import Usage
+
+if TYPE_CHECKING:
+    from kenroute.models.engine.engine import Engine
 
 MAX_STATES = 512  # the steps of one answer whose hidden states are kept
 
@@ -36,23 +40,15 @@ class Decoding:
     """It keeps its cache between jobs, so it can pause and leave its place in the batch to others."""
 
     def __init__(
-        self,
-        runner: Runner,
-        chat: ChatFormat,
-        ends: frozenset[int],
-        text: Text,
-        resume: Text | None,
-        prompt: Prompt,
-        constraint: Constraint | None,
+        self, engine: "Engine", ids: Ids, prefix: Text | None, prompt: Prompt, constraint: Constraint | None
     ) -> None:
-        """`resume` is a prompt that the gate has read, with the states of its last position as its last span."""
-        self._runner, self._chat, self._ends = runner, chat, ends
-        self._ids, self._prefix, self._resume, self._prompt = text.ids, text.prefix, resume, prompt
+        self._engine, self._runner, chat = engine, engine.runner, engine.chat
+        self._ids, self._prefix, self._prompt = ids, prefix, prompt
         self._capture, self._constraint = prompt.capture, constraint
-        self.limit = min(prompt.settings.max_tokens or chat.context, chat.context - len(text.ids))
+        self.limit = min(prompt.settings.max_tokens or chat.context, chat.context - len(ids))
         self._random = np.random.default_rng(prompt.seed % 2**63)  # its own, so that its batch changes nothing
         self._detokenize = chat.detokenizer()
-        self._reply = Reply(prompt.settings, "\n".join(message.text for message in prompt.messages), prompt.on_text)
+        self._reply = ReplyText(prompt.settings, "\n".join(message.text for message in prompt.messages), prompt.on_text)
         if not constraint:
             self._reply.add(chat.open_mark)
         self._decoded = 0  # characters
@@ -81,8 +77,8 @@ class Decoding:
         self._capture, self._states = Capture(logprobs=self._capture.logprobs), {}
 
     def _read_prompt(self) -> Steps[Text]:
-        ids, text = self._ids, self._resume
-        if text is None or text.ids != ids:
+        ids, text = self._ids, cast(Text, self._prompt.resume)  # its last span has the states of its last position
+        if text not in self._engine.held or text.ids != ids:
             text = Text(ids, self._prefix, self._spans(len(ids) - 1), wants_logits=True)
             yield from read(self._runner, [text])
             self._cache = text.cache
@@ -110,10 +106,10 @@ class Decoding:
         if self._constraint:
             self._constraint.accept(token)
 
-        ended = token in self._ends
+        ended = token in self._engine.ends
         last = ended or len(self._tokens) >= self.limit
         if last:  # with the half of a character that the detokenizer may hold
-            more = self._chat.decode(self._tokens[:-1] if ended else self._tokens)[self._decoded :]
+            more = self._engine.chat.decode(self._tokens[:-1] if ended else self._tokens)[self._decoded :]
         else:
             more = self._detokenize(token)
         self._decoded += len(more)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import takewhile
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -24,10 +24,17 @@ from kenroute.models.engine.decoding import MAX_STATES, Decoding, Trace, stride
 from kenroute.models.engine.reading import Text, read
 from kenroute.models.engine.runner import Runner, Span
 from kenroute.models.engine.scheduler import Job, Scheduler, Steps
-from kenroute.records import Usage
 
 T = TypeVar("T")
 _PREFIXES = 16
+
+
+class Forced(NamedTuple):
+    """An answer that was read, and not decoded."""
+
+    logprobs: np.ndarray
+    evidence: dict[type, object]  # by `Capture.readers`
+    computed: int  # tokens
 
 
 class Engine:
@@ -38,7 +45,7 @@ class Engine:
         self._scheduler = Scheduler(name, runner)
         self.run = self._scheduler.run
         self._prefixes: OrderedDict[Ids, Future[Text]] = OrderedDict()
-        self._held: WeakSet[Text] = WeakSet()
+        self.held: WeakSet[Text] = WeakSet()
         self._lock = threading.Lock()
 
     def job(self, steps: Steps[T], call: Call, tokens: int, captured: int = 0) -> Job[T]:
@@ -69,9 +76,7 @@ class Engine:
             prefix = self._prefix(fixed, settings)
         if prefix and not prefix.done():
             await asyncio.wrap_future(prefix)
-        text = Text(ids, prefix.result() if prefix else None)
-        resume = cast(Text, prompt.resume) if prompt.resume in self._held else None
-        decoding = Decoding(self.runner, self.chat, self.ends, text, resume, prompt, constraint)
+        decoding = Decoding(self, ids, prefix.result() if prefix else None, prompt, constraint)
         sizes = (len(ids) + decoding.limit, decoding.limit if prompt.capture.states else 0)
         pause_at = prompt.watch_after if prompt.watch else None
         answer = await self._scheduler.arun(self.job(decoding.steps(pause_at), prompt.call, *sizes))
@@ -116,12 +121,12 @@ class Engine:
 
     def hold(self, text: Text) -> Text | None:
         """Keep a text's cache for later, unless too much is kept already; it is then read again. In a job."""
-        if self._is_too_much(held.ids for held in self._held):
+        if self._is_too_much(held.ids for held in self.held):
             return None
-        self._held.add(text)
+        self.held.add(text)
         return text
 
-    def force(self, ids: Ids, prefix: Text | None, tokens: Ids, capture: Capture, call: Call) -> Job[Generation]:
+    def force(self, ids: Ids, prefix: Text | None, tokens: Ids, capture: Capture, call: Call) -> Job[Forced]:
         """What decoding would have captured had it chosen these tokens, from one pass."""
         text, count = Text(ids + tokens, prefix), len(tokens)
         scores = text.scoring(len(ids), len(text.ids), capture.top_k)
@@ -134,17 +139,10 @@ class Engine:
 
         states = text.watch(Span(scores.start, scores.start + captured, reduce=thinned))
 
-        def finish() -> Generation:
+        def finish() -> Forced:
             table = scores.value.reshape(count, -1)
             trace = Trace(self.lens, table[:, 1:], states.value)
-            return Generation(
-                text=self.chat.decode(tokens),
-                finish_reason="stop" if tokens[-1] in self.ends else "length",
-                usage=Usage(len(text.ids), 0),
-                logprobs=table[:, 0],
-                evidence={kind: reader(trace) for kind, reader in capture.readers.items()},
-                tokens=tokens,
-                cached_tokens=text.reused,
-            )
+            evidence = {kind: reader(trace) for kind, reader in capture.readers.items()}
+            return Forced(table[:, 0], evidence, len(text.ids) - text.reused)
 
         return self.reading([text], call, finish, captured)

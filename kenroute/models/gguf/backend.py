@@ -17,7 +17,7 @@ class GgufBackend(EngineBackend):
     """llama.cpp is imported on first use, so that without it this model fails and the policy's others still answer."""
 
     def __init__(self, spec: GgufSpec) -> None:
-        super().__init__(spec.model_name, spec.model_dump_json(exclude={"price", "parameters"}))
+        super().__init__(spec.model_name, spec)
         self.spec = spec
 
     @cached_property

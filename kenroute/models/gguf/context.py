@@ -13,6 +13,7 @@ from kenroute.models.gguf import library
 from kenroute.models.gguf.library import llama
 
 BATCH_TOKENS = 256
+BatchRow = tuple[int, int, int, bool]  # token, position, sequence, and whether it needs the head
 # The first block's input, by family. "inp_embd" is no choice: it also names an input that tokens leave unfilled.
 _EMBEDDINGS = (b"inp_scaled", b"inp_embd_scaled", b"inpL", b"embd", b"model.embed_tokens", b"model.input_embed")
 # llama.cpp sets up a thread's AMX registers once, and crashes if torch has used them since. So it has its own thread.
@@ -86,8 +87,8 @@ class Context:
         self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
         weakref.finalize(self, _free, pointer, self._batch, keeper, model).atexit = False
 
-    def decode(self, rows: Sequence[tuple[int, int, int, bool]]) -> bool:
-        """Each row is (token, position, sequence, whether it needs the head). False if the cache has no room."""
+    def decode(self, rows: Sequence[BatchRow]) -> bool:
+        """False if the cache has no room."""
         batch = self._batch
         batch.n_tokens = len(rows)
         for row, (token, position, sequence, output) in enumerate(rows):

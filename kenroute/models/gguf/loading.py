@@ -21,7 +21,7 @@ from kenroute.models.gguf.library import llama
 from kenroute.models.gguf.runner import LlamaRunner
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
-from kenroute.models.loading.memory import free_ram
+from kenroute.models.loading.memory import free_ram, require
 from kenroute.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,8 @@ def vetted(spec: GgufSpec) -> GgufFile:
             "this build of llama.cpp crashes in its kernels for this CPU, so %s runs on slower ones. GCC 12 "
             "miscompiles those for AMX; to mend them, run: CXXFLAGS='-fno-tree-dse -fno-dse' pip install "
             "--force-reinstall --no-cache-dir --no-deps llama-cpp-python==%s",
-            *(file.path.name, llama.__version__),
+            file.path.name,
+            llama.__version__,
         )
     return file
 
@@ -116,12 +117,9 @@ def _on_gpu(spec: GgufSpec) -> bool:
 
 
 def _check_memory(spec: GgufSpec, file: GgufFile) -> None:
-    free = free_ram()
-    if not _on_gpu(spec) and file.size > free:
-        raise NoMemory(
-            f"{file.path.name} needs {file.size / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
-            "free memory, or use a smaller quantisation (such as Q4_K_M), a smaller model or a remote one"
-        )
+    if not _on_gpu(spec):
+        advice = "or use a smaller quantisation (such as Q4_K_M), a smaller model or a remote one"
+        require(file.path.name, file.size, free_ram(), advice)
 
 
 def _cores() -> int:

@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import groupby
 
 from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span, clipped
-from kenroute.models.gguf.context import BATCH_TOKENS, Context, Model
+from kenroute.models.gguf.context import BATCH_TOKENS, BatchRow, Context, Model
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.lens import GgufLens
 from kenroute.models.gguf.library import llama
@@ -25,16 +25,6 @@ class LlamaCache(KVCache):
 
     def fork(self, length: int) -> "LlamaCache":
         return LlamaCache(self, length)
-
-
-@dataclass
-class _Run:
-    """Neighbouring positions of a chunk's sequence, in one llama.cpp call."""
-
-    chunk: Chunk
-    start: int
-    stop: int
-    first_row: int
 
 
 class LlamaRunner(Runner):
@@ -72,54 +62,46 @@ class LlamaRunner(Runner):
 
     def _run_together(self, chunks: Sequence[Chunk]) -> None:
         busy = {_cache(chunk) for chunk in chunks}
-        starts = [self._place(chunk, busy) for chunk in chunks]
-        for rows, runs in self._batches(chunks, starts):
-            while not self._context.decode(rows):
+        rows = [row for chunk in chunks for row in self._place(chunk, busy)]
+        by_sequence = {_cache(chunk).sequence: chunk for chunk in chunks}
+        for batch in self._batches(rows):
+            while not self._context.decode(batch):
                 self._make_room(busy)
-            for run in runs:
-                self._collect(run)
+            first_row = 0
+            for sequence, run in groupby(batch, key=lambda row: row[2]):
+                positions = [row[1] for row in run]
+                self._collect(by_sequence[sequence], positions[0], positions[-1] + 1, first_row - positions[0])
+                first_row += len(positions)
 
-    def _batches(
-        self, chunks: Sequence[Chunk], starts: Sequence[int]
-    ) -> Iterator[tuple[list[tuple[int, int, int, bool]], list[_Run]]]:
+    def _batches(self, rows: Sequence[BatchRow]) -> Iterator[list[BatchRow]]:
         """llama.cpp's buffer for logits grows with the rows that need the head, so a call has few of those."""
-        rows: list[tuple[int, int, int, bool]] = []
-        runs: list[_Run] = []
+        batch: list[BatchRow] = []
         outputs = 0
-        for chunk, start in zip(chunks, starts, strict=True):
-            cache = _cache(chunk)
-            assert cache.sequence is not None
-            needs_head = {p for span in chunk.spans if self._needs_head(span) for p in range(span.start, span.stop)}
-            if chunk.wants_logits:
-                needs_head.add(chunk.stop - 1)
-            for position in range(start, chunk.stop):
-                if len(rows) == BATCH_TOKENS or outputs == self._context.sequences:
-                    yield rows, runs
-                    rows, runs, outputs = [], [], 0
-                if not runs or runs[-1].chunk is not chunk:
-                    runs.append(_Run(chunk, position, position, len(rows)))
-                runs[-1].stop += 1
-                rows.append((cache.tokens[position], position, cache.sequence, position in needs_head))
-                outputs += position in needs_head
-        yield rows, runs
+        for row in rows:
+            if len(batch) == BATCH_TOKENS or outputs == self._context.sequences:
+                yield batch
+                batch, outputs = [], 0
+            batch.append(row)
+            outputs += row[3]
+        yield batch
 
     def _needs_head(self, span: Span) -> bool:
         return span.reads == "logits" or span.layers is None or max(span.layers) >= self.lens.depth
 
-    def _collect(self, run: _Run) -> None:
-        chunk, shift = run.chunk, run.first_row - run.start
-        for span in clipped(chunk.spans, run.start, run.stop):
+    def _collect(self, chunk: Chunk, start: int, stop: int, shift: int) -> None:
+        """These positions of the chunk's sequence were the last call's rows, moved by `shift`."""
+        for span in clipped(chunk.spans, start, stop):
             rows = span.start + shift, span.stop + shift
             if span.reads == "logits":
                 part = self._context.logits(*rows)
             else:
                 part = self._context.states(*rows, span.layers or range(self.lens.depth + 2))
             span.take(part, span.start)
-        if chunk.wants_logits and run.stop == chunk.stop:
-            chunk.logits = self._context.logits(run.stop + shift - 1, run.stop + shift)[0]
+        if chunk.wants_logits and stop == chunk.stop:
+            chunk.logits = self._context.logits(stop + shift - 1, stop + shift)[0]
 
-    def _place(self, chunk: Chunk, busy: set[LlamaCache]) -> int:
-        """Give the chunk's cache a sequence and its new tokens. Returns how many of its tokens are computed."""
+    def _place(self, chunk: Chunk, busy: set[LlamaCache]) -> list[BatchRow]:
+        """Give the chunk's cache a sequence and its new tokens. Returns the tokens that are not yet computed."""
         cache, computed = _cache(chunk), chunk.start
         parent, cache.parent = cache.parent, None
         if parent:
@@ -135,7 +117,10 @@ class LlamaRunner(Runner):
                 computed = 0
         owner = self._owners.pop(cache.sequence, weakref.ref(cache))
         self._owners[cache.sequence] = owner  # now at the end, as the last one used
-        return computed
+        heads = {p for span in chunk.spans if self._needs_head(span) for p in range(span.start, span.stop)}
+        if chunk.wants_logits:
+            heads.add(chunk.stop - 1)
+        return [(cache.tokens[p], p, cache.sequence, p in heads) for p in range(computed, chunk.stop)]
 
     def _free_sequence(self, busy: set[LlamaCache]) -> int:
         sequences = self._context.sequences

@@ -1,6 +1,5 @@
 """How a policy describes a GGUF model. Needs no llama.cpp."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,10 @@ from typing import Any
 from pydantic import Field, ValidationInfo, model_validator
 
 from kenroute.capabilities import Capability
-from kenroute.models.loading.hub import fetch_error
+from kenroute.models.loading.hub import fetch_file
 from kenroute.models.specs import ModelName, ModelSpec
 from kenroute.options import FreeForm
 
-_log = logging.getLogger(__name__)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
@@ -58,18 +56,5 @@ class GgufSpec(ModelSpec):
     def fetch(self) -> Path:
         if self.hf is None or Path(self.hf).is_absolute():
             return Path(self.hf or "", self.gguf)
-        paths = [self._download(self.hf, name) for name in shard_names(self.gguf)]
+        paths = [fetch_file(self.hf, name, self.revision) for name in shard_names(self.gguf)]
         return paths[0]
-
-    def _download(self, repository: str, name: str) -> Path:
-        """A cached copy is used without touching the network."""
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-        try:
-            cached = try_to_load_from_cache(repository, name, revision=self.revision)
-            if isinstance(cached, str):
-                return Path(cached)
-            _log.info("downloading %s, which is needed only once", name)
-            return Path(hf_hub_download(repository, name, revision=self.revision))
-        except Exception as error:  # the hub raises its own, httpx2's and the system's errors
-            raise fetch_error(f"{repository}/{name}", error) from error

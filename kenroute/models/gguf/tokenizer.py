@@ -13,7 +13,7 @@ from jinja2 import Template, TemplateError
 from llguidance import LLTokenizer
 
 from kenroute.errors import ModelError
-from kenroute.models.chat.chat_format import ChatFormat, Ids, Turns
+from kenroute.models.chat.chat_format import ChatFormat, Ids, TemplateTurns
 from kenroute.models.gguf.context import Model
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.library import llama
@@ -117,7 +117,7 @@ class GgufChatFormat(ChatFormat):
             eos_token=[self.eos, *ends - {self.eos}],
         )
 
-    def _apply(self, turns: Turns, **arguments: Any) -> Ids:
+    def _apply(self, turns: TemplateTurns, **arguments: Any) -> Ids:
         parts = self._control.split(self._render(self._hidden(turns), **self._hidden(arguments)))
         ids: list[int] = []
         for number, part in enumerate(parts):
@@ -129,7 +129,7 @@ class GgufChatFormat(ChatFormat):
             ids.insert(0, self.bos)
         return tuple(ids)
 
-    def _render(self, turns: Turns, **arguments: Any) -> str:
+    def _render(self, turns: TemplateTurns, **arguments: Any) -> str:
         def raise_exception(message: str) -> None:
             raise TemplateError(message)
 

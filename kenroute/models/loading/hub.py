@@ -3,6 +3,8 @@
 import json
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,35 @@ _SMALL_FILES = ["*config*.json", "*token*.json", "chat_template.*", "modules.jso
 _VOCABULARIES = ["vocab.*", "merges.txt", "*.model", "*.tiktoken"]  # tokenizer.json holds the same
 _WEIGHTS = ["model*.safetensors"]
 _loading = threading.Lock()  # transformers changes torch's global defaults while it loads
+_DOWNLOADING = "downloading %s, which is needed only once"
 _log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _hub(name: str) -> Iterator[Any]:
+    """The hub's client, which is slow to import, with its failures as ours."""
+    import huggingface_hub.utils
+
+    try:
+        yield huggingface_hub
+    except Exception as error:  # the hub raises its own, httpx2's and the system's errors
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = str(error).strip().partition("\n")[0] or repr(error)
+        raise ModelError(
+            f"cannot fetch model '{name}': {cause}. "
+            "Check its name and revision, the network and, for a gated model, HF_TOKEN",
+            retryable=status not in (401, 403, 404) and not isinstance(error, ValueError),
+        ) from error
+
+
+def fetch_file(repository: str, file: str, revision: str | None) -> Path:
+    """A cached copy is used without touching the network."""
+    with _hub(f"{repository}/{file}") as hub:
+        cached = hub.try_to_load_from_cache(repository, file, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        _log.info(_DOWNLOADING, file)
+        return Path(hub.hf_hub_download(repository, file, revision=revision))
 
 
 def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -21,45 +51,27 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
         return Path(name)
     if Path(name).is_absolute():
         raise ModelError(f"the model folder {name} does not exist; correct the path")
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    with _hub(name) as hub:
+        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str) and _whole(Path(cached).parent, weights):
             return Path(cached).parent
-        _log.info("downloading %s, which is needed only once", name)
-        folder = _download(name, revision, _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES)
-    except Exception as error:  # the hub raises its own, httpx2's and the system's errors
-        raise fetch_error(name, error) from error
+        _log.info(_DOWNLOADING, name)
+        # File by file, as transformers does: `snapshot_download` needs a listing that some mirrors do not serve.
+        listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+        patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
+        if "tokenizer.json" not in listed:
+            patterns = patterns + _VOCABULARIES
+        wanted = hub.utils.filter_repo_objects(
+            listed, allow_patterns=patterns, ignore_patterns=["onnx/*", "config.json"]
+        )
+        for file in (*wanted, "config.json"):  # last, since it tells that the others are there
+            folder = Path(hub.hf_hub_download(name, file, revision=revision)).parent
     if not _whole(folder, weights):
         raise ModelError(
             f"model '{name}' has no whole set of safetensors weights and tokenizer files in {folder}. "
             "If its download was cut, go online and run again"
         )
     return folder
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """File by file, as transformers does: `snapshot_download` needs a listing that some mirrors do not serve."""
-    from huggingface_hub import hf_hub_download, model_info
-    from huggingface_hub.utils import filter_repo_objects
-
-    listed = [file.rfilename for file in model_info(name, revision=revision).siblings or ()]
-    if "tokenizer.json" not in listed:
-        patterns = patterns + _VOCABULARIES
-    for file in filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=["onnx/*", "config.json"]):
-        hf_hub_download(name, file, revision=revision)
-    # Last, since `fetch` looks for this file to tell that the others are there.
-    return Path(hf_hub_download(name, "config.json", revision=revision)).parent
-
-
-def fetch_error(name: str, error: Exception) -> ModelError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return ModelError(
-        f"cannot fetch model '{name}': {str(error).strip().splitlines()[0] if str(error) else repr(error)}. "
-        "Check its name and revision, the network and, for a gated model, HF_TOKEN",
-        retryable=status not in (401, 403, 404) and not isinstance(error, ValueError),
-    )
 
 
 def commit_of(folder: Path) -> str | None:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import psutil
 
+from kenroute.errors import NoMemory
+
 
 def free_ram() -> int:
     """Bytes, within the container's limit if there is one."""
@@ -14,3 +16,10 @@ def free_ram() -> int:
     except (OSError, ValueError, KeyError):
         return free
     return min(free, limit - int(held))
+
+
+def require(what: str, needed: float, free: int, advice: str) -> None:
+    if needed > free:
+        raise NoMemory(
+            f"{what} needs {needed / 1e9:.1f} GB to load and {free / 1e9:.1f} GB is free; free memory, {advice}"
+        )

@@ -13,7 +13,7 @@ from kenroute.models.engine.backend import EngineBackend
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.reading import Text, read
 from kenroute.models.loading.hub import commit_of, fetch
-from kenroute.models.torch.kernels import replace_linears, steer_bfloat16
+from kenroute.models.torch.kernels import replace_linears
 from kenroute.models.torch.lens import TorchLens, is_close
 from kenroute.models.torch.packed import PackedRunner
 from kenroute.models.torch.plain import PlainRunner
@@ -33,7 +33,7 @@ log = logging.getLogger("kenroute")
 
 class LocalBackend(EngineBackend):
     def __init__(self, spec: LocalSpec, *, pack_weights: bool = True) -> None:
-        super().__init__(spec.hf, spec.model_dump_json(exclude={"price", "parameters"}))
+        super().__init__(spec.hf, spec)
         self.spec, self._pack_weights = spec, pack_weights
 
     def identity(self) -> Identity:
@@ -55,10 +55,8 @@ class LocalBackend(EngineBackend):
         check_ids = chat.encode((Message("user", "Is this the way?"),))[-8:]
         runner = _choose_runner(spec, model, check_ids)
         int8 = spec.quantize == "int8" and runner.lane == "cpu"
-        if int8 or (self._pack_weights and runner.can_branch):
-            replace_linears(model, model.get_output_embeddings(), int8=int8)
-        if runner.can_branch:
-            steer_bfloat16(model)
+        if int8 or runner.can_branch:
+            replace_linears(model, model.get_output_embeddings(), int8=int8, pack=self._pack_weights)
         runner.memory = free_memory(runner.lane) // 4
         configured = model.generation_config.eos_token_id
         ends = {chat.eos, *(configured if isinstance(configured, list) else [configured])}

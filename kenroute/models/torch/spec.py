@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from kenroute.capabilities import Capability
+from kenroute.models.loading.hub import fetch
 from kenroute.models.specs import ModelName, ModelSpec
 from kenroute.options import FreeForm
 
@@ -33,6 +34,4 @@ class LocalSpec(ModelSpec):
         return self.hf
 
     def fetch(self) -> Path:
-        from kenroute.models.loading.hub import fetch
-
         return fetch(self.hf, self.revision)

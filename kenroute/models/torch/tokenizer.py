@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer
 
 from kenroute.errors import ModelError
-from kenroute.models.chat.chat_format import ChatFormat, Ids, Turns
+from kenroute.models.chat.chat_format import ChatFormat, Ids, TemplateTurns
 
 
 class HfChatFormat(ChatFormat):
@@ -56,14 +56,14 @@ class HfChatFormat(ChatFormat):
         with self._lock:
             return from_tokenizer(self.tokenizer, max(vocabulary, len(self.tokenizer)), [self.eos, *ends - {self.eos}])
 
-    def _apply(self, turns: Turns, **arguments: Any) -> Ids:
+    def _apply(self, turns: TemplateTurns, **arguments: Any) -> Ids:
         arguments |= {"return_dict": False, "sanitize_control_tokens": True, "tokenizer_kwargs": {"verbose": False}}
         with self._lock:
             return tuple(
                 self.tokenizer.apply_chat_template(turns, chat_template=self.template, **arguments, **self.options)
             )
 
-    def _render(self, turns: Turns, **arguments: Any) -> str:
+    def _render(self, turns: TemplateTurns, **arguments: Any) -> str:
         return self.tokenizer.apply_chat_template(
             turns, chat_template=self.template, tokenize=False, **arguments, **self.options
         )

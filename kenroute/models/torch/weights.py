@@ -16,9 +16,9 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from kenroute.errors import ModelError, NoMemory
+from kenroute.errors import ModelError
 from kenroute.models.loading.hub import load_pretrained, weight_files
-from kenroute.models.loading.memory import free_ram
+from kenroute.models.loading.memory import free_ram, require
 from kenroute.models.torch.lens import first_of
 from kenroute.models.torch.spec import LocalSpec
 
@@ -55,9 +55,11 @@ def count_parameters(name: str, folder: Path) -> int:
 
 def free_memory(device: str) -> int:
     """Bytes."""
-    if device.startswith("cuda"):
-        return torch.cuda.mem_get_info(None if device == "cuda" else device)[0]
-    return free_ram()
+    if not device.startswith("cuda"):
+        return free_ram()
+    if not torch.cuda.is_available():
+        raise ModelError(f"a model asks for {device}, but torch finds no GPU; set device: cpu")
+    return torch.cuda.mem_get_info(None if device == "cuda" else device)[0]
 
 
 def active_parameters(model: Any) -> int:
@@ -75,20 +77,13 @@ def active_parameters(model: Any) -> int:
 
 
 def check_memory(spec: LocalSpec, parameters: float) -> None:
-    device = device_of(spec)
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise ModelError(f"model '{spec.hf}' asks for {device}, but torch finds no GPU; set device: cpu or auto")
-    free = free_memory(device)
+    free = free_memory(device_of(spec))
     if _spreads(spec):
         free = free_memory("cpu") + sum(free_memory(f"cuda:{i}") for i in range(torch.cuda.device_count()))
     width = 1 if _quantizes_on_load(spec) else getattr(torch, dtype_of(spec)).itemsize
     needed = parameters * width * _HEADROOM
-    if needed > free:
-        advice = "free memory, set `dtype: bfloat16`, or" if width == 4 else "free memory, or"
-        raise NoMemory(
-            f"model '{spec.hf}' needs {needed / 1e9:.1f} GB to load and {free / 1e9:.1f} GB is free; "
-            f"{advice} use a smaller or a remote model"
-        )
+    advice = "set `dtype: bfloat16`, or" if width == 4 else "or"
+    require(f"model '{spec.hf}'", needed, free, f"{advice} use a smaller or a remote model")
 
 
 def load_weights(spec: LocalSpec, folder: Path) -> Any:

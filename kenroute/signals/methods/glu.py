@@ -12,10 +12,14 @@ from kenroute.signals.signal import AT_MOST_ZERO, Signal
 MAX_TOP_K = 32  # logits kept per step
 
 
-class GluOptions(Options):
+class TopKOptions(Options):
     top_k: int = Field(10, ge=2, le=MAX_TOP_K)
     worst_tokens: int = Field(10, ge=1)
-    # The paper's ablations.
+
+
+class GluOptions(TopKOptions):
+    """The paper's ablations."""
+
     layers: Literal["mean", "max"] = "mean"
     length_normalised: bool = True
     shrink_k: bool = False

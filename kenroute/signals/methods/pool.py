@@ -2,8 +2,8 @@
 
 from kenroute.grading.final import final_answer, same_answer
 from kenroute.options import Options
+from kenroute.signals.encoders import EncoderName
 from kenroute.signals.evidence import Opinions, PromptSize, QueryEmbedding
-from kenroute.signals.methods.support import EncoderName
 from kenroute.signals.signal import AT_LEAST_ZERO, PROBABILITY, Signal
 
 

@@ -1,7 +1,5 @@
 """Belief-Trajectory Energy (arXiv 2610.05114): how far the next-token distribution moves from layer to layer."""
 
-from typing import Literal
-
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
@@ -10,9 +8,7 @@ from kenroute.options import Options
 from kenroute.signals.evidence import AnswerBeliefProfile, AnswerBeliefs, Beliefs, QueryBeliefProfile, QueryBeliefs
 from kenroute.signals.signal import Signal
 
-FeatureSet = Literal["shape", "mean", "spread", "position", "dynamics"]
 _BOUNDS = (0.0, float(np.log(2)))
-_BINS = 4
 
 
 class BteProfileOptions(Options):
@@ -31,25 +27,6 @@ def window(depth: int, chosen: tuple[int, int] | None = None) -> range:
     if not chosen[0] <= chosen[1] < depth:
         raise SignalError(f"the window {list(chosen)} does not fit the model; give [first, last] from 0 to {depth - 1}")
     return range(chosen[0], chosen[1] + 1)
-
-
-def features(energies: np.ndarray, up_to: FeatureSet = "dynamics") -> np.ndarray:
-    """[tokens, transitions] -> the paper's feature sets. From "mean" on, each adds to the one before."""
-    x = energies.astype(np.float64)
-    mean = x.mean(axis=0)
-    if up_to == "shape":
-        return mean / (mean.sum() or 1)
-    centred = x - mean
-    power, lagged = (centred**2).sum(axis=0), (centred[1:] * centred[:-1]).sum(axis=0)
-    rows = [
-        mean,
-        x.std(axis=0),
-        *np.percentile(x, [10, 50, 90], axis=0),
-        *(part.mean(axis=0) if len(part) else mean for part in np.array_split(x, _BINS)),
-        np.divide(lagged, power, out=np.zeros_like(power), where=np.ptp(x, axis=0) > 0),
-        np.sort(x, axis=0)[-((len(x) + 9) // 10) :].mean(axis=0),
-    ]
-    return np.concatenate(rows[: {"mean": 1, "spread": 5, "position": 9, "dynamics": 11}[up_to]])
 
 
 def _scalar(beliefs: Beliefs, _: Options) -> float:

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from kenroute.options import Options
+from kenroute.signals.encoders import EncoderSpec, NliSpec
 from kenroute.signals.evidence import SampledPairs, Samples
-from kenroute.signals.methods.support import EncoderSpec, NliSpec
 from kenroute.signals.signal import AT_LEAST_ZERO, Signal
 from kenroute.signals.templates import AnswerTemplate, QueryAndAnswerTemplate
 

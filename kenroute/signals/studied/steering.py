@@ -1,21 +1,17 @@
 """Diversity-steered sampling (arXiv 2510.21310), without I/O: it yields what it needs from models."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 
+from kenroute.signals.encoders import TRUNC, Inquiry, Judgements, unmarked
 from kenroute.signals.evidence import Samples
-from kenroute.signals.methods.support import TRUNC, Judge, Pair, Precision, unmarked
 from kenroute.signals.studied.semantic import SamplingOptions, Steering, effective_size, estimate, settled
 
-T = TypeVar("T")
-Asking = Generator[Any, Any, T]
 Tokens = tuple[int, ...]
 Filling = tuple[int | None, ...]  # None is a position still masked
 _JOIN = " || "
-_PENALTIES: dict[str, Callable[..., np.ndarray]] = {"max": np.max, "mean": np.mean, "median": np.median}
 
 
 def tilted(p: np.ndarray, candidates: np.ndarray, penalties: np.ndarray, strength: float) -> np.ndarray:
@@ -30,23 +26,23 @@ class Meanings:
 
     def __init__(self, question: str) -> None:
         self._question = question
-        self._known: dict[Precision, dict[Pair, np.ndarray]] = {}
+        self._rough, self._classes = Judgements("rough"), Judgements("class")
         self._heads: list[str] = []
         self._clusters: dict[str, int] = {}
 
-    def similarity(self, texts: Sequence[str], others: Sequence[str]) -> Asking[np.ndarray]:
+    def similarity(self, texts: Sequence[str], others: Sequence[str]) -> Inquiry[np.ndarray]:
         """[texts, others]: the mean probability of entailment in the two directions."""
         # It only shapes the proposal, and the weights undo whatever proposal was used.
-        judged = yield from self._judge([pair for a in texts for b in others for pair in ((a, b), (b, a))], "rough")
+        judged = yield from self._rough.of([pair for a in texts for b in others for pair in ((a, b), (b, a))])
         return np.reshape([one[0] for one in judged], (len(texts), len(others), 2)).mean(axis=2)
 
-    def cluster(self, answer: str) -> Asking[int]:
+    def cluster(self, answer: str) -> Inquiry[int]:
         """The first cluster whose first member entails this answer and is entailed by it, else a new one."""
         if answer not in self._clusters:
             text = f"{self._question} {answer}"
-            forward = yield from self._judge([(head, text) for head in self._heads], "class")
+            forward = yield from self._classes.of([(head, text) for head in self._heads])
             likely = [number for number, one in enumerate(forward) if one.argmax() == 0]
-            backward = yield from self._judge([(text, self._heads[number]) for number in likely], "class")
+            backward = yield from self._classes.of([(text, self._heads[number]) for number in likely])
             matches = [number for number, one in zip(likely, backward, strict=True) if one.argmax() == 0]
             if matches:
                 self._clusters[answer] = matches[0]
@@ -54,12 +50,6 @@ class Meanings:
                 self._clusters[answer] = len(self._heads)
                 self._heads.append(text)
         return self._clusters[answer]
-
-    def _judge(self, pairs: Sequence[Pair], precision: Precision) -> Asking[list[np.ndarray]]:
-        known = self._known.setdefault(precision, {})
-        if new := tuple(dict.fromkeys(pair for pair in pairs if pair not in known)):
-            known.update(zip(new, (yield Judge(new, precision)), strict=True))
-        return [known[pair] for pair in pairs]
 
 
 @dataclass
@@ -76,7 +66,7 @@ class Trajectory:
     log_weight: float = 0.0
     control: float = 0.0
 
-    def choose(self, logits: np.ndarray, text_with: Callable[[int], str]) -> Asking[int]:
+    def choose(self, logits: np.ndarray, text_with: Callable[[int], str]) -> Inquiry[int]:
         """`text_with` gives the text as it would be with a token here."""
         steering, z = self.options.steering, (logits.astype(np.float64) - logits.max()) / self.options.temperature
         p = np.exp(z)
@@ -93,17 +83,16 @@ class Trajectory:
         self.control += float((p * np.where(p > 0, z, 0)).sum() - z[token])  # surprisal minus entropy
         return token
 
-    def adapt(self, text: str) -> Asking[None]:
+    def adapt(self, text: str) -> Inquiry[None]:
         """Steer harder while the text so far is like an earlier sample."""
         if self.earlier and self.rate:
             (penalty,) = yield from self._penalties([text])
-            self.strength = _moved(
-                self.strength, self.rate * (penalty - self.options.steering.target_similarity), self.options.steering
-            )
+            steering = self.options.steering
+            self.strength = _moved(self.strength, self.rate * (penalty - steering.target_similarity), steering)
 
-    def _penalties(self, texts: Sequence[str]) -> Asking[np.ndarray]:
+    def _penalties(self, texts: Sequence[str]) -> Inquiry[np.ndarray]:
         similarity = yield from self.meanings.similarity([self.opening + text for text in texts], self.earlier)
-        return _PENALTIES[self.options.steering.penalty](similarity, axis=1)
+        return getattr(np, self.options.steering.penalty)(similarity, axis=1)
 
 
 def _pick(weights: np.ndarray, random: np.random.Generator) -> int:
@@ -122,9 +111,9 @@ def _moved(strength: float, step: float, steering: Steering) -> float:
 
 def draw_autoregressive(
     trajectory: Trajectory,
-    logits_after: Callable[[Tokens], Asking[np.ndarray]],
+    logits_after: Callable[[Tokens], Inquiry[np.ndarray]],
     read: Callable[[Tokens], tuple[str, bool]],
-) -> Asking[str]:
+) -> Inquiry[str]:
     """`read` gives the tokens' text, and whether the answer ends there."""
     tokens: Tokens = ()
 
@@ -144,11 +133,11 @@ def draw_autoregressive(
 
 def draw_masked(
     trajectory: Trajectory,
-    logits_of: Callable[[Filling, Sequence[int]], Asking[np.ndarray]],
+    logits_of: Callable[[Filling, Sequence[int]], Inquiry[np.ndarray]],
     read: Callable[[Filling], str],
     length: int,
     per_step: int = 1,
-) -> Asking[str]:
+) -> Inquiry[str]:
     """`logits_of` gives [positions, vocabulary]. The order is drawn beforehand, so that it cancels in the weight."""
     state: Filling = (None,) * length
     order = trajectory.random.permutation(length).tolist()
@@ -166,8 +155,8 @@ def draw_masked(
     return read(state)
 
 
-Draw = Callable[[Trajectory, str | None], Asking[str]]  # (the trajectory, the first answer of a pair) -> an answer
-DrawAll = Callable[[Sequence[Trajectory]], Asking[list[str]]]  # unsteered, so that none needs another's text
+Draw = Callable[[Trajectory, str | None], Inquiry[str]]  # (the trajectory, the first answer of a pair) -> an answer
+DrawAll = Callable[[Sequence[Trajectory]], Inquiry[list[str]]]  # unsteered, so that none needs another's text
 
 
 def rates(steering: Steering, can_steer: bool = True) -> tuple[float, float]:
@@ -193,7 +182,7 @@ def sample(
     turns: int = 1,
     can_steer: bool = True,
     draw_all: DrawAll | None = None,
-) -> Asking[Samples]:
+) -> Inquiry[Samples]:
     """Draw answers, or with two `turns` pairs of them. `draw_all` changes how long that takes, and not the result."""
     steering, meanings, random = options.steering, Meanings(question), np.random.default_rng(seed)
     strength, rate = rates(steering, can_steer)
