@@ -6,7 +6,7 @@ import contextvars
 import math
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -63,19 +63,26 @@ def refuse_to_block() -> None:
 
 
 def blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Wait on this thread. An interrupt, such as Ctrl-C, cancels the work."""
+    """Wait on this thread. An interrupt, such as Ctrl-C, cancels the work and waits while it clears up."""
     refuse_to_block()
-    future = submit(work)
+    running = threading.Lock()
+
+    async def run() -> T:
+        with running:
+            return await work
+
+    future = submit(run())
     try:
         return future.result()
     finally:
         future.cancel()
+        with running:
+            pass
 
 
-async def on_loop(work: Coroutine[Any, Any, T]) -> T:
-    if running_loop() is shared_loop():
-        return await work
-    return await asyncio.wrap_future(submit(work))
+async def gathered(work: Iterable[Awaitable[T]]) -> list[T]:
+    """`asyncio.gather` as a coroutine, which another thread can make."""
+    return await asyncio.gather(*work)
 
 
 async def in_thread(work: Callable[..., T], *arguments: Any) -> T:

@@ -20,10 +20,12 @@ from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.measures.answers import prompt_for
 from kenroute.measures.case import Case
 from kenroute.measures.inside.capture import capture_for
+from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import parse_query
 from kenroute.models.engine.decoding import Decoding
+from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import GenerationSpec
-from kenroute.router.pipeline import Pipeline
+from kenroute.router.binding import bind_profile
 from kenroute.signals.evidence import AnswerLogprobs, AnswerText
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
@@ -35,9 +37,9 @@ LONG = GenerationSpec(
 SHOWN = ("answer_confidence", "min_logprob", "mean_logprob", "glu")
 
 
-async def generate(pipeline, name, row, path):
-    route, key = pipeline.policy.route(name), Key("answer_confidence", name)
-    inputs, case, found = pipeline.profile.inputs(key), Case(parse_query(row["messages"])), {}
+async def generate(bench, profile, name, row, path):
+    route, key = bench.policy.route(name), Key("answer_confidence", name)
+    inputs, case, found = profile.inputs(key), Case(parse_query(row["messages"])), {}
 
     def signals(answer):
         text = AnswerText(case.query.question, answer.text, answer.finish_reason, len(answer.tokens), ())
@@ -45,18 +47,18 @@ async def generate(pipeline, name, row, path):
         values = {}
         for one in inputs:
             signal = raw_signal(one.name)
-            values[one] = signal.compute(evidence[signal.needs], pipeline.policy.options(one.name))
-        values[key] = pipeline.profile.predict(key, values)
+            values[one] = signal.compute(evidence[signal.needs], bench.policy.options(one.name))
+        values[key] = profile.predict(key, values)
         return {one.name: float(value) for one, value in values.items() if one.name in SHOWN}
 
     async def watch(start):
         found["start"] = signals(start)
         return True
 
-    prompt = prompt_for(pipeline.bench, route.model_copy(update={"generation": LONG}), case)
-    capture = capture_for(pipeline.policy, {raw_signal(one.name).needs for one in inputs})
+    prompt = prompt_for(bench, route.model_copy(update={"generation": LONG}), case)
+    capture = capture_for(bench.policy, {raw_signal(one.name).needs for one in inputs})
     prompt = replace(prompt, capture=capture, watch=watch, watch_after=route.verify_after)
-    answer = await pipeline.bench.backend(route.model).answer(prompt)
+    answer = await bench.backend(route.model).answer(prompt)
     found |= {"id": row["id"], "whole": signals(answer), "tokens": len(answer.tokens), "answer": answer.text}
     keep(path, found | {"right": is_known(row, answer.text), "checked": route.verify_after})
 
@@ -84,11 +86,12 @@ def main():
     parser.add_argument("--route", default="fact")
     parser.add_argument("--limit", type=int, default=100)
     options = parser.parse_args()
-    pipeline, done = Pipeline.open("default"), served(options.out)
+    bench, done = Workbench(load_policy("default")), served(options.out)
+    profile = bind_profile(bench.policy, bench.identity)
     todo = [row for row in data.trivia(options.questions, options.limit) if row["id"] not in done]
 
     async def some(rows):
-        await asyncio.gather(*(generate(pipeline, options.route, row, options.out) for row in rows))
+        await asyncio.gather(*(generate(bench, profile, options.route, row, options.out) for row in rows))
 
     # In service, nothing is captured once the start has passed. Here the whole answer is scored too.
     with patch.object(Decoding, "stop_capturing"):

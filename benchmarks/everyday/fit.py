@@ -14,18 +14,18 @@ from sklearn.model_selection import KFold, cross_val_predict
 
 from benchmarks.everyday import data
 from benchmarks.support.reporting import write_jsonl
-from kenroute.cascades.live import LiveSupplier
 from kenroute.cascades.plan import FACTUAL
+from kenroute.cascades.reading import read_together
+from kenroute.cascades.ticket import Ticket
 from kenroute.evaluation import record
 from kenroute.evaluation.fitting.heads import Fitter
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
-from kenroute.measures.case import Case
+from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import parse_query
 from kenroute.policies.conditions import Condition
 from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
-from kenroute.policies.loading import save_policy
-from kenroute.router.pipeline import Pipeline
+from kenroute.policies.loading import load_policy, save_policy
 from kenroute.signals.profile import CLIP, LinearHead, Profile
 from kenroute.signals.signal import Key
 
@@ -48,7 +48,7 @@ def recording_policy(policy):
 
 def gate_states(bench, rows, path):
     if not path.exists():
-        readings = LiveSupplier(bench, {}).read(STATES, [Case(parse_query(row["messages"])) for row in rows])
+        readings = read_together(STATES, [Ticket(parse_query(row["messages"]), bench=bench) for row in rows])
         np.save(path, [np.concatenate([found[key].value for key in STATES]) for found in readings])
     return np.load(path)
 
@@ -86,8 +86,8 @@ def show(name, scores, correct, is_trivia):
         print(f"  {threshold}: quiz, everyday:", *(f"{correct[rows].sum()}/{rows.sum()}" for rows in kept))
 
 
-def fit(pipeline, run, others):
-    table, policy, identity = tabulate(run), pipeline.policy, pipeline.bench.identity
+def fit(bench, run, others):
+    table, policy, identity = tabulate(run), bench.policy, bench.identity
     is_trivia = np.array([row.id.startswith("triviaqa") for row in table.rows])
     heads, left_out, targets = {}, {}, {FACTUAL: ROUTES[0]}
     heads[FACTUAL], left_out[FACTUAL] = factual_head(table, others, is_trivia)
@@ -118,13 +118,13 @@ def main():
     options = parser.parse_args()
     work, (facts, others) = options.work, data.written()
     work.mkdir(exist_ok=True)
-    pipeline = Pipeline.open("default", needs_profile=False)
-    save_policy(recording_policy(pipeline.policy), work / "recording.yaml")
+    bench = Workbench(load_policy("default", needs_profile=False))
+    save_policy(recording_policy(bench.policy), work / "recording.yaml")
     rows = facts + data.trivia(options.questions, options.limit)
     write_jsonl(work / "questions.jsonl", rows)
     record(work / "questions.jsonl", policy=work / "recording.yaml", out=work / "run", signals=["glu", "answer_state"])
-    states = gate_states(pipeline.bench, others, work / "others.npy")
-    fit(pipeline, Run.open(work / "run"), states).save(pipeline.policy.gate.profile)
+    states = gate_states(bench, others, work / "others.npy")
+    fit(bench, Run.open(work / "run"), states).save(bench.policy.gate.profile)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def main():
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     whole, early = router_for(), router_for(verify_after=32)
     beside_a_long_prompt(whole)
-    engine = whole._operator.pipeline.bench.local().engine
+    engine = whole._bench.local().engine
     engine.ends = frozenset()  # so that every answer reaches its limit
     for name, router in (("the whole answer", whole), ("verify_after: 32", early)):
         waits = [seconds(lambda r=router: next(iter(r.stream(STORY, max_tokens=150)))) for _ in range(3)]

@@ -6,10 +6,11 @@ import numpy as np
 
 from benchmarks.papers.leaderboard_studies import DIRECT
 from benchmarks.support.reporting import kept
-from kenroute.cascades.live import LiveSupplier
+from kenroute.cascades.drafting import restore
+from kenroute.cascades.reading import read_together
+from kenroute.cascades.ticket import Ticket
 from kenroute.errors import KenrouteError
 from kenroute.evaluation.runs.columns import Table
-from kenroute.measures.case import Case
 from kenroute.measures.workbench import Workbench
 from kenroute.signals.evidence import AnswerGeometry
 from kenroute.signals.methods.glu import GluOptions, glu, glu_terms
@@ -31,14 +32,14 @@ def forms(answer: AnswerGeometry) -> dict[str, float]:
 
 def ablations(table: Table, bench: Workbench, count: int, work: Path) -> dict[str, np.ndarray]:
     """Each form on the table's first `count` rows, and NaN on the rest."""
-    supplier, drafts = LiveSupplier(bench, {}), table.run.drafts[DIRECT]
+    drafts = table.run.drafts[DIRECT]
     rows = {row.query: row for row in table.rows}
 
     def compute(some: list[dict]) -> list[dict[str, float]]:
-        cases = [Case(rows[one["query"]].parsed()) for one in some]
+        cases = [Ticket(rows[one["query"]].parsed(), bench=bench) for one in some]
         for one, case in zip(some, cases, strict=True):
-            supplier.restore(DIRECT, case, drafts[one["query"]])
-        supplier.read([Key("glu", DIRECT)], cases)
+            restore(case, DIRECT, drafts[one["query"]])
+        read_together([Key("glu", DIRECT)], cases)
         answers = [case.measured[AnswerGeometry, DIRECT].evidence for case in cases]
         if error := next((answer for answer in answers if isinstance(answer, KenrouteError)), None):
             raise error

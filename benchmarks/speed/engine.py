@@ -118,8 +118,8 @@ def glu(name: str, questions: Sequence[str], rounds: int) -> None:
 
 def glu_seconds(router: Router, steps: int) -> float:
     """Whole calls vary by more than GLU costs, so its own work is also timed apart, at real sizes."""
-    pipeline, clock = router._operator.pipeline, Clock()
-    engine, capture = pipeline.bench.local().engine, capture_for(pipeline.policy, [AnswerGeometry])
+    bench, clock = router._bench, Clock()
+    engine, capture = bench.local().engine, capture_for(bench.policy, [AnswerGeometry])
     logits, layers = (
         torch.randn(engine.lens.vocabulary).numpy(),
         torch.randn(engine.lens.depth + 2, 1, 1, engine.lens.hidden),

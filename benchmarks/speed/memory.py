@@ -40,7 +40,7 @@ def soak(model: str, questions: list[str], count: int) -> None:
 
 def long_query(model: str, questions: list[str], tokens: int) -> None:
     router = router_for({"hf": model}, "shared", GATE | {"query_logprob": {"at_least": -1000}}, GLU)
-    engine = router._operator.pipeline.bench.local().engine
+    engine = router._bench.local().engine
     query = engine.chat.decode(engine.chat.encode_text(" ".join(questions))[:tokens])
     samples, finished = [resident()], threading.Event()
 

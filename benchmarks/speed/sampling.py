@@ -8,8 +8,10 @@ import statistics
 import time
 from pathlib import Path
 
-from kenroute.cascades.live import LiveSupplier
-from kenroute.measures.case import Case
+from kenroute.cascades.drafting import Drafting
+from kenroute.cascades.reading import read_together
+from kenroute.cascades.ticket import Ticket
+from kenroute.concurrency import blocking
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import parse_query
 from kenroute.policies.loading import parse_policy
@@ -46,11 +48,11 @@ class Timer:
             "routes": [{"name": "r", "model": "m"}],
         }
         policy = parse_policy(plain, Path.cwd())
-        self._bench = self._bench.under(policy) if self._bench else Workbench(policy)
-        supplier, case = LiveSupplier(self._bench, {}), Case(parse_query(question))
-        supplier.answer("r", [case])
+        self._bench = Workbench(policy, self._bench and self._bench.stock)
+        case = Ticket(parse_query(question), bench=self._bench)
+        blocking(Drafting(case, "r", ()).recorded())
         started = time.process_time()
-        supplier.read([Key("semantic_entropy", "r")], [case])
+        read_together([Key("semantic_entropy", "r")], [case])
         seconds, texts = time.process_time() - started, case.measured[Samples, "r"].evidence.texts
         words = sum(len(text.split()) for (text,) in texts)
         print(f"{question} {seconds:.1f} s, {len(texts)} samples, {words} words", flush=True)

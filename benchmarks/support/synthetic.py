@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.needs import Draft, Reading, fixed
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
 from kenroute.policies.loading import parse_policy
@@ -98,10 +98,12 @@ def write_run(
     for start in range(0, len(questions), 500):
         findings = []
         for n in range(start, min(start + 500, len(questions))):
-            readings = {key: Reading(values[n], costs(units, n)) for key, (values, units) in signals.items()}
+            readings = {
+                key: Reading(values[n], spent=fixed(costs(units, n))) for key, (values, units) in signals.items()
+            }
             findings.append(Finding(str(n), readings))
             for route in right:
-                draft = Draft("right" if right[route][n] else "wrong", work=costs(work[route], n))
+                draft = Draft("right" if right[route][n] else "wrong", spent=fixed(costs(work[route], n)))
                 findings.append(Finding(str(n), {}, route, draft, seconds=costs(work[route], n, 10)))
         run.add(findings)
     run.add_grades({run.grade_key(row, route): bool(right[route][int(row.query)]) for row in rows for route in right})

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from kenroute.cascades.needs import Draft, Spent
+from kenroute.cascades.needs import Spent
 from kenroute.measures.case import Spend
 from kenroute.models.backend import Generation
 from kenroute.records import Usage
@@ -42,8 +42,3 @@ def split_at_checkpoint(spent: Spent, route: str, checked_tokens: int) -> Spent:
     if usage.reported_cost is not None:  # the provider's figure is for the whole call, and is counted once
         end = replace(end, reported_cost=0.0)
     return {**spent, unit: (*earlier, replace(last, usage=start)), rest_unit(route): (Spend(last.model, end),)}
-
-
-def stopped(draft: Draft, route: str) -> Draft:
-    """A recorded draft, as it would have been if stopped at its checkpoint."""
-    return replace(draft, work={unit: cost for unit, cost in draft.work.items() if unit != rest_unit(route)})

@@ -1,27 +1,40 @@
 """Pricing work in the policy's unit."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 from kenroute.cascades.needs import Spent
 from kenroute.measures.case import Spend
+from kenroute.measures.workbench import Workbench
 from kenroute.policies.schema import Policy
 
 
-def price(policy: Policy, spend: Spend, count_parameters: Callable[[str], float]) -> float:
-    """In the policy's unit. `count_parameters` is asked only about a model whose size the policy does not give."""
-    if spend.model is None:
-        return spend.tflop if policy.cost_unit == "tflop" else 0.0
-    spec, usage = policy.models[spend.model], spend.usage
+def price(policy: Policy, spend: Spend, bench: Workbench | None = None) -> float:
+    """In the policy's unit. Work keeps the cost that it has, unless this policy can price its tokens.
+
+    `bench` is asked only for the size of a model whose size the policy does not give.
+    """
+    spec, usage = policy.models.get(spend.model or ""), spend.usage
     if policy.cost_unit == "usd":
+        if spec is None:
+            return spend.cost
         if usage.reported_cost is not None:
             return usage.reported_cost
-        return rates.of(usage) if (rates := spec.rates) else 0.0
-    parameters = spec.parameters or count_parameters(spend.model)
+        rates = spec.rates
+        return rates.of(usage) if rates else 0.0
+    parameters = spec and spec.parameters
+    if bench and spend.model and not parameters:
+        parameters = bench.backend(spend.model).count_parameters()
+    if not parameters:
+        return spend.cost or spend.tflop
     return spend.tflop + 2 * parameters * (usage.input_tokens + usage.output_tokens) / 1e12
 
 
-def priced(policy: Policy, spent: Spent, count_parameters: Callable[[str], float]) -> dict[str, float]:
-    return {unit: sum(price(policy, one, count_parameters) for one in spends) for unit, spends in spent.items()}
+def priced(policy: Policy, spent: Spent, bench: Workbench | None = None) -> Spent:
+    def with_cost(spend: Spend) -> Spend:
+        cost = price(policy, spend, bench)
+        return spend if cost == spend.cost else replace(spend, cost=cost)
+
+    return {unit: tuple(map(with_cost, spends)) for unit, spends in spent.items()}
 
 
 def unpriced(policy: Policy, model: str) -> tuple[str, ...]:

@@ -8,17 +8,16 @@ from dataclasses import replace
 from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_name
 from kenroute.cascades.contract import abroken, can_break_late
 from kenroute.cascades.costs import priced, unpriced
-from kenroute.cascades.needs import CUT, Draft, Spent, Work
-from kenroute.cascades.spending.account import Account, OverRequestCap
+from kenroute.cascades.needs import CUT, Draft, Spent
+from kenroute.cascades.spending.account import OverRequestCap
 from kenroute.cascades.spending.meter import Meter
+from kenroute.cascades.ticket import Ticket
 from kenroute.errors import BudgetError, KenrouteError
-from kenroute.measures.answers import prompt_for
+from kenroute.measures.answers import passages_for, prompt_for
 from kenroute.measures.case import Answered, Case, Measured, Spend
 from kenroute.measures.inside.capture import capture_for
-from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages
-from kenroute.policies.schema import Route
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Retrieved
 from kenroute.signals.registry import raw_signal
@@ -48,35 +47,22 @@ class Outlet:
 
 
 class Drafting:
-    """`found` holds the route's passages, and `captured` names the signals to capture while the model answers.
+    """`captured` names the signals to capture while the model answers.
 
-    `share` is this row's share of the model's time, where the rows of a batch decode together. With `held`,
-    other routes answer at the same time, and no text is streamed.
+    With `held`, other routes answer at the same time, and no text is streamed.
     """
 
-    def __init__(
-        self,
-        bench: Workbench,
-        route: Route,
-        case: Case,
-        found: Measured,
-        account: Account,
-        captured: Sequence[Key],
-        share: float,
-        held: bool = False,
-    ) -> None:
-        self._bench, self._route, self._case = bench, route, case
-        self._found, self._account, self._captured = found, account, captured
-        self._share = share
-        self._outlet = Outlet(case)
-        self._unit = f"answer:{route.name}"
-        self._search: Spent = {unit: (spend,) for unit, spend in found.work.items()}
-        # A tool call or a JSON reply can only be judged whole.
-        settings = case.query.settings
-        self._checkpoint = Checkpoint() if route.verify_after and not can_break_late(settings) else None
-        is_last = route.name == bench.policy.answering[-1].name
-        self._streams = not (held or route.verify) and (is_last or not can_break_late(settings))
-        self._meter = Meter(bench, route.model, account, case.call, shares_request=held or bool(self._checkpoint))
+    def __init__(self, ticket: Ticket, route: str, captured: Sequence[Key], held: bool = False) -> None:
+        self._ticket, self._policy, self._captured = ticket, ticket.bench.policy, captured
+        self._route = spec = self._policy.route(route)
+        self._outlet = Outlet(ticket)
+        self._unit = f"answer:{route}"
+        self._search: Spent = {}
+        is_judged_whole = can_break_late(ticket.query.settings)  # as a tool call or a JSON reply is
+        self._checkpoint = Checkpoint() if spec.verify_after and not is_judged_whole else None
+        is_last = route == self._policy.answering[-1].name
+        self._streams = not (held or spec.verify) and (is_last or not is_judged_whole)
+        self._meter = Meter(ticket, spec.model, shares_request=held or bool(self._checkpoint))
         self._rest: asyncio.Task[Draft] | None = None
 
     async def draft(self) -> Draft:
@@ -111,22 +97,23 @@ class Drafting:
         """The whole draft, whatever `verify` would say. Under `verify_after`, signals are then read from its start."""
         if self._checkpoint:
             self._checkpoint.keep.set_result(True)
-        draft = await self._whole()
+        draft, ticket, route = await self._whole(), self._ticket, self._route.name
+        await ticket.account.written()
         if draft.finish_reason == "length" and self._meter.has_lowered:  # it would stand for the model's whole answer
-            problem = "the spend cap left too little for a whole answer; raise it"
-            return self.failed(OverRequestCap(problem) if self._meter.took_all_room else BudgetError(problem))
+            kind = OverRequestCap if self._meter.took_all_room else BudgetError
+            return self._failed(kind("the spend cap left too little for a whole answer; raise it"))
         if self._route.verify_after and not draft.error:
-            self._case.answered[twin_name(self._route.name)] = self._case.answered[self._route.name]
+            ticket.answered[twin_name(route)] = ticket.answered[route]
         if not draft.checked:
             return draft
         self._show_start()
-        spent = split_at_checkpoint(draft.spent, self._route.name, draft.checked[1])
-        return replace(draft, spent=spent, work=self._priced(spent))
+        spent = split_at_checkpoint(draft.spent, route, draft.checked[1])
+        return replace(draft, spent=priced(self._policy, spent, ticket.bench))
 
     def _show_start(self) -> Generation:
         assert self._checkpoint
         start = self._checkpoint.reached.result()
-        self._case.answered[self._route.name] = Answered(*self._asked, start)
+        self._ticket.answered[self._route.name] = Answered(*self._asked, start)
         return start
 
     def _checked(self) -> tuple[int, int] | None:
@@ -138,66 +125,43 @@ class Drafting:
         return len(start.text), start.usage.output_tokens - start.usage.reasoning_tokens
 
     async def _whole(self) -> Draft:
-        self._account.pay(self._priced(self._search))
-        if isinstance(self._found.evidence, KenrouteError):
-            return self.failed(self._found.evidence)
-        assert isinstance(self._found.evidence, Retrieved)
-        passages = self._found.evidence.passages
+        ticket, route = self._ticket, self._route
+        if route.retriever or self._policy.in_process(route.model):
+            found, share = await ticket.together(_prepare, route.name)
+        else:
+            found, share = _prepare(route.name, [ticket])[0]
+        self._search = ticket.pay(found.work)
+        if isinstance(found.evidence, KenrouteError):
+            return self._failed(found.evidence)
+        assert isinstance(found.evidence, Retrieved)
+        passages = found.evidence.passages
         try:
             prompt = self._prompt(passages)
             self._asked = prompt, passages
-            with self._case.call.clock.slowed(self._share):
-                answer = await self._bench.backend(self._route.model).answer(prompt)
-            draft = self._finished(Answered(prompt, passages, answer))
-            fault = await abroken(prompt.settings, answer.text, answer.tool_calls, answer.finish_reason)
-            if not fault and self._is_cut_by_us(prompt, answer):
-                fault = CUT
-            return replace(draft, broken=fault)
+            backend = ticket.bench.backend(route.model)
+            with ticket.call.clock.slowed(share):
+                answer = await backend.answer(prompt)
+            ticket.answered[route.name] = Answered(prompt, passages, answer)
+            spent = self._billed()
+            if not self._meter.settled:
+                spent |= ticket.pay(self._unbilled(prompt, answer), self._meter.reserved)
         except KenrouteError as error:
-            return self.failed(error)
+            return self._failed(error)
         finally:
-            self._account.settle_all(self._meter.reserved, 0.0)
-
-    def failed(self, error: KenrouteError) -> Draft:
-        spent = self._billed()
-        return Draft(work=self._priced(spent), spent=spent, error=error, released=self._outlet.released)
-
-    def _prompt(self, passages: Sequence[Passage]) -> Prompt:
-        may_stream = self._case.call.on_text and (self._checkpoint or self._streams)
-        return replace(
-            self._meter.attach(prompt_for(self._bench, self._route, self._case, passages)),
-            capture=capture_for(self._bench.policy, {raw_signal(key.name).needs for key in self._captured}),
-            on_text=self._outlet.write if may_stream else None,
-            watch=self._checkpoint.watch if self._checkpoint else None,
-            watch_after=self._route.verify_after or 0,
-        )
-
-    def _finished(self, answered: Answered) -> Draft:
-        answer, spent = answered.generation, self._billed()
-        if self._unit not in spent:
-            unsettled = self._unsettled(answered)
-            self._account.pay(self._priced(unsettled), self._meter.reserved)
-            spent = {**spent, **unsettled}
-        self._case.answered[self._route.name] = answered
-        warnings = [*self._found.warnings, *answer.warnings]
-        if answer.usage.reported_cost is None or self._bench.policy.cost_unit != "usd":
-            warnings += unpriced(self._bench.policy, self._route.model)
-        if answer.finish_reason == "length":
-            fix = "the spend cap allows no more" if self._meter.has_lowered else "raise max_tokens"
-            warnings.append(f"the answer was cut off after {answer.usage.output_tokens} tokens; {fix}")
+            ticket.account.settle(0.0, self._meter.reserved)
         return Draft(
             text=answer.text,
             finish_reason=answer.finish_reason,
             tool_calls=answer.tool_calls,
-            sources=answered.passages,
-            model=self._bench.backend(self._route.model).name,
+            sources=passages,
+            model=backend.name,
             usage=answer.usage,
             tokens=answer.tokens,
-            work=self._priced(spent),
             spent=spent,
-            warnings=tuple(warnings),
+            warnings=found.warnings + self._warnings(answer),
             released=self._outlet.released,
             checked=self._checked(),
+            broken=await self._fault(prompt, answer),
             thinking=answer.thinking,
             refused=answer.refused,
             state=answer.state,
@@ -205,29 +169,76 @@ class Drafting:
             version=answer.version,
         )
 
-    def _is_cut_by_us(self, prompt: Prompt, answer: Generation) -> bool:
+    def _failed(self, error: KenrouteError) -> Draft:
+        return Draft(spent=self._billed(), error=error, released=self._outlet.released)
+
+    def _prompt(self, passages: Sequence[Passage]) -> Prompt:
+        may_stream = self._ticket.call.on_text and (self._checkpoint or self._streams)
+        return replace(
+            self._meter.attach(prompt_for(self._ticket.bench, self._route, self._ticket, passages)),
+            capture=capture_for(self._policy, {raw_signal(key.name).needs for key in self._captured}),
+            on_text=self._outlet.write if may_stream else None,
+            watch=self._checkpoint.watch if self._checkpoint else None,
+            watch_after=self._route.verify_after or 0,
+        )
+
+    def _warnings(self, answer: Generation) -> tuple[str, ...]:
+        warnings = answer.warnings
+        if answer.usage.reported_cost is None or self._policy.cost_unit != "usd":
+            warnings += unpriced(self._policy, self._route.model)
+        if answer.finish_reason == "length":
+            fix = "the spend cap allows no more" if self._meter.has_lowered else "raise max_tokens"
+            warnings += (f"the answer was cut off after {answer.usage.output_tokens} tokens; {fix}",)
+        return warnings
+
+    async def _fault(self, prompt: Prompt, answer: Generation) -> str | None:
         """A limit that the caller or the policy chose is meant. An answer whose start was accepted is final."""
-        if answer.finish_reason != "length" or self._checked():
-            return False
-        if not self._bench.policy.in_process(self._route.model):
-            return answer.is_cut_by_us
-        return "max_tokens" in prompt.defaults
+        fault = await abroken(prompt.settings, answer.text, answer.tool_calls, answer.finish_reason)
+        if fault or answer.finish_reason != "length" or self._checked():
+            return fault
+        is_ours = answer.is_cut_by_us
+        if self._policy.in_process(self._route.model):
+            is_ours = "max_tokens" in prompt.defaults
+        return CUT if is_ours else None
 
-    def _billed(self) -> Spent:
-        if not self._meter.settled:
-            return self._search
-        return {**self._search, self._unit: tuple(self._meter.settled)}
+    def _billed(self) -> dict[str, tuple[Spend, ...]]:
+        bills = {self._unit: tuple(self._meter.settled)} if self._meter.settled else {}
+        return {**self._search, **priced(self._policy, bills, self._ticket.bench)}
 
-    def _unsettled(self, answered: Answered) -> Spent:
+    def _unbilled(self, prompt: Prompt, answer: Generation) -> dict[str, Spend]:
         """The work of a back end that sends no bill. A prompt that the gate has read too is a unit of its own."""
-        policy, model, query = self._bench.policy, self._route.model, self._case.query
-        answer = answered.generation
+        policy, model, query = self._policy, self._route.model, self._ticket.query
         read, written = answer.usage.input_tokens - answer.cached_tokens, answer.usage.output_tokens
         if policy.gate.layout == "shared" and model == policy.gate_model:
             asked = replace(query, messages=query.messages[: query.turn + 1])
-            if answered.prompt.messages == answer_messages(policy.generation, asked):
-                return {"prompt": (Spend(model, Usage(read, 0)),), self._unit: (Spend(model, Usage(0, written)),)}
-        return {self._unit: (Spend(model, Usage(read, written)),)}
+            if prompt.messages == answer_messages(policy.generation, asked):
+                return {"prompt": Spend(model, Usage(read, 0)), self._unit: Spend(model, Usage(0, written))}
+        return {self._unit: Spend(model, Usage(read, written))}
 
-    def _priced(self, spent: Spent) -> Work:
-        return priced(self._bench.policy, spent, self._bench.count_parameters)
+
+def restore(ticket: Ticket, route: str, draft: Draft) -> None:
+    """Put an earlier answer back, so that more signals can be read from it."""
+    spec = ticket.bench.policy.route(route)
+    meter = Meter(ticket, spec.model)  # samples of it are under the caps too
+    prompt = meter.attach(prompt_for(ticket.bench, spec, ticket, draft.sources))
+    generation = Generation(draft.text, draft.finish_reason, draft.usage, draft.tool_calls, tokens=draft.tokens)
+    if draft.checked:
+        characters, tokens = draft.checked
+        usage = Usage(draft.usage.input_tokens, tokens)
+        generation = Generation(draft.text[:characters], "stopped", usage, tokens=draft.tokens[:tokens])
+    ticket.answered[route] = Answered(prompt, draft.sources, generation)
+
+
+def _prepare(name: str, tickets: Sequence[Ticket]) -> list[tuple[Measured, float]]:
+    """Each ticket's passages, and its share of the model's time, since the rows of a batch decode together."""
+    bench = tickets[0].bench
+    route = bench.policy.route(name)
+    found = passages_for(bench, route, tickets)
+    if not bench.policy.in_process(route.model):
+        return [(one, 1.0) for one in found]
+    try:
+        if not all(isinstance(one.evidence, KenrouteError) for one in found):
+            bench.backend(route.model).load()  # here, since loading would stall the event loop
+    except KenrouteError as error:
+        found = [replace(one, evidence=error) for one in found]
+    return [(one, 1 / len(tickets)) for one in found]

@@ -1,21 +1,20 @@
 """What the route loop asks for, and what it is given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from kenroute.cascades.contract import EMPTY
-from kenroute.errors import KenrouteError, Unsupported
+from kenroute.errors import KenrouteError
 from kenroute.measures.case import Spend
 from kenroute.records import Passage, ToolCall, Usage
 from kenroute.signals.signal import Key, Value
 
-# Cost by unit of work, in the policy's cost unit. Work that several replies rest on (the shared prompt, a search)
-# appears in each of them under one name, and is paid for once.
-Work = Mapping[str, float]
-Spent = Mapping[str, tuple[Spend, ...]]  # the same units in tokens, which a run stores and prices when it is read
+# By unit of work. Work that several replies rest on (the shared prompt, a search) appears in each of them under
+# one name, and is paid for once.
+Spent = Mapping[str, tuple[Spend, ...]]
+Work = Mapping[str, float]  # what each unit cost
 CUT = "the answer reached a token limit that neither the caller nor the policy set"
-Row = TypeVar("Row", contravariant=True)
 
 
 @dataclass(frozen=True)
@@ -55,16 +54,30 @@ class Finish:
 Need = Admit | Read | Answer | Consult | Finish
 
 
-@dataclass(frozen=True)
-class Reading:
-    value: Value | KenrouteError
-    work: Work = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
+def fixed(work: Work) -> Spent:
+    """Costs that no tokens explain."""
+    return {unit: (Spend(cost=cost),) for unit, cost in work.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    """Anything that took work."""
+
     spent: Spent = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def work(self) -> Work:
+        return {unit: sum(spend.cost for spend in spends) for unit, spends in self.spent.items()}
 
 
 @dataclass(frozen=True)
-class Draft:
+class Reading(Done):
+    value: Value | KenrouteError
+
+
+@dataclass(frozen=True)
+class Draft(Done):
     """A route's answer, or with `error` its failure, which may have cost something too."""
 
     text: str = ""
@@ -74,11 +87,8 @@ class Draft:
     model: str | None = None
     usage: Usage = Usage()
     tokens: tuple[int, ...] = ()  # of a local answer, from which more signals can be read later
-    work: Work = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
     error: KenrouteError | None = None
     released: bool = False  # some of its text has reached the caller, so no other route may follow
-    spent: Spent = field(default_factory=dict)
     checked: tuple[int, int] | None = None  # under `verify_after`: the characters and tokens that `verify` sees
     broken: str | None = None  # how it breaks the request's contract
     thinking: str = ""
@@ -93,19 +103,14 @@ class Draft:
         return self.broken or (None if self.text.strip() or self.tool_calls else EMPTY)
 
     @property
+    def has_fixed_cost(self) -> bool:
+        """Whether it is an answer whose tokens nobody counted, which no new price can change."""
+        return not self.error and not any(spend.model for spends in self.spent.values() for spend in spends)
+
+    @property
     def is_only_cut(self) -> bool:
         """Such a draft gives way to a later route. Where none can follow, it is an answer like any other."""
         return self.broken == CUT
-
-
-class Supplier(Protocol[Row]):
-    """Meets one need for many rows at once: from models, or from a recording."""
-
-    def admit(self, route: str, rows: Sequence[Row]) -> Sequence[Unsupported | None]: ...
-
-    def read(self, keys: Sequence[Key], rows: Sequence[Row]) -> Sequence[Mapping[Key, Reading]]: ...
-
-    def answer(self, route: str, rows: Sequence[Row]) -> Sequence[Draft]: ...
 
 
 class Fitted(Protocol):

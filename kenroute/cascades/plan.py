@@ -1,6 +1,7 @@
-"""Which signals a policy can come to read, worked out once."""
+"""A policy with its profile, and the signals that it can come to read. A plan never changes."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from kenroute.capabilities import Capability
 from kenroute.cascades.needs import Fitted
@@ -27,7 +28,9 @@ def score_keys(advantage: Key, route: str) -> tuple[Key, Key | None]:
 class Plan:
     def __init__(self, policy: Policy, fitted: Fitted | None = None) -> None:
         self.policy = policy
-        self._fitted = fitted
+        self.profile = fitted
+        # The loop asks these for every query.
+        self.captured, self.is_expensive = cache(self._captured), cache(self._is_expensive)
         named = [(policy.key(n, r), r) for r in policy.routes for n in r.signal_names]
         self.named = frozenset(key for key, _ in named)
         self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
@@ -39,9 +42,9 @@ class Plan:
 
     @property
     def fitted(self) -> Fitted:
-        if self._fitted is None:
+        if self.profile is None:
             raise PolicyError("the policy reads calibrated signals; run `kenroute calibrate` and set gate.profile")
-        return self._fitted
+        return self.profile
 
     def expand(self, key: Key) -> Iterator[Key]:
         """The training-free signals behind a signal."""
@@ -65,7 +68,7 @@ class Plan:
         """Whether the routes after this one are only its fallbacks, and so no rivals to those before it."""
         return not (self.policy.gate.may_abstain or route.when or route.verify)
 
-    def captured(self, route: str) -> tuple[Key, ...]:
+    def _captured(self, route: str) -> tuple[Key, ...]:
         """The signals that come with this route's answer at no further cost."""
         return tuple(
             key
@@ -73,12 +76,9 @@ class Plan:
             if key.scope == route and raw_signal(key.name).stage == "verify" and not self.is_expensive(key)
         )
 
-    def captured_by_route(self) -> dict[str, tuple[Key, ...]]:
-        return {route.name: self.captured(route.name) for route in self.policy.all_routes}
-
     def verifies_calls(self, route: Route) -> bool:
         """A server gives no log-probabilities for a tool call, so it takes logits or a second opinion to judge one."""
         return bool(route.verify and (route.second_opinions or self.policy.gives(route.model, Capability.LOGITS)))
 
-    def is_expensive(self, key: Key) -> bool:
+    def _is_expensive(self, key: Key) -> bool:
         return any(raw_signal(raw.name).needs.source == "extra" for raw in self.expand(key))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
-from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, FACTUAL, Plan, score_keys
+from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, Plan, score_keys
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
@@ -41,10 +41,10 @@ class Walk:
         self.usage = Usage()
         self.warnings: list[str] = []
         self.caveats: list[str] = []  # from the profile; any of them voids a certificate
-        self.predicts_success = False  # whether a fitted chance of being right was read
+        self.predicted: dict[Key, float] = {}  # what the profile gave
         self._values: dict[Key, Value | KenrouteError] = {}
         self._refusals: dict[str, Unsupported | None] = {}
-        self._drafts: dict[str, Draft] = {}  # by route, second opinions too
+        self.drafts: dict[str, Draft] = {}  # by route, second opinions too
         self._cut: tuple[Route, Draft] | None = None  # an unchecked answer that gave way only for being cut
         self._spent_routes: set[str] = set()  # those that have had their turn, and so are nobody's rival
         self._is_judged = False  # whether a condition, and no error, has decided against answering
@@ -85,7 +85,7 @@ class Walk:
                 outscored.append(route)
                 continue
             self._spent_routes.add(route.name)
-            asked = [self._drafts.get(one.name) for one in (route, *self.plan.policy.opinions(route))]
+            asked = [self.drafts.get(one.name) for one in (route, *self.plan.policy.opinions(route))]
             if any(draft and draft.error for draft in asked):
                 waiting, outscored = outscored + waiting, []
                 self._values = {key: value for key, value in self._values.items() if key.name != "advantage"}
@@ -169,22 +169,22 @@ class Walk:
     def _answer(self, route: Route) -> Asking[Draft]:
         """A route is asked once a query, be it for its own turn or for a second opinion."""
         opinions = [opinion.name for opinion in self.plan.policy.opinions(route)]
-        if route.name not in self._drafts and not opinions:
+        if route.name not in self.drafts and not opinions:
             draft: Draft = yield Answer(route.name)
             if draft.checked:  # only its start, which `Finish` will replace
                 return draft
             self._book(route.name, draft)
-        is_down = route.name in self._drafts and self._drafts[route.name].error
-        if not is_down and (missing := tuple(name for name in (route.name, *opinions) if name not in self._drafts)):
+        is_down = route.name in self.drafts and self.drafts[route.name].error
+        if not is_down and (missing := tuple(name for name in (route.name, *opinions) if name not in self.drafts)):
             for name, draft in zip(missing, (yield Consult(missing)), strict=True):
                 self._book(name, draft)
         for name in opinions:
-            if not is_down and (error := self._drafts[name].error):
+            if not is_down and (error := self.drafts[name].error):
                 self._values[Key("agreement", route.name)] = error
-        return self._drafts[route.name]
+        return self.drafts[route.name]
 
     def _book(self, route: str, draft: Draft) -> None:
-        self._drafts[route] = draft
+        self.drafts[route] = draft
         self.work |= draft.work
         self.usage += draft.usage
 
@@ -192,11 +192,12 @@ class Walk:
         if draft.fault:
             return Miss(draft.fault)
         yield from self._fetch(self.plan.captured(route.name))
-        self._report(self.plan.captured(route.name))
+        for key in self.plan.captured(route.name):
+            if key in self.plan.named:
+                self._report(key)
         miss = yield from self._test(route.verify, route)
         for name in ("agreement", "answer_confidence"):  # what an answer_advantage rests on
-            if isinstance(value := self._values.get(Key(name, route.name)), float):
-                self._seen[name] = value
+            self._report(Key(name, route.name))
         return miss
 
     def _accept(self, route: Route, reason: str) -> bool:
@@ -271,10 +272,10 @@ class Walk:
         error = next((v.error for v in misses if v.error), None)
         return Miss("no alternative holds: " + ", and ".join(v.reason for v in misses), error)
 
-    def _report(self, keys: Sequence[Key]) -> None:
-        for key in keys:
-            if key in self.plan.named and isinstance(value := self._values[key], float):
-                self._seen[key.name] = value
+    def _report(self, key: Key) -> None:
+        value = self._values.get(key)
+        if isinstance(value, float):
+            self._seen[key.name] = value
 
     def _fetch(self, keys: Sequence[Key]) -> Asking[None]:
         if missing := tuple(key for key in keys if key not in self._values):
@@ -301,8 +302,8 @@ class Walk:
                 return value
             values[one] = value
         self.caveats += self.plan.fitted.caveats(key, values)
-        self.predicts_success |= key != FACTUAL
-        return float(self.plan.fitted.predict(key, values))
+        self.predicted[key] = float(self.plan.fitted.predict(key, values))
+        return self.predicted[key]
 
     def _advantage(self, key: Key) -> Asking[Value | KenrouteError]:
         """This route's score minus the best score of a later route that can take the query. Abstaining scores 0."""

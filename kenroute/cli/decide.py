@@ -31,7 +31,7 @@ def decide(
     claim([plot] if plot else [], reads=docs or (), by="decide")
     router = answering.open_router(policy, docs, _pack_weights=isinstance(asked, list) and len(asked) > 1)
     if plot and isinstance(asked, Query):
-        _draw(router._operator.pipeline.bench, asked, plot)
+        _draw(router._bench, asked, plot)
     answering.run(router, asked, as_json, decide_only=True, every_step=True)
 
 

@@ -10,7 +10,7 @@ from kenroute.errors import InputError, KenrouteError, ModelError
 from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
 from kenroute.evaluation.runs.keys import EMBEDDING, known, read_by, recorded_keys
-from kenroute.evaluation.runs.recorder import BATCH, Recorder, is_want_of_money
+from kenroute.evaluation.runs.recorder import BATCH, Recorder
 from kenroute.evaluation.runs.rows import run_rows, with_costs
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
 from kenroute.evaluation.runs.spending import Confirm, allowed, batch_size, check_budget, estimate
@@ -18,15 +18,14 @@ from kenroute.evaluation.runs.twins import with_twins
 from kenroute.evaluation.sources.logs.importing import rows_in
 from kenroute.grading.words import GRADERS
 from kenroute.measures.pool import query_embedder
+from kenroute.measures.workbench import Stock, Workbench
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
-from kenroute.router.pipeline import Pipeline
+from kenroute.router.opening import open_policy
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, claim, sole_writer
-from kenroute.textfiles import counted
-
-Note = Callable[[str], None]
+from kenroute.textfiles import Note, counted
 
 
 def record(
@@ -65,18 +64,18 @@ def record(
     folder = Path(out)
     check_run_folder(folder, [data, policy])
     given = rows_in(Path(data), on_note)
-    pipeline = Pipeline.open(policy, models=models, retrievers=retrievers, docs=docs, needs_profile=False)
-    with closing(pipeline):
-        if not any(row.outcomes for row in given):  # a logged answer has no start to check
-            pipeline.bench.policy = with_twins(pipeline.policy)
-        plan, identify = pipeline.bench.policy, pipeline.bench.identity
+    plan, _ = open_policy(policy, models, retrievers, docs, needs_profile=False)
+    if not any(row.outcomes for row in given):  # a logged answer has no start to check
+        plan = with_twins(plan)
+    with closing(Stock(models, retrievers)) as stock:
+        bench = Workbench(plan, stock)
         for name in routes:
             known(name, "route", [route.name for route in plan.all_routes])
         chosen = [route for route in plan.all_routes if not routes or route.name in routes]
         keys = recorded_keys(plan, chosen, signals, len(given[:limit]))
         with sole_writer(folder):
             run = Run.open(folder) if Run(folder).journal.exists() else Run(folder)
-            grading = _grading(run.grading, plan, identify, grader, judge, reference)
+            grading = _grading(run.grading, plan, bench.identity, grader, judge, reference)
             every = run_rows(given, plan, grading, on_note)
             del given  # a large log is held once
             rows = every[:limit]
@@ -85,69 +84,55 @@ def record(
             keys = [k for k in keys if REGISTRY[k.name].stage == "when" or k.scope in answers or k.name in LOGGED]
             if EMBEDDING in keys and not (EMBEDDING.name in signals or EMBEDDING in read_by(plan)):
                 keys = _if_embeddable(keys, run, plan, rows, on_note)
-            _adopt(run, plan, grading, generated, keys, identify, on_note)
+            _adopt(run, plan, grading, generated, keys, bench.identity, on_note)
 
             # A search that had no documents may have some now.
             retried = [key for key in keys if key.name in signals or raw_signal(key.name).needs.source == "retrieval"]
-            recorder = Recorder(run, pipeline.bench, [route.name for route in generated], keys, retried)
+            recorder = Recorder(run, bench, [route.name for route in generated], keys, retried)
             file, still = str(Path(data).resolve()), {row.key for row in every}
-            rows = [with_costs(row, plan, recorder) for row in rows]
+            rows = [with_costs(row, bench) for row in rows]
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
-            grades = Grader(run, pipeline.bench, recorder.supplier.price)
+            grades = Grader(recorder)
             grades.check(rows)
             needed = estimate(recorder, rows)
             on_note(needed.line)
-            purse = allowed(plan, needed, budget, confirm, on_note)
-            recorder.spend_from(purse)
-            grades.budget = purse
+            recorder.budget = allowed(plan, needed, budget, confirm, on_note)
             if ray_workers:
                 from kenroute.evaluation.runs.sharding import record_sharded
 
-                record_sharded(recorder, grades, rows, keys, retried, ray_workers, on_progress)
+                record_sharded(recorder, grades, rows, ray_workers, on_progress)
             else:
-                _fill(recorder, grades, rows, purse.per_period, on_progress)
+                _fill(recorder, grades, rows, on_progress)
             grades.grade(run.rows)  # another grader applies to the earlier files' rows too
-            refusal = _refusal(recorder, grades)
-            still_to_spend = estimate(recorder, rows).cost if refusal else 0.0
+            still_to_spend = estimate(recorder, rows).cost if recorder.refusal else 0.0
     for line in grades.notes():
         on_note(line)
-    # The purse also counts the attempts that were billed and gave nothing to store.
-    spent, unfinished = max(recorder.spent + grades.spent, purse.spent()), 0
-    if refusal:
+    # The budget also counts the attempts that were billed and gave nothing to store.
+    spent, unfinished = max(recorder.spent, recorder.budget.spent()), 0
+    if recorder.refusal:
         unfinished = sum(any(_is_open(run, row, route.name) for route in chosen) for row in rows)
         on_note(
             f"there is no room for another call ({spent:.3g} {plan.cost_unit} is spent), so {unfinished:,} of "
-            f"{len(rows):,} rows are unfinished: {refusal}. Run it again to go on"
+            f"{len(rows):,} rows are unfinished: {recorder.refusal}. Run it again to go on"
         )
-    judging = [("the judge", error) for error in grades.failures.values() if not is_want_of_money(error)]
-    _raise_failures([*recorder.failures, *judging])
+    _raise_failures(recorder.failures)
     return _summary(run, spent) | {"unfinished": unfinished, "estimate": still_to_spend}
 
 
-def _fill(
-    recorder: Recorder,
-    grades: Grader,
-    rows: Sequence[RunRow],
-    budget: float | None,
-    on_progress: Callable[[int, int], None],
-) -> None:
+def _fill(recorder: Recorder, grades: Grader, rows: Sequence[RunRow], on_progress: Callable[[int, int], None]) -> None:
     """Once the money is gone, the rows that need none are still finished."""
-    run, start, bought = recorder.run, 0, 0
-    while start < len(rows):
-        spent, size = recorder.spent + grades.spent, BATCH
-        recorder.refusal = _refusal(recorder, grades)
-        if budget is not None and not recorder.refusal and (recorder.routes or run.grading.judge):
+    budget, done, bought = recorder.budget.per_period, 0, 0
+    while done < len(rows):
+        spent, size = recorder.spent, BATCH
+        if budget is not None and not recorder.refusal and (recorder.routes or recorder.run.grading.judge):
             size = batch_size(budget - spent, spent, bought)
-        batch, start = rows[start : start + size], min(start + size, len(rows))
+        batch = rows[done : done + size]
         recorder.record(batch)
         grades.grade(batch)
-        bought += len(batch) if recorder.spent + grades.spent > spent else 0
-        on_progress(start, len(rows))
-
-
-def _refusal(recorder: Recorder, grades: Grader) -> KenrouteError | None:
-    """Why the money has run out, if it has."""
-    return recorder.refusal or next(filter(is_want_of_money, grades.failures.values()), None)
+        done += len(batch)
+        if recorder.spent > spent:
+            bought += len(batch)
+        on_progress(done, len(rows))
 
 
 def _is_open(run: Run, row: RunRow, route: str) -> bool:
@@ -212,7 +197,7 @@ def _adopt(
         answered = any(not draft.error for draft in run.drafts[route.name].values())
         now = route_fingerprint(policy, route, identify if answered or route in generated else None)
         changes = differences(run.routes.get(route.name, {}), now)
-        if changes.pop("price", None) and any(not (d.error or d.spent) for d in run.drafts[route.name].values()):
+        if changes.pop("price", None) and any(draft.has_fixed_cost for draft in run.drafts[route.name].values()):
             note(f"route {route.name} has answers that were stored without their tokens; they keep their old cost")
         if answered and changes:
             raise InputError(

@@ -6,8 +6,8 @@ from typing import Any
 
 from kenroute.errors import KenrouteError, PolicyError, suggest
 from kenroute.policies.schema import Policy
-from kenroute.router.pipeline import PathLike
 from kenroute.router.router import Router
+from kenroute.storage import PathLike
 
 _log = logging.getLogger(__name__)
 

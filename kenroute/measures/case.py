@@ -1,6 +1,6 @@
 """One request's state, and what a measurement gives back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kenroute.calls import Call
@@ -18,6 +18,7 @@ class Spend:
     model: str | None = None
     usage: Usage = Usage()
     tflop: float = 0.0
+    cost: float = 0.0  # in the policy's unit, once priced. It is fixed where no tokens explain it, as in a log
 
 
 @dataclass(frozen=True)
@@ -44,5 +45,6 @@ class Case:
     measured: dict[tuple[type[Evidence], str | None], Measured] = field(default_factory=dict)  # by (kind, scope)
     answered: dict[str, Answered] = field(default_factory=dict)  # by route
     resume: object = None  # the gate's cache of the answer's prompt
-    # Call with the most that some work can cost before doing it. Raises BudgetError.
-    reserve: Callable[[Spend], None] = lambda spend: None
+
+    def reserve(self, spend: Spend) -> None:
+        """Call with the most that some work can cost before doing it. Raises BudgetError."""

@@ -15,15 +15,12 @@ def retrieved(bench: Workbench, retriever: str | None, cases: Sequence[Case]) ->
     assert retriever is not None
     todo = [case for case in cases if (Retrieved, retriever) not in case.measured]
     for case, hits in zip(todo, _search(bench, retriever, todo), strict=True):
-        case.measured[Retrieved, retriever] = (
-            Measured(hits)
-            if isinstance(hits, KenrouteError)
-            else Measured(
-                Retrieved(case.query.question, hits.passages, hits.coverage),
-                {f"retrieval:{retriever}": Spend(tflop=hits.tflop)},
-                hits.warnings,
-            )
-        )
+        if isinstance(hits, KenrouteError):
+            found = Measured(hits)
+        else:
+            evidence = Retrieved(case.query.question, hits.passages, hits.coverage)
+            found = Measured(evidence, {f"retrieval:{retriever}": Spend(tflop=hits.tflop)}, hits.warnings)
+        case.measured[Retrieved, retriever] = found
     return [case.measured[Retrieved, retriever] for case in cases]
 
 

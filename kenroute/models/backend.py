@@ -1,6 +1,5 @@
 """What every back end is asked and gives back."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kenroute.calls import Call
-from kenroute.concurrency import blocking, interruptible
+from kenroute.concurrency import blocking, gathered, interruptible
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.messages.queries import Message, Settings
 from kenroute.models.prices import Price
@@ -63,7 +62,7 @@ class Prompt:
     # If set, it is shown the answer so far, once, at `watch_after` tokens. On False the answer ends there, "stopped".
     watch: "Callable[[Generation], Awaitable[bool]] | None" = None
     watch_after: int = 0
-    defaults: frozenset[str] = frozenset()  # the settings that neither the caller nor the policy chose
+    defaults: frozenset[str] = frozenset()  # a token limit that nobody chose; a temperature not the caller's
 
 
 @dataclass(frozen=True)
@@ -119,10 +118,7 @@ class Backend:
             except KenrouteError as error:
                 return error
 
-        async def every() -> list[Generation | KenrouteError]:
-            return await asyncio.gather(*map(one, prompts))
-
-        return blocking(every())
+        return blocking(gathered(map(one, prompts)))
 
     def identity(self) -> Identity:
         """Loads no weights."""

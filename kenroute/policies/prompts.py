@@ -83,8 +83,8 @@ def answer_settings(spec: GenerationSpec, given: Settings) -> Settings:
 
 
 def unchosen(spec: GenerationSpec, given: Settings) -> frozenset[str]:
-    """The settings for which `answer_settings` takes a default of ours."""
-    names = {"max_tokens", "temperature"} - spec.model_fields_set
+    """The settings that may give way: a token limit that nobody chose, and a temperature that is not the caller's."""
+    names = {"temperature"} if "max_tokens" in spec.model_fields_set else {"temperature", "max_tokens"}
     return frozenset(name for name in names if getattr(given, name) is None)
 
 

@@ -1,10 +1,7 @@
 """Ties a policy to its profile: refuses what the profile was not fitted for, and says when to trust it less."""
 
-from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
-
-import numpy as np
 
 from kenroute.cascades.plan import FACTUAL, Plan
 from kenroute.errors import PolicyError
@@ -21,7 +18,7 @@ from kenroute.policies.fingerprints import (
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Calibrated, Key, Value, routes_of
+from kenroute.signals.signal import Calibrated, Key, routes_of
 
 
 def bind_profile(policy: Policy, identity: Identify) -> "BoundProfile | None":
@@ -34,28 +31,15 @@ class BoundProfile:
 
     def __init__(self, policy: Policy, profile: Profile, identity: Identify) -> None:
         self._policy, self._profile = policy, profile
+        self.predict, self.caveats, self.quantiles = profile.predict, profile.caveats, profile.quantiles
         self._identity = cache(identity) if identity else None
         self._checked: dict[Key, tuple[str, ...]] = {}  # the lesser changes behind each signal that is read
-
-    @property
-    def fingerprint(self) -> str:
-        return self._profile.fingerprint
 
     def inputs(self, key: Key) -> tuple[Key, ...]:
         inputs = self._profile.inputs(key)
         if key not in self._checked:
             self._checked[key] = self._check(key, inputs)
         return inputs
-
-    def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
-        return self._profile.predict(key, values)
-
-    def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
-        return self._profile.caveats(key, values)
-
-    def reference(self, key: Key) -> np.ndarray | None:
-        """Evenly spaced quantiles, from 0 to 1, of the signal's out-of-fold values on the fitting rows."""
-        return self._profile.quantiles.get(key)
 
     @property
     def certificate(self) -> dict[str, Any] | None:
@@ -94,7 +78,7 @@ class BoundProfile:
         certificate = self._policy.certificate
         if certificate is None:
             return None
-        if certificate.seal != certificate.seal_for(self._policy.hash, self.fingerprint):
+        if certificate.seal != certificate.seal_for(self._policy.hash, self._profile.fingerprint):
             return "the policy or its profile was edited"
         found = [self._route_changes(route, self._identity) for route in self._policy.answering]
         found += [self._signal_changes(key) for key in self._plan.keys]

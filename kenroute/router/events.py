@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from kenroute.calls import Call, CancelEvent
 from kenroute.concurrency import refuse_to_block, running_loop, spawn
-from kenroute.errors import InputError
+from kenroute.errors import InputError, KenrouteError
 from kenroute.records import Decision, Result, ToolCall
 
 Event = str | ToolCall | Decision
@@ -22,7 +22,7 @@ class Events:
     A route with `verify` gives no text until its answer has passed. A failure is raised as KenrouteError.
     """
 
-    def __init__(self, work: Callable[[Call], Awaitable[Decision]], *, stream: bool) -> None:
+    def __init__(self, work: Callable[[Call], Awaitable[Decision | KenrouteError]], *, stream: bool) -> None:
         self.request_id = uuid.uuid4().hex
         self._work, self._stream = work, stream
         self._context = contextvars.copy_context()  # the asker's, which their retriever may read
@@ -87,17 +87,18 @@ class Events:
             self._context.run(spawn, self._run(call))
 
     async def _run(self, call: Call) -> None:
+        outcome: Decision | BaseException
         try:
             outcome = await self._work(call)
         except BaseException as error:  # raised again where the stream is read
-            self._outcome = error
-        else:
-            if isinstance(outcome, Result):
-                if outcome.answer and not self._has_text:
-                    self._queue.append(outcome.answer)
-                self._queue.extend(outcome.tool_calls)
+            outcome = error
+        if isinstance(outcome, Result):
+            if outcome.answer and not self._has_text:
+                self._queue.append(outcome.answer)
+            self._queue.extend(outcome.tool_calls)
+        if isinstance(outcome, Decision):
             self._queue.append(outcome)
-            self._outcome = outcome
+        self._outcome = outcome
         self._notify()
 
     def _put_text(self, text: str) -> None:

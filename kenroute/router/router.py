@@ -1,26 +1,36 @@
 """The Python front door."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 from kenroute.calls import Call, CancelEvent
-from kenroute.cascades.batching import Batch
-from kenroute.concurrency import blocking, running_loop
+from kenroute.cascades.live import drive
+from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.ticket import Batch
+from kenroute.concurrency import blocking, gathered, running_loop, shared_loop
 from kenroute.errors import InputError, KenrouteError
+from kenroute.measures.workbench import Stock, Workbench
 from kenroute.messages.queries import Query, parse_query, parse_settings
 from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
 from kenroute.router.events import AnswerStream, Events
-from kenroute.router.operations.drift import DriftWatch
-from kenroute.router.operations.operator import CLOSING_SECONDS, Observer, Operator
-from kenroute.router.pipeline import PathLike, Pipeline
+from kenroute.router.opening import open_policy
+from kenroute.router.operations.decision_log import Ending
+from kenroute.router.operations.operator import Observer, Operator
+from kenroute.router.plans import Plans
+from kenroute.router.resources import Resources
+from kenroute.router.results import outcome_of
+from kenroute.storage import PathLike
 
 Input = str | Sequence[Any] | Query  # a question, or chat messages
 Documents = Sequence[Any] | None  # strings, {"text": ...} mappings or LangChain documents
 BATCH = 64
+CLOSING_SECONDS = 30.0  # for comparisons that are still under way
+_SETTLING_SECONDS = 2.0
 
 
 class Router:
@@ -50,36 +60,28 @@ class Router:
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above 0")
         if max_retries is not None and max_retries not in range(11):
             raise InputError(f"max_retries is {max_retries!r}; give a whole number from 0 to 10")
-        pipeline = Pipeline.open(
-            policy,
-            models=models,
-            retrievers=retrievers,
-            docs=docs,
-            timeout=timeout,
-            max_retries=max_retries,
-            pack_weights=_pack_weights,
-        )
-        self._operator = Operator(pipeline, _observer)
+        self._policy, self._notices = open_policy(policy, models, retrievers, docs)
+        stock = Stock(models, retrievers, pack_weights=_pack_weights, max_retries=max_retries)
+        timeout = timeout or self.policy.limits.deadline_seconds or math.inf
+        self._resources = Resources(stock, Budget.of(self.policy), timeout)
+        self._bench = Workbench(self.policy, stock)
+        self._plans = Plans(self._bench)
+        for route in self.policy.all_routes:
+            if not self.policy.in_process(route.model):
+                self._bench.backend(route.model)  # what it lacks is said now, not at the first query
+        self._operator = Operator(self._plans, self._resources, _observer or Observer())
+        self._drift = self._operator.drift
         self._has_callers_models = bool(models)
+        self._serving: dict[Any, Call] = {}  # by task
 
     @classmethod
-    def from_yaml(
-        cls,
-        path: PathLike,
-        *,
-        models: Mapping[str, Any] | None = None,
-        retrievers: Mapping[str, Any] | None = None,
-        docs: PathLike | Sequence[PathLike] | None = None,
-    ) -> Self:
-        return cls(path, models=models, retrievers=retrievers, docs=docs)
+    def from_yaml(cls, path: PathLike, **options: Any) -> Self:
+        """The same as `Router(path, ...)`."""
+        return cls(path, **options)
 
     @property
     def policy(self) -> Policy:
-        return self._operator.pipeline.policy
-
-    @property
-    def _drift(self) -> DriftWatch | None:
-        return self._operator.drift
+        return self._policy
 
     def events(
         self,
@@ -95,23 +97,21 @@ class Router:
 
         Without `stream`, the text comes whole, so a model that fails halfway can still give way to the next route.
         """
-        parsed = parse_query(query, documents, **settings)
-        pinned = None if route is None else self._operator.pinned(route)
-        return Events(partial(self._serve, parsed, decide_only, pinned), stream=stream)
+        return self._events(query, documents, settings, route, stream=stream, decide_only=decide_only)
 
     def ask(self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any) -> Result:
         """Answer, or abstain. Raises KenrouteError for bad input, and when a failure left no answer."""
-        return _last(self.events(parse_query(query, documents, **settings), stream=False, route=route))
+        return _last(self._events(query, documents, settings, route))
 
     def decide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
         """The first route whose `when` holds. Generates nothing."""
-        return _last(self.events(parse_query(query, documents, **settings), decide_only=True))
+        return _last(self._events(query, documents, settings, decide_only=True))
 
     def stream(
         self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
     ) -> AnswerStream:
         """The answer's text, piece by piece. A route with `verify` gives none until its answer has passed."""
-        events = self.events(parse_query(query, documents, **settings), route=route)
+        events = self._events(query, documents, settings, route, stream=True)
         # In async code, only the way of reading tells whether a LangChain model can run on the caller's loop.
         return AnswerStream(events, at_once=not (self._has_callers_models and running_loop()))
 
@@ -119,11 +119,11 @@ class Router:
         self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
     ) -> Result:
         """`ask` for async code. Cancelling it stops the model."""
-        return await _alast(self.events(parse_query(query, documents, **settings), stream=False, route=route))
+        return await _alast(self._events(query, documents, settings, route))
 
     async def adecide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
         """`decide` for async code."""
-        return await _alast(self.events(parse_query(query, documents, **settings), decide_only=True))
+        return await _alast(self._events(query, documents, settings, decide_only=True))
 
     def ask_many(self, queries: Iterable[Input], **settings: Any) -> list[Result | KenrouteError]:
         """Many at a time, each under its own deadline. A query that fails gives its error in its place."""
@@ -135,11 +135,14 @@ class Router:
 
     def load(self) -> None:
         """Load every model and index now, so that no query waits for one."""
-        self._operator.pipeline.load()
+        self._resources.load(self._plans.own)
 
     def close(self, patience: float = CLOSING_SECONDS) -> None:
         """Wait up to `patience` seconds for audits that are under way, then release connections and weights."""
-        self._operator.close(patience)
+        if running_loop() is not shared_loop():
+            blocking(self._let_cancelled_end())
+        self._operator.background.finish(patience)
+        self._resources.stock.close()
 
     def __enter__(self) -> Self:
         return self
@@ -147,36 +150,61 @@ class Router:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _serve(self, query: Query, decide_only: bool, pinned: Pipeline | None, call: Call) -> Decision:
-        outcome = await self._operator.serve(query, call, Batch(), decide_only=decide_only, pinned=pinned)
-        if isinstance(outcome, KenrouteError):
-            raise outcome
-        return outcome
+    def _events(
+        self,
+        query: Input,
+        documents: Documents,
+        settings: Mapping[str, Any],
+        route: str | None = None,
+        stream: bool = False,
+        decide_only: bool = False,
+    ) -> Events:
+        parsed = parse_query(query, documents, **settings)
+        if route is not None and all(one.name != route for one in self.policy.answering):
+            raise InputError(self.policy.why_not_answering(str(route)))
+        return Events(partial(self._serve, parsed, {}, decide_only, route), stream=stream)
+
+    async def _serve(
+        self, query: Query | KenrouteError, batch: Batch, decide_only: bool, pinned: str | None, call: Call
+    ) -> Ending:
+        if isinstance(query, KenrouteError):
+            return query
+        started, task = call.clock.now(), asyncio.current_task()
+        only = pinned if pinned or decide_only else self.policy.operations.shadow
+        self._serving[task] = call
+        outcome: Ending
+        try:
+            plan = await self._plans.for_query(query, only, bool(pinned))
+            ticket = self._resources.ticket(plan, query, call, batch, not decide_only)
+            walk = await drive(plan, ticket)
+            if self._drift and not only:
+                self._drift.see(query, walk.predicted)
+            outcome = outcome_of(walk, ticket, started, self.policy.hash, self._notices)
+        except KenrouteError as error:
+            outcome = error
+        finally:
+            del self._serving[task]
+        return self._operator.finish(query, call, outcome, call.clock.now() - started, decide_only, bool(pinned))
+
+    async def _let_cancelled_end(self) -> None:
+        """A request that was cancelled still settles its bill and writes its line."""
+        if ending := [task for task, call in self._serving.items() if call.cancel.is_set()]:
+            await asyncio.wait(ending, timeout=_SETTLING_SECONDS)
 
     def _many(self, queries: Iterable[Input], settings: Mapping[str, Any], *, decide_only: bool) -> list[Any]:
         if isinstance(queries, str):
             raise InputError("give a list of queries, not one string; for one query use ask or decide")
         parse_settings(settings)
-        outcomes: list[Any] = []
+        outcomes: list[Ending] = []
         remaining, cancel = iter(queries), CancelEvent()
+        batch: Batch = {}
         try:
             while rows := [checked(query, None, settings) for query in islice(remaining, BATCH)]:
-                outcomes += blocking(self._serve_batch(rows, cancel, decide_only))
+                work = (self._serve(row, batch, decide_only, None, Call(cancel=cancel, in_batch=True)) for row in rows)
+                outcomes += blocking(gathered(work))
         finally:
             cancel.set()  # after an interrupt, nobody wants the rest
         return outcomes
-
-    async def _serve_batch(
-        self, rows: Sequence[Query | KenrouteError], cancel: CancelEvent, decide_only: bool
-    ) -> list[Decision | KenrouteError]:
-        batch = Batch()
-
-        async def serve(row: Query | KenrouteError) -> Decision | KenrouteError:
-            if isinstance(row, KenrouteError):
-                return row
-            return await self._operator.serve(row, Call(cancel=cancel, in_batch=True), batch, decide_only=decide_only)
-
-        return await asyncio.gather(*map(serve, rows))
 
 
 def checked(query: object, documents: object, settings: Mapping[str, Any]) -> Query | KenrouteError:

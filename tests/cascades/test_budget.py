@@ -9,8 +9,8 @@ import pytest
 
 from kenroute.calls import Call
 from kenroute.cascades.spending import budget as module
-from kenroute.cascades.spending.account import OverRequestCap, Want
-from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.spending.account import Account, OverRequestCap
+from kenroute.cascades.spending.budget import Budget, Want
 from kenroute.errors import BudgetError, InputError
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "ledger-1.json"
@@ -30,7 +30,7 @@ def ledger(tmp_path):
 
 def granted(budget, amount):
     try:
-        budget.open().reserve(amount)
+        Account(budget).reserve(amount)
     except BudgetError:
         return False
     return True
@@ -38,15 +38,15 @@ def granted(budget, amount):
 
 def test_a_request_cap_counts_charges_reservations_and_refunds():
     budget = Budget(per_request=0.3)
-    tab = budget.open()
-    tab.charge(0.1)
-    tab.reserve(0.2)
+    tab = Account(budget)
+    tab.settle(0.1)
+    held = tab.reserve(0.2)
     with pytest.raises(BudgetError, match="max_cost_per_request") as caught:
         tab.reserve(0.01)
     assert not caught.value.retryable
-    tab.settle(0.2, 0.05)
+    tab.settle(0.05, [held])
     tab.reserve(0.15)
-    tab.charge(5)
+    tab.settle(5)
     tab.reserve(0)
     assert tab.total == pytest.approx(5.3) and granted(budget, 0.3)
 
@@ -62,14 +62,14 @@ def test_threads_cannot_overspend(clock, ledger, stored):
 def test_processes_cannot_overspend_and_a_crash_keeps_its_reservations(clock, ledger):
     script = f"""
 import datetime, os, pathlib, sys
-from kenroute.cascades.spending import budget
+from kenroute.cascades.spending import account, budget
 budget._now = lambda: {clock[0]!r}
 shared, count = budget.Budget(per_period=60, ledger=pathlib.Path(sys.argv[1])), 0
 print(flush=True)
 input()
 try:
     while True:
-        shared.open().reserve(1)
+        account.Account(shared).reserve(1)
         count += 1
 finally:
     os._exit(count)
@@ -89,17 +89,17 @@ finally:
 @pytest.mark.parametrize(("period", "hours"), [("hour", 0.5), ("day", 13.5), ("month", 37.5)])
 def test_a_period_cap_survives_a_restart_and_says_when_it_lifts(clock, ledger, period, hours):
     clock[0] = datetime(2030, 12, 30, 10, 30, tzinfo=UTC)
-    Budget(None, 1, period, ledger).open().charge(0.8)
+    Account(Budget(None, 1, period, ledger)).settle(0.8)
     restarted = Budget(None, 1, period, ledger)
     with pytest.raises(BudgetError, match="max_cost_per_period") as caught:
-        restarted.open().reserve(0.5)
+        Account(restarted).reserve(0.5)
     assert caught.value.retryable and caught.value.retry_after == hours * 3600
     clock[0] += timedelta(hours=hours)
     assert granted(restarted, 1)
 
 
 def test_a_call_above_the_whole_cap_is_not_worth_retrying():
-    tab = Budget(per_period=1).open()
+    tab = Account(Budget(per_period=1))
     with pytest.raises(BudgetError) as caught:
         tab.reserve(2)
     assert not caught.value.retryable and tab.total == 0
@@ -107,11 +107,11 @@ def test_a_call_above_the_whole_cap_is_not_worth_retrying():
 
 def test_a_refund_does_not_reach_the_next_period(clock, ledger):
     budget = Budget(None, 1, "day", ledger)
-    late = budget.open()
-    late.reserve(1)
+    late = Account(budget)
+    held = late.reserve(1)
     clock[0] += timedelta(hours=1)
-    budget.open().charge(0.9)
-    late.settle(1, 0.1)
+    Account(budget).settle(0.9)
+    late.settle(0.1, [held])
     assert budget.spent() == 0.9
 
 
@@ -130,43 +130,43 @@ def test_the_version_1_sample_opens_whole(clock):
 )
 def test_a_ledger_that_cannot_be_read_stops_spending_and_is_left_alone(ledger, caplog, text, words):
     ledger.write_text(text)
-    tab = Budget(per_period=1, ledger=ledger).open()
+    tab = Account(Budget(per_period=1, ledger=ledger))
     with pytest.raises(BudgetError, match=words):
         tab.reserve(0.1)
-    tab.charge(0.1)
+    tab.settle(0.1)
     assert words in caplog.text and ledger.read_text() == text
 
 
 def test_without_a_period_cap_no_file_is_touched(ledger):
-    tab = Budget(ledger=ledger).open()
-    tab.reserve(9)
-    tab.settle(9, 2)
+    tab = Account(Budget(ledger=ledger))
+    tab.settle(2, [tab.reserve(9)])
     assert tab.total == 2 and list(ledger.parent.iterdir()) == []
 
 
 @pytest.mark.parametrize("amount", [-1, float("nan"), float("inf")])
 def test_amounts_that_would_defeat_a_cap_are_refused(amount):
     with pytest.raises(InputError):
-        Budget(1, 1).open().reserve(amount)
+        Account(Budget(1, 1)).reserve(amount)
 
 
 def test_a_cap_without_a_period_never_starts_again(clock):
     budget = Budget(per_period=1, period=None)
-    budget.open().charge(0.8)
+    Account(budget).settle(0.8)
     clock[0] += timedelta(days=400)
     with pytest.raises(BudgetError, match="0.2 of the budget of 1 is left") as caught:
-        budget.open().reserve(0.5)
+        Account(budget).reserve(0.5)
     assert not caught.value.retryable and granted(budget, 0.2) and budget.spent() == pytest.approx(1)
 
 
 async def test_a_budget_within_another_is_counted_in_both():
     outer = Budget(per_request=0.5, per_period=1)
     inner = Budget(per_period=5, period=None, within=outer)
-    tab = inner.open()
+    tab = Account(inner)
     with pytest.raises(OverRequestCap):
         tab.reserve(0.6)
-    assert await tab.reserve_in_turn(Want(0.1, 0.2, 3), Call()) == 0.5
-    tab.settle(0.5, 0.4)
-    tab.charge(0.3)
+    held = await tab.reserve_in_turn(Want(0.1, 0.2, 3), Call())
+    assert held.amount == 0.5
+    tab.settle(0.4, [held])
+    tab.settle(0.3)
     assert not granted(inner, 0.4)
     assert inner.spent() == outer.spent() == pytest.approx(0.7)

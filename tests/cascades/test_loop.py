@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from kenroute.cascades.driver import drive
-from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.needs import Draft, Reading, fixed
 from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError, RemoteError, SignalError, TooLong, Unsupported
+from kenroute.evaluation.search.replay import walked
 from kenroute.policies.loading import parse_policy
 from kenroute.records import ToolCall
 from kenroute.signals.signal import Key
@@ -21,24 +21,24 @@ ROUTES = [
 
 
 class Script:
-    """Each row is a dict of signal values, drafts (by route) and refusals ("no <route>")."""
+    """`row` is a dict of signal values, drafts (by route) and refusals ("no <route>")."""
 
     def __init__(self):
-        self.calls = []
+        self.calls, self.row = [], {}
 
-    def admit(self, route, rows):
-        return [row.get(f"no {route}") for row in rows]
+    def admit(self, route):
+        return self.row.get(f"no {route}")
 
-    def read(self, keys, rows):
-        self.calls.append((sorted(map(str, keys)), len(rows)))
-        return [
-            {key: Reading(row.get(str(key), 0.0), {} if key.scope else {"prompt": 1}) for key in keys} for row in rows
-        ]
+    def read(self, keys):
+        self.calls.append(sorted(map(str, keys)))
+        return {
+            key: Reading(self.row.get(str(key), 0.0), spent=fixed({} if key.scope else {"prompt": 1})) for key in keys
+        }
 
-    def answer(self, route, rows):
-        self.calls.append((route, len(rows)))
+    def answer(self, route):
+        self.calls.append(route)
         work = {"prompt": 1, route: 10} if route == "direct" else {route: 100}
-        return [row.get(route, Draft(f"by {route}", work=work)) for row in rows]
+        return self.row.get(route, Draft(f"by {route}", spent=fixed(work)))
 
 
 class Profile:
@@ -54,11 +54,12 @@ class Profile:
         return ()
 
 
-def walk(*rows, routes=ROUTES, script=None, gate=None, **options):
+def walk(row, routes=ROUTES, script=None, gate=None, **options):
     data = {"models": {"s": {"hf": "a/s"}, "l": {"hf": "a/l"}}, "retrievers": {"d": {}}, "routes": routes}
     policy = parse_policy(data | {"gate": gate or {}}, Path("."), needs_profile=False)
-    walks = drive(Plan(policy, Profile()), script or Script(), rows, **options)
-    return walks if len(rows) > 1 else walks[0]
+    script = script or Script()
+    script.row = row
+    return walked(Plan(policy, Profile()), script, **options)
 
 
 def outcomes(done):
@@ -69,7 +70,7 @@ def test_an_accepted_first_route_reads_nothing_more_and_pays_for_the_prompt_once
     script = Script()
     done = walk({"internal_confidence": 0.5}, script=script)
     assert (done.route.name, done.verified, done.cost) == ("direct", True, 11)
-    assert [what for what, _ in script.calls] == [
+    assert script.calls == [
         ["internal_confidence", "p_yes", "p_yes_mean"],
         "direct",
         ["glu@direct"],
@@ -138,31 +139,14 @@ def test_a_dear_signal_is_read_only_in_the_doubtful_band(glu, proxy, read, passe
     band = [{"glu": {"at_least": -0.05}}, {"proxy_logprob": {"at_least": -1}, "glu": {"at_least": -0.2}}]
     script, routes = Script(), [{"name": "r", "model": "s", "verify": {"any": band}}]
     done = walk({"glu@r": glu, "proxy_logprob@r": float(proxy)}, routes=routes, script=script)
-    assert (script.calls.count((["proxy_logprob@r"], 1)), done.route is not None) == (read, passes)
+    assert (script.calls.count(["proxy_logprob@r"]), done.route is not None) == (read, passes)
 
 
 def test_the_gate_signals_of_all_routes_are_one_read():
     routes = [ROUTES[0], {"name": "strong", "model": "l", "when": {"first_token_entropy": {"below": 3}}}]
     script = Script()
     assert walk({}, routes=routes, script=script, decide_only=True).route.name == "strong"
-    assert script.calls == [(["first_token_entropy", "internal_confidence", "p_yes", "p_yes_mean"], 1)]
-
-
-def test_a_batch_groups_equal_needs_and_equals_single_walks():
-    rows = [
-        {"internal_confidence": 1.0},
-        {"internal_confidence": 1.0, "glu@direct": -1.0},
-        {},
-        {"retrieval_score@d": 1.0},
-    ]
-    script = Script()
-    walks = walk(*rows, script=script)
-    assert [call for call in script.calls if isinstance(call[0], str)] == [
-        ("direct", 2),
-        ("grounded", 1),
-        ("strong", 2),
-    ]
-    assert [(w.steps, w.cost) for w in walks] == [(walk(row).steps, walk(row).cost) for row in rows]
+    assert script.calls == [["first_token_entropy", "internal_confidence", "p_yes", "p_yes_mean"]]
 
 
 BEST_BUY = [{**route, "when": {"advantage": {"at_least": 0}}, "verify": {}} for route in ROUTES]
@@ -189,7 +173,7 @@ def test_an_answer_between_the_two_checks_is_served_unverified(glu, verified):
 
 def test_a_route_can_make_its_rejection_final_but_not_its_skipping():
     routes = [{**ROUTES[0], "if_rejected": "abstain"}, ROUTES[2]]
-    rejected, skipped = walk({"internal_confidence": 1.0, "glu@direct": -1.0}, {}, routes=routes)
+    rejected, skipped = (walk(row, routes) for row in ({"internal_confidence": 1.0, "glu@direct": -1.0}, {}))
     assert (outcomes(rejected), rejected.route, rejected.error) == (["rejected"], None, None)
     assert outcomes(skipped) == ["skipped", "accepted"]
 

@@ -310,7 +310,7 @@ def test_langchain_models_are_honoured(serve):
 
 
 def test_a_local_run_takes_more_signals_without_generating(tiny, tmp_path, write_policy, monkeypatch):
-    from kenroute.cascades.live import LiveSupplier
+    from kenroute.cascades.drafting import Drafting
 
     data, out = tmp_path / "q.jsonl", tmp_path / "r.run"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows(3)))
@@ -321,7 +321,7 @@ def test_a_local_run_takes_more_signals_without_generating(tiny, tmp_path, write
     assert before.signals[Key("p_yes_map")].present.all() and Key("proxy_glu", "direct") not in before.signals
     assert "prompt" in before.signals[Key("first_token_entropy")].work.keys() & before.routes["direct"].work.keys()
 
-    monkeypatch.delattr(LiveSupplier, "answer")
+    monkeypatch.delattr(Drafting, "recorded")
     notes = []
     changed = write_policy(**keys, signals={"glu": {"top_k": 3}})
     record(data, out=out, policy=changed, signals=["proxy_logprob"], on_note=notes.append)

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.support.synthetic import POLICY, make_run
 from benchmarks.support.upstream import dead_url
-from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.needs import Draft, Reading, fixed
 from kenroute.errors import InputError, KenrouteError, SignalError, TooLong, Unsupported
 from kenroute.evaluation import calibrate, record, sweep
 from kenroute.evaluation.reports import report
@@ -53,7 +53,7 @@ def test_the_search_agrees_with_the_serving_loop(tmp_path):
     }
     run.add([Finding(str(n), dict([item])) for n, item in enumerate([*broken.items()] * 2)])
     run.add([Finding(str(n), {}, route, Draft(error=TooLong("no"))) for n, route in enumerate(run.routes, 10)])
-    run.add([Finding("20", {}, "direct", Draft(" ", work={"answer:direct": 1.0}))])
+    run.add([Finding("20", {}, "direct", Draft(" ", spent=fixed({"answer:direct": 1.0})))])
     run.add_grades({run.grade_key(run.rows[20], "direct"): False})
     table = tabulate(run)
     picker = Picker(table, None, keep_routes=False)

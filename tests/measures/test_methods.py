@@ -14,10 +14,13 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.support.upstream import Fail, Upstream
 from kenroute import Router
-from kenroute.cascades.live import LiveSupplier
+from kenroute.cascades.drafting import Drafting
+from kenroute.cascades.reading import read_together
+from kenroute.cascades.spending.account import Account
 from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.ticket import Ticket
+from kenroute.concurrency import blocking, gathered
 from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
-from kenroute.measures.case import Case
 from kenroute.measures.inside.baselines import spellings
 from kenroute.measures.side_models import side_models
 from kenroute.measures.workbench import Workbench
@@ -47,15 +50,15 @@ def sampling(encoder):
 class Answered:
     def __init__(self, policy, questions, budget=None):
         self.bench = Workbench(load_policy(policy))
-        self.supplier = LiveSupplier(self.bench, {}, budget)
-        self.cases = [Case(parse_query(question)) for question in questions]
-        self.supplier.answer("r", self.cases)
+        budget, batch = budget or Budget(), {}
+        self.cases = [Ticket(parse_query(q), bench=self.bench, account=Account(budget), batch=batch) for q in questions]
+        blocking(gathered(Drafting(case, "r", ()).recorded() for case in self.cases))
 
     def key(self, name):
         return Key(name, "r" if raw_signal(name).stage == "verify" else None)
 
     def read(self, name):
-        return [found[self.key(name)] for found in self.supplier.read([self.key(name)], self.cases)]
+        return [found[self.key(name)] for found in read_together([self.key(name)], self.cases)]
 
     def evidence(self, name, row=0):
         self.read(name)

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from benchmarks.support.upstream import DONE, Fail, Raw, Say, Stall, Upstream, dead_url, event
 from kenroute.calls import Call
-from kenroute.concurrency import on_loop
+from kenroute.concurrency import submit
 from kenroute.errors import BudgetError, Cancelled, DeadlineError, InputError, RemoteError, TooLong, Unsupported
 from kenroute.messages.queries import parse_query
 from kenroute.models.backend import Capture, Generation, Prompt
@@ -405,7 +405,7 @@ def test_batches_run_side_by_side_within_one_limit(tier):
 async def test_slots_go_in_order_of_arrival_and_waiting_holds_no_thread(tier):
     release = threading.Event()
     backend, server = tier(Say(hold=release), concurrency=1)
-    tasks = [asyncio.ensure_future(on_loop(backend.answer(prompt(str(n))))) for n in range(60)]
+    tasks = [asyncio.wrap_future(submit(backend.answer(prompt(str(n))))) for n in range(60)]
     await asyncio.to_thread(server.arrived.wait, 5)
     assert sum(thread.name.startswith("kenroute") for thread in threading.enumerate()) < 10
     release.set()

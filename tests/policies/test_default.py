@@ -2,10 +2,10 @@
 
 import pytest
 
-from kenroute.cascades.driver import drive
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.cascades.plan import Plan
 from kenroute.errors import NoMemory, Unsupported
+from kenroute.evaluation.search.replay import walked
 from kenroute.policies.loading import load_policy
 from kenroute.router.binding import bind_profile
 from kenroute.signals.signal import Key
@@ -20,15 +20,15 @@ class Script:
     def __init__(self, row):
         self.row = row
 
-    def admit(self, route, rows):
-        return [Unsupported("no documents") if POLICY.route(route).retriever and "coverage" not in self.row else None]
+    def admit(self, route):
+        return Unsupported("no documents") if POLICY.route(route).retriever and "coverage" not in self.row else None
 
-    def read(self, keys, rows):
-        return [{key: Reading(self.predict(key, {}), {}) for key in keys}]
+    def read(self, keys):
+        return {key: Reading(self.predict(key, {})) for key in keys}
 
-    def answer(self, route, rows):
+    def answer(self, route):
         is_left_out = "short of memory" in self.row and POLICY.route(route).model == "large"
-        return [Draft(error=NO_ROOM) if is_left_out else Draft(f"by {route}")]
+        return Draft(error=NO_ROOM) if is_left_out else Draft(f"by {route}")
 
     def inputs(self, key):
         return (Key("query_state"),)
@@ -67,7 +67,7 @@ UNKNOWN_CODE = {"coverage": -1, "retrieval_score": 0.8}
 )
 def test_the_check_suits_the_request(row, route, verified):
     script = Script(row)
-    (walk,) = drive(Plan(POLICY, script), script, [row])
+    walk = walked(Plan(POLICY, script), script)
     assert (walk.route and walk.route.name, walk.verified, walk.error) == (route, verified, None)
     assert set(walk.warnings) == ({str(NO_ROOM)} if "short of memory" in row else set())
 

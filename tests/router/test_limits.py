@@ -11,7 +11,8 @@ import pytest
 from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import KenrouteError, Router
 from kenroute.calls import Call
-from kenroute.cascades.spending.budget import Budget, Reserved
+from kenroute.cascades.spending.account import Account
+from kenroute.cascades.spending.budget import Budget, Reserved, Want
 from kenroute.errors import BudgetError
 from kenroute.models.remote.failures import RateLimited
 from kenroute.models.remote.pacing import Pace
@@ -123,14 +124,14 @@ async def test_what_is_left_of_a_cap_is_not_spent_on_an_answer_that_will_not_fit
 
 async def test_another_process_reservation_is_waited_for_and_spent_money_is_not(tmp_path):
     ours, theirs = (Budget(None, 1, "month", tmp_path / "spend.json") for _ in range(2))
-    (other := theirs.open()).reserve(0.9)
+    held = (other := Account(theirs)).reserve(0.9)
     with pytest.raises(Reserved):
-        await ours.open().reserve_in_turn(0.5, Call(deadline=time.monotonic() + 0.1))
-    waiting = asyncio.create_task(ours.open().reserve_in_turn(0.5, Call()))
-    other.settle(0.9, 0.4)
+        await Account(ours).reserve_in_turn(Want(0.5, 0.5, 0.5), Call(deadline=time.monotonic() + 0.1))
+    waiting = asyncio.create_task(Account(ours).reserve_in_turn(Want(0.5, 0.5, 0.5), Call()))
+    other.settle(0.4, [held])
     await waiting
     with pytest.raises(BudgetError, match="next month"):
-        await ours.open().reserve_in_turn(0.7, Call())
+        await Account(ours).reserve_in_turn(Want(0.7, 0.7, 0.7), Call())
     assert ours.spent() == pytest.approx(0.9)
 
 

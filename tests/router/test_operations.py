@@ -14,6 +14,7 @@ from benchmarks.support.upstream import Fail, Say, Stall, Upstream
 from kenroute import InputError, KenrouteError, Router, register_signal
 from kenroute.evaluation.recording import record
 from kenroute.evaluation.sources.questions.rows import read_rows
+from kenroute.messages.queries import parse_query
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.loading import load_policy
 from kenroute.policies.operations import Drift
@@ -246,26 +247,19 @@ def test_a_program_that_never_closes_its_router_exits_and_logs(policy, large, li
 
 
 class Uniform:
-    """A profile whose signal was uniform when fitted, and is now whatever it is given."""
+    """A profile whose signal was uniform when fitted."""
 
-    caveats = None
+    def __init__(self):
+        self.quantiles = {Key("confidence"): np.linspace(0, 1, 101)}
 
     def inputs(self, key):
-        return (Key("given"),)
-
-    def predict(self, key, values):
-        return values
-
-    def reference(self, key):
-        return np.linspace(0, 1, 101)
+        return (Key("p_yes"),)
 
 
 def warns(values, reached=lambda value: True, window=200):
     watch = DriftWatch(Uniform(), Drift(window=window), lambda *_: None)
     for value in values:
-        if reached(value):
-            watch.predict(Key("confidence"), value)
-        watch.count(1)
+        watch.see(parse_query("Who?"), {Key("confidence"): value} if reached(value) else {})
         yield bool(watch.warnings)
 
 

@@ -42,7 +42,7 @@ def make(tiny, write_policy):
 
 
 def engine_of(router):
-    return router._operator.pipeline.bench.local().engine
+    return router._bench.local().engine
 
 
 def calls_of(router, monkeypatch):

@@ -40,7 +40,7 @@ def test_each_key_goes_to_its_own_url_and_nowhere_else(tmp_path, serve, monkeypa
     assert outcomes(result) == ["rejected", "failed", "accepted"] and result.cost.total == pytest.approx(0.04)
     for name, server in servers.items():
         assert [request.headers["authorization"] for request in server.requests] == [f"Bearer sk-{name}-Zq81xWv0"]
-    files = "".join(path.read_text() for path in tmp_path.iterdir())
+    files = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     assert "Zq81xWv0" not in json.dumps(result.to_dict()) + caplog.text + files
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kenroute.records import Citation, Passage
-from kenroute.router import pipeline
+from kenroute.router import router
 from tests.serving.harness import ASK
 
 ANSWER = "The rent is 900. It never rises."
@@ -20,9 +20,9 @@ pytestmark = pytest.mark.parametrize("stream", [False, True])
 @pytest.fixture
 def client(scripted, monkeypatch):
     """The check that makes citations has tests of its own."""
-    plain = pipeline.result_of
+    plain = router.outcome_of
     monkeypatch.setattr(
-        pipeline, "result_of", lambda *given: replace(plain(*given), sources=SOURCES, citations=CITATIONS)
+        router, "outcome_of", lambda *given: replace(plain(*given), sources=SOURCES, citations=CITATIONS)
     )
     return scripted(ANSWER)
 

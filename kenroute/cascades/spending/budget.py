@@ -11,23 +11,52 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from kenroute.calls import Call
-from kenroute.cascades.spending.account import SLACK, Account, Hold, Want, Windows
-from kenroute.cascades.spending.account import OverRequestCap as OverRequestCap
 from kenroute.cascades.spending.ledger import Books, Ledger
 from kenroute.concurrency import running_loop
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.models.backend import Cap
+from kenroute.policies.schema import Policy
 
 T = TypeVar("T")
 Period = Literal["hour", "day", "month"]
+Windows = frozenset[str]  # the names of the running hour, day and month, in UTC
 
+SLACK = 1 + 1e-9  # so that 0.1 + 0.2 fits a cap of 0.3
 _NAMES = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _ALWAYS = "always"  # the one window of a cap without a period
 _PATIENCE = {False: 30, True: 600}  # seconds to wait while nothing frees up, for a caller and for a row of a batch
 _ABANDONED = 900  # seconds of silence after which a process's reservations are taken as spent
+
+
+class Hold(NamedTuple):
+    """An amount, as one budget has counted it."""
+
+    amount: float = 0.0
+    windows: Windows = frozenset()
+
+
+NO_HOLD = Hold()
+
+
+class Want(NamedTuple):
+    """What a call asks for. It can do with less than `most` if it is sent a lower token limit."""
+
+    least: float
+    enough: float  # less than this is taken only where waiting would bring no more
+    most: float
+
+    def within(self, left: float) -> "Want":
+        left = max(left, self.least)
+        return Want(self.least, min(self.enough, left), min(self.most, left))
+
+    def share(self, free: float, unspent: float) -> float:
+        """A call that cannot have all that it asks for leaves half of what is free to others."""
+        if self.most <= free:
+            return self.most
+        return min(self.most, max(self.least, min(self.enough, unspent), free / 2))
 
 
 class Reserved(BudgetError):
@@ -59,16 +88,19 @@ class Budget:
         self._writers: dict[int, ThreadPoolExecutor] = {}
         self._queues: dict[int, asyncio.Lock] = {}
 
+    @classmethod
+    def of(cls, policy: Policy) -> Self:
+        limits = policy.limits
+        return cls(
+            limits.max_cost_per_request, limits.max_cost_per_period, limits.period, limits.ledger, policy.cost_unit
+        )
+
     @property
     def cap(self) -> Cap | None:
         outer = self.within.cap if self.within else None
         if self.per_period is not None or outer == "period":
             return "period"
         return outer if self.per_request is None else "request"
-
-    def open(self) -> Account:
-        """The account of one request."""
-        return Account(self)
 
     def spent(self) -> float:
         """What the current period has used, open reservations included. Counted only under a period cap."""
@@ -78,40 +110,32 @@ class Budget:
     def _window(self, now: datetime) -> str:
         return now.strftime(_NAMES[self.period]) if self.period else _ALWAYS
 
-    @property
-    def _cap_name(self) -> str:
-        return f"this {self.period}'s {self.per_period:g}" if self.period else f"the budget of {self.per_period:g}"
+    def count(self, amount: float | Want, replacing: Hold = NO_HOLD) -> Hold:
+        """Reserve what a call wants, as far as it fits the cap. Or count an amount, in place of its reservation.
 
-    @property
-    def _how_to_raise(self) -> str:
-        return "raise limits.max_cost_per_period" if self.period else "raise the budget"
-
-    def add(
-        self, amount: float, opened: float = 0.0, reserved_in: Windows | None = None, want: Want | None = None
-    ) -> Hold:
-        """Count `amount`, and a change of `opened` in what is reserved.
-
-        A new reservation must fit the cap, and with `want` its size depends on what is left. A refund goes
-        only to those periods of its reservation that are still running.
+        A refund goes only to those periods of the reservation that are still running.
         """
+        want, opened = None, -replacing.amount
+        if isinstance(amount, Want):
+            want, amount = amount, amount.most
         if self.per_period is None or amount == opened == 0:
-            return Hold(amount, frozenset())
+            return Hold(amount)
         with self._lock, self._books.other_processes_waiting():
             now, books = _now(), self._books.read()
             # All three periods are counted, so that editing `period` forgets nothing.
             windows = frozenset([self._window(now), *map(now.strftime, _NAMES.values())])
             spent = {window: books.spent.get(window, 0.0) for window in sorted(windows)}
             held = {who: entry for who, entry in books.open.items() if now.timestamp() - entry[1] < _ABANDONED}
-            if opened > 0:
+            if want:
                 used, reserved = spent[self._window(now)], sum(entry[0] for entry in held.values())
-                if want:
-                    amount = opened = want.share(self.per_period - used, self.per_period - max(used - reserved, 0))
+                amount = opened = want.share(self.per_period - used, self.per_period - max(used - reserved, 0))
                 self._admit(amount, used, reserved, now)
             for window in spent:
-                if amount > 0 or window in (reserved_in or ()):
-                    spent[window] = max(spent[window] + amount, 0.0)
+                if amount > replacing.amount or window in replacing.windows:
+                    spent[window] = max(spent[window] + (amount - replacing.amount), 0.0)
             me = f"{self._id}-{os.getpid()}"
-            if (mine := held.pop(me, (0.0, 0.0))[0] + opened) > 1e-12:
+            mine = held.pop(me, (0.0, 0.0))[0] + opened
+            if mine > 1e-12:
                 held[me] = mine, now.timestamp()
             # Later periods are kept in case this machine's clock has stepped back.
             hour = now.strftime(_NAMES["hour"])
@@ -120,23 +144,28 @@ class Budget:
             return Hold(amount, windows)
 
     def _admit(self, amount: float, spent: float, reserved: float, now: datetime) -> None:
-        assert self.per_period is not None
-        if spent + amount <= self.per_period * SLACK:
+        cap, period = self.per_period, self.period
+        assert cap is not None
+        if spent + amount <= cap * SLACK:
             self._granted = time.monotonic()
-        elif max(spent - reserved, 0) + amount <= self.per_period * SLACK:
-            raise Reserved(
-                f"the call may cost {amount:.3g} {self.unit}, and what is left of {self._cap_name} "
-                f"is reserved for calls under way; try again, or {self._how_to_raise}",
-                retryable=True,
-                retry_after=1,
-            )
-        else:
-            raise self._refusal(amount, self.per_period - spent + reserved, self.per_period, now)
+            return
+        cost = f"the call may cost {amount:.3g} {self.unit}"
+        name, fix = f"the budget of {cap:g}", "raise the budget"
+        if period:
+            name, fix = f"this {period}'s {cap:g}", "raise limits.max_cost_per_period"
+        if max(spent - reserved, 0) + amount <= cap * SLACK:
+            message = f"{cost}, and what is left of {name} is reserved for calls under way; try again, or {fix}"
+            raise Reserved(message, retryable=True, retry_after=1)
+        problem = f"{cost}, and {max(cap - spent + reserved, 0):.3g} of {name} is left"
+        if period is None or amount > cap * SLACK:
+            raise BudgetError(f"{problem}; {fix}")
+        message = f"{problem}; wait for the next {period} or {fix}"
+        raise BudgetError(message, retryable=True, retry_after=_seconds_left(period, now))
 
     async def reserve_in_turn(self, want: Want, call: Call) -> Hold:
         """Waits, in order of arrival, for money that is only reserved. In the end it makes do with less."""
         if self.per_period is None or want.most == 0:
-            return Hold(want.most, frozenset())
+            return Hold(want.most)
         queue = self._queues.setdefault(os.getpid(), asyncio.Lock())
         arrived = time.monotonic()
         # Half of the time is kept for the call itself, or for another route.
@@ -152,12 +181,11 @@ class Budget:
                     await asyncio.sleep(0.02)  # another process cannot wake this one
 
     async def _reserve_off_loop(self, want: Want) -> Hold:
-        writing = self.in_order(partial(self.add, want.most, want.most, want=want))
+        writing = self.in_order(partial(self.count, want))
 
         def give_back() -> None:
             if not writing.cancelled() and not writing.exception():
-                hold = writing.result()
-                self.add(-hold.amount, -hold.amount, hold.windows)
+                self.count(0.0, writing.result())
 
         try:
             return writing.result() if writing.done() else await asyncio.wrap_future(writing)
@@ -178,21 +206,15 @@ class Budget:
             done.set_exception(error)
         return done
 
-    def _refusal(self, amount: float, left: float, cap: float, now: datetime) -> BudgetError:
-        problem = f"the call may cost {amount:.3g} {self.unit}, and {max(left, 0):.3g} of {self._cap_name} is left"
-        if self.period is None or amount > cap * SLACK:
-            return BudgetError(f"{problem}; {self._how_to_raise}")
-        start = now.replace(minute=0, second=0, microsecond=0)
-        ends = {
-            "hour": start + timedelta(hours=1),
-            "day": start.replace(hour=0) + timedelta(days=1),
-            "month": (start.replace(day=1, hour=0) + timedelta(days=32)).replace(day=1),
-        }
-        return BudgetError(
-            f"{problem}; wait for the next {self.period} or {self._how_to_raise}",
-            retryable=True,
-            retry_after=(ends[self.period] - now).total_seconds(),
-        )
+
+def _seconds_left(period: Period, now: datetime) -> float:
+    start = now.replace(minute=0, second=0, microsecond=0)
+    ends = {
+        "hour": start + timedelta(hours=1),
+        "day": start.replace(hour=0) + timedelta(days=1),
+        "month": (start.replace(day=1, hour=0) + timedelta(days=32)).replace(day=1),
+    }
+    return (ends[period] - now).total_seconds()
 
 
 def _now() -> datetime:

@@ -1,16 +1,17 @@
 """Drafts and their work as the journal holds them, and what that work costs under a policy's prices."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from kenroute.cascades.costs import price
-from kenroute.cascades.needs import Draft, Reading, Spent, Work
+from kenroute.cascades.costs import price, priced
+from kenroute.cascades.needs import Done, Draft, Reading, Spent
 from kenroute.errors import KenrouteError, SignalError, TooLong, Unsupported
 from kenroute.evaluation.runs.journal import Entry
 from kenroute.measures.case import Spend
 from kenroute.messages.thinking import split_thinking
-from kenroute.policies.schema import Policy
+from kenroute.policies.schema import Policy, Route
 from kenroute.records import Passage, ToolCall, Usage
 from kenroute.signals.methods.likelihood import logprob_odds
 
@@ -27,17 +28,24 @@ def parse_error(entry: Entry) -> KenrouteError:
     return _ERRORS[entry["error"]](entry["reason"])
 
 
-def work_entry(done: Draft | Reading) -> Entry:
+def work_entry(done: Done) -> Entry:
     """`spent` is the work in tokens, and `work` what it cost when it was done."""
-    spent = {unit: [_spend_entry(spend) for spend in spends] for unit, spends in done.spent.items()}
-    return _without_blanks({"work": dict(done.work), "spent": spent})
+    spent = {}
+    for unit, spends in done.spent.items():
+        if counted := list(filter(None, map(_spend_entry, spends))):
+            spent[unit] = counted
+    return _without_blanks({"work": done.work, "spent": spent})
 
 
 def parse_spent(entry: Entry) -> Spent:
-    return {
-        unit: tuple(Spend(one.get("model"), Usage(**one.get("usage", {})), one.get("tflop", 0.0)) for one in spends)
-        for unit, spends in entry.get("spent", {}).items()
-    }
+    spent = {}
+    for unit, cost in entry.get("work", {}).items():
+        spends = []
+        for one in entry.get("spent", {}).get(unit) or [{}]:
+            spends.append(Spend(one.get("model"), Usage(**one.get("usage", {})), one.get("tflop", 0.0), cost))
+            cost = 0.0  # the first stands for the unit, until its tokens are priced
+        spent[unit] = tuple(spends)
+    return spent
 
 
 def draft_entry(draft: Draft) -> Entry:
@@ -56,9 +64,9 @@ def draft_entry(draft: Draft) -> Entry:
 
 
 def parse_draft(entry: Entry) -> Draft:
-    work, spent = entry.get("work", {}), parse_spent(entry)
+    spent = parse_spent(entry)
     if "error" in entry:
-        return Draft(work=work, spent=spent, error=parse_error(entry))
+        return Draft(spent=spent, error=parse_error(entry))
     return Draft(
         entry["text"],
         entry["finish_reason"],
@@ -67,7 +75,6 @@ def parse_draft(entry: Entry) -> Draft:
         model=entry["model"],
         usage=Usage(*entry["usage"]),
         tokens=tuple(entry["tokens"]),
-        work=work,
         spent=spent,
         checked=tuple(entry["checked"]) if "checked" in entry else None,
         broken=entry.get("broken"),
@@ -77,17 +84,16 @@ def parse_draft(entry: Entry) -> Draft:
 
 def logged_draft(policy: Policy, route: str, logged: Mapping[str, Any], *, repriced: bool) -> Draft:
     """The log's own cost counts, unless it has none or the model has been given a new price."""
-    unit, usage = f"logged:{route}", Usage(**{name: logged.get(name) or 0 for name in _COUNTS})
-    counted = logged.get("input_tokens") is not None and logged.get("output_tokens") is not None
-    spent = {}
-    if counted and (repriced or logged.get("cost") is None):
-        spent[unit] = (Spend(policy.route(route).model, usage),)
-    work = priced_again(policy, {unit: logged.get("cost") or 0.0}, spent)
+    usage, cost = Usage(**{name: logged.get(name) or 0 for name in _COUNTS}), logged.get("cost")
+    spend = Spend(cost=cost or 0.0)
+    if has_tokens(logged) and (repriced or cost is None):
+        spend = Spend(policy.route(route).model, usage, cost=spend.cost)
+    spent = priced(policy, {f"logged:{route}": (spend,)})
     text = logged.get("answer")
     if text is None:
         text = "" if logged.get("tool_calls") else "(logged)"
     text = split_thinking(text)[1]
-    return Draft(text, logged.get("finish_reason") or "stop", _tool_calls(logged), usage=usage, work=work, spent=spent)
+    return Draft(text, logged.get("finish_reason") or "stop", _tool_calls(logged), usage=usage, spent=spent)
 
 
 def logged_reading(name: str, logged: Mapping[str, Any]) -> Reading | None:
@@ -100,35 +106,17 @@ def logged_reading(name: str, logged: Mapping[str, Any]) -> Reading | None:
     return Reading(logprob_odds(given) if name == "logprob_odds" else float(given))
 
 
-def priced_again(policy: Policy, work: Work, spent: Spent, repriced: Collection[str] = ()) -> Work:
-    """Work keeps its recorded cost where it has no tokens, or where only the model's weights could tell their cost.
-
-    For the models in `repriced`, the policy's price overrules what their provider said that a call cost.
-    """
-    now = dict(work)
-    for unit, billed in spent.items():
-        spends = [replace(s, usage=replace(s.usage, reported_cost=None)) if s.model in repriced else s for s in billed]
-        if all(is_priceable(policy, spend.model) for spend in spends):
-            now[unit] = sum(price(policy, spend, lambda model: 0.0) for spend in spends)
-    return now
+def has_tokens(logged: Mapping[str, Any]) -> bool:
+    return logged.get("input_tokens") is not None and logged.get("output_tokens") is not None
 
 
-def is_priceable(policy: Policy, model: str | None) -> bool:
-    if model is None:
-        return True
-    return model in policy.models and (policy.cost_unit == "usd" or policy.models[model].parameters is not None)
-
-
-def with_tokens(policy: Policy, route: str, draft: Draft) -> Draft:
+def with_tokens(policy: Policy, route: Route, draft: Draft) -> Draft:
     """Version 1 kept costs, and beside them each answer's usage. Where that explains the cost, it is what was spent."""
-    if draft.error or draft.spent or all(one.name != route for one in policy.routes):
+    unit, spend = f"answer:{route.name}", Spend(route.model, draft.usage)
+    cost = draft.work.get(unit, 0.0)
+    if not draft.has_fixed_cost or "prompt" in draft.spent or not math.isclose(price(policy, spend), cost):
         return draft
-    unit = f"answer:{route}"
-    spent = {unit: (Spend(policy.route(route).model, draft.usage),)}
-    cost, now = draft.work.get(unit, 0.0), priced_again(policy, {}, spent).get(unit)
-    if now is None or "prompt" in draft.work or abs(now - cost) > 1e-9 * cost:
-        return draft
-    return replace(draft, spent=spent)
+    return replace(draft, spent={**draft.spent, unit: (replace(spend, cost=cost),)})
 
 
 def _spend_entry(spend: Spend) -> Entry:

@@ -1,41 +1,37 @@
 """Grades the answers of a run that have no grade yet."""
 
 import json
-import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from kenroute.calls import Call
 from kenroute.cascades.needs import Draft
-from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.spending.meter import Meter
+from kenroute.concurrency import blocking, gathered, in_thread
 from kenroute.errors import InputError, KenrouteError, RemoteError
-from kenroute.evaluation.runs.recorder import BATCH, in_threads
-from kenroute.evaluation.runs.run import Run, RunRow
+from kenroute.evaluation.runs.recorder import Errand, Recorder
+from kenroute.evaluation.runs.run import RunRow
 from kenroute.grading.final import final_answer, same_answer
 from kenroute.grading.judge import comparison_messages, judge_messages, parse_grade, parse_preference
 from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, too_long_to_match, ungradable
-from kenroute.messages.queries import Message, Settings
+from kenroute.messages.queries import Message, Query, Settings
 from kenroute.models.backend import Prompt
-from kenroute.records import Usage
 
 PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference, in both orders
 _VERDICT = Settings(max_tokens=2048, temperature=0.0)  # room for a judge that reasons first
 _LOCAL_VERDICT = Settings(max_tokens=16, temperature=0.0)
 _MOST_PROSE = 0.2  # of the reference's answers; past this, those that words can grade no longer stand for the rest
-Case = list[list[Message]]  # the judge's prompts about one answer
+Prompts = list[list[Message]]  # the judge's prompts about one answer
 
 
 class Grader:
-    def __init__(self, run: Run, bench: Any, price: Callable[[str, Usage], float]) -> None:
-        self.budget = Budget(per_period=0, period=None)  # until the user has allowed more
-        self._run, self._bench, self._price = run, bench, price
-        self.failures: dict[str, KenrouteError] = {}  # by grade; these are asked again by the next recording
-        self.spent = 0.0
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._run = recorder, recorder.run
+        self._failed: set[str] = set()  # grades, which the next recording asks for again
         self._is_prose: dict[str, bool] = {}  # the reference's answer, by row
         self._matched: set[str] = set()  # the grades that this recording made by matching words
         self._compared = self._contradictions = 0
-        self._lock = threading.Lock()
 
     def check(self, rows: Sequence[RunRow]) -> None:
         """Refuse to match words where the reference writes paragraphs."""
@@ -66,36 +62,27 @@ class Grader:
         run, grading = self._run, self._run.grading
         self.check(rows)
         grades: dict[str, bool] = {}
-        cases: dict[str, Case] = {}
+        asked: dict[str, Prompts] = {}
         for row in rows:
             for route in run.policy.all_routes:
                 if self._is_prose.get(row.key) or self._is_settled(row, route.name):
                     continue
                 key, draft, golds = run.grade_key(row, route.name), run.draft(row, route.name), run.golds(row)
-                if not (key and draft and golds) or key in self.failures:
-                    continue
-                if not row.has_text(route.name):
+                if not (key and draft and golds) or key in self._failed or not row.has_text(route.name):
                     continue
                 if not grading.reference and ungradable(grading.grader, golds):
                     continue
                 found = self._graded(row, draft, golds)
                 if not isinstance(found, bool):
-                    cases[key] = found
+                    asked[key] = found
                     continue
                 self._matched.add(key)
                 if found != run.grades.get(key):
                     grades[key] = found
         run.add_grades(grades)
-        if not (judge := grading.judge):
-            return
-        items = list(cases.items())
-        if run.policy.in_process(judge):
-            for start in range(0, len(items), BATCH):
-                self._judge(judge, dict(items[start : start + BATCH]), _LOCAL_VERDICT)
-        else:
-            in_threads(
-                lambda one: self._judge(judge, one, _VERDICT), [(judge, dict([item])) for item in items], run.policy
-            )
+        if grading.judge and asked:
+            errands = deque[Errand](partial(self._judge, grading.judge, key, one) for key, one in asked.items())
+            blocking(self._recorder.in_turn({grading.judge: errands}))
 
     def _is_settled(self, row: RunRow, route: str) -> bool:
         """Matching words is free, so a grade that an earlier recording made that way is made again."""
@@ -107,7 +94,7 @@ class Grader:
         key = run.grade_key(row, route)
         return key in self._matched or key not in run.grades
 
-    def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Case:
+    def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Prompts:
         """The grade, or what the judge must be asked for it."""
         grading = self._run.grading
         reference = self._run.draft(row, grading.reference) if grading.reference else None
@@ -128,36 +115,45 @@ class Grader:
             return [judge_messages(row.question, draft.text, golds)]
         return GRADERS[grading.grader](draft.text, golds)
 
-    def _judge(self, judge: str, cases: dict[str, Case], settings: Settings) -> None:
-        prompts = []
-        for messages in (messages for case in cases.values() for messages in case):
-            prompt = Prompt(tuple(messages), settings, Call(in_batch=True), defaults=frozenset({"temperature"}))
-            meter = Meter(self._bench, judge, self.budget.open(), prompt.call)
-            prompts.append(meter.attach(prompt))
-        replies, grades = iter(self._bench.backend(judge).generate(prompts)), {}
-        cost = 0.0
-        for key, case in cases.items():
-            said = [next(replies) for _ in case]
-            texts = [reply.text for reply in said if not isinstance(reply, KenrouteError)]
-            cost += sum(self._price(judge, reply.usage) for reply in said if not isinstance(reply, KenrouteError))
-            if len(texts) < len(said):
-                self.failures[key] = next(reply for reply in said if isinstance(reply, KenrouteError))
-            elif (grade := self._preferred(texts) if len(texts) == 2 else parse_grade(texts[0])) is None:
-                self.failures[key] = RemoteError(f"it gave no verdict ({texts[0][:60]!r}); try a stronger judge")
-            else:
-                grades[key] = grade
-        with self._lock:
-            self.spent += cost
-        self._run.add_grades(grades, cost)
+    async def _judge(self, judge: str, key: str, prompts: Prompts) -> None:
+        recorder, policy = self._recorder, self._run.policy
+        settings = _LOCAL_VERDICT if policy.in_process(judge) else _VERDICT
 
-    def _preferred(self, texts: list[str]) -> bool | None:
+        async def ask(messages: list[Message]) -> str | KenrouteError:
+            ticket = recorder.ticket(Query(tuple(messages)), {})
+            prompt = Prompt(ticket.query.messages, settings, ticket.call, defaults=frozenset({"temperature"}))
+            try:
+                return (await Meter(ticket, judge).ask(prompt)).text
+            except KenrouteError as error:
+                return error
+            finally:
+                costs.append(ticket.account.total)
+                await ticket.account.written()
+
+        costs: list[float] = []
+        grade = self._verdict(await gathered(map(ask, prompts)))
+        recorder.spent += sum(costs)
+        if recorder.lasts("the judge", grade):
+            await in_thread(self._run.add_grades, {key: grade}, sum(costs))
+        else:
+            self._failed.add(key)
+
+    def _verdict(self, said: Sequence[Any]) -> bool | KenrouteError:
+        for reply in said:
+            if isinstance(reply, KenrouteError):
+                return reply
+        grade = self._preferred(said) if len(said) == 2 else parse_grade(said[0])
+        if grade is None:
+            return RemoteError(f"it gave no verdict ({said[0][:60]!r}); try a stronger judge")
+        return grade
+
+    def _preferred(self, texts: Sequence[str]) -> bool | None:
         """An answer passes if it loses in neither order, so a judge that favours one place passes nothing."""
         as_first, as_second = map(parse_preference, texts)
         if as_first is None or as_second is None:
             return None
-        with self._lock:
-            self._compared += 1
-            self._contradictions += as_first == as_second != "tie"
+        self._compared += 1
+        self._contradictions += as_first == as_second != "tie"
         return as_first != "B" and as_second != "A"
 
 

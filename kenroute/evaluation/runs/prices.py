@@ -68,7 +68,7 @@ def reprice(run: Run, prices: Mapping[str, Price], notes: list[str]) -> None:
             continue
         run.routes[route.name]["price"] = route_fingerprint(run.policy, route, None)["price"]
         drafts = (run.draft(row, route.name) for row in run.rows)
-        if count := sum(bool(draft and not draft.error and not draft.spent) for draft in drafts):
+        if count := sum(bool(draft and draft.has_fixed_cost) for draft in drafts):
             notes.append(f"{count:,} answers of route {route.name} have no token counts, so they keep their old cost")
 
 

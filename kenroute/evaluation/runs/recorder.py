@@ -1,179 +1,89 @@
 """Runs the models for whatever a run still lacks, and stores each piece as soon as it is paid for."""
 
-import threading
+import asyncio
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeGuard, TypeVar
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain
 
 from kenroute.calls import Call
 from kenroute.cascades.checkpoint import rest_unit
-from kenroute.cascades.live import LiveSupplier
-from kenroute.cascades.needs import Draft, Reading
-from kenroute.cascades.spending.budget import Budget, OverRequestCap
+from kenroute.cascades.drafting import Drafting, restore
+from kenroute.cascades.live import admit
+from kenroute.cascades.needs import Draft
+from kenroute.cascades.reading import read
+from kenroute.cascades.spending.account import Account, OverRequestCap
+from kenroute.cascades.spending.budget import Budget
+from kenroute.cascades.ticket import Batch, Ticket
+from kenroute.concurrency import blocking, gathered, in_thread
 from kenroute.errors import BudgetError, KenrouteError, SignalError, Unsupported
 from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.evaluation.runs.twins import shared_answers, twin_draft
-from kenroute.measures.case import Case
-from kenroute.policies.schema import Policy
+from kenroute.measures.workbench import Workbench
+from kenroute.messages.queries import Query
 from kenroute.signals.evidence import Evidence
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
 BATCH = 64
 _CHECKPOINT = 8  # rows, for signals that need further model calls
-_WORKERS = 8  # for a LangChain model, which states no concurrency
-T = TypeVar("T")
-Cases = Mapping[str, Case]  # by query
+_AT_ONCE = 8  # calls to a LangChain model, which states no concurrency
+Tickets = Mapping[str, Ticket]  # by query
+Errand = Callable[[], Awaitable[None]]
 
 
 class Recorder:
+    """`retried` are the keys to read again where they could not be computed before."""
+
     def __init__(
-        self,
-        run: Run,
-        bench: Any,
-        routes: Sequence[str],
-        keys: Sequence[Key],
-        retried: Sequence[Key] = (),
+        self, run: Run, bench: Workbench, routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key]
     ) -> None:
-        """`retried` are the keys to read again where they could not be computed before."""
-        self.run, self.routes = run, routes
-        self._retried = set(retried)
-        self._twins = {route: twin for route, twin in shared_answers(run.policy).items() if {route, twin} <= {*routes}}
-        self._before = [key for key in keys if raw_signal(key.name).stage == "when"]
-        self._after = {r: [k for k in keys if k.scope == r and raw_signal(k.name).stage == "verify"] for r in routes}
-        self._captured = {route: [key for key in self._after[route] if not _is_expensive(key)] for route in routes}
-        self.supplier = LiveSupplier(bench, self._captured, Budget(per_period=0, period=None))
+        self.run, self.bench, self.routes, self.keys, self.retried = run, bench, routes, keys, retried
+        self.budget = Budget(per_period=0, period=None)  # until the user has allowed more
         self.failures: list[tuple[str, KenrouteError]] = []  # (what, why); none of it is stored
         self.spent = 0.0
         self.refusal: KenrouteError | None = None  # once the money has run out
-        self._stopped: set[str] = set()
-        self._lock = threading.Lock()
-
-    def spend_from(self, budget: Budget) -> None:
-        """Until this is called, nothing that costs anything is done."""
-        self.supplier = LiveSupplier(self.supplier.bench, self._captured, budget)
+        self._twins = {route: twin for route, twin in shared_answers(run.policy).items() if {route, twin} <= {*routes}}
+        self._down: dict[str, tuple[str, KenrouteError]] = {}  # by route: its first failure
+        # Signals in groups that are read together: those of the query, those that come with a route's answer, and
+        # those of an answer that need further calls.
+        self._before: dict[str, list[Key]] = defaultdict(list)
+        self._captured: dict[str | None, list[Key]] = defaultdict(list)
+        self._extra: dict[str | None, dict[object, list[Key]]] = defaultdict(dict)
+        for key in keys:
+            signal = raw_signal(key.name)
+            if signal.stage == "when":
+                self._before[signal.needs.source].append(key)
+            elif signal.needs.source == "extra":
+                self._extra[key.scope].setdefault(signal.needs, []).append(key)
+            else:
+                self._captured[key.scope].append(key)
 
     def unprobed(self, row: RunRow) -> set[type[Evidence]]:
         """What the gate has yet to be asked about this row."""
-        kinds = {raw_signal(key.name).needs for key in self._missing(self._before, row.query)}
-        return {kind for kind in kinds if kind.source == "gate"}
+        return {raw_signal(key.name).needs for key in self._missing(self._before.get("gate", ()), row.query)}
 
     def unanswered(self, rows: Sequence[RunRow], route: str) -> list[RunRow]:
         """One row for each query that the route has yet to answer. A refusal is asked again, which is free."""
-        drafts = self.run.drafts[route]
-        todo = [r for r in rows if route not in r.outcomes and (r.query not in drafts or drafts[r.query].error)]
+        todo = {row.query: row for row in rows if route not in row.outcomes and not self._has(route, row.query)}
         for source, twin in self._twins.items():
             if twin == route:
-                coming = {row.query for row in self.unanswered(rows, source)}
-                todo = [row for row in todo if row.query not in coming]
-        return list({row.query: row for row in todo}.values())
+                for coming in self.unanswered(rows, source):
+                    todo.pop(coming.query, None)
+        return list(todo.values())
+
+    def ticket(self, query: Query, batch: Batch) -> Ticket:
+        return Ticket(query, Call(in_batch=True), bench=self.bench, account=Account(self.budget), batch=batch)
 
     def record(self, rows: Sequence[RunRow]) -> None:
-        cases = {row.query: Case(row.parsed(), Call(in_batch=True)) for row in rows}
-        for source in dict.fromkeys(raw_signal(key.name).needs.source for key in self._before):
-            self._read([key for key in self._before if raw_signal(key.name).needs.source == source], cases)
-        todos = {route: {row.query: cases[row.query] for row in self.unanswered(rows, route)} for route in self.routes}
-        policy = self.run.policy
-        if not self.refusal:
-            self._buy(
-                {route: todo for route, todo in todos.items() if not policy.in_process(policy.route(route).model)}
-            )
-        for route, todo in todos.items():
-            if policy.in_process(policy.route(route).model):
-                self._generate(route, self._admitted(route, todo))
-            drafts = self.run.drafts[route]
-            answered = {query: case for query, case in cases.items() if query in drafts and not drafts[query].error}
-            for query, case in answered.items():
-                if query not in todo and self._missing(self._after[route], query):
-                    self.supplier.restore(route, case, drafts[query])
-            self._read(self._captured[route], answered)
-            queries = list(answered)
-            for start in range(0, len(queries), _CHECKPOINT):
-                some = {query: answered[query] for query in queries[start : start + _CHECKPOINT]}
-                for needs in dict.fromkeys(
-                    raw_signal(key.name).needs for key in self._after[route] if _is_expensive(key)
-                ):
-                    self._read([key for key in self._after[route] if raw_signal(key.name).needs is needs], some)
+        batch: Batch = {}
+        blocking(self._record(rows, {row.query: self.ticket(row.parsed(), batch) for row in rows}))
 
-    def _missing(self, keys: Sequence[Key], query: str) -> tuple[Key, ...]:
-        known = [(key, self.run.readings[key].get(query)) for key in keys]
-        return tuple(k for k, r in known if r is None or (k in self._retried and isinstance(r.value, KenrouteError)))
-
-    def _read(self, keys: Sequence[Key], cases: Cases) -> None:
-        groups: dict[tuple[Key, ...], list[str]] = {}
-        for query in cases:
-            if missing := self._missing(keys, query):
-                groups.setdefault(missing, []).append(query)
-        for missing, queries in groups.items():
-            start = time.perf_counter()
-            readings = self.supplier.read(missing, [cases[query] for query in queries])
-            self._store(queries, readings, time.perf_counter() - start)
-
-    def _buy(self, todos: Mapping[str, Cases]) -> None:
-        """All billed routes at once, a call at a time, so that a kill loses only the calls in flight."""
-        admitted = {route: self._admitted(route, cases) for route, cases in todos.items()}
-        queries = dict.fromkeys(query for cases in admitted.values() for query in cases)
-        calls = [
-            (route, {query: cases[query]}) for query in queries for route, cases in admitted.items() if query in cases
-        ]
-        failed = len(self.failures)
-        policy = self.run.policy
-        in_threads(lambda call: self._generate(*call), [(policy.route(call[0]).model, call) for call in calls], policy)
-        counts = Counter(what for what, _ in self.failures[failed:])
-        for route, cases in admitted.items():
-            if counts[f"route {route}"] == len(cases) > BATCH // 2:
-                self._stopped.add(route)  # the model is down; the rest would only wait for their timeouts
-
-    def _admitted(self, route: str, cases: Cases) -> Cases:
-        admitted, refused = {}, []
-        refusals = self.supplier.admit(route, list(cases.values())) if cases else []
-        for (query, case), refusal in zip(cases.items(), refusals, strict=True):
-            if refusal is None:
-                admitted[query] = case
-            elif query not in self.run.drafts[route]:
-                refused.append(Finding(query, route=route, draft=Draft(error=refusal)))
-        self.run.add(refused)
-        if route in self._stopped:
-            first = next(error for what, error in self.failures if what == f"route {route}")
-            self.failures += [(f"route {route}", first)] * len(admitted)
-            return {}
-        return admitted
-
-    def _generate(self, route: str, cases: Cases) -> None:
-        if not cases:
-            return
-        start, keys = time.perf_counter(), self._captured[route]
-        drafts = dict(zip(cases, self.supplier.answer(route, list(cases.values())), strict=True))
-        good = [query for query in cases if not drafts[query].error]
-        readings: dict[str, Mapping[Key, Reading]] = {}
-        try:
-            if keys and good:
-                readings = dict(zip(good, self.supplier.read(keys, [cases[query] for query in good]), strict=True))
-        finally:  # the answers are paid for, whatever happens to their signals
-            queries = [query for query in cases if self._lasts(f"route {route}", drafts[query].error, Unsupported)]
-            found = [readings.get(query, {}) for query in queries]
-            self._store(queries, found, time.perf_counter() - start, route, drafts)
-        if route in self._twins:
-            self._store_twins(route, {query: cases[query] for query in queries}, drafts)
-
-    def _store_twins(self, route: str, cases: Cases, drafts: Mapping[str, Draft]) -> None:
-        twin, findings = self._twins[route], []
-        for query, case in cases.items():
-            draft, keys = drafts[query], self._captured[twin]
-            if draft.error:
-                findings.append(Finding(query, route=twin, draft=Draft(error=draft.error)))
-                continue
-            (readings,) = self.supplier.read(keys, [case])
-            seconds = sum(self.run.seconds[query].get(unit, 0.0) for unit in (f"answer:{route}", rest_unit(route)))
-            kept = {k: r for k, r in readings.items() if self._lasts(str(k), r.value, Unsupported, SignalError)}
-            findings.append(Finding(query, kept, twin, twin_draft(draft, route), {f"answer:{twin}": seconds}))
-        self.run.add(findings)
-
-    def _lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
+    def lasts(self, what: str, value: object, *kinds: type[KenrouteError]) -> bool:
         """Whether asking again would give the same. If not, it counts as a failure and is not stored."""
-        if is_want_of_money(value):
+        # A call that is too dear for one request fails only its own row.
+        if isinstance(value, BudgetError) and not isinstance(value, OverRequestCap):
             self.refusal = value
             return False
         if isinstance(value, KenrouteError) and (value.retryable or not isinstance(value, kinds)):
@@ -181,52 +91,144 @@ class Recorder:
             return False
         return True
 
-    def _store(
-        self,
-        queries: Sequence[str],
-        readings: Sequence[Mapping[Key, Reading]],
-        seconds: float,
-        route: str | None = None,
-        drafts: Mapping[str, Draft] | None = None,
-    ) -> None:
-        kept, new = [], []
-        for query, found in zip(queries, readings, strict=True):
-            kept.append({k: r for k, r in found.items() if self._lasts(str(k), r.value, Unsupported, SignalError)})
-            works = [reading.work for reading in kept[-1].values()] + ([drafts[query].work] if drafts else [])
-            known = self.run.seconds[query]
-            new.append({unit: cost for work in works for unit, cost in work.items() if unit not in known})
-        # A batch is timed as a whole, so its seconds are shared out by cost, or evenly where all is free.
-        total, units = sum(sum(work.values()) for work in new), sum(map(len, new))
-        with self._lock:
-            self.spent += total
-        findings = []
-        for query, found, work in zip(queries, kept, new, strict=True):
-            times = {unit: round(seconds * (cost / total if total else 1 / units), 6) for unit, cost in work.items()}
-            if found or drafts:
-                findings.append(Finding(query, found, route, drafts[query] if drafts else None, times))
-        self.run.add(findings)
+    async def in_turn(self, errands: Mapping[str, deque[Errand]]) -> None:
+        """Each model gets as many of its errands at once as it takes. When cancelled, those in flight still finish."""
 
+        async def serve(queue: deque[Errand]) -> None:
+            while queue:
+                await queue.popleft()()
 
-def is_want_of_money(value: object) -> TypeGuard[BudgetError]:
-    """A call that is too dear for one request fails only its own row."""
-    return isinstance(value, BudgetError) and not isinstance(value, OverRequestCap)
+        tasks = []
+        for model, queue in errands.items():
+            spec = self.run.policy.models[model]
+            at_once = getattr(spec, "concurrency", BATCH if spec.in_process else _AT_ONCE)
+            tasks += [asyncio.create_task(serve(queue)) for _ in range(min(at_once, BATCH))]
+        try:
+            await asyncio.shield(asyncio.gather(*tasks))
+        finally:
+            for queue in errands.values():
+                queue.clear()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _record(self, rows: Sequence[RunRow], tickets: Tickets) -> None:
+        policy = self.run.policy
+        for keys in self._before.values():
+            await self._read(keys, tickets)
+        todos = {
+            route: {row.query: tickets[row.query] for row in self.unanswered(rows, route)} for route in self.routes
+        }
+        local = [route for route in todos if policy.in_process(policy.route(route).model)]
+        if not self.refusal:
+            await self._buy({route: await self._admitted(route, todos[route]) for route in todos if route not in local})
+        for route, todo in todos.items():
+            if route in local:
+                await self._generate(route, await self._admitted(route, todo))
+            await self._read_answers(
+                route, {query: ticket for query, ticket in tickets.items() if self._has(route, query)}
+            )
 
-def in_threads(work: Callable[[T], None], items: Sequence[tuple[str, T]], policy: Policy) -> None:
-    """`items` are (model, item). Each model gets as many at once as it takes.
+    def _has(self, route: str, query: str) -> bool:
+        draft = self.run.drafts[route].get(query)
+        return draft is not None and not draft.error
 
-    On an interrupt, the calls in flight still finish and are stored.
-    """
-    sizes = {model: min(getattr(policy.models[model], "concurrency", _WORKERS), BATCH) for model, _ in items}
-    pools = {model: ThreadPoolExecutor(size) for model, size in sizes.items()}
-    try:
-        for future in [pools[model].submit(work, item) for model, item in items]:
-            future.result()
-    finally:
-        for wait in (False, True):
-            for pool in pools.values():
-                pool.shutdown(wait, cancel_futures=True)
+    def _missing(self, keys: Iterable[Key], query: str) -> list[Key]:
+        missing = []
+        for key in keys:
+            known = self.run.readings[key].get(query)
+            if known is None or (isinstance(known.value, KenrouteError) and key in self.retried):
+                missing.append(key)
+        return missing
 
+    async def _read_answers(self, route: str, tickets: Tickets) -> None:
+        groups = self._extra[route].values()
+        for query, ticket in tickets.items():
+            if route not in ticket.answered and self._missing(chain(self._captured[route], *groups), query):
+                restore(ticket, route, self.run.drafts[route][query])
+        await self._read(self._captured[route], tickets)
+        items = list(tickets.items())
+        for start in range(0, len(items), _CHECKPOINT):
+            for keys in groups:
+                await self._read(keys, dict(items[start : start + _CHECKPOINT]))
 
-def _is_expensive(key: Key) -> bool:
-    return raw_signal(key.name).needs.source == "extra"
+    async def _read(self, keys: Sequence[Key], tickets: Tickets) -> None:
+        start = time.perf_counter()
+        findings = [Finding(query) for query in tickets if self._missing(keys, query)]
+        await gathered(self._fill(one, self._missing(keys, one.query), tickets) for one in findings)
+        await self._store([one for one in findings if one.readings], start)
+
+    async def _fill(self, finding: Finding, keys: Sequence[Key], tickets: Tickets) -> None:
+        if not keys or (finding.draft and finding.draft.error):
+            return
+        readings = await read(tuple(keys), tickets[finding.query])
+        for key, reading in readings.items():
+            if self.lasts(str(key), reading.value, Unsupported, SignalError):
+                finding.readings[key] = reading
+
+    async def _buy(self, todos: Mapping[str, Tickets]) -> None:
+        """All hosted routes at once, row by row and a call at a time, so that a kill loses only the calls in flight."""
+        errands: dict[str, deque[Errand]] = defaultdict(deque)
+        for query in dict.fromkeys(chain(*todos.values())):
+            for route, tickets in todos.items():
+                if query in tickets:
+                    model = self.run.policy.route(route).model
+                    errands[model].append(partial(self._generate, route, {query: tickets[query]}))
+        earlier = len(self.failures)
+        await self.in_turn(errands)
+        for route, tickets in todos.items():
+            failed = [failure for failure in self.failures[earlier:] if failure[0] == f"route {route}"]
+            if len(failed) == len(tickets) > BATCH // 2:
+                self._down[route] = failed[0]  # the rest would only wait for their timeouts
+
+    async def _admitted(self, route: str, tickets: Tickets) -> Tickets:
+        admitted, refused = {}, []
+        refusals = await gathered(admit(route, ticket) for ticket in tickets.values())
+        for query, refusal in zip(tickets, refusals, strict=True):
+            if refusal is None:
+                admitted[query] = tickets[query]
+            elif query not in self.run.drafts[route]:
+                refused.append(Finding(query, route=route, draft=Draft(error=refusal)))
+        await self._add(refused)
+        if route in self._down:
+            self.failures += [self._down[route]] * len(admitted)
+            return {}
+        return admitted
+
+    async def _generate(self, route: str, tickets: Tickets) -> None:
+        """A local model decodes these tickets as one batch."""
+        start, keys = time.perf_counter(), self._captured[route]
+        drafts = await gathered(Drafting(ticket, route, keys).recorded() for ticket in tickets.values())
+        kept = {
+            query: draft
+            for query, draft in zip(tickets, drafts, strict=True)
+            if self.lasts(f"route {route}", draft.error, Unsupported)
+        }
+        findings = [Finding(query, route=route, draft=draft) for query, draft in kept.items()]
+        try:
+            await gathered(self._fill(one, keys, tickets) for one in findings)
+        finally:  # the answers are paid for, whatever happens to their signals
+            await self._store(findings, start)
+        if twin := self._twins.get(route):
+            findings = []
+            for query, draft in kept.items():
+                seconds = sum(self.run.seconds[query].get(unit, 0.0) for unit in (f"answer:{route}", rest_unit(route)))
+                findings.append(Finding(query, {}, twin, twin_draft(draft, route), {f"answer:{twin}": seconds}))
+            await gathered(self._fill(one, self._captured[twin], tickets) for one in findings)
+            await self._add(findings)
+
+    async def _store(self, findings: Sequence[Finding], start: float) -> None:
+        """A batch is timed as a whole, so its seconds are shared out by cost, or evenly where all is free."""
+        new = []  # (finding, unit, cost)
+        for one in findings:
+            work: dict[str, float] = {}
+            for done in filter(None, [*one.readings.values(), one.draft]):
+                work |= done.work
+            new += [(one, unit, cost) for unit, cost in work.items() if unit not in self.run.seconds[one.query]]
+        seconds, total = time.perf_counter() - start, sum(cost for _, _, cost in new)
+        self.spent += total
+        for one, unit, cost in new:
+            one.seconds[unit] = round(seconds * (cost / total if total else 1 / len(new)), 6)
+        await self._add(findings)
+
+    async def _add(self, findings: Sequence[Finding]) -> None:
+        if findings:
+            await in_thread(self.run.add, findings)  # it waits for the disk

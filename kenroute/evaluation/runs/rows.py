@@ -1,26 +1,28 @@
 """A question file's rows as a run holds them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kenroute.cascades.costs import price
 from kenroute.errors import InputError, suggest
-from kenroute.evaluation.runs.entries import is_priceable
-from kenroute.evaluation.runs.recorder import Recorder
+from kenroute.evaluation.runs.entries import has_tokens
 from kenroute.evaluation.runs.run import Grading, RunRow
+from kenroute.evaluation.runs.spending import USUAL_ANSWER, answer_cost
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED, LoggedOutcome
 from kenroute.evaluation.sources.questions.rows import Row
 from kenroute.grading.words import ungradable
-from kenroute.measures.case import Case
+from kenroute.measures.case import Spend
+from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import parse_query
 from kenroute.models.providers import is_same_model
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
 from kenroute.records import Passage, Usage
 from kenroute.storage import digest
+from kenroute.textfiles import Note
 
-Note = Callable[[str], None]
 _ORIGIN = ("model", "provider")  # the fields of an outcome that a run does not keep
 
 
@@ -95,21 +97,19 @@ def _ungradable(row: Row, outcomes: Mapping[str, Any], routes: Sequence[str], gr
     return why and f"line {row.line}: {why}"
 
 
-def with_costs(row: RunRow, policy: Policy, recorder: Recorder) -> RunRow:
+def with_costs(row: RunRow, bench: Workbench) -> RunRow:
     """Tokens are priced when they are read. A logged outcome that this cannot be done for gets its cost now."""
-    outcomes = {}
-    for route, logged in row.outcomes.items():
-        model, cost = policy.route(route).model, logged["cost"]
-        has_tokens = logged["input_tokens"] is not None and logged["output_tokens"] is not None
-        estimated = cost is None and not has_tokens
-        if estimated and logged["answer"] is not None:
-            # Where the policy sets no limit, the answer's own length is the only guide.
-            length = estimate_tokens(logged["answer"] + str(logged["tool_calls"] or "")) + 1
-            cost = recorder.supplier.estimate(route, Case(row.parsed()), length)
-        elif estimated:
-            cost = recorder.supplier.estimate(route, Case(row.parsed()))
-        elif cost is None and not is_priceable(policy, model):
-            cost = recorder.supplier.price(model, Usage(logged["input_tokens"], logged["output_tokens"]))
-        known = {name: value for name, value in logged.items() if value is not None or name in ("correct", "answer")}
-        outcomes[route] = known | {"cost": cost, "estimated": estimated}
+    policy, outcomes = bench.policy, {}
+    for name, logged in row.outcomes.items():
+        route, cost = policy.route(name), logged["cost"]
+        estimated = cost is None and not has_tokens(logged)
+        if estimated:
+            length = USUAL_ANSWER
+            if logged["answer"] is not None:  # where the policy sets no limit, the only guide
+                length = estimate_tokens(logged["answer"] + str(logged["tool_calls"] or "")) + 1
+            cost = answer_cost(bench, route, row, length)
+        elif cost is None and policy.cost_unit == "tflop" and policy.models[route.model].parameters is None:
+            cost = price(policy, Spend(route.model, Usage(logged["input_tokens"], logged["output_tokens"])), bench)
+        known = {key: value for key, value in logged.items() if value is not None or key in ("correct", "answer")}
+        outcomes[name] = known | {"cost": cost, "estimated": estimated}
     return replace(row, outcomes=outcomes)

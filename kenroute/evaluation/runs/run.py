@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kenroute.cascades.contract import broken
+from kenroute.cascades.costs import priced
 from kenroute.cascades.needs import Draft, Reading
 from kenroute.errors import KenrouteError
 from kenroute.evaluation.runs.entries import (
@@ -22,11 +23,11 @@ from kenroute.evaluation.runs.entries import (
     parse_draft,
     parse_error,
     parse_spent,
-    priced_again,
     with_tokens,
     work_entry,
 )
 from kenroute.evaluation.runs.journal import Entry, Journal
+from kenroute.measures.case import Spend
 from kenroute.messages.queries import Query, parse_query
 from kenroute.policies.fingerprints import Fingerprint
 from kenroute.policies.loading import parse_policy
@@ -86,15 +87,15 @@ class RunRow:
 _ROW_FIELDS = [one.name for one in fields(RunRow)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finding:
     """What one step of recording learned about one query."""
 
     query: str
-    readings: Mapping[Key, Reading] = field(default_factory=dict)
+    readings: dict[Key, Reading] = field(default_factory=dict)
     route: str | None = None
     draft: Draft | None = None  # with an Unsupported error where the route cannot take the query
-    seconds: Mapping[str, float] = field(default_factory=dict)  # by unit of work
+    seconds: dict[str, float] = field(default_factory=dict)  # by unit of work
 
 
 class Run:
@@ -137,11 +138,16 @@ class Run:
     def use(self, policy: Policy, repriced: Collection[str] = ()) -> None:
         """Price all work by this policy. For the models in `repriced`, that overrules the costs that a log gave."""
         self.policy, self._repriced = policy, repriced
+
+        def at_our_price(spend: Spend) -> Spend:
+            return replace(spend, usage=replace(spend.usage, reported_cost=None)) if spend.model in repriced else spend
+
         tables: list[dict[str, Any]] = [*self.drafts.values(), *self.readings.values()]
         for table in tables:
             for query, done in table.items():
-                if done.spent and (work := priced_again(policy, done.work, done.spent, repriced)) != done.work:
-                    table[query] = replace(done, work=work)
+                spent = priced(policy, {unit: tuple(map(at_our_price, spends)) for unit, spends in done.spent.items()})
+                if spent != done.spent:
+                    table[query] = replace(done, spent=spent)
 
     @property
     def rows(self) -> list[RunRow]:
@@ -191,12 +197,20 @@ class Run:
                 "kind": "finding",
                 "query": finding.query,
                 "signals": signals,
-                "seconds": dict(finding.seconds),
+                "seconds": finding.seconds,
             }
             if finding.draft:
                 entry |= {"route": finding.route, "draft": draft_entry(finding.draft)}
             entries.append(entry)
         self._write(entries)
+
+    def remember(self, finding: Finding) -> None:
+        """In memory only."""
+        for key, reading in finding.readings.items():
+            self.readings[key][finding.query] = reading
+        if finding.route and finding.draft:
+            self.drafts[finding.route][finding.query] = finding.draft
+        self.seconds[finding.query] = finding.seconds | self.seconds[finding.query]
 
     def add_grades(self, grades: Mapping[str, bool], cost: float = 0.0) -> None:
         self._write([{"kind": "grades", "grades": dict(grades), "cost": cost}] if grades else [])
@@ -252,11 +266,12 @@ class Run:
         return self.grades.get(self.grade_key(row, route) or "")
 
     def _migrate(self) -> None:
-        for route, drafts in self.drafts.items():
-            for query, draft in drafts.items():
-                drafts[query] = with_tokens(self.policy, route, draft)
-                if drafts[query] is not draft:
-                    self._migrated.append(Finding(query, route=route, draft=drafts[query]))
+        for route in self.policy.answering:
+            for query, old in self.drafts[route.name].items():
+                finding = Finding(query, route=route.name, draft=with_tokens(self.policy, route, old))
+                if finding.draft is not old:
+                    self._migrated.append(finding)
+                    self.remember(finding)
 
     def _write(self, entries: Sequence[Entry]) -> None:
         if entries:
@@ -277,14 +292,12 @@ class Run:
             for text in entry["signals"]:
                 self.readings.pop(Key.parse(text), None)
         elif kind == "finding":
-            query = entry["query"]
+            finding = Finding(entry["query"], route=entry.get("route"), seconds=entry["seconds"])
             for text, stored in entry["signals"].items():
-                self.readings[Key.parse(text)][query] = Reading(
-                    self._value(stored), stored.get("work", {}), spent=parse_spent(stored)
-                )
+                finding.readings[Key.parse(text)] = Reading(self._value(stored), spent=parse_spent(stored))
             if "draft" in entry:
-                self.drafts[entry["route"]][query] = parse_draft(entry["draft"])
-            self.seconds[query] = entry["seconds"] | self.seconds[query]
+                finding.draft = parse_draft(entry["draft"])
+            self.remember(finding)
 
     def _value(self, stored: Entry) -> Any:
         if "error" in stored:

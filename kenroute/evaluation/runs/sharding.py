@@ -1,12 +1,12 @@
 """`record` over Ray: workers run the models, and this process alone writes the run."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.spending.account import Account
 from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.runs.grades import Grader
@@ -15,6 +15,7 @@ from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.measures.workbench import Workbench
 from kenroute.models.specs import ModelSpec
 from kenroute.policies.loading import parse_policy
+from kenroute.policies.schema import Policy
 from kenroute.retrievers.foreign import ForeignRetriever
 from kenroute.router.operations.cluster import last_line, ray_for
 from kenroute.signals import custom
@@ -28,10 +29,8 @@ _PAID_SHARD = 8  # queries; a kill loses the shards in flight
 class Shard:
     """Some rows, with what the run holds on them already, so that nothing is paid for twice."""
 
-    rows: Sequence[RunRow]
-    drafts: Mapping[str, dict[str, Draft]]
-    readings: Mapping[Key, dict[str, Reading]]
-    seconds: Mapping[str, dict[str, float]]
+    rows: list[RunRow]
+    known: list[Finding]
     allowance: float | None = None  # its share of a budget
 
 
@@ -47,45 +46,35 @@ class Recorded:
 class _Scratch(Run):
     """A worker's run: one shard's worth, and never on disk."""
 
-    def __init__(self, policy: dict[str, Any]) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__(Path())
-        self.policy = parse_policy(policy, Path.cwd(), needs_profile=False)
+        self.policy = policy
         self.findings: list[Finding] = []
-
-    def begin(self, shard: Shard) -> None:
-        self.findings = []
-        tables: Any = ((self.drafts, shard.drafts), (self.readings, shard.readings), (self.seconds, shard.seconds))
-        for table, known in tables:
-            table.clear()
-            table.update(known)
 
     def add(self, findings: Sequence[Finding]) -> None:
         with self._lock:
             self.findings += findings
             for finding in findings:
-                for key, reading in finding.readings.items():
-                    self.readings[key][finding.query] = reading
-                if finding.route and finding.draft:
-                    self.drafts[finding.route][finding.query] = finding.draft
-                self.seconds[finding.query] = dict(finding.seconds) | self.seconds[finding.query]
+                self.remember(finding)
 
 
 class Worker:
-    def __init__(self, policy: dict[str, Any], routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key]):
-        self._run = _Scratch(policy)
-        self._recorder = Recorder(self._run, Workbench(self._run.policy), routes, keys, retried)
+    def __init__(self, plain: dict[str, Any], routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key]):
+        policy = parse_policy(plain, Path.cwd(), needs_profile=False)
+        self._recorder = Recorder(_Scratch(policy), Workbench(policy), routes, keys, retried)
 
     def record(self, shard: Shard) -> Recorded:
-        recorder = self._recorder
-        failed, spent = len(recorder.failures), recorder.spent
-        self._run.begin(shard)
-        limit = Budget(self._run.policy.limits.max_cost_per_request, unit=self._run.policy.cost_unit)
+        recorder, policy = self._recorder, self._recorder.run.policy
+        recorder.run = run = _Scratch(policy)
+        for finding in shard.known:
+            run.remember(finding)
+        limit = Budget(policy.limits.max_cost_per_request, unit=policy.cost_unit)
         purse = Budget(per_period=shard.allowance, period=None, unit=limit.unit, within=limit)
-        recorder.spend_from(purse if shard.allowance is not None else Budget())
-        recorder.refusal = None
+        recorder.budget = Budget() if shard.allowance is None else purse
+        recorder.failures, recorder.spent, recorder.refusal = [], 0.0, None
         recorder.record(shard.rows)
-        spent = max(recorder.spent - spent, purse.spent())
-        return Recorded(len(shard.rows), self._run.findings, recorder.failures[failed:], spent, recorder.refusal)
+        spent = max(recorder.spent, purse.spent())
+        return Recorded(len(shard.rows), run.findings, recorder.failures, spent, recorder.refusal)
 
 
 def shards(run: Run, rows: Sequence[RunRow], workers: int, most: int = BATCH) -> list[Shard]:
@@ -93,29 +82,22 @@ def shards(run: Run, rows: Sequence[RunRow], workers: int, most: int = BATCH) ->
     by_query: dict[str, list[RunRow]] = {}
     for row in rows:
         by_query.setdefault(row.query, []).append(row)
-    queries = list(by_query)
-    size = min(most, math.ceil(len(queries) / workers))
-
-    def part(table: Mapping[str, Any], some: Sequence[str]) -> dict[str, Any]:
-        return {query: table[query] for query in some if query in table}
-
-    return [
-        Shard(
-            [row for query in some for row in by_query[query]],
-            {route: part(drafts, some) for route, drafts in run.drafts.items()},
-            {key: part(readings, some) for key, readings in run.readings.items()},
-            part(run.seconds, some),
-        )
-        for some in (queries[start : start + size] for start in range(0, len(queries), size))
-    ]
+    size = min(most, math.ceil(len(by_query) / workers))
+    found: list[Shard] = []
+    for number, query in enumerate(by_query):
+        if number % size == 0:
+            found.append(shard := Shard([], []))
+        shard.rows.extend(by_query[query])
+        readings = {key: known[query] for key, known in run.readings.items() if query in known}
+        shard.known.append(Finding(query, readings, seconds=run.seconds[query]))
+        shard.known.extend(Finding(query, {}, route, drafts.get(query)) for route, drafts in run.drafts.items())
+    return found
 
 
 def record_sharded(
     recorder: Recorder,
     grades: Grader,
     rows: Sequence[RunRow],
-    keys: Sequence[Key],
-    retried: Sequence[Key],
     workers: int,
     on_progress: Callable[[int, int], None],
 ) -> None:
@@ -123,8 +105,8 @@ def record_sharded(
 
     Under a budget the shards go out in rounds. Each has a share of what is left, and the judge is paid between rounds.
     """
-    run, purse = recorder.run, grades.budget
-    _check(recorder, keys)
+    run, purse = recorder.run, recorder.budget
+    _check(recorder)
     limits = run.policy.limits
     # A round's money is held in the ledger, where a server may be spending too. It is no single request's.
     ledger = Budget(None, limits.max_cost_per_period, limits.period, limits.ledger, run.policy.cost_unit)
@@ -138,13 +120,14 @@ def record_sharded(
 
         # A worker that dies is started again. Its shard is tried once more, unless that would spend its share twice.
         kind = ray.remote(**each, max_restarts=3, max_task_retries=0 if is_capped else 1)(Worker)
-        pool = ActorPool([kind.remote(run.policy.to_dict(), recorder.routes, keys, retried) for _ in range(workers)])
+        given = recorder.routes, recorder.keys, recorder.retried
+        pool = ActorPool([kind.remote(run.policy.to_dict(), *given) for _ in range(workers)])
         lost: list[RayError] = []
         step = workers if is_capped else len(todo)
         for start in range(0, len(todo), step):
-            round_, account = todo[start : start + step], ledger.open()
+            round_, account = todo[start : start + step], Account(ledger)
             held = _left(purse) if is_capped else 0.0
-            account.reserve(held)
+            reservation = account.reserve(held)
             share = held / len(round_)
             for shard in round_:
                 pool.submit(
@@ -164,8 +147,8 @@ def record_sharded(
                 recorder.refusal = recorder.refusal or recorded.refusal
                 spent += recorded.spent
                 on_progress(done := done + recorded.rows, len(rows))
-            purse.open().charge(spent)
-            account.settle(held, 0.0)
+            Account(purse).settle(spent)
+            account.settle(0.0, [reservation])
             recorder.spent += spent
             grades.grade([row for shard in round_ for row in shard.rows])
     if lost:
@@ -182,9 +165,9 @@ def _left(purse: Budget) -> float:
     return max(0.0, min(cap.per_period - cap.spent() for cap in caps if cap.per_period is not None))
 
 
-def _check(recorder: Recorder, keys: Sequence[Key]) -> None:
+def _check(recorder: Recorder) -> None:
     """A worker has the policy's text, and none of the caller's Python objects."""
-    policy, bench = recorder.run.policy, recorder.supplier.bench
+    policy, bench = recorder.run.policy, recorder.bench
     used = {policy.route(route).model for route in recorder.routes}
     own = [f"model '{name}'" for name in sorted(used) if type(policy.models[name]) is ModelSpec]
     own += [
@@ -192,6 +175,6 @@ def _check(recorder: Recorder, keys: Sequence[Key]) -> None:
         for name in policy.retrievers
         if bench.has_retriever(name) and isinstance(bench.retriever(name), ForeignRetriever)
     ]
-    own += [f"signal '{k.name}'" for k in keys if raw_signal(k.name).compute.__module__ == custom.__name__]
+    own += [f"signal '{k.name}'" for k in recorder.keys if raw_signal(k.name).compute.__module__ == custom.__name__]
     if own:
         raise InputError(f"{own[0]} is a Python object, which Ray's workers cannot load; record without ray_workers")

@@ -6,22 +6,26 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kenroute.cascades.costs import unpriced
+from kenroute.cascades.costs import price, unpriced
 from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError
 from kenroute.evaluation.runs.recorder import BATCH, Recorder
 from kenroute.evaluation.runs.run import RunRow
-from kenroute.measures.case import Case
+from kenroute.measures.answers import prompt_for, refusal
+from kenroute.measures.case import Case, Spend
+from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.tokens import BYTES_PER_TOKEN, estimate_input
-from kenroute.policies.schema import Policy
+from kenroute.policies.schema import Policy, Route
 from kenroute.records import Usage
+from kenroute.textfiles import Note
 
 Confirm = Callable[[float], bool]
 MARGIN = 0.5  # of an accepted estimate, which may be spent on top of it
 _SAMPLE = 32  # rows from which the spend is estimated
-_USUAL_ANSWER = 1000  # tokens, where neither the policy nor the log says
+USUAL_ANSWER = 1000  # tokens, where neither the policy nor the log says
 _VERDICT_TOKENS = 200
+_PASSAGE_TOKENS = 256  # the most that the default embedder's chunks hold
 _SPARE_TOKENS = 1024  # for a provider's own preamble, and for an answer
 _INSTRUCTION_TOKENS = 200  # of a judge's or a probe's prompt
 
@@ -39,11 +43,9 @@ def check_budget(budget: float | None) -> None:
         raise InputError(f"budget is {budget:g}; give an amount of 0 or more")
 
 
-def allowed(
-    policy: Policy, needed: Estimate, budget: float | None, confirm: Confirm | None, note: Callable[[str], None]
-) -> Budget:
+def allowed(policy: Policy, needed: Estimate, budget: float | None, confirm: Confirm | None, note: Note) -> Budget:
     """Paid work is capped by what the user gave or accepted, and by the policy's own limits."""
-    unit, limits = policy.cost_unit, policy.limits
+    unit = policy.cost_unit
     for model in sorted(needed.models):
         if unpriced(policy, model):
             raise InputError(
@@ -60,24 +62,22 @@ def allowed(
         note(f"it will stop at {budget:.3g} {unit}: the estimate, and {MARGIN:.0%} more or else room for one call")
     if confirm and not confirm(needed.cost):
         raise InputError("nothing was spent. To spend less, give --budget or --limit")
-    own = Budget(limits.max_cost_per_request, limits.max_cost_per_period, limits.period, limits.ledger, unit)
-    return Budget(per_period=budget, period=None, unit=unit, within=own)
+    return Budget(per_period=budget, period=None, unit=unit, within=Budget.of(policy))
 
 
 def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
     """An answer counts as long as the policy's limit, or with none as the answers that the run holds."""
-    run, supplier, policy = recorder.run, recorder.supplier, recorder.run.policy
+    run, bench, policy = recorder.run, recorder.bench, recorder.run.policy
     found, counts, is_bounded = Estimate(), {}, True
     length = _usual_length(recorder, rows)
     for name in recorder.routes:
         route, todo = policy.route(name), recorder.unanswered(rows, name)
         # Every row is tested for a billed model, since a sample could miss the only ones that it takes.
         tested = todo if not policy.in_process(route.model) else _sample(todo)
-        cases = (Case(row.parsed()) for row in tested)
-        taken = [row for row, case in zip(tested, cases, strict=True) if supplier.admit(name, [case]) == [None]]
+        taken = [row for row in tested if not refusal(bench, route, Case(row.parsed()))]
         if taken:
             counts[name] = len(todo) * len(taken) // len(tested)
-            costs = [supplier.estimate(name, Case(row.parsed()), length) for row in _sample(taken)]
+            costs = [answer_cost(bench, route, row, length) for row in _sample(taken)]
             found.cost += float(np.mean(costs)) * counts[name]
             found.models.add(route.model)
             is_bounded &= policy.generation_of(route).max_tokens is not None
@@ -88,17 +88,27 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
     )
     for who, model, calls in others:
         if model and calls:
-            found.cost += sum(supplier.price(model, call) for call in calls)
+            found.cost += sum(price(policy, Spend(model, call), bench) for call in calls)
             found.models.add(model)
             work.append(f"up to {len(calls):,} calls to {who}")
     if billed := [model for model in found.models if not policy.in_process(model)]:
         longest = max(rows, key=lambda row: len(str(row.messages)))
         worst = Usage(BYTES_PER_TOKEN * _prompt_tokens(longest) + _SPARE_TOKENS, _SPARE_TOKENS)
-        found.one_call = max(supplier.price(model, worst) for model in billed)
+        found.one_call = max(price(policy, Spend(model, worst), bench) for model in billed)
     amount = f"about {found.cost:.3g} {policy.cost_unit}"
     amount = f"up to {amount}" if is_bounded else f"{amount}, at {length:,} tokens an answer"
     found.line = "; ".join([f"{len(rows):,} rows", *([*work, amount] if work else ["no answer is left to generate"])])
     return found
+
+
+def answer_cost(bench: Workbench, route: Route, row: RunRow, length: int) -> float:
+    """A generous guess: full passages, and the longest answer, or `length` tokens where there is no limit."""
+    prompt = prompt_for(bench, route, Case(row.parsed()))
+    tokens = estimate_input(prompt)
+    if route.retriever:
+        retriever = bench.policy.retrievers[route.retriever]
+        tokens += max(retriever.top_k * _PASSAGE_TOKENS, retriever.read_tokens or 0)
+    return price(bench.policy, Spend(route.model, Usage(tokens, prompt.settings.max_tokens or length)), bench)
 
 
 def batch_size(left: float, spent: float, rows_bought: int) -> int:
@@ -112,7 +122,7 @@ def _usual_length(recorder: Recorder, rows: Sequence[RunRow]) -> int:
     run, some = recorder.run, rows[:: max(1, len(rows) // 1000)]
     drafts = (run.draft(row, route.name) for row in some for route in run.policy.all_routes)
     lengths = [draft.usage.output_tokens for draft in drafts if draft and draft.usage.output_tokens]
-    return round(float(np.mean(lengths))) if lengths else _USUAL_ANSWER
+    return round(float(np.mean(lengths))) if lengths else USUAL_ANSWER
 
 
 def _sample(rows: Sequence[RunRow]) -> Sequence[RunRow]:

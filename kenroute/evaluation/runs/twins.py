@@ -30,12 +30,12 @@ def shared_answers(policy: Policy) -> dict[str, str]:
 
 def twin_draft(draft: Draft, route: str) -> Draft:
     """The same answer, with the work before and after the checkpoint as one unit of the twin's."""
+    if draft.error:
+        return Draft(error=draft.error)
     own, unit = (f"answer:{route}", rest_unit(route)), f"answer:{twin_name(route)}"
     spent = {name: spends for name, spends in draft.spent.items() if name not in own}
     spent[unit] = tuple(spend for name in own for spend in draft.spent.get(name, ()))
-    work = {name: cost for name, cost in draft.work.items() if name not in own}
-    work[unit] = sum(draft.work.get(name, 0.0) for name in own)
-    return replace(draft, spent=spent, work=work, checked=None)
+    return replace(draft, spent=spent, checked=None)
 
 
 def _twin(route: Route) -> Route:

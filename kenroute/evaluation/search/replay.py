@@ -1,13 +1,15 @@
 """Drives the serving loop from a run, so that what a sweep reports is what serving does."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from kenroute.cascades.driver import drive
-from kenroute.cascades.needs import Draft, Reading
+from kenroute.cascades.checkpoint import rest_unit
+from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Read, Reading
 from kenroute.cascades.plan import Plan
+from kenroute.cascades.walk import Walk
 from kenroute.errors import SignalError, Unsupported
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.simulation import Outcomes
@@ -15,42 +17,56 @@ from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key, Value
 
-_BATCH = 500  # rows whose walks are in memory at once
 _ABSENT = Reading(SignalError("it was not recorded"))
+_UNRECORDED = Draft(error=Unsupported("it was not recorded"))
 
 
-class RecordedSupplier:
-    """Its rows are places in the table."""
+class Replayed:
+    """One row of a table. `names` gives the table's name for each route of the policy."""
 
-    def __init__(self, table: Table, policy: Policy) -> None:
-        self._table, self._run = table.with_opinions(policy), table.run
-        self._names = {route.name: table.recorded_as(policy, route) for route in policy.all_routes}
-        self.answered: dict[int, set[str]] = {}  # by row: the routes that were asked for an answer
+    def __init__(self, table: Table, names: Mapping[str, str | None], row: int) -> None:
+        self._table, self._names, self._row = table, names, row
 
-    def admit(self, route: str, rows: Sequence[int]) -> list[Unsupported | None]:
+    def admit(self, route: str) -> Unsupported | None:
         columns = self._table.routes.get(self._names[route] or "")
-        errors = [None if columns and columns.graded[row] else self._draft(row, route).error for row in rows]
-        return [error if isinstance(error, Unsupported) else None for error in errors]
+        error = None if columns and columns.graded[self._row] else self.answer(route).error
+        return error if isinstance(error, Unsupported) else None
 
-    def read(self, keys: Sequence[Key], rows: Sequence[int]) -> list[dict[Key, Reading]]:
-        return [{key: self._reading(row, key) or _ABSENT for key in keys} for row in rows]
+    def read(self, keys: Sequence[Key]) -> dict[Key, Reading]:
+        return {key: self._reading(key) or _ABSENT for key in keys}
 
-    def answer(self, route: str, rows: Sequence[int]) -> list[Draft]:
-        for row in rows:
-            self.answered.setdefault(row, set()).add(route)
-        return [self._draft(row, route) for row in rows]
-
-    def _reading(self, row: int, key: Key) -> Reading | None:
-        if key.name != "agreement":
-            return self._run.reading(self._table.rows[row], key)
-        shares = self._table.signals.get(key)
-        return Reading(float(shares.values[row, 0])) if shares and shares.present[row] else None
-
-    def _draft(self, row: int, route: str) -> Draft:
+    def answer(self, route: str) -> Draft:
         name = self._names[route]
-        return (name and self._run.draft(self._table.rows[row], name)) or Draft(
-            error=Unsupported("it was not recorded")
-        )
+        return (name and self._table.run.draft(self._table.rows[self._row], name)) or _UNRECORDED
+
+    def _reading(self, key: Key) -> Reading | None:
+        if key.name != "agreement":
+            return self._table.run.reading(self._table.rows[self._row], key)
+        shares = self._table.signals.get(key)
+        return Reading(float(shares.values[self._row, 0])) if shares and shares.present[self._row] else None
+
+
+def walked(plan: Plan, row: Replayed, *, decide_only: bool = False) -> Walk:
+    walk = Walk(plan)
+    steps = walk.go(decide_only=decide_only)
+    reply: object = None
+    with suppress(StopIteration):
+        while True:
+            match steps.send(reply):
+                case Admit(route):
+                    reply = row.admit(route)
+                case Read(keys):
+                    reply = row.read(keys)
+                case Answer(route):
+                    reply = row.answer(route)
+                case Consult(routes):
+                    reply = list(map(row.answer, routes))
+                case Finish(route, keep):
+                    draft = row.answer(route)
+                    # A draft that is stopped at its checkpoint never writes the rest.
+                    spent = {unit: spends for unit, spends in draft.spent.items() if keep or unit != rest_unit(route)}
+                    reply = replace(draft, spent=spent)
+    return walk
 
 
 class _Unwarned(Profile):
@@ -58,27 +74,19 @@ class _Unwarned(Profile):
         return ()  # they change no route, and would double the time
 
 
-class _Remembering(Plan):
-    """The loop asks these for every row."""
-
-    def __init__(self, policy: Policy, profile: Profile) -> None:
-        super().__init__(policy, _Unwarned(profile.heads, reference=profile.reference))
-        self.is_expensive, self.captured = cache(self.is_expensive), cache(self.captured)  # type: ignore[method-assign]
-
-
 def replay(policy: Policy, profile: Profile, table: Table) -> tuple[Outcomes, np.ndarray]:
     """Also gives each row's seconds: those recorded for the work that the policy did."""
-    plan = _Remembering(policy, profile)
-    supplier, names = RecordedSupplier(table, policy), list(table.routes)
-    route, cost, seconds = [], [], []
-    for start in range(0, len(table), _BATCH):
-        rows = range(len(table))[start : start + _BATCH]
-        for row, walk in zip(rows, drive(plan, supplier, rows), strict=True):
-            route.append(names.index(walk.route.name) if walk.route else -1)
-            cost.append(walk.cost)
-            seconds.append(sum(table.run.seconds[table.rows[row].query].get(unit, 0.0) for unit in walk.work))
-    correct = [number >= 0 and table.routes[names[number]].correct[i] for i, number in enumerate(route)]
-    small = table.policy.route(table.small).model
-    larger = {one.name for one in policy.all_routes if one.model != small}
-    escalated = [bool(larger & supplier.answered.get(row, set())) for row in range(len(table))]
-    return Outcomes(np.array(route), np.array(correct), np.array(cost), np.array(escalated)), np.array(seconds)
+    plan, table = Plan(policy, _Unwarned(profile.heads, reference=profile.reference)), table.with_opinions(policy)
+    names = {route.name: table.recorded_as(policy, route) for route in policy.all_routes}
+    numbers, small = list(table.routes), table.policy.route(table.small).model
+    larger = {route.name for route in policy.all_routes if route.model != small}
+    found = []
+    for row in range(len(table)):
+        walk, timed = walked(plan, Replayed(table, names, row)), table.run.seconds[table.rows[row].query]
+        number, is_correct = -1, False
+        if walk.route:
+            number, is_correct = numbers.index(walk.route.name), table.routes[walk.route.name].correct[row]
+        seconds = sum(timed.get(unit, 0.0) for unit in walk.work)
+        found.append((number, is_correct, walk.cost, not larger.isdisjoint(walk.drafts), seconds))
+    *outcomes, times = (np.array([one[column] for one in found]) for column in range(5))
+    return Outcomes(*outcomes), times

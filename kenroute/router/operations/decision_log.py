@@ -18,6 +18,7 @@ from kenroute.storage import make_folder
 
 FORMAT_VERSION = 1
 Entry = dict[str, Any]
+Ending = Decision | KenrouteError  # of a request
 _log = logging.getLogger(__name__)
 
 
@@ -34,7 +35,7 @@ class DecisionLog:
         except OSError as error:
             raise PolicyError(f"cannot write {path}: {error.strerror}. Set operations.log elsewhere") from error
 
-    def entry(self, request_id: str, query: Query, outcome: Decision | KenrouteError, decide_only: bool) -> Entry:
+    def entry(self, request_id: str, query: Query, outcome: Ending, decide_only: bool) -> Entry:
         entry = {
             "kenroute_log": FORMAT_VERSION,
             "id": request_id,
@@ -51,7 +52,7 @@ class DecisionLog:
             self.keep_answer(entry, query, outcome)
         return entry
 
-    def described(self, outcome: Decision | KenrouteError) -> Entry:
+    def described(self, outcome: Ending) -> Entry:
         """Reasons and messages count as text, since they may quote a server that echoes the query."""
         if isinstance(outcome, KenrouteError):
             error = {"type": type(outcome).__name__, "retryable": outcome.retryable}
@@ -72,7 +73,7 @@ class DecisionLog:
                 entry["reply"] = outcome.answer  # under `answer`, it would be read back as a gold answer
         return entry
 
-    def keep_answer(self, entry: Entry, query: Query, outcome: Decision | KenrouteError) -> None:
+    def keep_answer(self, entry: Entry, query: Query, outcome: Ending) -> None:
         """Let `record` reuse a paid answer, where asking again would add nothing.
 
         A logged answer has no signals. A route with `verify` needs them, and would lack them on just the rows that

@@ -2,15 +2,15 @@
 
 import logging
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from kenroute.messages.queries import Query
 from kenroute.policies.operations import Drift
-from kenroute.signals.signal import Key, Value
+from kenroute.signals.signal import Key
 
 _FALSE_ALARMS = 1e-3  # for each signal and window, from the window's sampling noise
 _SLACK = 0.01  # a probability that moves by less has not moved, however narrow its distribution
@@ -26,12 +26,8 @@ def distance(values: Sequence[float], quantiles: np.ndarray) -> float:
 
 
 class DriftWatch:
-    """Stands in for a bound profile in the route loop, and so sees the values behind `advantage` too."""
-
     def __init__(self, profile: Any, options: Drift, on_value: Callable[[Key, float], None]) -> None:
         self._profile, self._options, self._on_value = profile, options, on_value
-        self.inputs, self.caveats = profile.inputs, profile.caveats
-        self._lock = threading.Lock()
         self._values: dict[Key, list[float]] = defaultdict(list)
         self._queries = 0
         # These three describe the last full window.
@@ -39,28 +35,24 @@ class DriftWatch:
         self.drifted: tuple[Key, ...] = ()
         self.warnings: tuple[str, ...] = ()
 
-    def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
-        value = self._profile.predict(key, values)
-        if key.name in ("expected_cost", "rival_confidence"):  # they move with the signals that are watched
-            return value
-        self._on_value(key, value)
-        with self._lock:
-            self._values[key].append(value)
-        return value
-
-    def count(self, queries: int) -> None:
-        """Note that the policy has been through this many more queries."""
-        with self._lock:
-            self._queries += queries
-            if self._queries >= self._options.window:
-                self._compare()
-                self._values.clear()
-                self._queries = 0
+    def see(self, query: Query, predicted: Mapping[Key, float]) -> None:
+        """What the profile gave for one more query, the values behind `advantage` too. For the shared loop only."""
+        if query.documents:  # such queries take other routes
+            return
+        for key, value in predicted.items():
+            if key.name not in ("expected_cost", "rival_confidence"):  # they move with the signals that are watched
+                self._on_value(key, value)
+                self._values[key].append(value)
+        self._queries += 1
+        if self._queries >= self._options.window:
+            self._compare()
+            self._values.clear()
+            self._queries = 0
 
     def _compare(self) -> None:
         distances, warnings = {}, {}
         for key, values in self._values.items():
-            quantiles = self._profile.reference(key)
+            quantiles = self._profile.quantiles.get(key)  # of its out-of-fold values on the fitting rows
             if quantiles is None or not self._profile.inputs(key):  # with no inputs it is a constant
                 continue
             distances[key] = distance(values, quantiles)
