@@ -11,16 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.support.nli import is_right
 from benchmarks.support.reporting import markdown, mean, share
-from kenroute.evaluation.nli_tuning import Labelled, corrupted, read_pairs, tune
+from kenroute.evaluation.nli_tuning import corrupted, read_pairs, tune
 from kenroute.models.encoders.nli import Nli, serving_nli
 from kenroute.signals.encoders import DEFAULT_NLI, NliSpec
 from kenroute.storage import digest
-
-
-def is_right(nli: Nli, pairs: list[Labelled]) -> np.ndarray:
-    predicted = nli.judge([nli.row(pair[:2]) for pair in pairs]).argmax(axis=1)
-    return predicted == np.array([nli.labels.index(pair.label) for pair in pairs])
 
 
 def main() -> None:

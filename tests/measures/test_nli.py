@@ -9,7 +9,7 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.papers.nli_tuning import is_right
+from benchmarks.support.nli import is_right
 from kenroute.errors import InputError, ModelError, SignalError
 from kenroute.evaluation.nli_tuning import Labelled, corrupted, main, read_pairs, tune
 from kenroute.models.encoders.deberta import quick_deberta
