@@ -98,3 +98,7 @@ async def test_an_async_only_model_can_be_streamed(tmp_path):
     policy, models = write_policy(tmp_path, {"a": ""}, models={"a": {}}), {"a": AsyncOnly()}
     assert await streamed(ChatRouter(policy=policy, models=models).astream("Who?")) == "Bram Stoker"
     assert [text async for text in Router(policy, models=models).stream("Who?")] == ["Bram Stoker"]
+
+
+async def test_ainvoke_is_known_for_an_async_function(llm):
+    assert "plan" in (await RunnableLambda(llm.ainvoke).ainvoke(QUESTION)).text

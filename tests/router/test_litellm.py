@@ -60,3 +60,10 @@ async def test_a_group_with_other_names_is_left_alone_unless_they_are_given(poli
 def test_a_policy_that_verifies_is_refused(tmp_path):
     with pytest.raises(PolicyError, match="route 'small' has `verify`"):
         RoutingPlugin(write_policy(tmp_path, {"small": dead_url(), "large": dead_url()}, ["small"]))
+
+
+async def test_a_route_that_abstains_gives_way_to_the_last_model(tmp_path):
+    guard = {"name": "guard", "abstain": True, "when": {"prompt_bytes": {"at_least": 1}}}
+    routes = [guard, {"name": "small", "model": "small"}]
+    context = await run(RoutingPlugin(write_policy(tmp_path, {"small": dead_url()}, routes=routes)), "Hi")
+    assert (context.candidate_models, context.signals["kenroute"]["action"]) == (GROUP[:2], "abstain")

@@ -184,3 +184,11 @@ def test_the_key_may_come_in_x_api_key(tmp_path):
 def test_what_cannot_be_served_is_refused_by_name(shared, fields, param):
     response = post(shared, **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_route_that_abstains_is_no_model(tmp_path):
+    guard = {"name": "guard", "abstain": True, "when": {"prompt_bytes": {"at_least": 1}}}
+    routes = [guard, {"name": "only", "model": "only"}]
+    with Upstream("Stoker") as tier, serving(write_policy(tmp_path, {"only": tier.url}, routes=routes)) as client:
+        assert [model.id for model in client.anthropic.models.list()] == ["kenroute", "kenroute/only"]
+        assert post(client, model="kenroute/guard").status_code == 404

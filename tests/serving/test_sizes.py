@@ -11,6 +11,7 @@ import pytest
 from benchmarks.support.upstream import Fail, Raw, Upstream, event
 from kenroute.messages.bodies import MAX_DEPTH, MAX_VALUES
 from kenroute.recent import Recent
+from kenroute.serving import exchange
 from kenroute.serving.apis.stored import Stored
 from tests.serving.harness import ASK, serving, until
 from tests.support.tiers import write_policy
@@ -80,7 +81,8 @@ def test_a_body_of_a_costly_shape_is_refused(alone, path):
 
     for value in (b"[]", b"0", b'""'):
         assert post(b"[%s]" % b",".join([value] * (3 * MAX_VALUES))).status_code == 413
-    assert "levels deep" in post(b"[" * 900 + b"]" * 900).text
+    for depth in (MAX_DEPTH + 1, 900, 100_000):
+        assert "levels deep" in post(b"[" * depth + b"]" * depth).text
     packed = alone.http.post(path, content=gzip.compress(b"{}"), headers={"content-encoding": "gzip"})
     assert packed.status_code == 415 and alone.provider.count == 0
 
@@ -119,3 +121,12 @@ def test_a_client_that_never_reads_or_never_sends_loses_its_place_at_the_deadlin
             until(lambda: client.metric("kenroute_queue_length"))
             assert until(lambda: not client.metric("kenroute_queue_length"))
             assert client.post().status_code == 200
+
+
+def test_only_what_holds_or_names_many_bytes_is_read_on_a_thread(alone, monkeypatch):
+    threads, in_thread = [], exchange.in_thread
+    monkeypatch.setattr(exchange, "in_thread", lambda work: threads.append(work) or in_thread(work))
+    short = respond(alone, "Hi").json()["id"]
+    assert respond(alone, "More", previous_response_id=short).status_code == 200 and not threads
+    long = respond(alone, "word " * 20_000).json()["id"]
+    assert respond(alone, "More", previous_response_id=long).status_code == 200 and len(threads) == 2

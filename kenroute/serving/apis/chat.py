@@ -33,7 +33,7 @@ class Chat(Wire):
 
     def settings(self) -> Json:
         body = self.body
-        self._includes_usage = body.inner("stream_options").get("include_usage", bool)
+        self._includes_usage = body.inner("stream_options").given.get("include_usage")
         settings = body.only(*_SETTINGS) | {"parallel_tool_calls": body.get("parallel_tool_calls", bool)}
         limit = body.get("max_completion_tokens", int)
         if limit is not None and settings.setdefault("max_tokens", limit) != limit:

@@ -39,7 +39,7 @@ class Messages(Wire):
         body = self.body
         for name in body.only(*_LEFT_OUT):
             self.warnings.append(f"'{name}' was not passed on, since only Anthropic's own API takes it")
-        user = body.inner("metadata").get("user_id", str)
+        user = str(body.inner("metadata").given.get("user_id") or "")
         if user:
             fits = len(user) <= _LONGEST_USER
             self.others["user"] = user if fits else hashlib.sha256(user.encode(errors="replace")).hexdigest()

@@ -20,7 +20,6 @@ class _Entry:
     """An item, or what one response added to its conversation."""
 
     data: bytes  # JSON
-    is_response: bool = False
     previous: str | None = None
 
 
@@ -33,8 +32,8 @@ class Stored:
         self._lock = threading.Lock()
 
     def put(self, name: str, previous: str | None, given: list[Any], output: list[Json], caller: str) -> None:
-        entries = {item["id"]: _Entry(encoded(item)) for item in output}
-        entries[name] = _Entry(encoded([*given, *output]), is_response=True, previous=previous)
+        entries = {("item", item["id"]): _Entry(encoded(item)) for item in output}
+        entries["response", name] = _Entry(encoded([*given, *output]), previous)
         with self._lock:
             for key, entry in entries.items():
                 self._entries.put(key, entry, len(entry.data) + _ENTRY_BYTES, caller)
@@ -61,20 +60,20 @@ class Stored:
         """The items that are referred to, then the earlier turns from the last to the first."""
         named = []
         for item in filter(_is_reference, given):
-            named.append(self._get(str(item.get("id")), "input", is_response=False).data)
+            named.append(self._get("item", str(item.get("id")), "input").data)
         while previous:
-            turn = self._get(previous, "previous_response_id", is_response=True)
+            turn = self._get("response", previous, "previous_response_id")
             named.append(turn.data)
             previous = turn.previous
         return named
 
-    def _get(self, name: str, field: str, *, is_response: bool) -> _Entry:
+    def _get(self, kind: str, name: str, field: str) -> _Entry:
         """`field` is where the request named it."""
         with self._lock:
-            entry = self._entries.get(name)
-        if entry is None or entry.is_response != is_response:
+            entry = self._entries.get((kind, name))
+        if entry is None:
             message = (
-                f"no {'response' if is_response else 'item'} '{name[:80]}' is stored here: each server process keeps "
+                f"no {kind} '{name[:80]}' is stored here: each server process keeps "
                 "only its recent responses, in memory. Send the whole conversation as input"
             )
             raise HttpError(400, "previous_response_not_found", message, field=field)
