@@ -36,7 +36,7 @@ class Habits:
     output_tokens = 0.0
     cached_share = 0.0  # of its input
     input_ratio = 1.0  # counted over estimated
-    _replies = 0
+    replies = 0
     _wary = 1  # replies that must still start plainly before its text is streamed
 
     def __init__(self, name: str, url: str | None) -> None:
@@ -61,8 +61,8 @@ class Habits:
         return limit + self.overrun.doubled if limit else max(_UNLIMITED_TOKENS, self.longest.doubled)
 
     def note(self, size: PromptSize, usage: Usage, seen_tokens: int) -> None:
-        self._replies += 1
-        weight = max(1 / self._replies, 0.05)
+        self.replies += 1
+        weight = max(1 / self.replies, 0.05)
         hidden = min(usage.reasoning_tokens, max(usage.output_tokens - seen_tokens, 0))
         self.hidden_tokens += weight * (hidden - self.hidden_tokens)
         self.output_tokens += weight * (usage.output_tokens - self.output_tokens)

@@ -95,9 +95,12 @@ class Bill:
         least = min(limit, _LEAST_LIMIT + terms.thinking)
         while True:
             usual = min(limit, max(least, round(habits.output_tokens)))
-            base = self._bound(0)
-            bound = Bound(**vars(self._bound(limit)), base=base, limit=limit, least=least, usual=usual)
+            replies, base, worst = habits.replies, self._bound(0), self._bound(limit)
+            bound = Bound(**vars(worst), base=base, limit=limit, least=least, usual=usual)
             granted = min(await self._prompt.reserve(bound) or limit, limit)
+            if granted == limit and habits.replies == replies:
+                break
+            worst = self._bound(granted)
             # Replies that came during the wait may have shown that the call needs more.
             is_short = granted < limit and habits.output_tokens > 1.1 * max(granted, usual)
             if not is_short and _size(self._bound(0)) <= 1.01 * _size(base):
@@ -105,7 +108,7 @@ class Bill:
             self._prompt.settle(Usage())
         reply.limit_is_ours = granted != reply.limit
         reply.limit = granted
-        return self._bound(granted)
+        return worst
 
     def _bound(self, limit: int) -> Usage:
         """At the dearest rates that the request can meet."""

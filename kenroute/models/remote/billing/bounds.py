@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.tokens import BYTES_PER_TOKEN, TEMPLATE_TOKENS, size_of
+from kenroute.records import ToolCall
 
 PDFIUM_LOCK = threading.Lock()  # PDFium is not safe for threads
+_UNESCAPED = bytes(range(32, 256)).translate(None, b'"\\')
 _TOOL_PREAMBLE_TOKENS = 1024
 _IMAGE_TOKENS = 16_384  # providers scale a larger image down
 _PAGE_TOKENS = 5000  # a PDF's page is read as a picture too
@@ -33,13 +35,18 @@ class Input(NamedTuple):
 
 def most_input(prompt: Prompt, fields: Mapping[str, Any], name: str, context: int) -> Input:
     """`fields` holds all that is sent beside the messages. What cannot be looked into may fill the whole context."""
-    turns = []
-    media = [part for message in prompt.messages for part in message.media]
+    turns: list[object] = []
+    media: list[Mapping[str, Any]] = []
     for message in prompt.messages:
-        notes = [part for part in message.parts if part["type"] in ("refusal", "thinking", "redacted_thinking")]
-        calls = [call.to_openai() for call in message.tool_calls]
-        turns.append([message.role, message.name, message.tool_call_id, message.text, message.extra, notes, calls])
-    text = json.dumps([turns, fields], ensure_ascii=False, default=str)
+        turns.append([message.role, message.name, message.tool_call_id, message.extra])
+        turns += map(ToolCall.to_openai, message.tool_calls)
+        if message.parts:
+            turns += [part for part in message.parts if part["type"] in ("refusal", "thinking", "redacted_thinking")]
+        media += message.media
+    text = "".join(message.text for message in prompt.messages)
+    # A template may write a text as JSON. Only what that would escape is encoded, which is quicker.
+    escaped = text.encode(errors="replace").translate(None, _UNESCAPED).decode()
+    text += json.dumps([turns, fields, escaped], ensure_ascii=False, default=str)
     # Some tokenizers first spell a ligature out, which can make it ten times as long.
     tokens = max(size_of(text), size_of(unicodedata.normalize("NFKC", text))) + TEMPLATE_TOKENS
 
