@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
 
 from benchmarks.support.providers import KEY, PROVIDERS, THOUGHT, XAI, DeepSeek, Gemini, OpenAI, OpenRouter
 from benchmarks.support.upstream import Fail, Upstream
@@ -159,10 +160,23 @@ def test_version_1_defaults_and_empty_settings_are_adapted_once(policy, kind):
 def test_a_setting_that_someone_chose_is_never_dropped(policy):
     router = Router(policy(OpenAI(), version=1))
     assert router.ask("The capital?").answer == "Lisbon."
+    for temperature in (0.2, 0):
+        with pytest.raises(KenrouteError, match=f"does not support {temperature}"):
+            router.ask("The capital?", temperature=temperature)
     with pytest.raises(KenrouteError, match="does not support 0.2"):
-        router.ask("The capital?", temperature=0.2)
-    with pytest.raises(KenrouteError, match="does not support 0"):
-        Router(policy(OpenAI(), generation={"temperature": 0})).ask("The capital?")
+        Router(policy(OpenAI(), generation={"temperature": 0.2})).ask("The capital?")
+
+
+@pytest.mark.parametrize("is_langchain", [False, True])
+def test_a_policys_temperature_of_0_is_left_out_where_it_is_refused_and_each_result_says_so(policy, is_langchain):
+    provider = OpenAI()
+    path = policy(provider, generation={"temperature": 0})
+    own = {"openai": ChatOpenAI(model="reasoner", base_url=provider.server.url, api_key=KEY)}
+    router = Router(path, models=own if is_langchain else None)
+    for _ in range(2):
+        result = router.ask("The capital?")
+        assert result.answer == "Lisbon." and any("temperature of 0" in warning for warning in result.warnings)
+    assert len(provider.refusals) == 1
 
 
 def test_a_role_that_a_provider_lacks_becomes_system(policy):

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 
@@ -31,8 +32,10 @@ class Pace:
     """Slots in order of arrival. A rate limit pauses everyone and halves the slots; each later success adds one."""
 
     def __init__(self, concurrency: int, cooldown: float, retries: int) -> None:
-        self._most, self.retries, self._cooldown = concurrency, retries, cooldown
-        self._slots, self._active = concurrency, 0
+        self.retries = retries
+        self._cooldown = cooldown
+        self._most = self._slots = concurrency
+        self._active = 0
         self._waiting: list[tuple[int, asyncio.Future[None]]] = []
         self.tickets = itertools.count()
         self._has_succeeded = False
@@ -56,7 +59,8 @@ class Pace:
 
     def succeeded(self, sent: float) -> None:
         """A call that went out beside a refused one does not show that there is room again."""
-        self._has_succeeded, self._rounds = True, 0
+        self._has_succeeded = True
+        self._rounds = 0
         if sent >= self._latest:
             self._slots = min(self._slots + 1, self._most)
 
@@ -65,9 +69,11 @@ class Pace:
         now = time.monotonic()
         if sent >= self._latest:
             if not self._rounds or now > self._until + _PATIENCE[True]:
-                self._rounds, self._first = 0, now
+                self._rounds = 0
+                self._first = now
             self._until = now + (error.retry_after or backoff(self._rounds))
-            self._rounds, self._latest = self._rounds + 1, now
+            self._rounds += 1
+            self._latest = now
             self._slots = max(min(self._slots, self._active) // 2, 1)
         self._until = max(self._until, now + (error.retry_after or 0))
         self._was_asked = bool(error.retry_after)
@@ -123,7 +129,7 @@ class CoolDown:
     def __init__(self, name: str, seconds: float) -> None:
         self._name, self._seconds = name, seconds
         # These three hold what has happened since the last success.
-        self._failures: dict[int, int] = {}  # by prompt
+        self._failures: Counter[int] = Counter()  # by prompt
         self._outages: set[Hashable] = set()  # the prompts that met one
         self._pauses: dict[int | None, tuple[float, str]] = {}  # its end and its cause, by prompt; under None, for all
         self._answered_at: float | None = None
@@ -146,8 +152,8 @@ class CoolDown:
     def failed(self, prompt: Prompt, error: RemoteError, *, was_sent: bool = True, asked_to_wait: float = 0) -> None:
         which, cause, now = _identity(prompt), _cause(error), time.monotonic()
         if which in self._failures or len(self._failures) < _REMEMBERED_PROMPTS:
-            self._failures[which] = self._failures.get(which, 0) + 1
-        if self._failures.get(which, 0) >= STRIKES:
+            self._failures[which] += 1
+        if self._failures[which] >= STRIKES:
             self._pauses[which] = now + self._seconds, cause
         if was_sent and not self._is_outage(error):
             return
