@@ -1,16 +1,15 @@
 """`kenroute ask`."""
 
 from kenroute.cli import answering
-from kenroute.cli.answering import DocsOption, InputOption, JsonOption, PolicyOption, QueryArgument, StepsOption
 
 
 def ask(
-    query: QueryArgument = None,
-    file: InputOption = None,
-    policy: PolicyOption = None,
-    docs: DocsOption = None,
-    as_json: JsonOption = False,
-    steps: StepsOption = False,
+    query: answering.QueryArgument = None,
+    file: answering.InputOption = None,
+    policy: answering.PolicyOption = None,
+    docs: answering.DocsOption = None,
+    as_json: answering.JsonOption = False,
+    steps: answering.StepsOption = False,
 ) -> None:
     """Answer a question, or a file of them."""
     asked = answering.read_queries(query, file)

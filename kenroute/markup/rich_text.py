@@ -44,7 +44,7 @@ PLAIN = Look()
 def look_of(own: Properties, is_short: bool = False) -> Look:
     """From the settings of a run, or of a cell's font. Long text that is moved up or down is only being lined up."""
     moved = own.get("position", "0") if is_short else "0"
-    height = float(own.get("baseline", moved).rstrip("%pt"))
+    height = float(own.get("baseline", moved).rstrip("%ptcmin"))
     shift: Callable[[str], str] = str
     if "note reference" in own.get("style", ""):
         shift = note_mark

@@ -25,25 +25,28 @@ def score_passages(question: str, passages: Sequence[Passage], context: str = ""
     views = views_of(question, embedder)
     both = views_of(f"{context} {question}", embedder).texts[:1] if context and leans_back(question) else ()
     queries, warnings = [*views.texts, *both], list(views.warnings)
-    windows: list[list[str]] = []
-    for passage in passages:
-        pieces = embedder.split(passage.text, embedder.room) if queries else []
-        shares = embedder.unknown_share(pieces)
-        windows.append([piece for piece, share in zip(pieces, shares, strict=True) if share <= MAX_UNKNOWN])
-        if len(windows[-1]) < len(pieces):
-            warnings.append(embedder.unreadable("a passage"))
-    read = [piece for pieces in windows for piece in pieces]
-    cosines = np.clip(embedder.embed(read) @ embedder.embed(queries, "query").T, -1, 1)  # [windows, queries]
+    windows, owners = [], []  # the pieces that are read, and the number of each one's passage
+    for number, passage in enumerate(passages if queries else ()):
+        pieces = embedder.split(passage.text, embedder.room)
+        for piece, share in zip(pieces, embedder.unknown_share(pieces), strict=True):
+            if share > MAX_UNKNOWN:
+                warnings.append(embedder.unreadable("a passage"))
+            else:
+                windows.append(piece)
+                owners.append(number)
+    cosines = np.clip(embedder.embed(windows) @ embedder.embed(queries, "query").T, -1, 1)  # [windows, queries]
     alone = cosines[:, : len(views.texts)]
     if not (both and is_follow_up(question, passages, related=alone.max(initial=-1) >= coverage.GIVEN_DOCUMENTS)):
         cosines = alone
-    each = np.split(cosines, np.cumsum([len(pieces) for pieces in windows])[:-1])
-    scored = tuple(replace(p, score=float(c.max()) if c.size else 0.0) for p, c in zip(passages, each, strict=True))
+    scored = []
+    for number, passage in enumerate(passages):
+        own = cosines[np.equal(owners, number)]
+        scored.append(replace(passage, score=max(own.ravel().tolist(), default=0.0)))
     held = {code: any(mentions(f"{p.id} {p.shown}", code) for p in passages) for code in codes(question)}
     above = max(passage.score for passage in scored) - coverage.GIVEN_DOCUMENTS
     margin, absent = coverage.with_codes(above, question, held, exact=any(held.values()))
-    tflop = embedder.tflop_of(queries, "query") + embedder.tflop_of(read, "passage")
-    return Hits(scored, tflop, tuple(dict.fromkeys([*warnings, *absent])), margin)
+    tflop = embedder.tflop_of(queries, "query") + embedder.tflop_of(windows, "passage")
+    return Hits(tuple(scored), tflop, tuple(dict.fromkeys([*warnings, *absent])), margin)
 
 
 class ForeignRetriever:

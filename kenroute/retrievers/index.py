@@ -2,12 +2,16 @@
 
 import threading
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
+
+import numpy as np
 
 from kenroute.errors import InputError
 from kenroute.retrievers.manifest import DAMAGE, damaged, describe_index
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.search.searcher import search
+from kenroute.retrievers.search.views import views_of
 from kenroute.retrievers.store.opened import OpenIndex
 
 
@@ -39,7 +43,13 @@ class IndexRetriever:
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; give 1 or more")
         index = self.load()
+        all_views = [views_of(text, index.embedder) for text in texts]
+        vectors = index.embedder.embed([text for views in all_views for text in views.texts], "query")
+        found = []
         try:
-            return search(index, texts, contexts or [""] * len(texts), int(top_k), read_tokens)
+            for question, views, context in zip_longest(texts, all_views, contexts):
+                queries, vectors = np.split(vectors, [len(views.texts)])
+                found.append(search(index, question, context, views, queries, int(top_k), read_tokens))
         except (ValueError, TypeError, IndexError) as error:
             raise damaged(self.path, str(error)) from None
+        return found

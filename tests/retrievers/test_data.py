@@ -21,3 +21,7 @@ def test_a_long_cell_is_read(read):
 def test_a_long_key_gives_a_title_of_its_end(read):
     [section], _ = read("a.json", json.dumps({"k" * 1000 + "end": {"a": 1}}))
     assert section.title == "…" + "k" * 296 + "end"
+
+
+def test_lists_inside_a_list_stay_apart(read):
+    assert read("a.json", '{"ranges": [[1, 2], [3, 4]]}')[0][0].text == "ranges: (1; 2); (3; 4)"

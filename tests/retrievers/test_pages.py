@@ -202,3 +202,35 @@ def test_a_scanned_or_damaged_page_is_named_and_the_rest_is_kept(read):
         ("a.pdf, page 2", "mostly"),
         ("a.pdf, page 3", "damaged;"),
     ]
+
+
+@pytest.mark.parametrize(
+    "page, shown",
+    [
+        ("5 <span style='font-family:Symbol,serif'>m</span>g <font face=Wingdings>ü</font>", "5 μg ✓"),
+        ("10<span style='position:relative;top:-.5em;font-size:70%'>6</span>", "10⁶"),
+        ("10<i style='vertical-align:top;font-size:70%'>6</i> or <b style='vertical-align:top'>7</b>", "10⁶ or 7"),
+        ("<h2><div>10</div><div>20</div></h2>", "10 20"),
+        ("<svg><text><tspan x=1>10</tspan><tspan x=1>20</tspan></text></svg>", "10 20"),
+        (
+            "<b style='display:inline-block'>10</b>20<b style='float:right'>30</b>40<b role=cell>50</b>",
+            "10 20 30 40 50",
+        ),
+        ("<math><mfenced><mn>1</mn><mn>2</mn></mfenced></math>", "(1, 2)"),
+        ("<style>p{display:none} :checked+p{display:block}</style><body><input type=radio><p>Tab", "[not checked] Tab"),
+        ("<table><tr><th>Plan<th>Fee<tr><td><h3>Team</h3><td>9</table>", "Plan: Team | Fee: 9"),
+        ("<table><tr><th>Plan<th>Fee<tr><td>A<td><table><tr><td>Day<td>3</table></table>", "Plan: A | Fee: (Day 3)"),
+    ],
+)
+def test_figures_that_a_page_shows_apart_stay_apart(read, page, shown):
+    assert text(read, "a.html", page) == shown
+
+
+def test_a_product_in_markdown_is_no_emphasis(read):
+    assert text(read, "a.md", "*Cut* 2*3*4 or 3*y*2, **not** 2**3**2") == "Cut 2*3*4 or 3*y*2, not 2**3**2"
+
+
+def test_prices_after_dots_and_totals_at_the_foot_of_a_pdf_are_kept(read):
+    prices = at(20, 200, "(Fee ........ 40) Tj 0 -14 Td (Late ........ 1) Tj")
+    pages = [prices + at(20, 20, "(450) Tj"), at(20, 200, "(Due) Tj") + at(20, 20, "(75) Tj")]
+    assert text(read, "a.pdf", pdf(*pages)) == "Fee ........ 40 Late ........ 1 450 / Due 75"

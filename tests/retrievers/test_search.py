@@ -9,6 +9,8 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 
+from benchmarks.support.upstream import Upstream
+from kenroute import Router
 from kenroute.errors import InputError, KenrouteError
 from kenroute.integrations.faiss_retriever import FaissRetriever
 from kenroute.messages.queries import parse_documents
@@ -18,6 +20,7 @@ from kenroute.retrievers.index import IndexRetriever, describe_index
 from kenroute.retrievers.store import vectors
 from kenroute.retrievers.store.building import build_index
 from kenroute.retrievers.terms import codes
+from tests.support.tiers import write_policy
 
 
 @pytest.fixture
@@ -175,3 +178,15 @@ def test_a_langchain_document_keeps_its_sheet_and_gives_it_back(tmp_path, counte
     documents = FaissRetriever(index=tmp_path / "out", top_k=1, read_tokens=500).invoke("order 00102")
     [passage] = parse_documents(documents)
     assert passage.place == "orders.xlsx, sheet Orders" and passage.id == "row 5"
+
+
+def test_an_exponent_reaches_the_prompt_and_the_sources(docs, tmp_path, counter):
+    (docs / "pump.html").write_text("<p>" + "cats " * 70 + "purr for 10<sup>6</sup> day")
+    build_index([docs], tmp_path / "out")
+    with Upstream("Yes.") as server:
+        policy = write_policy(tmp_path, {"one": server.url})
+        result = Router(policy, docs=[tmp_path / "out"]).ask("cats purr for 10⁶ day")
+    assert "10⁶ day" in result.sources[0].text
+    assert "purr for 10⁶ day" in server.requests[0].body["messages"][-1]["content"].replace(
+        "cats purr for 10⁶ day", "", 1
+    )

@@ -242,3 +242,15 @@ def test_a_text_box_on_a_sheet(read):
     with xlsxwriter.Workbook(file) as book:
         book.add_worksheet().insert_textbox("B2", "Prices exclude tax.")
     assert texts(read, "a.xlsx", file.getvalue()) == ["Prices exclude tax."]
+
+
+def test_a_raised_minus_and_a_height_in_millimetres_are_read(read):
+    minus = f"<w:r><w:rPr>{UP}</w:rPr><w:noBreakHyphen/><w:t>3</w:t></w:r>"
+    sections, skipped = read("a.docx", word(p("10", minus, " m", r("2", '<w:position w:val="1.5mm"/>'))))
+    assert (sections[0].text, skipped) == ("10⁻³ m²", [])
+
+
+def test_a_header_mark_counts_only_on_the_first_rows(read):
+    marked = tbl(["City", "Inn"], ["Lyon", "1"], ["Rome", "2"], ["Oslo", "3"])
+    marked = marked.replace("</w:tr><w:tr>", "</w:tr><w:tr><w:trPr><w:tblHeader/></w:trPr>", 2)
+    assert read("a.docx", word(marked))[0][0].text == "City: Lyon | Inn: 1"

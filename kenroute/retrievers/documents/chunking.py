@@ -9,6 +9,7 @@ from kenroute.records import Passage
 from kenroute.retrievers.documents.sections import CELL
 from kenroute.retrievers.documents.sentences import sentences
 
+Unit = tuple[str, int]  # a sentence and its tokens
 _BLOCK = 100_000  # characters tokenized at once, since an encoding takes about 100 bytes a token
 _ROW = re.compile(rf"[^\n]{{1,300}}?{re.escape(CELL)}[^\n:|]{{1,80}}: [^\n]*")  # "City: Madrid | Taxi: 42"
 # Such a line says nothing apart from the description before it.
@@ -27,13 +28,15 @@ def chunk(section: Passage, embedder: Embedder, size: int, overlap: int) -> list
     if _ROW.fullmatch(section.text):
         packed = _row_parts(section.text, embedder, room)
     else:
-        units = list(_units(section.text, embedder, size, room))
-        if units and _FIELD.match(units[-1][0].strip().rpartition("\n")[2]):  # a setting's entry stays whole if it can
-            size = room if sum(count for _, count in units) <= min(room, 3 * size) else size
+        units = _units(section.text, embedder, size, room)
+        is_setting = units and _FIELD.match(units[-1][0].strip().rpartition("\n")[2])
+        if is_setting and sum(count for _, count in units) <= min(room, 3 * size):  # its entry stays whole
+            size = room
         packed = list(_pack(units, size, overlap, room))
     # Sentences were counted one by one, and some tokenizers count differently once they are joined.
-    counted = zip(packed, embedder.count(packed), strict=True)
-    texts = [part for text, count in counted for part in (embedder.split(text, room) if count > room else [text])]
+    texts = []
+    for text, count in zip(packed, embedder.count(packed), strict=True):
+        texts += embedder.split(text, room) if count > room else [text]
     return [replace(section, text=text) for text in texts]
 
 
@@ -50,31 +53,32 @@ def _heading(title: str, embedder: Embedder) -> str:
 
 def _row_parts(row: str, embedder: Embedder, room: int) -> list[str]:
     """A row, whole if the window can take it. Else each part repeats the first cell, which names the record."""
-    if embedder.count([row])[0] <= room:
-        return [row]
     first, *cells = row.split(CELL)
-    lead = embedder.count([first + CELL])[0]
-    if lead > room // 2:
+    whole, lead = embedder.count([row, first + CELL])
+    if whole <= room or lead > room // 2:
         return [row]
-    units = [unit for cell in cells for unit in _units(cell + CELL, embedder, room - lead, room - lead)]
-    return [first + CELL + part.removesuffix(CELL.rstrip()) for part in _pack(units, room - lead, 0, room - lead)]
+    room -= lead
+    units = [unit for cell in cells for unit in _units(cell + CELL, embedder, room, room)]
+    return [first + CELL + part.removesuffix(CELL.rstrip()) for part in _pack(units, room, 0, room)]
 
 
-def _units(text: str, embedder: Embedder, size: int, room: int) -> Iterator[tuple[str, int]]:
-    """Sentences and their token counts; one that overflows the window comes as runs of words."""
+def _units(text: str, embedder: Embedder, size: int, room: int) -> list[Unit]:
+    """A sentence that overflows the window comes as runs of words."""
     found = [sentence[at : at + _BLOCK] for sentence in sentences(text) for at in range(0, len(sentence), _BLOCK)]
+    units = []
     for at in range(0, len(found), 64):
         block = found[at : at + 64]
         for sentence, count in zip(block, embedder.count(block), strict=True):
             if count <= room:
-                yield sentence, count
+                units.append((sentence, count))
             else:
                 pieces = [piece + " " for piece in embedder.split(sentence, size)]
-                yield from zip(pieces, embedder.count(pieces), strict=True)
+                units += zip(pieces, embedder.count(pieces), strict=True)
+    return units
 
 
-def _pack(units: list[tuple[str, int]], size: int, overlap: int, room: int) -> Iterator[str]:
-    held: list[tuple[str, int]] = []
+def _pack(units: list[Unit], size: int, overlap: int, room: int) -> Iterator[str]:
+    held: list[Unit] = []
     tokens, left, scrap = 0, sum(count for _, count in units), size // 4
     for text, count in units:
         # A scrap such as "See above." joins its neighbour: alone it says nothing.

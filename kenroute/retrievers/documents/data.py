@@ -105,7 +105,7 @@ def _parse(text: str) -> Any:
 def _records(value: Any, title: str = "", own: str = "") -> Iterator[Passage]:
     """One passage for each item of a list, and for each object of an object. The keys above it are its title."""
     title = title[-MAX_TITLE - 1 :]
-    if isinstance(value, list):
+    if isinstance(value, list) and len(own) < 100:  # every passage repeats its id
         for number, item in enumerate(value, 1):
             yield from _records(item, title, f"{own}.{number}" if own else f"item {number}")
     elif isinstance(value, dict):
@@ -147,7 +147,7 @@ def _flat(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item is not None)
     if isinstance(value, list):
-        return "; ".join(map(_flat, value))
+        return "; ".join(f"({_flat(item)})" if isinstance(item, list) else _flat(item) for item in value)
     if isinstance(value, bool):
         return json.dumps(value)
     return "" if value is None else str(value)

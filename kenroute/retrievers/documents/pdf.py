@@ -20,20 +20,22 @@ from kenroute.records import Passage
 from kenroute.retrievers.documents.glyphs import WIDE, Box, Page, Word
 from kenroute.retrievers.documents.plain import EMPTY_CELL, TextLine, laid_out
 from kenroute.retrievers.documents.sections import File, sections
+from kenroute.retrievers.documents.tables import record
 
 Row = list[list[Word]]  # the words of each cell
 Pages = list[list["Line"]]
 _BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 _PAGE_NUMBER = re.compile(r"[-– ]*(?:page )?(?:\d{1,4}|[ivx]{1,5})(?: ?(?:of|/) ?\d+)?[-– ]*", re.IGNORECASE)
-_CONTENTS_LINE = re.compile(r"(?:\.\s?){5}\s*\d+$")
+_CONTENTS_LINE = re.compile(r"(?:\.\s?){5}\s*(\d{1,4})$")
 _MARGIN = 0.12  # of the page's height
 _NARROW = 0.3  # the least gap that may part two columns, in heights of a line
 _FEW_WORDS = 15  # on a scan, such as a stamp or a page number
+_MAX_PAIRS = 300_000  # of a field and a line that could be its label, on one page
 _NO_TEXT = "no text; run OCR on scanned pages"
 
 
-@dataclass
+@dataclass(eq=False)
 class Line:
     words: list[Word]
     in_margin: bool = False
@@ -84,6 +86,7 @@ def read_pdf(file: File) -> Iterator[Passage]:
             _mend_words([word for lines in pages for line in lines for word in line.words])
             _drop_furniture(pages)
             for lines in pages:
+                _drop_contents(lines, len(pages))
                 _part_tight_rows(lines)
             if not _mark_bookmarks(document, pages):
                 _mark_large_lines(pages)
@@ -134,8 +137,11 @@ def _lines(document: pdfium.PdfDocument, number: int) -> tuple[list[Line], str]:
         margin = _MARGIN * page.box.height
         low, high = page.box.bottom + margin, page.box.top - margin
         lines = [Line(words, in_margin=not low < words[0].bottom < high) for words in page.lines()]
+    is_crowded = len(values) * (len(values) + len(lines)) > _MAX_PAIRS
     for name, value in values:
-        _place(lines, name, value)
+        if is_crowded or not _place(lines, value):
+            value.text = record([name], [value.text])
+            lines.append(Line([value]))
     if not lines:
         return lines, _NO_TEXT
     if page.is_picture and sum(len(line.words) for line in lines) < _FEW_WORDS:
@@ -201,20 +207,19 @@ def _string(getter: Callable[..., int], *args: Any) -> str:
     return buffer.raw[:-2].decode("utf-16-le", "replace")
 
 
-def _place(lines: list[Line], name: str, value: Word) -> None:
-    """Put a field's value beside its label, which is level with it or just above it. Else its name is the label."""
-    left, bottom, right, top = value.left, value.bottom, value.right, value.top
-    level = [line for line in lines if bottom - 2 <= (line.first.bottom + line.first.top) / 2 <= top + 2]
-    above = [line for line in lines if 0 <= line.first.top - top < 30 and line.first.left < right]
+def _place(lines: list[Line], value: Word) -> bool:
+    """Put a field's value beside its label, if one is level with it or just above it."""
+    level = [line for line in lines if value.bottom - 2 <= line.first.top - line.first.height / 2 <= value.top + 2]
+    above = [line for line in lines if 0 <= line.first.top - value.top < 30 and line.first.left < value.right]
     if not level and not above:
-        value.text = f"{name}: {value.text}" if name else value.text
-        lines.append(Line([value]))
-        return
-    line = min(level or above, key=lambda line: min(abs(word.right - left) for word in line.words))
-    at = sum(word.left < (left if level else right) for word in line.words)
+        return False
+    line = min(level or above, key=lambda line: min(abs(word.right - value.left) for word in line.words))
+    edge = value.left if level else value.right
+    at = sum(word.left < edge for word in line.words)
     beside = line.words[max(at - 1, 0)]  # it takes its label's box, so that no gap parts the two
     line.words.insert(at, replace(beside, text=value.text, walled=False))
     line.in_margin = False
+    return True
 
 
 def _mend_words(words: list[Word]) -> None:
@@ -222,12 +227,16 @@ def _mend_words(words: list[Word]) -> None:
     for word in words:
         if not word.text.isascii():
             word.text = word.text.translate(_LIGATURES)
-    spellings = {_letters(word.text, also="-") for word in words if "-" in word.text}
+    spellings = {_spelling(word.text) for word in words if "-" in word.text}
     for word in words:
         if _BROKEN_WORD in word.text:
-            if _letters(word.text.replace(_BROKEN_WORD, "-"), also="-") not in spellings:
+            if _spelling(word.text) not in spellings:
                 word.text = re.sub(f"{_BROKEN_WORD}(?=[a-z])", "", word.text)
             word.text = word.text.replace(_BROKEN_WORD, "-")
+
+
+def _spelling(word: str) -> str:
+    return re.sub(r"[^\w-]", "", word.lower().replace(_BROKEN_WORD, "-"))
 
 
 def _part_tight_rows(lines: list[Line]) -> None:
@@ -240,31 +249,41 @@ def _part_tight_rows(lines: list[Line]) -> None:
 
 
 def _drop_furniture(pages: Pages) -> None:
-    """Page numbers, the table of contents, and all but the first of each running header or footer."""
-    ends = [[line for line in (*lines[:2], *lines[2:][-2:]) if line.in_margin] for lines in pages]
-    counts = Counter(line.text for lines in ends for line in lines)
-    numbered = sum(any(_PAGE_NUMBER.fullmatch(line.text) for line in lines) for lines in ends) > 1
-    offsets = Counter(_offset(line, number) for number, lines in enumerate(ends) for line in lines)
+    """Page numbers, and all but the first of each running header or footer."""
+    ends: dict[Line, int] = {}  # the lines in the margins, with their pages
+    for number, lines in enumerate(pages):
+        ends |= {line: number for line in (*lines[:2], *lines[2:][-2:]) if line.in_margin}
+    counts = Counter(line.text for line in ends)
+    offsets = Counter(_offset(line.text, number) for line, number in ends.items())
+    numbered = {number for line, number in ends.items() if _PAGE_NUMBER.fullmatch(line.text)}
     seen = set()
-    for number, (lines, margins) in enumerate(zip(pages, ends, strict=True)):
-        for line in margins:
-            offset = _offset(line, number)
+    for line, number in ends.items():
+        text = line.text
+        offset = _offset(text, number)
+        if _PAGE_NUMBER.fullmatch(text):  # a figure that keeps step with no other page may be a total
+            counts_pages = len(numbered) > 1 and (offset is None or offsets[offset] > 1)
+        else:
             counts_pages = offset is not None and offset <= 1 and offsets[offset] > max(3, len(pages) / 2)
-            repeated = line.text in seen and counts[line.text] >= 3
-            if counts_pages or repeated or (numbered and _PAGE_NUMBER.fullmatch(line.text)):
-                lines.remove(line)
-            seen.add(line.text)
-        lines[:] = [line for line in lines if not _is_contents(line)]
+        if counts_pages or (text in seen and counts[text] >= 3):
+            pages[number].remove(line)
+        seen.add(text)
 
 
-def _is_contents(line: Line) -> bool:
-    return line.words[-1].text[-1:].isdigit() and bool(_CONTENTS_LINE.search(line.text))
-
-
-def _offset(line: Line, page: int) -> int | None:
+def _offset(text: str, page: int) -> int | None:
     """How far a number that stands apart at the line's start or end is from the page's own."""
-    number = re.search(r"^\d{1,4}(?=\t)|(?<=\t)\d{1,4}$", line.text)
+    number = re.search(r"^\d{1,4}(?=\t|$)|(?<=\t)\d{1,4}$", text)
     return int(number[0]) - page if number else None
+
+
+def _drop_contents(lines: list[Line], page_count: int) -> None:
+    """Dots lead to prices too, but only the numbers in a table of contents go up and stay within the file."""
+    targets = {}
+    for line in lines:
+        if line.words[-1].text[-1:].isdigit() and (entry := _CONTENTS_LINE.search(line.text)):
+            targets[line] = int(entry[1])
+    numbers = [*targets.values(), page_count]
+    if numbers == sorted(numbers):
+        lines[:] = [line for line in lines if line not in targets]
 
 
 def _mark_bookmarks(document: pdfium.PdfDocument, pages: Pages) -> bool:
@@ -279,16 +298,19 @@ def _mark_bookmarks(document: pdfium.PdfDocument, pages: Pages) -> bool:
         mode, view = target.get_view()
         top = view[1] if mode == raw.PDFDEST_VIEW_XYZ and len(view) > 1 and view[1] else float("inf")
         below = [line for line in lines if line.first.bottom <= top + 5 and not line.level]
-        named = (line for line in below if _letters(line.text).endswith(letters) and len(line.text) < len(title) + 15)
-        if (heading := next(named, None)) is None:
+        for heading in below[:200]:  # more lines than a page has room for
+            text = heading.text
+            if len(text) < len(title) + 15 and _letters(text).endswith(letters):
+                break
+        else:
             heading = Line([replace(lines[0].first if lines else Word(), text=title)])
             lines.insert(lines.index(below[0]) if below else len(lines), heading)
         heading.level = bookmark.level + 1
     return found
 
 
-def _letters(text: str, also: str = "") -> str:
-    return "".join(letter for letter in text.lower() if letter.isalnum() or letter in also)
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.lower())
 
 
 def _mark_large_lines(pages: Pages) -> None:

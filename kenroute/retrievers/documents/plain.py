@@ -138,7 +138,7 @@ def _with_tables(lines: list[TextLine]) -> Iterator[TextLine]:
             names = first if heads([row.cells() for row in rows]) else [""] * width
         for row in rows:
             if row.cells() != names:
-                yield TextLine(record(names, row.cells()), row.page, alone=True)
+                yield TextLine(record(names if any(names) else [], row.cells()), row.page, alone=True)
         table_end = end
 
 

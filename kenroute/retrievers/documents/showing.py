@@ -18,6 +18,8 @@ BLOCK = frozenset(
     """p div ul ol dl dd dt li table tr pre blockquote section article aside header footer main details summary caption
     figcaption address center figure form fieldset legend dialog h1 h2 h3 h4 h5 h6 text""".split()  # noqa: SIM905
 )
+_APART = BLOCK | {"button", "label", "textarea"}
+_CELLS = ("cell", "gridcell", "columnheader", "rowheader")  # roles
 _UNSEEN = re.compile(
     r"script|style|template|noscript|nav|title|datalist|rp|desc|defs|symbol|metadata|annotation.*|mphantom|audio|video"
 )
@@ -178,7 +180,7 @@ def _inherit(element: Element, style: Style, outer: _Inherited) -> _Inherited:
     size = style.get("font", "inherit")
     if ZERO.fullmatch(size) or not re.fullmatch(r"inherit|[\d.]+(?:em|%)", size):
         sized = not ZERO.fullmatch(size)
-    font = family.strip("\"'").title() or outer.font
+    font = family.split(",")[0].strip("\"'").title() or outer.font
     return _Inherited(visible, sized, outer.struck or lined, outer.in_note or in_note, font)
 
 
@@ -189,7 +191,7 @@ def _links_to_note(element: Element) -> bool:
 def _spell(element: Element, style: Style, state: _Inherited) -> None:
     """Write out what the element's formatting says."""
     tag = element.tag
-    shift = style.get("vertical-align") if tag in ("span", "a", "small", "font") else None
+    shift = _shift(element, style) if style else ""
     if tag == "sup" or shift == "super":
         linked = any(map(_links_to_note, element.iter()))
         is_note = linked or state.in_note or _NOTE.search(element.get("class", ""))
@@ -203,12 +205,22 @@ def _spell(element: Element, style: Style, state: _Inherited) -> None:
     elif re.search("decimal|alpha|latin|roman", style.get("list-style", "")):
         element.set("type", style["list-style"])
     display = style.get("display", "")
-    is_placed = tag == "tspan" and element.get("x")  # a line of a drawing's label
-    if tag in BLOCK or tag in ("button", "label", "textarea") or display in ("block", "table-cell") or is_placed:
+    is_placed = (tag == "tspan" and element.get("x")) or style.get("float") in ("left", "right")
+    is_box = display == "inline-block" and len(element.text or "") > 1  # a single letter is being animated
+    if is_placed or is_box or tag in _APART or display in ("block", "table-cell") or element.get("role") in _CELLS:
         _set_apart(element)
     if display.endswith(("flex", "grid")):
         for child in element:
             _set_apart(child)
+
+
+def _shift(element: Element, style: Style) -> str:
+    """A few figures in a size of their own are an exponent however they were moved up."""
+    if element.tag not in ("span", "a", "small", "font", "i", "em", "b"):
+        return ""
+    shift = style.get("vertical-align", "")
+    is_up = re.match(r"(text-)?top|0?\.?[1-9]", shift) or style.get("top", "").startswith("-")
+    return "super" if is_up and "font" in style and re.fullmatch(r"[-−]?\d{1,3}", text_of(element)) else shift
 
 
 def _set_apart(element: Element) -> None:

@@ -13,7 +13,7 @@ from kenroute.retrievers.documents.sections import File
 Style = dict[str, str]
 Declaration = tuple[bool, str, str]  # whether it is !important, a property, its value
 _DECLARATION = re.compile(
-    r"(?:^|;)\s*(display|visibility|opacity|font(?:-family)?|vertical-align|text-decoration|list-style"
+    r"(?:^|;)\s*(display|visibility|opacity|font(?:-family)?|top|float|vertical-align|text-decoration|list-style"
     r"|animation|transition)(?:-size|-line|-type|-name)?\s*:([^;!]*)(!?)"
 )
 _PIECE = re.compile(r"""/\*.*?(?:\*/|\Z)|"[^"\n]*"|'[^'\n]*'|[^{};/"']+|.""", re.DOTALL)
@@ -21,6 +21,7 @@ _ALWAYS = re.compile(r"@layer\b.*|@media\s+(?:all|screen)")
 _NEVER = re.compile(
     r"(?s)(?!@).*|@media\s+(?:only\s+)?print\b[^,]*|@[\w-]*(?:keyframes|page|font-face|starting-style).*"
 )
+_CHOSEN = re.compile(r":(?:checked|target)\b")  # a tab, which is a click away
 ZERO = re.compile(r"0(?:\.0+)?[a-z%]*(?:/.*)?")
 _HIDING = re.compile("none|hidden|collapse|" + ZERO.pattern)
 
@@ -93,7 +94,8 @@ def _rules(root: Element) -> Iterator[tuple[str, list[Declaration]]]:
                 declarations = _declarations(body + text)
                 text = body = ""
                 when = {when for _, when in around[-10:]}
-                if "sometimes" in when:
+                selectors, is_tab = _CHOSEN.subn(":nth-child(n)", selectors)  # always true, and as specific
+                if is_tab or "sometimes" in when:
                     declarations = [entry for entry in declarations if not _HIDING.fullmatch(entry[2])]
                 if declarations and "never" not in when and not selectors.startswith("@"):
                     yield selectors, declarations

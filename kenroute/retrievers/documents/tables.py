@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import accumulate, chain, pairwise, repeat, zip_longest
+from itertools import chain, pairwise, repeat, zip_longest
 
 from kenroute.retrievers.documents.sections import CELL, MAX_TITLE, Block, each_once
 
@@ -13,7 +13,7 @@ _USUAL_NAMES = {"description", "meaning", "value", "definition", "answer", "purp
 
 def record(names: Cells, cells: Cells) -> str:
     """A row as "City: Madrid | Taxi: 42". Empty cells are left out. With no names, two cells are a pair."""
-    if not any(names) and len(pair := list(filter(None, cells))) == 2:
+    if not names and len(pair := list(filter(None, cells))) == 2:
         names, cells = pair[:1], pair[1:]
     pairs = zip(chain(names, repeat("")), cells, strict=False)
     return CELL.join(f"{name.rstrip(':')}: {cell}" if name else cell for name, cell in pairs if cell)
@@ -78,7 +78,8 @@ def _find_header(rows: list[Cells]) -> tuple[int, int]:
     if start and widths[start] < len(named) and widths[start - 1] > 1:
         groups = rows[start - 1]
         groups += [""] * (len(names) - len(groups))
-        groups[:] = accumulate(groups, lambda before, name: name or before)
+        for at in range(1, len(groups)):
+            groups[at] = groups[at] or groups[at - 1]
         return start - 1, 2
     # A name may be merged over columns, such as "2027", with their own names below it and then figures.
     is_merged = any(name and name == following for name, following in pairwise(names))

@@ -27,7 +27,7 @@ _INLINE_TAG = re.compile(
     r"|style|sub|summary|sup|u|ul|strike|ruby|r[pt]|math|m(?:[ino]|row|frac|sqrt|sub|sup))[\s/>]|input\s)",
     re.IGNORECASE,
 )
-_OPERATOR = re.compile(r"(?<=\d)\*+(?=\d)")  # as emphasis, it would make 234 of 2*3*4
+_OPERATOR = re.compile(r"(?<=\d)\*+(?=\d)|(?<=[a-z\d])\*(?=[a-z\d])")  # as emphasis, it would make 234 of 2*3*4
 _USUAL_CHARSET = re.compile(r"utf|iso.?8859.1$|latin.?1$|windows-1252|(us-)?ascii")  # often declared wrongly
 # Browsers read these control codes as Windows-1252, whatever a page declares.
 _CONTROLS = {code: html.unescape(f"&#{code};") for code in range(128, 160)}
@@ -185,7 +185,11 @@ class _Page:
 
     def _table(self, table: Element) -> list[Block]:
         """Nothing for a table that only lays out the page."""
-        if any(inner.tag == "table" or inner.tag in _HEADINGS for inner in table.iterfind(".//*")):
+        if len(table.findall("tr/th") + table.findall("*/tr/th")) > 1:
+            for inner in table.findall(".//table"):
+                for row in inner.findall(".//tr"):
+                    rewrite(row, f"({' '.join(map(line_of, row))}) ")
+        elif any(inner.tag == "table" or inner.tag in _HEADINGS for inner in table.iterfind(".//*")):
             return []
         rows = list(filter(None, map(_cells, table.iter("tr"))))
         if len(rows) < 2 or max(map(len, rows)) < 2:

@@ -1,6 +1,5 @@
 """One question's way through an open index: its views, its earlier turns, its codes, and what is read."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,19 +17,6 @@ _TIE = 0.1  # of the way from an unrelated cosine to 1
 
 
 def search(
-    index: OpenIndex, texts: Sequence[str], contexts: Sequence[str], top_k: int, read_tokens: int | None
-) -> list[Hits]:
-    embedder = index.embedder
-    all_views = [views_of(text, embedder) for text in texts]
-    vectors = embedder.embed([text for views in all_views for text in views.texts], "query")
-    found = []
-    for question, context, views in zip(texts, contexts, all_views, strict=True):
-        queries, vectors = np.split(vectors, [len(views.texts)])
-        found.append(_one(index, question, context, views, queries, top_k, read_tokens))
-    return found
-
-
-def _one(
     index: OpenIndex,
     question: str,
     context: str,
@@ -80,7 +66,7 @@ def _follows_up(index: OpenIndex, question: str, alone: np.ndarray, found: list[
     return fits and (leans_back(question) or cosine >= own[0].passage.score - _TIE * (1 - index.unrelated))
 
 
-def _of(hits: Sequence[Hit]) -> tuple[Passage, ...]:
+def _of(hits: list[Hit]) -> tuple[Passage, ...]:
     return tuple(hit.passage for hit in hits)
 
 

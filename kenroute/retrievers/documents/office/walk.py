@@ -15,7 +15,7 @@ from kenroute.retrievers.documents.tables import Cells, table_blocks
 
 # Tracked deletions, the copy of a shape for old programs, a pronunciation guide, and settings.
 _UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr", "extLst"}
-_CHARACTERS = {"tab": " ", "ptab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+_CHARACTERS = {"tab": " ", "ptab": " ", "br": "\n", "cr": "\n"}
 _FLOATING = ("drawing", "pict", "object", "contentPart")
 _UNREADABLE = {
     **dict.fromkeys(("pic", "imagedata", "contentPart"), "picture"),
@@ -121,6 +121,8 @@ class OfficeReader:
                 continue
             elif tag in _CHARACTERS:
                 yield PLAIN, _CHARACTERS[tag]
+            elif tag == "noBreakHyphen":
+                yield look_of(own), "-"
             elif tag in _FLOATING:
                 floating.append(child)
             elif tag in ("sym", "symEx"):
