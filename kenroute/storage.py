@@ -107,6 +107,8 @@ def sync(path: Path) -> None:
 
 def make_folder(folder: Path) -> None:
     """Each folder that this makes is its owner's alone. One that exists stays as it is."""
+    if folder.is_dir():  # the ledger is written on every request
+        return
     for step in (*reversed(folder.parents), folder):
         if not step.is_dir():
             step.mkdir(0o700, exist_ok=True)

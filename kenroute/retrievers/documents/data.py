@@ -12,7 +12,7 @@ from typing import Any
 from kenroute.errors import InputError
 from kenroute.records import Passage
 from kenroute.retrievers.documents.sections import CELL, MAX_TITLE, File
-from kenroute.retrievers.documents.tables import Cells, is_header, opens_figures, record, table
+from kenroute.retrievers.documents.tables import TableRow, is_header, opens_figures, record, table
 
 MAX_JSONL_BYTES = 1_000_000_000
 _TEXT_KEYS = ("text", "content", "contents", "page_content", "body")
@@ -28,7 +28,7 @@ def read_csv(file: File) -> Iterator[Passage]:
     delimiter = max(delimiters, key=lambda delimiter: _regularity(text, delimiter))
     lines = io.StringIO(text).readlines()
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows: list[Cells] = []
+    rows: list[TableRow] = []
     while (start := reader.line_num) < len(lines):
         try:
             rows.append(next(reader))
@@ -48,7 +48,7 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
-def row_passages(numbered: dict[int, Cells]) -> Iterator[Passage]:
+def row_passages(numbered: dict[int, TableRow]) -> Iterator[Passage]:
     """A line above the column names, such as "Orders of 2027", is every row's title."""
     numbers = [number for number, row in numbered.items() if "".join(row).strip()]
     rows = [numbered[number] for number in numbers]
@@ -63,7 +63,7 @@ def row_passages(numbered: dict[int, Cells]) -> Iterator[Passage]:
             yield Passage(text, id=f"row {number}", title=title)
 
 
-def _parts_tables(last: Cells, *below: Cells) -> bool:
+def _parts_tables(last: TableRow, *below: TableRow) -> bool:
     """Whether figures end above an empty row, and below it come a title or none, names and figures again."""
     titled = len(set(below[0]) - {""}) == 1
     return not is_header(last) and opens_figures(below[titled : titled + 2])

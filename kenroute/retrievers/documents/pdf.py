@@ -22,8 +22,8 @@ from kenroute.retrievers.documents.plain import EMPTY_CELL, TextLine, laid_out
 from kenroute.retrievers.documents.sections import File, sections
 from kenroute.retrievers.documents.tables import record
 
-Row = list[list[Word]]  # the words of each cell
-Pages = list[list["Line"]]
+WordsByCell = list[list[Word]]  # the words of each cell
+Pages = list[list["PageLine"]]
 _BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 _PAGE_NUMBER = re.compile(r"[-– ]*(?:page )?(?:\d{1,4}|[ivx]{1,5})(?: ?(?:of|/) ?\d+)?[-– ]*", re.IGNORECASE)
@@ -36,7 +36,7 @@ _NO_TEXT = "no text; run OCR on scanned pages"
 
 
 @dataclass(eq=False)
-class Line:
+class PageLine:
     words: list[Word]
     in_margin: bool = False
     level: int = 0
@@ -51,7 +51,7 @@ class Line:
         return round(min(word.height for word in self.words))
 
     @property
-    def cells(self) -> Row:
+    def cells(self) -> WordsByCell:
         """The words, parted at each gap that is wide enough to lie between two columns."""
         cells = [[self.first]]
         for before, word in pairwise(self.words):
@@ -65,7 +65,7 @@ class Line:
         return _tabbed(self.cells)
 
 
-def _tabbed(cells: Row) -> str:
+def _tabbed(cells: WordsByCell) -> str:
     return "\t".join(" ".join([word.text for word in cell]) or EMPTY_CELL for cell in cells)
 
 
@@ -104,7 +104,7 @@ def read_pdf(file: File) -> Iterator[Passage]:
 def _as_text(pages: Pages) -> Iterator[TextLine]:
     for number, lines in enumerate(pages, 1):
         left = min((line.first.left for line in lines), default=0)
-        columns: Row = []  # the last full row of a table
+        columns: WordsByCell = []  # the last full row of a table
         for line in lines:
             indent = (
                 0 if line.level else min(round((line.first.left - left) / 6), 40)
@@ -115,11 +115,11 @@ def _as_text(pages: Pages) -> Iterator[TextLine]:
             yield TextLine(" " * indent + _tabbed(row), number, line.level)
 
 
-def _under(columns: Row, cells: Row) -> Row:
+def _under(columns: WordsByCell, cells: WordsByCell) -> WordsByCell:
     """A row with its empty cells put in, if each of the others stands under a column of its own."""
     if not 1 < len(cells) < len(columns) < 100:
         return []
-    row: Row = [[] for _ in columns]
+    row: WordsByCell = [[] for _ in columns]
     for cell in cells:
         left, right = cell[0].left, cell[-1].right
         above = [at for at, column in enumerate(columns) if column[0].left < right and left < column[-1].right]
@@ -129,19 +129,19 @@ def _under(columns: Row, cells: Row) -> Row:
     return row
 
 
-def _lines(document: pdfium.PdfDocument, number: int) -> tuple[list[Line], str]:
+def _lines(document: pdfium.PdfDocument, number: int) -> tuple[list[PageLine], str]:
     """A page's lines, and what could not be read of it."""
     with closing(document[number]) as stored:
         page = Page(stored)
         values = list(_annotations(document, stored, page))
         margin = _MARGIN * page.box.height
         low, high = page.box.bottom + margin, page.box.top - margin
-        lines = [Line(words, in_margin=not low < words[0].bottom < high) for words in page.lines()]
+        lines = [PageLine(words, in_margin=not low < words[0].bottom < high) for words in page.lines()]
     is_crowded = len(values) * (len(values) + len(lines)) > _MAX_PAIRS
     for name, value in values:
         if is_crowded or not _place(lines, value):
             value.text = record([name], [value.text])
-            lines.append(Line([value]))
+            lines.append(PageLine([value]))
     if not lines:
         return lines, _NO_TEXT
     if page.is_picture and sum(len(line.words) for line in lines) < _FEW_WORDS:
@@ -207,7 +207,7 @@ def _string(getter: Callable[..., int], *args: Any) -> str:
     return buffer.raw[:-2].decode("utf-16-le", "replace")
 
 
-def _place(lines: list[Line], value: Word) -> bool:
+def _place(lines: list[PageLine], value: Word) -> bool:
     """Put a field's value beside its label, if one is level with it or just above it."""
     level = [line for line in lines if value.bottom - 2 <= line.first.top - line.first.height / 2 <= value.top + 2]
     above = [line for line in lines if 0 <= line.first.top - value.top < 30 and line.first.left < value.right]
@@ -239,7 +239,7 @@ def _spelling(word: str) -> str:
     return re.sub(r"[^\w-]", "", word.lower().replace(_BROKEN_WORD, "-"))
 
 
-def _part_tight_rows(lines: list[Line]) -> None:
+def _part_tight_rows(lines: list[PageLine]) -> None:
     """In a table's longest rows, and often its first, the gaps are narrow. They count if they match a neighbour's."""
     widths = [len(line.cells) for line in lines]
     pairs = list(pairwise(range(len(lines))))
@@ -250,7 +250,7 @@ def _part_tight_rows(lines: list[Line]) -> None:
 
 def _drop_furniture(pages: Pages) -> None:
     """Page numbers, and all but the first of each running header or footer."""
-    ends: dict[Line, int] = {}  # the lines in the margins, with their pages
+    ends: dict[PageLine, int] = {}  # the lines in the margins, with their pages
     for number, lines in enumerate(pages):
         ends |= {line: number for line in (*lines[:2], *lines[2:][-2:]) if line.in_margin}
     counts = Counter(line.text for line in ends)
@@ -275,7 +275,7 @@ def _offset(text: str, page: int) -> int | None:
     return int(number[0]) - page if number else None
 
 
-def _drop_contents(lines: list[Line], page_count: int) -> None:
+def _drop_contents(lines: list[PageLine], page_count: int) -> None:
     """Dots lead to prices too, but only the numbers in a table of contents go up and stay within the file."""
     targets = {}
     for line in lines:
@@ -303,7 +303,7 @@ def _mark_bookmarks(document: pdfium.PdfDocument, pages: Pages) -> bool:
             if len(text) < len(title) + 15 and _letters(text).endswith(letters):
                 break
         else:
-            heading = Line([replace(lines[0].first if lines else Word(), text=title)])
+            heading = PageLine([replace(lines[0].first if lines else Word(), text=title)])
             lines.insert(lines.index(below[0]) if below else len(lines), heading)
         heading.level = bookmark.level + 1
     return found

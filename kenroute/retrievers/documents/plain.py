@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from kenroute.records import Passage
 from kenroute.retrievers.documents.sections import TERM, Block, File, is_setting, sections
-from kenroute.retrievers.documents.tables import Cells, heads, is_header, record
+from kenroute.retrievers.documents.tables import TableRow, heads, is_header, record
 
 EMPTY_CELL = "\u200b"  # it keeps a column's place between two tabs, and does not show
 _BROKEN_WORD = re.compile(r"(?<=[a-z])\u2010\n( *)([a-z]\S*) *(\n?)")  # as `man` breaks one
@@ -23,7 +23,7 @@ class TextLine:
         self.text = raw.strip()
         self.indent = len(raw.removesuffix(raw.lstrip()).expandtabs())
 
-    def cells(self) -> Cells:
+    def cells(self) -> TableRow:
         text = self.text
         if self.level or _BULLET.match(text):
             return []
@@ -119,7 +119,7 @@ def _term(line: TextLine, after: TextLine, beyond: TextLine, is_listed: bool) ->
 
 def _with_tables(lines: list[TextLine]) -> Iterator[TextLine]:
     """Three or more lines with the same number of cells are a table. One may go on after a gap or a page's end."""
-    names: Cells = []
+    names: TableRow = []
     end = table_end = 0
     while (at := end) < len(lines):
         first = lines[at].cells()
@@ -142,7 +142,7 @@ def _with_tables(lines: list[TextLine]) -> Iterator[TextLine]:
         table_end = end
 
 
-def _aligned(rows: list[TextLine], names: Cells) -> bool:
+def _aligned(rows: list[TextLine], names: TableRow) -> bool:
     """Justified prose has double spaces too, but they do not line up. Nor is a list of options a table."""
     rows = rows[:10]
     if _ENTRY.match(rows[0].text) or any(len(name.split()) > 5 for name in names):

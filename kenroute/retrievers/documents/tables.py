@@ -6,12 +6,12 @@ from itertools import chain, pairwise, repeat, zip_longest
 
 from kenroute.retrievers.documents.sections import CELL, MAX_TITLE, Block, each_once
 
-Cells = list[str]
+TableRow = list[str]
 _NUMBER = re.compile(r"(?!(?:19|20)\d\d$)[-+($€£]*\d[\d.,:/ -]*[%)$€£]*")  # but not a year
 _USUAL_NAMES = {"description", "meaning", "value", "definition", "answer", "purpose", "note", "name", "text", "detail"}
 
 
-def record(names: Cells, cells: Cells) -> str:
+def record(names: TableRow, cells: TableRow) -> str:
     """A row as "City: Madrid | Taxi: 42". Empty cells are left out. With no names, two cells are a pair."""
     if not names and len(pair := list(filter(None, cells))) == 2:
         names, cells = pair[:1], pair[1:]
@@ -19,14 +19,14 @@ def record(names: Cells, cells: Cells) -> str:
     return CELL.join(f"{name.rstrip(':')}: {cell}" if name else cell for name, cell in pairs if cell)
 
 
-def is_header(cells: Cells) -> bool:
+def is_header(cells: TableRow) -> bool:
     """Whether a row could be column names. Those may be years, but no other numbers."""
     if max(map(len, cells)) > MAX_TITLE or any(map(_NUMBER.fullmatch, cells)):
         return False
     return not re.search(r"^--?\w|:$", cells[0])
 
 
-def heads(rows: list[Cells]) -> bool:
+def heads(rows: list[TableRow]) -> bool:
     """Whether the first row names the columns, where the format does not say.
 
     Two columns are as often a list of facts, such as "Landlord, Acme" above "Tenant, Ada". Reading names as a pair
@@ -41,7 +41,7 @@ def heads(rows: list[Cells]) -> bool:
     return name.lower().rstrip("s") in _USUAL_NAMES or all(re.search(r"\d", value) for value in values if value)
 
 
-def table(grid: list[Cells], header_rows: int | None = None) -> list[str]:
+def table(grid: list[TableRow], header_rows: int | None = None) -> list[str]:
     """The text of each row that holds anything, or "" for a row of column names, which a long table repeats.
 
     Unless the format says how many rows are column names, they are the first row that is nearly as wide as the
@@ -61,11 +61,11 @@ def table(grid: list[Cells], header_rows: int | None = None) -> list[str]:
     return titles + ["" if row in header else record(names, row) for row in rows[start:]]
 
 
-def table_blocks(grid: list[Cells], header_rows: int | None) -> list[Block]:
+def table_blocks(grid: list[TableRow], header_rows: int | None) -> list[Block]:
     return [Block(text, alone=True) for text in table(grid, header_rows) if text]
 
 
-def _find_header(rows: list[Cells]) -> tuple[int, int]:
+def _find_header(rows: list[TableRow]) -> tuple[int, int]:
     """Where the column names start, and how many rows they take. A group's name is spread over its columns."""
     widths = [len(set(row) - {""}) for row in rows[:50]]
     start = next((at for at, width in enumerate(widths) if width > max(widths) / 2), 0)
@@ -88,6 +88,6 @@ def _find_header(rows: list[Cells]) -> tuple[int, int]:
     return start, 1
 
 
-def opens_figures(rows: Iterable[Cells]) -> bool:
+def opens_figures(rows: Iterable[TableRow]) -> bool:
     """Whether these are a row of names and then one of figures."""
     return list(map(is_header, rows)) == [True, False]

@@ -16,7 +16,7 @@ from kenroute.records import Passage
 from kenroute.retrievers.documents.plain import read_plain
 from kenroute.retrievers.documents.sections import CELL, TERM, Block, File, paragraph, sections
 from kenroute.retrievers.documents.showing import BLOCK, LINE_END, line_of, prefix, rewrite, shown, text_of
-from kenroute.retrievers.documents.tables import Cells, table_blocks
+from kenroute.retrievers.documents.tables import TableRow, table_blocks
 
 Tags = tuple[str, ...]
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(?=[\w-]+:)(.{0,5000}?)\n(?:---|\.\.\.)[ \t]*\n", re.DOTALL)
@@ -250,7 +250,7 @@ def _cells(row: Element) -> list[Element]:
     return [cell for cell in row if cell.tag in ("td", "th")]
 
 
-def _grid(rows: list[list[Element]], allowance: Allowance) -> list[Cells]:
+def _grid(rows: list[list[Element]], allowance: Allowance) -> list[TableRow]:
     """Each cell's text in every place that it spans."""
     grid: list[dict[int, str]] = [{} for _ in rows]
     starts = set()  # the other columns only repeat their neighbours

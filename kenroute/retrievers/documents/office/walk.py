@@ -11,7 +11,7 @@ from kenroute.retrievers.documents.office.charts import chart_rows
 from kenroute.retrievers.documents.office.equations import equation
 from kenroute.retrievers.documents.office.numbering import Counts, WordLists, slide_label
 from kenroute.retrievers.documents.sections import Block, paragraph
-from kenroute.retrievers.documents.tables import Cells, table_blocks
+from kenroute.retrievers.documents.tables import TableRow, table_blocks
 
 # Tracked deletions, the copy of a shape for old programs, a pronunciation guide, and settings.
 _UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr", "extLst"}
@@ -167,8 +167,8 @@ class OfficeReader:
             for row in rows:
                 yield from self.blocks(row)
             return
-        grid: list[Cells] = []
-        above: Cells = []
+        grid: list[TableRow] = []
+        above: TableRow = []
         for row in rows:
             cells = [""] * min(int(value(row, "trPr/gridBefore") or 0), 64)
             for cell in _inside(row, "tc"):
