@@ -5,11 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.support.synthetic import write_run
-from kenroute.cascades.plan import Plan
 from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.certifying import certified
-from kenroute.evaluation.search.simulation import Simulation
 from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.signals.signal import Key
 
@@ -46,6 +44,6 @@ def simulate(everyone: Table, seed: int) -> tuple[float, float] | None:
         )
     except Unmet:
         return None
-    outcomes = Simulation(Plan(policy, picker.profile), everyone, picker.predictions(everyone), {}).outcomes()
+    outcomes = picker.simulate([policy], everyone)[0].outcomes()
     answered = outcomes.route >= 0
     return 1 - outcomes.correct[answered].mean(), answered.mean()

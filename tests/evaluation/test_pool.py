@@ -111,7 +111,8 @@ def test_the_expected_cost_follows_the_length_of_the_answer(tmp_path):
         row["question"] += " Explain at length." * (number % 2)
         row["outcomes"]["model-1"]["output_tokens"] = 3000 if number % 2 else 100
     table = tabulate(Run.open(recorded(tmp_path, rows, prices)[0]))
-    expected = Picker(table, None, keep_routes=False).predictions(table)[Key("expected_cost", "model-1")]
+    picker = Picker(table, None, keep_routes=False)
+    expected = picker.predictions(table, table.policy)[Key("expected_cost", "model-1")]
     assert expected.mean() == pytest.approx(1, rel=0.05) and expected[1::2].mean() > 3 * expected[::2].mean()
 
 

@@ -1,9 +1,11 @@
 """Never write the samples again: every later release must read them as their own release wrote them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from scipy.special import expit
 
 from kenroute.errors import SignalError, TooLong
@@ -11,7 +13,7 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.fingerprints import route_fingerprint, signal_fingerprint
 from kenroute.records import Usage
-from kenroute.signals.profile import Profile
+from kenroute.signals.profile import FORMAT, Profile
 from kenroute.signals.signal import Key
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -42,6 +44,13 @@ def test_fingerprints_are_those_of_version_1():
     run = Run.open(FORMATS / "run-v1")
     assert run.routes == {route.name: route_fingerprint(run.policy, route, None) for route in run.policy.routes}
     assert run.signals == {key: signal_fingerprint(run.policy, key, None) for key in run.signals}
+
+
+@pytest.mark.parametrize("name", ["profile-v1.profile", "profile-v2.profile", "certified-v1/policy.profile"])
+def test_a_profile_is_saved_as_it_was_read(tmp_path, name):
+    Profile.load(FORMATS / name).save(tmp_path / "again")
+    with safe_open(FORMATS / name, "numpy") as old, safe_open(tmp_path / "again", "numpy") as new:
+        assert json.loads(new.metadata()[FORMAT]) == json.loads(old.metadata()[FORMAT])
 
 
 def test_a_version_1_profile_and_seal():

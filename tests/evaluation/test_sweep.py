@@ -57,7 +57,7 @@ def test_the_search_agrees_with_the_serving_loop(tmp_path):
     run.add_grades({run.grade_key(run.rows[20], "direct"): False})
     table = tabulate(run)
     picker = Picker(table, None, keep_routes=False)
-    predictions = picker.predictions(table)
+    predictions = picker.predictions(table, table.policy)
     either = [{"retrieval_score": {"below": 0.4}}, {"p_yes": {"at_least": 0.2, "below": 0.8}}]
     mixed = Route.model_validate(
         {"name": "direct", "model": "small", "when": {"any": either, "query_tokens": {"below": 30}}}
@@ -195,6 +195,21 @@ def test_keep_routes_sets_only_numbers_and_needs_no_profile(tmp_path, no_plots):
     assert policy.gate.profile is None and policy.routes[1:] == run.policy.routes[1:]
     threshold = policy.routes[0].verify.bounds["glu"].at_least
     assert 0.3 < (tabulate(run).signals[Key("glu", "direct")].values < threshold).mean() <= 0.5
+
+
+@pytest.mark.parametrize("target", [{"max_cost": "80%"}, {"max_cost": "80%", "keep_routes": True}, {"max_error": 0.5}])
+def test_an_abstaining_route_is_kept_as_written_and_counts_in_the_figures(tmp_path, no_plots, target):
+    guard = {"name": "too-long", "abstain": True, "when": {"query_tokens": {"at_least": 35}}}
+    runs = [make_run(tmp_path / str(seed), 300, seed=seed, policy=TWO_ROUTES) for seed in (0, 1)]
+    for folder in runs:
+        described = json.loads((folder / "run.json").read_text())
+        described["policy"]["routes"].insert(0, guard)
+        (folder / "run.json").write_text(json.dumps(described))
+    found = sweep(runs[0], test=runs[1], out=tmp_path / "out", **target)
+    assert load_policy(tmp_path / "out/policy.yaml").routes[0] == Route.model_validate(guard)
+    is_long = tabulate(Run.open(runs[1])).signals[Key("query_tokens")].values[:, 0] >= 35
+    assert {row["route"] for row, long in zip(found["policy"]["rows"], is_long, strict=True) if long} == {None}
+    assert min(point["abstained"]["value"] for point in found["frontier"]["routed"]) >= is_long.mean() > 0
 
 
 def test_a_target_out_of_reach_or_out_of_range(tmp_path, no_plots):

@@ -6,7 +6,7 @@ from typing import Any
 from kenroute.evaluation.fitting.statistics import Interval
 
 NOISE = 1e-6
-Line = dict[str, Any]  # of a table
+ReportRow = dict[str, Any]
 
 
 def is_positive(figure: Interval) -> bool:
@@ -82,7 +82,7 @@ class Summary(Curve):
     picks: dict[str, Compared]
     always: dict[str, Figures]
     oracle: Figures
-    signals: list[Line]
+    signals: list[ReportRow]
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Written:
     hash: str
     calls: dict[str, float]
     certificate: dict[str, Any] | None
-    rows: list[Line]
+    rows: list[ReportRow]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Changes:
     rows: int
     worse: int
     better: int
-    examples: list[Line]
+    examples: list[ReportRow]
 
 
 @dataclass(frozen=True)
@@ -121,15 +121,15 @@ class Report(Summary):
     target: dict[str, float]
     sets: dict[str, Summary]
     frontier: dict[str, list[Figures]]
-    two_routes: list[Line]
-    reliability: dict[str, list[Line]]
-    risk_coverage: dict[str, list[Line]]
+    two_routes: list[ReportRow]
+    reliability: dict[str, list[ReportRow]]
+    risk_coverage: dict[str, list[ReportRow]]
     policy: Written | None
     unmet: str | None
     one_model: str  # the route to use without a router
     shown: str  # the pick that the report leads with
-    latency: dict[str, Line]
-    mistakes: list[Line]
+    latency: dict[str, ReportRow]
+    mistakes: list[ReportRow]
     changes: Changes
     notes: list[str]
 

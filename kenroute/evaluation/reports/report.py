@@ -11,7 +11,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kenroute.evaluation.folders import FIGURES, SWEEP
-from kenroute.evaluation.reports.figures import Figures, Line, Report, Summary
+from kenroute.evaluation.reports.figures import Figures, Report, ReportRow, Summary
 from kenroute.evaluation.reports.headline import per_thousand, shown, verdict
 from kenroute.evaluation.reports.plots import draw
 from kenroute.storage import output
@@ -34,7 +34,7 @@ def write_report(report: Report, folder: Path) -> dict[str, Any]:
     return found
 
 
-def _tables(report: Report) -> dict[str, list[Line]]:
+def _tables(report: Report) -> dict[str, list[ReportRow]]:
     frontier, policies, signals = [], [], []
     for name, points in report.frontier.items():
         frontier += [{"curve": name, **report.plain(point)} for point in points]
@@ -82,7 +82,7 @@ def _rules(report: Report, folder: Path) -> dict[str, Any]:
     return gate | {"routes": pick.routes}
 
 
-def _shares(report: Report) -> dict[str, Line]:
+def _shares(report: Report) -> dict[str, ReportRow]:
     """By route, how often it answers and how often it is paid. Each fold's policy may have had other routes."""
     answers, calls = report.featured.mix, report.featured.calls
     if report.policy:
@@ -98,7 +98,7 @@ def _policies(part: Summary) -> list[tuple[str, Figures]]:
     return [*picks, *singles, ("oracle", part.oracle)]
 
 
-def _csv(lines: list[Line]) -> bytes:
+def _csv(lines: list[ReportRow]) -> bytes:
     flat = [_flat(line) for line in lines]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in flat for name in row)))
@@ -107,7 +107,7 @@ def _csv(lines: list[Line]) -> bytes:
     return text.getvalue().encode()
 
 
-def _flat(row: Line) -> Line:
+def _flat(row: ReportRow) -> ReportRow:
     cells: dict[str, Any] = {}
     for name, value in row.items():
         if name in ("routes", "random_mix"):

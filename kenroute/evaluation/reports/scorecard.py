@@ -15,7 +15,7 @@ from kenroute.evaluation.fitting.statistics import (
     ratio,
     reliability,
 )
-from kenroute.evaluation.reports.figures import Compared, Curve, Figures, Line, Pick, RandomMix, Summary
+from kenroute.evaluation.reports.figures import Compared, Curve, Figures, Pick, RandomMix, ReportRow, Summary
 from kenroute.evaluation.reports.mixes import best_mix, best_mix_scores
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.picking import Trial, Tried
@@ -131,7 +131,7 @@ def oracle(table: Table) -> Outcomes:
     return Outcomes(*(np.array(column)[best, np.arange(len(table))] for column in columns))
 
 
-def latency(table: Table, seconds: np.ndarray) -> dict[str, Line]:
+def latency(table: Table, seconds: np.ndarray) -> dict[str, ReportRow]:
     """Each query's share of the recording's batches. Logged answers have no time, so with any there is no figure."""
     if any(row.outcomes for row in table.rows):
         return {}
@@ -146,7 +146,7 @@ def latency(table: Table, seconds: np.ndarray) -> dict[str, Line]:
     }
 
 
-def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[Line]:
+def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[ReportRow]:
     """APGR and CPT between the small and the large route, by each way of ranking the queries."""
     small, large, heads = table.small, table.large, calibrated(trial.scores)
     needs = {}
@@ -165,7 +165,7 @@ def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[Line]:
     ]
 
 
-def confidence_curves(table: Table, trial: Trial) -> tuple[dict[str, list[Line]], dict[str, list[Line]]]:
+def confidence_curves(table: Table, trial: Trial) -> tuple[dict[str, list[ReportRow]], dict[str, list[ReportRow]]]:
     """By signal: its reliability, and its risk against coverage."""
     bins, risks = {}, {}
     for (name, route, kind), values in trial.scores.items():

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import combinations, product
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from kenroute.cascades.plan import ADVANTAGES, Plan
 from kenroute.errors import PolicyError
 from kenroute.evaluation.fitting.selection import COVERAGE
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.simulation import COST_WEIGHT, Place, Predictions, column
+from kenroute.evaluation.search.simulation import COST_WEIGHT, Predictions, Slot, column
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
@@ -32,31 +33,36 @@ class Candidates:
     """A policy, and the settings to try in it: for each threshold, one value per setting."""
 
     plan: Plan
-    settings: Mapping[Place, np.ndarray]
+    settings: Mapping[Slot, np.ndarray]
     predictions: Predictions | None = None  # where its profile has heads of its own
     freedom: float | None = None  # how much it can fit to noise, in thresholds; by default, as many as it has
 
     def __len__(self) -> int:
         return len(next(iter(self.settings.values()), [0]))
 
-    def some(self, start: int, stop: int) -> dict[Place, np.ndarray]:
-        return {place: values[start:stop] for place, values in self.settings.items()}
+    def some(self, start: int, stop: int) -> dict[Slot, np.ndarray]:
+        return {slot: values[start:stop] for slot, values in self.settings.items()}
 
     def policy(self, index: int) -> Policy:
-        policy, values = self.plan.policy, {place: float(column[index]) for place, column in self.settings.items()}
+        policy = self.plan.policy
+        blocks: Any = {route.name: route.model_dump(exclude_unset=True) for route in policy.routes}
+        gate = policy.gate
+        for slot, values in self.settings.items():
+            if slot == COST_WEIGHT:
+                gate = gate.model_copy(update={"cost_weight": float(values[index])})
+            else:
+                *path, side = slot
+                reduce(getitem, path, blocks)[side] = float(values[index])
         routes = []
         for route in policy.routes:
-            keys = route.model_dump(exclude={"when", "verify"}, exclude_unset=True)
-            for name, needed in (
-                ("second_opinions", route.verify),
-                ("verify_after", route.verify or route.verified_if),
-            ):
-                if not (needed and keys.get(name)):
-                    keys.pop(name, None)
-            for stage, condition in (("when", route.when), ("verify", route.verify)):
-                keys |= {stage: _filled(condition, (route.name, stage), values)} if condition else {}
-            routes.append(Route.model_validate(keys))
-        gate = policy.gate.model_copy(update={"cost_weight": values[COST_WEIGHT]} if COST_WEIGHT in values else {})
+            keys = blocks[route.name]
+            needed = {
+                "when": route.when,
+                "verify": route.verify,
+                "second_opinions": route.verify and route.second_opinions,
+                "verify_after": (route.verify or route.verified_if) and route.verify_after,
+            }
+            routes.append(Route.model_validate({key: keys[key] for key in keys if needed.get(key, True)}))
         return policy.changed(routes=tuple(routes), gate=gate)
 
 
@@ -71,19 +77,16 @@ def candidates(table: Table, profile: Profile, predictions: Predictions, routes:
 
 
 def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> Candidates | None:
-    """None where the run or the profile lacks a signal that these routes read."""
+    """These routes, with a grid for every threshold in them. None where they cannot be measured."""
     policy = table.policy.changed(routes=tuple(routes))
-    try:
-        plan = Plan(policy, profile)
-    except PolicyError:
-        return None
-    if not is_recorded(table, plan):
+    plan = recorded_plan(table, policy, profile)
+    if plan is None:
         return None
     thresholds = dict(_thresholds(policy))
     if not thresholds:
         return Candidates(plan, {})
     settings = {}
-    for (place, (key, given)), levels in zip(thresholds.items(), _levels(len(thresholds)).T, strict=True):
+    for (slot, (key, given)), levels in zip(thresholds.items(), _levels(len(thresholds)).T, strict=True):
         if key is None:
             values = 0.05 * np.expm1(levels**1.3 * np.log1p(_MAX_WEIGHT / 0.05))  # even near 0, then geometric
         elif key.name in ADVANTAGES:
@@ -91,24 +94,28 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
         else:
             values = np.sort(column(table, predictions, key))  # NaN goes last
             values = values[(levels * np.isfinite(values).sum()).astype(int)]
-        settings[place] = np.array([given, *rounded(values)])
-    valid = np.ones(len(settings[place]), bool)
-    for place in settings:
-        if place[-1] == "below" and (low := (*place[:-1], "at_least")) in settings:
-            valid &= settings[low] < settings[place]
-    return Candidates(plan, {place: values[valid] for place, values in settings.items()})
+        settings[slot] = np.array([given, *rounded(values)])
+    valid = np.ones(len(settings[slot]), bool)
+    for slot in settings:
+        if slot[-1] == "below" and (low := (*slot[:-1], "at_least")) in settings:
+            valid &= settings[low] < settings[slot]
+    return Candidates(plan, {slot: values[valid] for slot, values in settings.items()})
 
 
-def is_recorded(table: Table, plan: Plan) -> bool:
-    """Whether the run holds the answers and the signals that the plan reads."""
-    if any(table.recorded_as(plan.policy, route) not in table.routes for route in plan.policy.all_routes):
-        return False
-    signals = table.with_opinions(plan.policy).signals
+def recorded_plan(table: Table, policy: Policy, profile: Profile) -> Plan | None:
+    """None unless the run and the profile hold the answers and the signals that the policy reads."""
+    try:
+        plan = Plan(policy, profile)
+    except PolicyError:
+        return None
+    if any(table.recorded_as(policy, route) not in table.routes for route in policy.all_routes):
+        return None
+    signals = table.with_opinions(policy).signals
     for read in plan.keys:
         rows = table.routes[read.scope].graded if REGISTRY[read.name].stage == "verify" and read.scope else slice(None)
         if read not in signals or signals[read].present[rows].mean() < COVERAGE:
-            return False
-    return True
+            return None
+    return plan
 
 
 def rounded(values: Iterable[float]) -> list[float]:
@@ -165,18 +172,18 @@ def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator
                 yield shape
 
 
-def _thresholds(policy: Policy) -> Iterator[tuple[Place, tuple[Key | None, float]]]:
+def _thresholds(policy: Policy) -> Iterator[tuple[Slot, tuple[Key | None, float]]]:
     """Each setting to search, with its signal and its value as written."""
     for route in policy.routes:
         for stage, condition in (("when", route.when), ("verify", route.verify)):
-            for place, name, bound in condition.terms((route.name, stage)):
+            for slot, name, bound in condition.terms((route.name, stage)):
                 if name in ADVANTAGES:
                     yield COST_WEIGHT, (None, policy.gate.cost_weight)
                     if not route.verify or route is policy.routes[-1] or bound.below is not None:
                         continue
                 for side, given in (("at_least", bound.at_least), ("below", bound.below)):
                     if given is not None:
-                        yield (*place, side), (policy.key(name, route), given)
+                        yield (*slot, side), (policy.key(name, route), given)
 
 
 @cache
@@ -187,15 +194,3 @@ def _levels(thresholds: int) -> np.ndarray:
 
 def _at_least(name: str | None) -> Condition:
     return Condition.model_validate({name: Bound(at_least=0.0)}) if name else _NONE
-
-
-def _filled(condition: Condition, at: Place, values: Mapping[Place, float]) -> dict[str, Any]:
-    plain: dict[str, Any] = {
-        name: {
-            side: values.get((*at, name, side), given) for side, given in bound.model_dump(exclude_none=True).items()
-        }
-        for name, bound in condition.bounds.items()
-    }
-    if condition.any:
-        plain["any"] = [_filled(one, (*at, "any", number), values) for number, one in enumerate(condition.any)]
-    return plain

@@ -11,14 +11,13 @@ from itertools import combinations, product
 
 import numpy as np
 
-from kenroute.cascades.plan import Plan, score_keys
-from kenroute.errors import PolicyError
+from kenroute.cascades.plan import score_keys
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.search.candidates import Candidates, gated, is_recorded, rounded
+from kenroute.evaluation.search.candidates import Candidates, gated, recorded_plan, rounded
+from kenroute.evaluation.search.contenders import Contenders
 from kenroute.evaluation.search.search import Search
-from kenroute.evaluation.search.shortlist import Shortlist
-from kenroute.evaluation.search.simulation import COST_WEIGHT, Place, Predictions, column
+from kenroute.evaluation.search.simulation import COST_WEIGHT, Predictions, Slot, column
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Policy
 from kenroute.signals.signal import Key
@@ -33,14 +32,16 @@ _KEPT = 2  # designs for each weight
 
 
 @dataclass(frozen=True)
-class Check:
+class Attempt:
+    """A route whose draft is checked."""
+
     route: str
     opinions: tuple[str, ...] = ()  # routes
 
 
 @dataclass(frozen=True)
 class Design:
-    checks: tuple[Check, ...]
+    checks: tuple[Attempt, ...]
     tail: tuple[str, ...]  # cheapest first
     by_agreement: bool = False  # the opinions alone decide, so no profile is needed
     skips: bool = False  # a draft is not asked for where the prompt looks hopeless for it
@@ -56,8 +57,8 @@ class Design:
 
 
 class Designer:
-    def __init__(self, table: Table, checks: Checks, predictions: Predictions, shortlist: Shortlist) -> None:
-        self._table, self._checks, self._predictions, self._pool = table, checks, predictions, shortlist
+    def __init__(self, table: Table, checks: Checks, predictions: Predictions, contenders: Contenders) -> None:
+        self._table, self._checks, self._predictions, self._pool = table, checks, predictions, contenders
         self._grids: dict[Design, Candidates | None] = {}
         self._worth: dict[Design, np.ndarray] = {}  # by weight: the best merit less weighted cost of its settings
 
@@ -82,8 +83,8 @@ class Designer:
 
     def _first_checks(self) -> Iterator[Design]:
         pool = self._pool
-        checks = [Check(name) for name in pool.drafters]
-        checks += [Check(better, (worse,)) for worse, better in combinations(pool.by_accuracy(pool.speakers), 2)]
+        checks = [Attempt(name) for name in pool.drafters]
+        checks += [Attempt(better, (worse,)) for worse, better in combinations(pool.by_accuracy(pool.speakers), 2)]
         for check in checks:
             for last in pool.above(check.route):
                 if last not in check.opinions:
@@ -94,7 +95,7 @@ class Designer:
         for tail in self._pool.tails:
             for count in range(1, min(len(tail), _MAX_CHECKS + 1)):
                 if tail[count - 1] in self._pool.drafters:
-                    yield Design(tuple(map(Check, tail[:count])), tail[count:], skips=True)
+                    yield Design(tuple(map(Attempt, tail[:count])), tail[count:], skips=True)
         for design in self._best(1, checked=True):
             check = design.checks[0]
             for tail in self._pool.tails:
@@ -112,20 +113,20 @@ class Designer:
                 yield replace(design, tail=pool.by_cost([*design.tail, name]))
         if len(first.opinions) == 1:
             for name in speakers:
-                yield replace(design, checks=(Check(first.route, (*first.opinions, name)), *design.checks[1:]))
+                yield replace(design, checks=(Attempt(first.route, (*first.opinions, name)), *design.checks[1:]))
         if len(design.checks) == _MAX_CHECKS:
             return
         for name in [name for name in pool.drafters if name in unused and pool.cost[name] < pool.cost[first.route]]:
-            yield replace(design, checks=(Check(name), *design.checks))
+            yield replace(design, checks=(Attempt(name), *design.checks))
         # What has been asked is a free opinion for a later check.
         heard = tuple(name for name in (last.route, *last.opinions) if name in pool.speakers)
         for name in pool.above(last.route):
             tail = tuple(other for other in design.tail if other != name)
             if tail and (name in unused or name in design.tail):
                 opinions = heard if self._table.routes[name].has_text else ()
-                yield replace(design, checks=(*design.checks, Check(name, opinions)), tail=tail)
+                yield replace(design, checks=(*design.checks, Attempt(name, opinions)), tail=tail)
         if len(first.opinions) == 1:  # the opinion alone may do, and is then reused
-            yield replace(design, checks=(Check(first.opinions[0]), *design.checks))
+            yield replace(design, checks=(Attempt(first.opinions[0]), *design.checks))
 
     def _measure(self, designs: Iterable[Design]) -> None:
         for design in designs:
@@ -142,20 +143,19 @@ class Designer:
 
     def _grid(self, design: Design) -> Candidates | None:
         if design not in self._grids:
-            self._grids[design] = self._arranged(design) if len(set(design.routes)) == len(design.routes) else None
+            self._grids[design] = self._arranged(design)
         return self._grids[design]
 
     def _arranged(self, design: Design) -> Candidates | None:
         """None where the run cannot give the evidence that the design reads."""
+        if len(set(design.routes)) < len(design.routes):
+            return None
         policy = self._policy(design)
         fit = self._checks.fit_for(policy)
-        try:
-            plan = Plan(policy, fit.profile)
-        except PolicyError:
+        plan = recorded_plan(self._table, policy, fit.profile)
+        if plan is None:
             return None
-        if not is_recorded(self._table, plan):
-            return None
-        axes: dict[tuple[Place, ...], Sequence[float] | np.ndarray] = {}  # the places of one axis share their value
+        axes: dict[tuple[Slot, ...], Sequence[float] | np.ndarray] = {}  # the slots of one axis share their value
         if not design.by_agreement and len(design.routes) > 1:
             axes[COST_WEIGHT,] = self._weights(design, fit.left_out)
             if design.checks and not design.abstains:
@@ -166,12 +166,12 @@ class Designer:
             sureness = fit.left_out[Key("answer_confidence", design.tail[-1])]
             if np.isnan(sureness).all():
                 return None
-            place = design.tail[-1], "verify", "answer_confidence", "at_least"
-            axes[place,] = rounded(np.nanquantile(sureness, _FLOORS))
+            slot = design.tail[-1], "verify", "answer_confidence", "at_least"
+            axes[slot,] = rounded(np.nanquantile(sureness, _FLOORS))
             if (COST_WEIGHT,) in axes:
                 axes[COST_WEIGHT,] = axes[COST_WEIGHT,][::4]
         values = np.array(list(product(*axes.values()))).T
-        settings = {place: row for places, row in zip(axes, values, strict=True) for place in places}
+        settings = {slot: row for slots, row in zip(axes, values, strict=True) for slot in slots}
         steps = len(design.asked) + len(design.checks[1:]) + design.skips + design.abstains + bool(axes) - 1
         return Candidates(plan, settings, fit.left_out, freedom=steps / 2)
 

@@ -14,11 +14,11 @@ from kenroute.evaluation.fitting.quality import Label, held_out_scores, pooled_s
 from kenroute.evaluation.fitting.selection import Fit, TreeFit, fit_profile
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
+from kenroute.evaluation.search.contenders import Contenders
 from kenroute.evaluation.search.design import Designer
 from kenroute.evaluation.search.finishing import finished, with_routes
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
-from kenroute.evaluation.search.shortlist import Shortlist
 from kenroute.evaluation.search.simulation import Outcomes, Predictions, Simulation
 from kenroute.evaluation.search.targets import Target, goal
 from kenroute.policies.schema import Policy, Route
@@ -72,13 +72,13 @@ class Picker:
     def _proposed(self, own: Candidates | None) -> tuple[int, list[Candidates]]:
         """How many policies were considered, and those worth measuring on all rows."""
         table, left_out = self.table, self.fit.left_out
-        shortlist = Shortlist(table, left_out)
-        found = candidates(table, self.profile, left_out, _few_routes(table, shortlist))
+        contenders = Contenders(table, left_out)
+        found = candidates(table, self.profile, left_out, _few_routes(table, contenders))
         count, grids = sum(map(len, found)), [*screened(table, left_out, found)]
         is_hosted = any(not table.policy.in_process(route.model) for route in table.policy.routes)
-        if len(shortlist.routes) > 1 and (is_hosted or len(table.routes) > _ALL_SUBSETS):
-            designer = Designer(table, self._checks, left_out, shortlist)
-            scout = designer if len(table) < 2 * _DESIGN_ROWS else self._scout(shortlist)
+        if len(contenders.routes) > 1 and (is_hosted or len(table.routes) > _ALL_SUBSETS):
+            designer = Designer(table, self._checks, left_out, contenders)
+            scout = designer if len(table) < 2 * _DESIGN_ROWS else self._scout(contenders)
             grids += designer.grids(scout.designs())
             count += scout.tried
             grids += [own] if own else []
@@ -100,9 +100,7 @@ class Picker:
         """The profile, with the heads that this policy's arrangement adds to it."""
         return self._checks.fit_for(policy).profile
 
-    def predictions(self, table: Table, policy: Policy | None = None) -> dict[Key, np.ndarray]:
-        if policy is None:
-            return {key: predict(head, table) for key, head in self.profile.heads.items()}
+    def predictions(self, table: Table, policy: Policy) -> dict[Key, np.ndarray]:
         table = table.with_opinions(policy)
         routes, heads = {route.name for route in policy.routes}, self.profile_for(policy).heads
         return {k: predict(head, table) for k, head in heads.items() if k.scope is None or routes_of(k)[0] in routes}
@@ -124,11 +122,11 @@ class Picker:
         outcomes, seconds = self.replay(policy, table) if by_loop else (simulation.outcomes(), np.zeros(len(table)))
         return Tried(outcomes, seconds, simulation.called())
 
-    def _scout(self, shortlist: Shortlist) -> Designer:
+    def _scout(self, contenders: Contenders) -> Designer:
         """On a large run, designs are grown on a sample, and only the best of them are measured on all rows."""
         sample = self.table.groups <= np.sort(self.table.groups)[_DESIGN_ROWS]
         table, left_out = self.table.take(sample), {key: values[sample] for key, values in self.fit.left_out.items()}
-        return Designer(table, Checks(table, Fit(self.profile, left_out)), left_out, shortlist)
+        return Designer(table, Checks(table, Fit(self.profile, left_out)), left_out, contenders)
 
     def _as_written(self) -> Candidates | None:
         written = {route.name for route in self.table.run.policy.routes}
@@ -190,12 +188,12 @@ def pooled(trials: Sequence[Trial], folds: np.ndarray) -> Trial:
     return Trial(picks, curves, pooled_scores([trial.scores for trial in trials], folds))
 
 
-def _few_routes(table: Table, shortlist: Shortlist) -> list[Route]:
+def _few_routes(table: Table, contenders: Contenders) -> list[Route]:
     """Those to try in every arrangement, in the policy's order. Hosted models are mostly left to the designer."""
     routes, policy = table.policy.routes, table.policy
     is_pool = all(not policy.in_process(route.model) and not route.retriever for route in routes)
     wanted = [table.large, *(route.name for route in routes if route.retriever), *([] if is_pool else [table.direct])]
-    wanted += [*shortlist.drafters, *shortlist.ranked] if shortlist.routes else []
+    wanted += [*contenders.drafters, *contenders.ranked] if contenders.routes else []
     chosen = [name for name in dict.fromkeys(wanted) if name][: 2 if is_pool else _ALL_SUBSETS]
     return [route for route in routes if route.name in chosen]
 

@@ -19,8 +19,8 @@ from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
 
 # A threshold's place in a policy, such as ("direct", "verify", "glu", "at_least").
-Place = tuple[str | int, ...]
-COST_WEIGHT: Place = ("cost_weight",)
+Slot = tuple[str | int, ...]
+COST_WEIGHT: Slot = ("cost_weight",)
 Item = Key | str | tuple[str, str]
 Predictions = Mapping[Key, np.ndarray]  # the calibrated signals, by row
 
@@ -42,9 +42,7 @@ class Outcomes:
 class Simulation:
     """Masks are [settings, rows], or [1, rows] while the settings make no difference."""
 
-    def __init__(
-        self, plan: Plan, table: Table, predictions: Predictions, settings: Mapping[Place, np.ndarray]
-    ) -> None:
+    def __init__(self, plan: Plan, table: Table, predictions: Predictions, settings: Mapping[Slot, np.ndarray]) -> None:
         self._plan, self._predictions, self._settings = plan, predictions, settings
         self._table = table = table.with_opinions(plan.policy)
         # By signal, route, or (route, unit of work): the masks under which it was paid.
@@ -137,10 +135,10 @@ class Simulation:
         if not any(mask is rows for mask in masks):
             masks.append(rows)
 
-    def _setting(self, place: Place, given: float) -> np.ndarray:
-        return self._settings[place][:, None] if place in self._settings else np.array([[given]])
+    def _setting(self, slot: Slot, given: float) -> np.ndarray:
+        return self._settings[slot][:, None] if slot in self._settings else np.array([[given]])
 
-    def _test(self, condition: Condition, route: Route, at: Place, rows: np.ndarray) -> np.ndarray:
+    def _test(self, condition: Condition, route: Route, at: Slot, rows: np.ndarray) -> np.ndarray:
         keys = {name: self._plan.policy.key(name, route) for name in condition.bounds}
         expensive = [name for name in keys if self._plan.is_expensive(keys[name])]
         for name in [name for name in keys if name not in expensive] + ["any"] + expensive:

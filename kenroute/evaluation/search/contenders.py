@@ -17,7 +17,7 @@ _MAX_TAIL = 6
 _DRAFT_SHARE = 0.7  # of the best route's cost; a dearer draft cannot pay for being rejected
 
 
-class Shortlist:
+class Contenders:
     def __init__(self, table: Table, predictions: Predictions) -> None:
         self._table, self._predictions = table, predictions
         self.cost = {name: route.mean_cost for name, route in table.routes.items()}
