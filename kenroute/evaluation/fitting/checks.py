@@ -17,12 +17,12 @@ class Checks:
     """Extends one fit for any arrangement of its table's routes. Each head is fitted once."""
 
     def __init__(self, table: Table, fit: Fit) -> None:
-        self._table, self._fit = table, fit
+        self.table, self.fit = table, fit
         self._fitters = {table.routes[route].graded.tobytes(): fitter for route, fitter in fit.fitters.items()}
         self._heads: dict[Hashable, FittedHead] = {}
 
     def fit_for(self, policy: Policy) -> Fit:
-        base, table = self._fit.profile, self._table.with_opinions(policy)
+        base, table = self.fit.profile, self.table.with_opinions(policy)
         fitted: dict[Key, FittedHead] = {}
         signals = {}
         for number, route in enumerate(policy.answering):
@@ -39,12 +39,12 @@ class Checks:
             fitted |= {key: self._head(table, route, name, inputs) for key, name in wanted.items()}
             if agreement in inputs:
                 signals[agreement] = signal_fingerprint(policy, agreement, None)
-        return self._fit.with_heads(fitted, signals) if fitted else self._fit
+        return self.fit.with_heads(fitted, signals) if fitted else self.fit
 
     def _inputs(self, policy: Policy, route: Route, table: Table) -> list[Key]:
         """What the route's recorded head reads, with what these opinions show in place of the recorded ones."""
         agreement = Key("agreement", route.name)
-        inputs = [key for key in self._fit.evidence(route.name) if key != agreement and key in table.signals]
+        inputs = [key for key in self.fit.evidence(route.name) if key != agreement and key in table.signals]
         if agreement not in table.signals:
             return inputs
         # How sure an opinion is can be read where it goes by the same name in the policy and in the run.

@@ -142,7 +142,8 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
     """Backward elimination, a unit of work at a time, by the left-out loss of these routes' heads together."""
 
     def loss(chosen: Sequence[Key]) -> float:
-        return sum(np.mean(fit.fitters[r].linear(r, covered(table, r, chosen)).losses) for r in routes)
+        heads = [fit.fitters[route].linear(route, covered(table, route, chosen)) for route in routes]
+        return sum(float(np.mean(head.losses)) for head in heads)
 
     def units(chosen: Iterable[Key]) -> dict[str, np.ndarray]:
         return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}

@@ -99,13 +99,13 @@ def _label(axes: Axes, marks: list[tuple[str, Point, str, str]]) -> None:
         style: dict[str, Any] = {"color": colour, "weight": "bold"} if marker == "D" else {}
         label = axes.annotate(text, point, (0, 0), textcoords="offset points", fontsize=8.5, va="center", **style)
         label.set_in_layout(False)
-        tries: list[tuple[int, int, int, int, str]] = []
+        penalties = {}
         for x, y, align in _PLACES[::-1] if marker == "D" else _PLACES:
             label.set(position=(x, y), horizontalalignment=align)
             box = label.get_window_extent()
             is_outside = box.x0 < frame.x0 or box.x1 > frame.x1
             crossed = sum(curve.intersects_bbox(box, filled=False) for curve in curves)
-            tries.append((2 * box.count_overlaps(taken) + crossed + 4 * is_outside, len(tries), x, y, align))
-        _, _, x, y, align = min(tries)
+            penalties[x, y, align] = 2 * box.count_overlaps(taken) + crossed + 4 * is_outside
+        x, y, align = min(penalties, key=lambda place: penalties[place])
         label.set(position=(x, y), horizontalalignment=align)
         taken.append(label.get_window_extent())

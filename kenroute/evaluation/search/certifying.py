@@ -56,7 +56,7 @@ def sequence(search: Search, target: Target) -> list[int]:
     if not len(allowed):
         return []
     answers = search.checked * len(search.table)
-    error = (search.error * answers + _DOUBT) / (answers + _DOUBT)
+    error = (answers - search.checked_right * len(search.table) + _DOUBT) / (answers + _DOUBT)
     # The margin in standard errors, up to a constant.
     safety, preference = (target.max_error - error) * np.sqrt(search.checked), target.preference(search)
     if safety[allowed].max() <= 0:  # none looks safe, so try the one whose error has the lowest bound

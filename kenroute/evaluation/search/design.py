@@ -13,7 +13,6 @@ import numpy as np
 
 from kenroute.cascades.plan import score_keys
 from kenroute.evaluation.fitting.checks import Checks
-from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, gated, recorded_plan, rounded
 from kenroute.evaluation.search.contenders import Contenders
 from kenroute.evaluation.search.search import Search
@@ -57,8 +56,8 @@ class Design:
 
 
 class Designer:
-    def __init__(self, table: Table, checks: Checks, predictions: Predictions, contenders: Contenders) -> None:
-        self._table, self._checks, self._predictions, self._pool = table, checks, predictions, contenders
+    def __init__(self, checks: Checks, contenders: Contenders) -> None:
+        self._table, self._checks, self._pool = checks.table, checks, contenders
         self._grids: dict[Design, Candidates | None] = {}
         self._worth: dict[Design, np.ndarray] = {}  # by weight: the best merit less weighted cost of its settings
 
@@ -131,7 +130,7 @@ class Designer:
     def _measure(self, designs: Iterable[Design]) -> None:
         for design in designs:
             if design not in self._worth and (grid := self._grid(design)):
-                search = Search(self._table, self._predictions, [grid])
+                search = Search(self._table, {}, [grid])  # a design's grid has predictions of its own
                 self._worth[design] = (search.merit - self._pool.weights[:, None] * search.cost).max(axis=1)
 
     def _best(self, count: int, *, checked: bool = False) -> list[Design]:

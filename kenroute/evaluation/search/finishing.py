@@ -15,15 +15,15 @@ _LIKELY_RIGHT = Condition.model_validate({"answer_confidence": {"at_least": 0.5}
 _FALLBACK_COST = 2.0  # at most, times the last route's
 
 
-def finished(policy: Policy, table: Table, checks: Checks) -> Policy:
-    routes = [
-        route.model_copy(update={"verified_if": _LIKELY_RIGHT})
-        if "answer_advantage" in route.verify.names() and not route.verified_if
-        else route
-        for route in policy.routes
-    ]
+def finished(policy: Policy, checks: Checks) -> Policy:
+    routes = []
+    for route in policy.routes:
+        if "answer_advantage" in route.verify.names() and not route.verified_if:
+            route = route.model_copy(update={"verified_if": _LIKELY_RIGHT})
+        routes.append(route)
     policy = policy.changed(routes=tuple(routes))
-    if (fallback := _fallback(policy, table)) is None:
+    fallback = _fallback(policy, checks.table)
+    if fallback is None:
         return policy
     longer = policy.changed(routes=(*routes, gated(fallback)))
     try:

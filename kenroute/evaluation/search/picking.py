@@ -77,7 +77,7 @@ class Picker:
         count, grids = sum(map(len, found)), [*screened(table, left_out, found)]
         is_hosted = any(not table.policy.in_process(route.model) for route in table.policy.routes)
         if len(contenders.routes) > 1 and (is_hosted or len(table.routes) > _ALL_SUBSETS):
-            designer = Designer(table, self._checks, left_out, contenders)
+            designer = Designer(self._checks, contenders)
             scout = designer if len(table) < 2 * _DESIGN_ROWS else self._scout(contenders)
             grids += designer.grids(scout.designs())
             count += scout.tried
@@ -94,7 +94,7 @@ class Picker:
         return self._guarded(Plan(policy, self.profile)).policy
 
     def finished(self, policy: Policy) -> Policy:
-        return policy if self.keep_routes else finished(policy, self.table, self._checks)
+        return policy if self.keep_routes else finished(policy, self._checks)
 
     def profile_for(self, policy: Policy) -> Profile:
         """The profile, with the heads that this policy's arrangement adds to it."""
@@ -102,8 +102,11 @@ class Picker:
 
     def predictions(self, table: Table, policy: Policy) -> dict[Key, np.ndarray]:
         table = table.with_opinions(policy)
-        routes, heads = {route.name for route in policy.routes}, self.profile_for(policy).heads
-        return {k: predict(head, table) for k, head in heads.items() if k.scope is None or routes_of(k)[0] in routes}
+        scopes, found = {route.name for route in policy.routes}, {}
+        for key, head in self.profile_for(policy).heads.items():
+            if key.scope is None or routes_of(key)[0] in scopes:
+                found[key] = predict(head, table)
+        return found
 
     def simulate(self, policies: Iterable[Policy], table: Table) -> list[Simulation]:
         found, known = [], dict[str, Predictions]()  # by arrangement: thresholds change no prediction
@@ -125,8 +128,8 @@ class Picker:
     def _scout(self, contenders: Contenders) -> Designer:
         """On a large run, designs are grown on a sample, and only the best of them are measured on all rows."""
         sample = self.table.groups <= np.sort(self.table.groups)[_DESIGN_ROWS]
-        table, left_out = self.table.take(sample), {key: values[sample] for key, values in self.fit.left_out.items()}
-        return Designer(table, Checks(table, Fit(self.profile, left_out)), left_out, contenders)
+        left_out = {key: values[sample] for key, values in self.fit.left_out.items()}
+        return Designer(Checks(self.table.take(sample), Fit(self.profile, left_out)), contenders)
 
     def _as_written(self) -> Candidates | None:
         written = {route.name for route in self.table.run.policy.routes}

@@ -1,5 +1,6 @@
 """Measures every candidate policy on the fitting rows' out-of-fold predictions."""
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -39,8 +40,7 @@ class Search:
         self.escalated, self.cost = means[5:]
         sizes = [len(one) for one in grids]
         self.thresholds = np.repeat([len(one.settings) if one.freedom is None else one.freedom for one in grids], sizes)
-        self._owner = np.repeat(np.arange(len(sizes)), sizes)
-        self._first = np.cumsum([0, *sizes])
+        self._starts = np.cumsum([0, *sizes])
 
     def __len__(self) -> int:
         return len(self.cost)
@@ -50,16 +50,9 @@ class Search:
         """What candidates are ranked by where accuracy is wanted."""
         return self.expected - HANDICAP * self.thresholds
 
-    @property
-    def error(self) -> np.ndarray:
-        """Wrong answers among the checked ones."""
-        return np.divide(
-            self.checked - self.checked_right, self.checked, out=np.ones(len(self)), where=self.checked > 0
-        )
-
     def policy(self, candidate: int) -> Policy:
-        owner = self._owner[candidate]
-        return self._grids[owner].policy(int(candidate - self._first[owner]))
+        owner = bisect(self._starts, candidate) - 1
+        return self._grids[owner].policy(candidate - self._starts[owner])
 
 
 def screened(table: Table, predictions: Predictions, grids: Sequence[Candidates]) -> Sequence[Candidates]:
@@ -126,7 +119,7 @@ def _totals(simulation: Simulation, table: Table, predictions: Predictions, sett
     for route in simulation.taken:
         for rows, chances in _by_evidence(simulation, route, predictions):
             totals[:, :5] += rows.astype(np.float32) @ _amounts(table, route, chances)
-    totals[:, 5] = simulation.escalated.astype(np.float32) @ np.ones(simulation.escalated.shape[1], np.float32)
+    totals[:, 5] = simulation.escalated.sum(axis=1)
     for paid, cost in simulation.payments():
         totals[:, 6] += paid.astype(np.float32) @ cost.astype(np.float32)
     return totals

@@ -51,11 +51,9 @@ class Pool:
     def add(self, given: str, *, as_candidate: bool = True) -> str:
         """Returns its name here. A logged model keeps its logged name, and takes the server that `given` names."""
         name = self.find(given, [*self.models, *self.logged]) or given.partition("@http")[0]
-        if name not in self.logged:
-            if name not in self.models or names_server(given):
-                self.models[name] = model_entry(given)
         # A name that is only copied from a gateway's log, such as openai/gpt-4o, does not choose the maker's server.
-        elif names_server(given) and not (given == name and self._provider_of(name) == ELSEWHERE):
+        is_copied = given == name and name in self.logged and self._provider_of(name) == ELSEWHERE
+        if (names_server(given) and not is_copied) or name not in (*self.models, *self.logged):
             self.models[name] = model_entry(given)
         elif name not in self.models:
             self.models[name] = logged_entry(self._model_of(name), self._provider_of(name))
@@ -104,9 +102,9 @@ class Pool:
         for name, entry in self.models.items():
             if "name" in entry:
                 entry.pop("api_key_env", None)
-                entry |= {"url": url, "name": self._model_of(name)} | (
-                    {"api_key_env": api_key_env} if api_key_env else {}
-                )
+                entry |= {"url": url, "name": self._model_of(name)}
+                if api_key_env:
+                    entry["api_key_env"] = api_key_env
 
     def set_prices(self, given: Mapping[str, Price]) -> dict[str, Price]:
         """The given price, else the table's if it explains the log's bill, else one fitted to that bill.
@@ -115,9 +113,8 @@ class Pool:
         """
         taken = {}
         for name, entry in self.models.items():
-            if spelt := self.find(name, given) or next(
-                (one for one in given if self.find(one, self.models) == name), None
-            ):
+            aliases = (one for one in given if self.find(one, self.models) == name)
+            if spelt := self.find(name, given) or next(aliases, None):
                 taken[label_of(name)] = given[spelt]
                 entry["price"] = given[spelt].model_dump(exclude_none=True)
             elif "name" in entry and (fitted := self._logged_price(name, entry.get("price"))):

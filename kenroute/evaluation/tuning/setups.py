@@ -67,7 +67,7 @@ def from_models(
     taken = pool.set_prices(prices)
     policy = pool.policy()
     names = {label_of(name): {name} for name in pool.candidates}
-    names = {route["name"]: names[route["name"]] for route in policy["routes"]}
+    names = {route["name"]: names[route["name"]] for route in policy["routes"]}  # cheapest first
     return Setup(policy, names, base and label_of(base), judge and label_of(judge), taken)
 
 
