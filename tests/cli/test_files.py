@@ -45,7 +45,7 @@ def one_search(monkeypatch):
         return first_result
 
     monkeypatch.setattr(sweeping, "_cross_fitted", once(sweeping._cross_fitted))
-    monkeypatch.setattr(sweeping, "figures", once(sweeping.figures))
+    monkeypatch.setattr(sweeping.Scorecard, "summary", once(sweeping.Scorecard.summary))
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def test_a_query_unlike_the_fitted_ones_is_flagged(folder, tmp_path):
     assert not any(profile.caveats(key, values) for values in rows)
     assert "query_tokens" in profile.caveats(key, rows[0] | {Key("query_tokens"): 3000.0})[0]
     median = np.median([profile.predict(key, values) for values in rows])
-    assert profile.reference(key)[35] < median < profile.reference(key)[65]
+    assert profile.quantiles[key][35] < median < profile.quantiles[key][65]
 
 
 def test_a_missing_damaged_or_newer_profile_is_refused_by_name(folder, tmp_path):
