@@ -70,7 +70,7 @@ MEASURES: Mapping[type[Evidence], Measure] = {
     Retrieved: retrieved,
     Opinions: opinions,
     AnswerText: _answer_text,
-    ProxyReading: _later("inside.rereading", "proxy_reading"),
+    ProxyReading: _later("inside.second_pass", "proxy_reading"),
     TrueFalseLogits: _later("inside.baselines", "true_false_logits"),
     AnswerAttention: _later("inside.baselines", "answer_attention"),
     QueryAttention: _later("inside.baselines", "query_attention"),
@@ -121,7 +121,7 @@ def _from_generation(bench: Workbench, kinds: list[type[Evidence]], route: str, 
 
     recorded = [c for c in cases if c.answered[route].generation.tokens and not all(captured(c, k) for k in kinds)]
     if recorded:
-        from kenroute.measures.inside.rereading import recapture
+        from kenroute.measures.inside.second_pass import recapture
 
         recapture(bench, route, {*kinds, AnswerLogprobs}, recorded)
     absent = SignalError(

@@ -19,7 +19,7 @@ from kenroute.concurrency import blocking
 from kenroute.errors import BudgetError, Cancelled, ModelError, TooLong
 from kenroute.messages.queries import Message, Settings
 from kenroute.models.backend import Capture, Prompt
-from kenroute.models.chat.stops import StopText
+from kenroute.models.chat.reply import StopText
 from kenroute.models.engine import scheduler
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Span

@@ -1,18 +1,20 @@
 """Reading a text through a local model once more, for many cases at once, and booking the work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import TypeVar
 
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
+from kenroute.measures.inside.capture import capture_for
 from kenroute.measures.workbench import Workbench
 from kenroute.models.chat.chat_format import MAX_CHARACTERS_PER_TOKEN, ChatFormat, Ids, common_length
-from kenroute.models.engine.engine import Engine
+from kenroute.models.engine.engine import Engine, Forced
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.scheduler import Job
 from kenroute.records import Usage
-from kenroute.signals.evidence import Evidence
+from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, ProxyReading
 
 T = TypeVar("T")
 
@@ -112,3 +114,49 @@ def _question_tokens(chat: ChatFormat, question: str) -> Ids:
         if 0 < len(ids) < chat.context:
             return ids
     raise Unsupported(f"the question has no text, or more than the {chat.context:,} tokens that {chat.name} reads")
+
+
+def reread(
+    bench: Workbench, model: str, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]
+) -> list[Forced | KenrouteError]:
+    """What `model` would have captured had it given the route's answer."""
+    local, capture = bench.local(model), capture_for(bench.policy, kinds)
+    engine, own = local.engine, bench.policy.route(route).model == model
+
+    def job(case: Case) -> Job[Forced]:
+        prompt, answer = case.answered[route].prompt, case.answered[route].generation
+        if any(message.media for message in prompt.messages):
+            raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
+        tokens = answer.tokens if own else local.chat.encode_text(answer.text)
+        if not own and (answer.finish_reason != "length" or not tokens):
+            tokens += (local.chat.eos,)
+        ids = local.chat.fit(prompt.messages, len(tokens), prompt.settings)
+        case.reserve(Spend(model, Usage(len(ids) + len(tokens), 0)))
+        return engine.force(ids, engine.prefix(prompt.fixed), tokens, capture, case.call)
+
+    return run_each(engine, cases, job)
+
+
+def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]) -> None:
+    """Give recorded answers the evidence that serving captures for nothing while it decodes."""
+    for case, again in zip(cases, reread(bench, bench.policy.route(route).model, route, kinds, cases), strict=True):
+        if isinstance(again, KenrouteError):
+            case.measured |= {(kind, route): Measured(again) for kind in kinds}
+            continue
+        answered = case.answered[route]
+        evidence = {**answered.generation.evidence, **again.evidence}
+        generation = replace(answered.generation, evidence=evidence, logprobs=again.logprobs)
+        case.answered[route] = replace(answered, generation=generation)
+
+
+def proxy_reading(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
+    gate, found = bench.policy.gate_model, []
+    for reading in reread(bench, gate, route, (AnswerLogprobs, AnswerGeometry), cases):
+        if isinstance(reading, KenrouteError):
+            found.append(Measured(reading))
+            continue
+        geometry = reading.evidence[AnswerGeometry]
+        assert isinstance(geometry, AnswerGeometry)
+        spend = Spend(gate, Usage(reading.computed, 0))
+        found.append(Measured(ProxyReading(reading.logprobs, geometry), {f"proxy:{route}": spend}))
+    return found

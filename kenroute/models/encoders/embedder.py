@@ -192,10 +192,9 @@ class Embedder(Encoder):
         self.dimension: int = (config.get("hidden_size") or config.get("dim") or config["d_model"]) * len(self._modes)
 
     def _load_weights(self) -> Any:
-        import torch
         from transformers import AutoModel
 
-        return load_pretrained(AutoModel, self.name, self.folder, unused="pooler.", dtype=torch.float32)
+        return load_pretrained(AutoModel, self.name, self.folder, unused="pooler.", dtype="float32")
 
     def _forward(self, rows: list[TokenRow], skip: int) -> np.ndarray:
         """`skip` is the number of leading tokens that pooling leaves out."""

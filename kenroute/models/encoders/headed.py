@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -27,7 +26,7 @@ class HeadedEncoder(Encoder):
             self.use_tokenizer(Tokenizer.from_str(words.backend_tokenizer.to_str()))
         except Exception as error:  # a damaged file can raise anything
             raise ModelError(f"cannot read the tokenizer of {what}: {error}. Fetch it again") from error
-        self.model = load_pretrained(auto_class, spec.hf, self.folder, dtype=torch.float32).to(spec.device)
+        self.model = load_pretrained(auto_class, spec.hf, self.folder, dtype="float32").to(spec.device)
         if words.mask_token_id is None:
             raise ModelError(f"the tokenizer of {what} has no mask token; choose an encoder such as BERT")
 

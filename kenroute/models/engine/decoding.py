@@ -1,10 +1,12 @@
 """One answer, token by token, with what its signals ask for captured on the way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from kenroute.messages.queries import Settings
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import Ids
 from kenroute.models.chat.constraints import Constraint
@@ -12,7 +14,6 @@ from kenroute.models.chat.reply import ReplyText
 from kenroute.models.engine.lens import Lens, largest, log_softmax
 from kenroute.models.engine.reading import Text, read
 from kenroute.models.engine.runner import Chunk, Span
-from kenroute.models.engine.sampling import sample
 from kenroute.models.engine.scheduler import Steps
 from kenroute.records import Usage
 
@@ -149,3 +150,17 @@ class Decoding:
             tokens=tuple(self._tokens),
             cached_tokens=self._reused,
         )
+
+
+def sample(logits: np.ndarray, so_far: Sequence[int], settings: Settings, random: np.random.Generator) -> int:
+    if so_far and (settings.frequency_penalty or settings.presence_penalty):
+        counts = np.bincount(so_far, minlength=len(logits))
+        logits = logits - (settings.frequency_penalty or 0) * counts - (settings.presence_penalty or 0) * (counts > 0)
+    if not settings.temperature:
+        return int(logits.argmax())
+    p = np.exp(log_softmax((logits - logits.max()).astype(np.float64) / settings.temperature))
+    if settings.top_p is not None and settings.top_p < 1:
+        order = np.argsort(-p)
+        mass_before = p[order].cumsum()[:-1]
+        p[order[1:][mass_before >= settings.top_p]] = 0
+    return int(random.choice(len(p), p=p / p.sum()))

@@ -44,12 +44,12 @@ class Lens(ABC):
     def norm(self, states: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
-    def logits(self, states: np.ndarray) -> np.ndarray:
-        """[..., hidden] -> [..., vocabulary]"""
-
     def logits_of(self, states: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
         """[..., hidden] -> [..., len(tokens)]"""
-        return self.logits(states)[..., list(tokens)]
+
+    def logits(self, states: np.ndarray) -> np.ndarray:
+        """[..., hidden] -> [..., vocabulary], for a model that gives `Capability.LAYERS`."""
+        raise NotImplementedError
 
     def normed(self, states: np.ndarray) -> np.ndarray:
         """[..., depth + 1, hidden] as transformers returns them -> all of them normed once."""

@@ -53,7 +53,7 @@ class KVCache:
         raise NotImplementedError
 
 
-@dataclass
+@dataclass(eq=False)
 class Chunk:
     """The next tokens of a sequence. Making one claims its place in the cache; running it fills the rest."""
 

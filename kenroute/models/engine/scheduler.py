@@ -117,11 +117,10 @@ class Scheduler:
         for job in jobs:
             try:
                 job.call.check()
+                if job.abandoned:
+                    raise Cancelled("the request was interrupted")
             except KenrouteError as error:
                 self._end(job, error.with_traceback(None))
-            else:
-                if job.abandoned:
-                    self._end(job, Cancelled("the request was interrupted"))
 
     def _admit(self) -> Job[Any] | None:
         with self._lock:
@@ -157,7 +156,7 @@ class Scheduler:
         except StopIteration as stop:
             self._end(job, stop.value)
         except Exception as error:
-            self._end(job, error if isinstance(error, KenrouteError) else self._failure(error))
+            self._end(job, self._failure(error))
 
     def _end(self, job: Job[Any], outcome: Any) -> None:
         with self._lock:
@@ -172,7 +171,9 @@ class Scheduler:
         else:
             job.outcome.set_result(outcome)
 
-    def _failure(self, error: Exception) -> ModelError:
+    def _failure(self, error: Exception) -> KenrouteError:
+        if isinstance(error, KenrouteError):
+            return error
         failure = ModelError(
             f"model '{self._name}' failed to run: {error!r}. If memory ran out, shorten the query or lower max_tokens",
             retryable=isinstance(error, MemoryError),

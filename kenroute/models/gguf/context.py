@@ -123,18 +123,16 @@ class Context:
             library.copy_tensor(tensor, address + number * size, first * self.hidden * 4, size)
         return states.swapaxes(0, 1)
 
-    def save(self) -> np.ndarray:
+    def save(self) -> ctypes.Array:
         """The cache's contents, which `restore` can put into a larger context."""
-        saved = np.empty(llama.llama_state_get_size(self._pointer), np.uint8)
-        return saved[: llama.llama_state_get_data(self._pointer, _bytes(saved), len(saved))]
+        size = llama.llama_state_get_size(self._pointer)
+        saved = (ctypes.c_uint8 * size)()
+        llama.llama_state_get_data(self._pointer, saved, size)
+        return saved
 
-    def restore(self, saved: np.ndarray) -> None:
-        if not llama.llama_state_set_data(self._pointer, _bytes(saved), len(saved)):
+    def restore(self, saved: ctypes.Array) -> None:
+        if not llama.llama_state_set_data(self._pointer, saved, len(saved)):
             raise RuntimeError(library.last_error())
-
-
-def _bytes(array: np.ndarray) -> Any:
-    return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
 def _free(pointer: Any, batch: Any, keeper: _StateKeeper, _: Model) -> None:

@@ -8,7 +8,6 @@ from kenroute.errors import ModelError
 from kenroute.models.engine.lens import Finisher, Lens, fitted_finish
 from kenroute.models.gguf.file import GgufFile
 
-_VALUES_AT_ONCE = 2**21  # of the head, dequantised
 _TOLERANCE = 0.06  # llama.cpp rounds activations to 8 bits before a quantised product, and the lens does not
 _CHECKED_TOKENS = 16
 
@@ -58,15 +57,6 @@ class GgufLens(Lens):
             states = states - states.mean(-1, keepdims=True)
         states = states / np.sqrt((states**2).mean(-1, keepdims=True) + self._epsilon)
         return states * self._gain + self._shift
-
-    def logits(self, states: np.ndarray) -> np.ndarray:
-        flat, step = states.reshape(-1, self.hidden), max(1, _VALUES_AT_ONCE // self.hidden)
-        logits = np.empty((len(flat), self.vocabulary), np.float32)
-        for start in range(0, self.vocabulary, step):
-            stop = min(start + step, self.vocabulary)
-            logits[:, start:stop] = flat @ self._head.rows(start, stop).T
-        logits += self._bias
-        return self._finish(logits).reshape(*states.shape[:-1], -1)
 
     def logits_of(self, states: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
         logits = states @ np.concatenate([self._head.rows(token, token + 1) for token in tokens]).T

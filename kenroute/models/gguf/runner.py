@@ -58,7 +58,7 @@ class LlamaRunner(Runner):
             caches = {_cache(chunk) for chunk in pending}
             ready = [c for c in pending if _cache(c).parent not in caches] if self.can_branch else pending[:1]
             self._run_together(ready)
-            pending = [chunk for chunk in pending if not any(chunk is done for done in ready)]
+            pending = [chunk for chunk in pending if chunk not in ready]
 
     def _run_together(self, chunks: Sequence[Chunk]) -> None:
         busy = {_cache(chunk) for chunk in chunks}
@@ -115,8 +115,8 @@ class LlamaRunner(Runner):
                 llama.llama_memory_seq_cp(memory, parent.sequence, cache.sequence, 0, chunk.start)
             else:
                 computed = 0
-        owner = self._owners.pop(cache.sequence, weakref.ref(cache))
-        self._owners[cache.sequence] = owner  # now at the end, as the last one used
+        # Now at the end, as the last one used.
+        self._owners[cache.sequence] = self._owners.pop(cache.sequence, weakref.ref(cache))
         heads = {p for span in chunk.spans if self._needs_head(span) for p in range(span.start, span.stop)}
         if chunk.wants_logits:
             heads.add(chunk.stop - 1)
@@ -149,10 +149,10 @@ class LlamaRunner(Runner):
         return size != (self._context.cells, self._context.sequences)
 
     def _evict_oldest(self, busy: set[LlamaCache]) -> None:
-        sequence = next((sequence for sequence, owner in self._owners.items() if owner() not in busy), None)
-        if sequence is None:
-            raise MemoryError(f"the cache cannot grow past {self._context.cells:,} tokens")
-        self._evict(sequence)
+        for sequence, owner in self._owners.items():
+            if owner() not in busy:
+                return self._evict(sequence)
+        raise MemoryError(f"the cache cannot grow past {self._context.cells:,} tokens")
 
     def _evict(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._context.memory, sequence, -1, -1)

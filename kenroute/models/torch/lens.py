@@ -73,7 +73,7 @@ class TorchLens(Lens):
         """From those rows of the head alone."""
         head, rows = self._plain_head, list(tokens)
         if head.weight.is_meta:  # offloaded by accelerate
-            return super().logits_of(states, tokens)
+            return self.logits(states)[..., rows]
         bias = None if head.bias is None else head.bias[rows].float()
         inputs = torch.from_numpy(states).to(head.weight.device)
         return to_numpy(self._finish(nn.functional.linear(inputs, head.weight[rows].float(), bias)))

@@ -73,7 +73,8 @@ class Trajectory:
         p /= p.sum()
         token = _pick(p, self.random)
         if self.earlier and self.strength:
-            candidates = _candidates(p, steering)
+            likely = np.flatnonzero(p > steering.min_probability)
+            candidates = likely[np.argsort(-p[likely], kind="stable")[: steering.candidates]]
             # Steering only moves weight among the candidates, so any other token stands, and costs no NLI pair.
             if len(candidates) > 1 and token in candidates:
                 penalties = yield from self._penalties([text_with(one) for one in candidates.tolist()])
@@ -98,11 +99,6 @@ class Trajectory:
 def _pick(weights: np.ndarray, random: np.random.Generator) -> int:
     ladder = weights.cumsum()
     return int(np.searchsorted(ladder, random.random() * ladder[-1], side="right"))
-
-
-def _candidates(p: np.ndarray, steering: Steering) -> np.ndarray:
-    likely = np.flatnonzero(p > steering.min_probability)
-    return likely[np.argsort(-p[likely], kind="stable")[: steering.candidates]]
 
 
 def _moved(strength: float, step: float, steering: Steering) -> float:
