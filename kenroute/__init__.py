@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from kenroute.integrations.faiss_retriever import FaissRetriever
     from kenroute.records import Decision, Result
     from kenroute.router.router import Router
-    from kenroute.signals.custom import register_signal
+    from kenroute.signals.registry import register_signal
 
 __all__ = [
     "ChatRouter",
@@ -31,6 +31,6 @@ __getattr__ = exports(
         "FaissRetriever": "integrations.faiss_retriever",
         "Result": "records",
         "Router": "router.router",
-        "register_signal": "signals.custom",
+        "register_signal": "signals.registry",
     },
 )

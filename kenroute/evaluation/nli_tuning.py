@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -70,15 +70,13 @@ def tune(
     *,
     learning_rate: float = 5e-5,
     max_steps: int | None = None,
-    seed: int = 0,
-    on_step: Callable[[int, int, float], None] = lambda done, total, loss: None,
 ) -> None:
     """Train the marker's embedding, the pooler and the head in place. The backbone stays frozen."""
     if marker not in MARKERS:
         raise InputError(f"unknown marker '{marker}'; {suggest(marker, MARKERS)}")
     if strangers := sorted({pair.label for pair in pairs} - set(nli.labels)):
         raise InputError(f"{nli.name} has no class '{strangers[0]}'; {suggest(strangers[0], nli.labels)}")
-    rng = random.Random(seed)
+    rng = random.Random(0)
     rows = [row for pair in pairs for row in (pair, *corrupted(nli, pair, marker, rng))]
     batches = []
     for _ in range(_EPOCHS[marker]):
@@ -94,7 +92,8 @@ def tune(
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        on_step(done, len(batches), loss.item())
+        if done % 50 == 0 or done == len(batches):
+            print(f"step {done:,} of {len(batches):,}, loss {loss.item():.3f}", file=sys.stderr)
     nli.model.requires_grad_(False)
 
 
@@ -108,15 +107,10 @@ def main(
     max_steps: Annotated[int | None, typer.Option(min=1)] = None,
 ) -> None:
     """Tune an NLI model for unfinished text."""
-
-    def report(done: int, total: int, loss: float) -> None:
-        if done % 50 == 0 or done == total:
-            print(f"step {done:,} of {total:,}, loss {loss:.3f}", file=sys.stderr)
-
     try:
         claim([out], reads=[pairs], by="nli")
         given, nli = read_pairs(pairs), Nli(NliSpec(hf=model, device=device))
-        tune(nli, given, marker, learning_rate=learning_rate, max_steps=max_steps, on_step=report)
+        tune(nli, given, marker, learning_rate=learning_rate, max_steps=max_steps)
         with output(out, "nli") as draft:
             nli.save_tuning(draft)
     except (KenrouteError, ValueError) as error:

@@ -1,10 +1,14 @@
-"""Every signal that a policy can name, by name."""
+"""Every signal that a policy can name, built in or the user's own."""
 
 import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 from kenroute.capabilities import Capability
+from kenroute.errors import InputError, suggest
+from kenroute.signals.evidence import AnswerLogprobs, AnswerText, Evidence, QueryText, Retrieved
 from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, pool, query, quick_answer, support
-from kenroute.signals.signal import Calibrated, Signal
+from kenroute.signals.signal import AT_LEAST_ZERO, Calibrated, Signal
 from kenroute.signals.studied import baselines, bte, kl, semantic
 
 _STUDIED = (baselines, kl, bte, semantic)
@@ -14,7 +18,7 @@ _CALIBRATED = (
     Calibrated("confidence", "when", per_route=False),
     Calibrated("route_confidence", "when"),
     Calibrated("advantage", "when", bounds=(-math.inf, 1.0)),
-    Calibrated("expected_cost", "when", bounds=(0.0, math.inf)),
+    Calibrated("expected_cost", "when", bounds=AT_LEAST_ZERO),
     Calibrated("answer_confidence", "verify"),
     Calibrated("answer_advantage", "verify", bounds=(-math.inf, 1.0)),
     Calibrated("rival_confidence", "verify", vector=True),  # one for each later route, behind answer_advantage
@@ -32,3 +36,28 @@ def raw_signal(name: str) -> Signal:
     if not isinstance(signal, Signal):
         raise KeyError(f"{name} is calibrated, not measured")
     return signal
+
+
+_NEEDS: dict[str, type[Evidence]] = {
+    "query": QueryText,
+    "passages": Retrieved,
+    "answer": AnswerText,
+    "logprobs": AnswerLogprobs,
+}
+_BUILT_IN = frozenset(REGISTRY) | {"any"}
+
+
+def register_signal(
+    name: str, compute: Callable[[Any], float], *, needs: str, direction: Literal[1, -1, 0] = 1
+) -> None:
+    """Let policies that are loaded from now on name a signal of your own.
+
+    `needs` chooses the stage and the record that `compute` gets. Under `when`: "query" (`.text`) or "passages"
+    (`.question`, `.passages`). Under `verify`: "answer" (`.question`, `.text`, `.finish_reason`, `.passages`) or
+    "logprobs" (`.logprobs`). `direction` is 1 if higher is better, -1 if lower is, and 0 if unknown.
+    """
+    if name in _BUILT_IN or not name.isidentifier():
+        raise InputError(f"'{name}' cannot name a signal: it is built in, or not an identifier. Choose another")
+    if needs not in _NEEDS:
+        raise InputError(f"a signal cannot need '{needs}'; {suggest(needs, _NEEDS)}")
+    REGISTRY[name] = Signal(name, _NEEDS[needs], lambda evidence, _: compute(evidence), direction)

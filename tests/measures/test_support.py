@@ -12,8 +12,8 @@ from kenroute.measures.nli.lockstep import in_lockstep
 from kenroute.measures.support import questions, swaps
 from kenroute.measures.support.checking import Rank, check
 from kenroute.measures.support.claims import claims, terms
+from kenroute.models.encoders.headed import Reranker
 from kenroute.models.encoders.nli import Nli
-from kenroute.models.encoders.ranker import Reranker
 from kenroute.policies.fingerprints import differences, is_decisive, signal_fingerprint
 from kenroute.policies.loading import load_policy
 from kenroute.records import Passage

@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from kenroute.measures.case import Measured
-from kenroute.measures.inside.divergences import js_steps
 from kenroute.measures.inside.second_pass import SecondPass, second_pass
 from kenroute.models.engine.lens import Lens
 from kenroute.models.engine.reading import Text
@@ -15,6 +14,20 @@ from kenroute.signals.evidence import AnswerBeliefProfile, AnswerBeliefs, Belief
 from kenroute.signals.studied.bte import window
 
 _LOGITS_AT_ONCE = 2**22
+
+
+def js_steps(logits: np.ndarray) -> np.ndarray:
+    """[..., states, vocabulary] -> [..., states - 1]: the Jensen-Shannon divergence of each from the next, in nats."""
+
+    def entropy(p: np.ndarray) -> np.ndarray:
+        return -(p * np.log(p)).sum(-1)
+
+    # The floor keeps the logarithm finite, and the arithmetic clear of slow subnormal numbers.
+    p = np.exp(np.maximum(logits - logits.max(-1, keepdims=True), -60))
+    p /= p.sum(-1, keepdims=True)
+    own = entropy(p)
+    mixed = entropy((p[..., 1:, :] + p[..., :-1, :]) / 2)
+    return np.clip(mixed - (own[..., 1:] + own[..., :-1]) / 2, 0, float(np.log(2)))
 
 
 def energy_span(lens: Lens, start: int, stop: int, transitions: range, max_tokens: int) -> Span:

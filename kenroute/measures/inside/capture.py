@@ -1,14 +1,14 @@
 """Evidence that is captured while a local model decodes, so that verifying needs no second pass."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import numpy as np
 
 from kenroute.capabilities import Capability
-from kenroute.measures.inside.divergences import kl_maps
 from kenroute.models.backend import Capture
 from kenroute.models.engine.decoding import Trace
+from kenroute.models.engine.lens import log_softmax
 from kenroute.policies.schema import Policy
 from kenroute.signals.evidence import (
     AnswerGeometry,
@@ -22,6 +22,7 @@ from kenroute.signals.methods.glu import MAX_TOP_K, collision_entropies
 from kenroute.signals.studied.kl import TEMPERATURES
 
 _GRAM_VALUES = 2**24  # held at once
+_TOKENS_AT_ONCE = 16
 
 
 def feature_layer(depth: int) -> int:
@@ -44,6 +45,20 @@ def _geometry(_: Policy, trace: Trace) -> AnswerGeometry:
 def _at_answer_tokens(trace: Trace) -> np.ndarray:
     """The states that have read an answer token, which leaves out end-of-sequence; else the prompt's last."""
     return trace.states[1:] if len(trace.states) > 1 else trace.states
+
+
+def kl_maps(outputs: np.ndarray, temperatures: Sequence[float]) -> np.ndarray:
+    """[tokens, blocks, hidden] -> [temperatures, blocks, blocks], where [t, i, j] is the mean KL(p_i || p_j)."""
+    blocks = outputs.shape[1]
+    maps = np.zeros((len(temperatures), blocks, blocks))
+    for start in range(0, len(outputs), _TOKENS_AT_ONCE):
+        # In float64, since at a high temperature the divergence is a small difference of large sums.
+        part = outputs[start : start + _TOKENS_AT_ONCE].swapaxes(0, 1).astype(np.float64, order="C")
+        for total, temperature in zip(maps, temperatures, strict=True):
+            logp = log_softmax(part / temperature).reshape(blocks, -1)
+            cross = np.exp(logp) @ logp.T
+            total += cross.diagonal()[:, None] - cross
+    return np.maximum(maps / len(outputs), 0).astype(np.float32)
 
 
 def _divergences(policy: Policy, trace: Trace) -> LayerDivergences:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kenroute.errors import KenrouteError, SignalError
+from kenroute.errors import SignalError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.capture import feature_layer
 from kenroute.measures.inside.second_pass import run_each
@@ -129,7 +129,7 @@ ByKind = dict[type[Evidence], Measured]
 def read_gate(bench: Workbench, kinds: Sequence[type[Evidence]], cases: Sequence[Case]) -> list[ByKind]:
     engine = bench.local().engine
     found = run_each(engine, cases, lambda case: _job(Layout(bench.policy, engine, case.query), kinds, case))
-    return [dict.fromkeys(kinds, Measured(one)) if isinstance(one, KenrouteError) else one for one in found]
+    return [dict.fromkeys(kinds, one) if isinstance(one, Measured) else one for one in found]
 
 
 def _job(layout: Layout, kinds: Sequence[type[Evidence]], case: Case) -> Job[ByKind]:

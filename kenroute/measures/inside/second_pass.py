@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
@@ -85,23 +85,22 @@ def second_pass(job: Callable[[SecondPass], Job[Measured]]) -> Callable[..., lis
 
     def measure(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
         engine = bench.local(_model(bench, route)).engine
-        found = run_each(engine, cases, lambda case: job(SecondPass(bench, route, case)))
-        return [Measured(one) if isinstance(one, KenrouteError) else one for one in found]
+        return run_each(engine, cases, lambda case: job(SecondPass(bench, route, case)))
 
     return measure
 
 
-def run_each(engine: Engine, cases: Sequence[Case], job: Callable[[Case], Job[T]]) -> list[T | KenrouteError]:
-    """A case that fails, before its job or in it, spares the others."""
+def run_each(engine: Engine, cases: Sequence[Case], job: Callable[[Case], Job[T]]) -> list[T | Measured]:
+    """A case that fails, before its job or in it, spares the others. Its error comes as a `Measured`."""
     jobs: dict[Case, Job] = {}
-    outcomes: dict[Case, T | KenrouteError] = {}
+    outcomes: dict[Case, Any] = {}
     for case in cases:
         try:
             jobs[case] = job(case)
         except KenrouteError as error:
             outcomes[case] = error
     outcomes.update(zip(jobs, engine.run(list(jobs.values())), strict=True))
-    return [outcomes[case] for case in cases]
+    return [Measured(one) if isinstance(one, KenrouteError) else one for one in (outcomes[case] for case in cases)]
 
 
 def _model(bench: Workbench, route: str | None) -> str:
@@ -118,7 +117,7 @@ def _question_tokens(chat: ChatFormat, question: str) -> Ids:
 
 def reread(
     bench: Workbench, model: str, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]
-) -> list[Forced | KenrouteError]:
+) -> list[Forced | Measured]:
     """What `model` would have captured had it given the route's answer."""
     local, capture = bench.local(model), capture_for(bench.policy, kinds)
     engine, own = local.engine, bench.policy.route(route).model == model
@@ -140,8 +139,8 @@ def reread(
 def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]) -> None:
     """Give recorded answers the evidence that serving captures for nothing while it decodes."""
     for case, again in zip(cases, reread(bench, bench.policy.route(route).model, route, kinds, cases), strict=True):
-        if isinstance(again, KenrouteError):
-            case.measured |= {(kind, route): Measured(again) for kind in kinds}
+        if isinstance(again, Measured):
+            case.measured |= {(kind, route): again for kind in kinds}
             continue
         answered = case.answered[route]
         evidence = {**answered.generation.evidence, **again.evidence}
@@ -152,8 +151,8 @@ def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], c
 def proxy_reading(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     gate, found = bench.policy.gate_model, []
     for reading in reread(bench, gate, route, (AnswerLogprobs, AnswerGeometry), cases):
-        if isinstance(reading, KenrouteError):
-            found.append(Measured(reading))
+        if isinstance(reading, Measured):
+            found.append(reading)
             continue
         geometry = reading.evidence[AnswerGeometry]
         assert isinstance(geometry, AnswerGeometry)

@@ -1,8 +1,7 @@
 """Putting many rows' pairs to the NLI model at once, each row paying for its own."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,8 +15,7 @@ _SLICE = 128  # pairs in one request, so that a deadline or a spend cap is notic
 _QUESTION_TOKENS = 96
 
 
-@dataclass(frozen=True)
-class PaidPairs:
+class PaidPairs(NamedTuple):
     """A `Judge` request, tokenised and paid for."""
 
     rows: list[TokenRow]

@@ -18,7 +18,7 @@ from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, Query
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.chat.reply import StopText
-from kenroute.models.encoders.masked import Fill, MaskedModel
+from kenroute.models.encoders.headed import Fill, MaskedModel
 from kenroute.models.encoders.nli import serving_nli
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Chunk, KVCache

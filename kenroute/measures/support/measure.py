@@ -11,8 +11,8 @@ from kenroute.measures.nli.lockstep import in_lockstep
 from kenroute.measures.nli.metering import Metered, PaidPairs, serve
 from kenroute.measures.support.checking import Rank, check
 from kenroute.measures.workbench import Workbench
+from kenroute.models.encoders.headed import Reranker
 from kenroute.models.encoders.nli import serving_nli
-from kenroute.models.encoders.ranker import Reranker
 from kenroute.models.loading.cache import shared
 from kenroute.retrievers.search.conversation import leans_back
 from kenroute.signals.encoders import Inquiry, Judge, RankerSpec

@@ -24,16 +24,13 @@ class StopText:
             self.text, self.stopped = self.text[: min(found)], True
         safe = len(self.text)
         if not (last or self.stopped):
-            safe -= self._unfinished()
+            # The longest ending that a stop string starts with.
+            lengths = (n for word in self._stop for n in range(1, len(word)) if self.text.endswith(word[:n]))
+            safe -= max(lengths, default=0)
         if safe > self._released:
             if self._on_text:
                 self._on_text(self.text[self._released : safe])
             self._released = safe
-
-    def _unfinished(self) -> int:
-        """The length of the longest ending that a stop string starts with."""
-        lengths = (n for word in self._stop for n in range(1, len(word)) if self.text.endswith(word[:n]))
-        return max(lengths, default=0)
 
 
 class ReplyText(StopText):

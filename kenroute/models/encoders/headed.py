@@ -1,15 +1,18 @@
-"""An encoder with a head on top, which a signal's options name: NLI, a reranker or a masked language model."""
+"""Encoders with a head on top, which a signal's options name: their base, a reranker and a masked language model."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from kenroute.errors import ModelError
-from kenroute.models.encoders.encoder import Encoder
+from kenroute.errors import ModelError, TooLong
+from kenroute.models.encoders.encoder import Encoder, TokenRow
 from kenroute.models.loading.hub import load_pretrained
 from kenroute.models.torch.weights import count_parameters, free_memory
-from kenroute.signals.encoders import EncoderSpec
+from kenroute.signals.encoders import MASK, EncoderSpec, RankerSpec, unmarked
+from kenroute.signals.studied.steering import Filling
 
 
 class HeadedEncoder(Encoder):
@@ -54,3 +57,67 @@ class HeadedEncoder(Encoder):
         text = text[-16 * tokens :]
         offsets = self.pieces(text).offsets
         return text[offsets[-tokens][0] :] if len(offsets) > tokens else text
+
+
+class Reranker(HeadedEncoder):
+    """A cross-encoder that says whether a text answers a question."""
+
+    def __init__(self, spec: RankerSpec) -> None:
+        super().__init__(spec, AutoModelForSequenceClassification, "relevance model")
+        if (classes := self.model.config.num_labels) != 1:
+            raise ModelError(f"'{spec.hf}' has {classes} classes; `relevance` takes a reranker, which has one output")
+
+    def rows(self, question: str, text: str) -> list[TokenRow]:
+        """The end of the question before each part of the text that fits the model."""
+        asked, read = self.pieces(self.tail(question, self.window // 4)), self.pieces(text)
+        read.truncate(self.window - len(asked) - self.tokenizer.num_special_tokens_to_add(is_pair=True))
+        first = self.tokenizer.post_process(asked, read)
+        return [TokenRow(part.ids, part.type_ids) for part in (first, *first.overflowing)]
+
+    def relevance(self, rows: Sequence[TokenRow]) -> np.ndarray:
+        """From 0 to 1, for each row."""
+        found = self.in_batches(lambda batch: self.model(**self.inputs(batch)).logits[:, 0].sigmoid().tolist(), rows)
+        return np.array(found)
+
+
+class Fill(NamedTuple):
+    """A request. The reply is [positions, vocabulary] of logits."""
+
+    ids: tuple[int, ...]
+    positions: tuple[int, ...]
+
+
+class MaskedModel(HeadedEncoder):
+    """A denoiser: it fills an answer's masked positions, in any order."""
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec, AutoModelForMaskedLM, "masked language model")
+        self.parameters += self.model.get_output_embeddings().weight.numel()
+        example = self.tokenizer.encode("a")
+        text = [at for at, side in enumerate(example.sequence_ids) if side is not None]
+        self._opening, self._closing = example.ids[: text[0]], example.ids[text[-1] + 1 :]
+
+    def frame(self, before: str, after: str, length: int) -> tuple[list[int], list[int]]:
+        """The ids on either side of an answer of `length` tokens."""
+        if len(before) <= 32 * self.window:
+            left, right = self._opening + self.encode(before.rstrip()), self.encode(after) + self._closing
+            if len(left) + length + len(right) <= self.window:
+                return left, right
+        raise TooLong(f"the question and answer do not fit the {self.window} tokens that {self.name} reads; shorten it")
+
+    def text(self, filling: Filling) -> str:
+        ids = [self.mask if token is None else token for token in filling]
+        text = unmarked(self.tokenizer.decode(ids, skip_special_tokens=False))
+        return text.replace(self._control[self.mask], MASK).strip()
+
+    def fill(self, requests: Sequence[Fill]) -> list[np.ndarray]:
+        return self.in_batches(self._logits, requests)
+
+    def _logits(self, requests: Sequence[Fill]) -> list[np.ndarray]:
+        logits = self.model(**self.inputs([TokenRow(request.ids) for request in requests])).logits
+        found = []
+        for row, request in zip(logits, requests, strict=True):
+            picked = row[list(request.positions), : self.tokenizer.get_vocab_size()]
+            picked[:, self.special] = -np.inf
+            found.append(picked.cpu().numpy())
+        return found

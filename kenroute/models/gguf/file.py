@@ -31,17 +31,17 @@ class Weight:
     type: int  # a ggml_type
     shape: tuple[int, ...]  # the width of a row first
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        """[stop - start, width] in float32. Read, and not mapped, so that they are not held in memory twice."""
-        row_size = self.size // math.prod(self.shape[1:])
-        stored = np.fromfile(self.path, np.uint8, (stop - start) * row_size, offset=self.offset + start * row_size)
-        if len(stored) != (stop - start) * row_size:
+    def row(self, number: int) -> np.ndarray:
+        """[width] in float32. Read, and not mapped, so that the weights are not held in memory twice."""
+        size = self.size // math.prod(self.shape[1:])
+        stored = np.fromfile(self.path, np.uint8, size, offset=self.offset + number * size)
+        if len(stored) != size:
             raise ModelError(f"{self.path} changed while it was in use; start again")
         if self.type == _FLOAT32:
-            return stored.view(np.float32).reshape(stop - start, -1)
-        rows = np.empty((stop - start, self.shape[0]), np.float32)
-        library.type_traits(self.type).contents.to_float(stored.ctypes.data, rows.ctypes.data, rows.size)
-        return rows
+            return stored.view(np.float32)
+        row = np.empty(self.shape[0], np.float32)
+        library.type_traits(self.type).contents.to_float(stored.ctypes.data, row.ctypes.data, row.size)
+        return row
 
 
 class GgufFile:

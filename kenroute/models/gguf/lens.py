@@ -29,7 +29,7 @@ class GgufLens(Lens):
         self.depth, self.hidden, self.vocabulary = depth, head.shape[0], head.shape[1]
 
         def vector(default: np.ndarray, *names: str) -> np.ndarray:
-            return next((weights[name].rows(0, 1)[0] for name in names if name in weights), default)
+            return next((weights[name].row(0) for name in names if name in weights), default)
 
         self._gain = vector(np.ones(self.hidden, np.float32), "output_norm.weight", "token_embd_norm.weight")
         self._shift = vector(np.zeros_like(self._gain), "output_norm.bias")
@@ -59,7 +59,7 @@ class GgufLens(Lens):
         return states * self._gain + self._shift
 
     def logits_of(self, states: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
-        logits = states @ np.concatenate([self._head.rows(token, token + 1) for token in tokens]).T
+        logits = states @ np.stack([self._head.row(token) for token in tokens]).T
         return self._finish(logits + self._bias[list(tokens)])
 
 

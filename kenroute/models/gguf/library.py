@@ -4,7 +4,6 @@ import ctypes
 import logging
 from collections import deque
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import partial
 from typing import Any
 
 from kenroute.errors import ModelError
@@ -42,11 +41,18 @@ class HeaderOptions(ctypes.Structure):
     _fields_ = [("no_alloc", c_bool), ("context", c_void_p)]
 
 
-def _bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+_ggml = load_shared_library("ggml-base", FOLDER)
 
 
-_base = partial(_bind, load_shared_library("ggml-base", FOLDER))
+def _base(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _ggml))
+
+
+def _entry(name: str, result: Any) -> Any:
+    """A function of a header and the number of one of its keys or tensors."""
+    return _base(name, result, c_void_p, c_int64)
+
+
 graph_tensor = _base("ggml_graph_get_tensor", POINTER(TensorShape), c_void_p, c_char_p)
 set_output = _base("ggml_set_output", None, POINTER(TensorShape))
 copy_tensor = _base("ggml_backend_tensor_get", None, POINTER(TensorShape), c_void_p, c_size_t, c_size_t)
@@ -55,16 +61,16 @@ open_header = _base("gguf_init_from_file", c_void_p, c_char_p, HeaderOptions)
 close_header = _base("gguf_free", None, c_void_p)
 data_offset = _base("gguf_get_data_offset", c_size_t, c_void_p)
 key_count = _base("gguf_get_n_kv", c_int64, c_void_p)
-key_name = _base("gguf_get_key", c_char_p, c_void_p, c_int64)
-key_type = _base("gguf_get_kv_type", c_int, c_void_p, c_int64)
-key_text = _base("gguf_get_val_str", c_char_p, c_void_p, c_int64)
-key_data = _base("gguf_get_val_data", c_void_p, c_void_p, c_int64)
+key_name = _entry("gguf_get_key", c_char_p)
+key_type = _entry("gguf_get_kv_type", c_int)
+key_text = _entry("gguf_get_val_str", c_char_p)
+key_data = _entry("gguf_get_val_data", c_void_p)
 tensor_count = _base("gguf_get_n_tensors", c_int64, c_void_p)
-tensor_name = _base("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
-tensor_type = _base("gguf_get_tensor_type", c_int, c_void_p, c_int64)
-tensor_shape = _base("gguf_get_tensor_ne", POINTER(c_int64 * 4), c_void_p, c_int64)
-tensor_offset = _base("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
-tensor_size = _base("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+tensor_name = _entry("gguf_get_tensor_name", c_char_p)
+tensor_type = _entry("gguf_get_tensor_type", c_int)
+tensor_shape = _entry("gguf_get_tensor_ne", POINTER(c_int64 * 4))
+tensor_offset = _entry("gguf_get_tensor_offset", c_size_t)
+tensor_size = _entry("gguf_get_tensor_size", c_size_t)
 
 
 @llama.llama_log_callback

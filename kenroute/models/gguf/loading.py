@@ -33,8 +33,6 @@ _REPACKED, _PLAIN = "repacked", "plain"  # how the weights lie in memory: for th
 def vetted(spec: GgufSpec) -> GgufFile:
     """llama.cpp aborts on some damaged files, so a file that is new to this user is first loaded by a child process."""
     file = GgufFile(spec.fetch())
-    if not file.metadata.get("tokenizer.chat_template"):
-        raise ModelError(f"{file.path} has no chat template; use a GGUF file of an instruction-tuned model")
     paths = [*file.paths, library.FOLDER]
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     marks = cache_folder() / "gguf" / digest([stamps, spec.gpu_layers])

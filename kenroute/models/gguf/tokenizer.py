@@ -50,7 +50,8 @@ class GgufChatFormat(ChatFormat):
         self.eos = llama.llama_vocab_eos(vocab)
         if self.eos < 0:
             raise ModelError(f"model '{name}' has no end-of-sequence token; use another conversion of it")
-        self.bos = llama.llama_vocab_bos(vocab) if llama.llama_vocab_bos(vocab) >= 0 else None
+        bos = llama.llama_vocab_bos(vocab)
+        self.bos = bos if bos >= 0 else None
         self.ends = frozenset({self.eos, *(token for token in specials if llama.llama_vocab_is_eog(vocab, token))})
         self._index_controls(specials)
         try:

@@ -78,8 +78,8 @@ def has_kernels(*, int8: bool = False) -> bool:
     operators = ["linear_prepack_fp16", "linear_dynamic_fp16"]
     if int8:
         operators += ["linear_prepack", "linear_with_input_q_dq_qweight_dq_output_fp32"]
-    if int8 and not hasattr(torch, "quantize_per_channel"):
-        return False
+        if not hasattr(torch, "quantize_per_channel"):
+            return False
     present = all(hasattr(torch.ops.quantized, name) for name in operators)
     return present and torch.backends.quantized.engine in ("x86", "fbgemm")
 

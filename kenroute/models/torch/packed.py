@@ -64,7 +64,9 @@ class _Group:
         """Additive, [chunks, 1, queries, keys]."""
         if window not in self._masks:
             keys, positions = self._keys, self.positions[:, None, :, None]
-            hidden = keys > positions if window is None else (keys > positions) | (keys <= positions - window)
+            hidden = keys > positions
+            if window is not None:
+                hidden |= keys <= positions - window
             self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
         return self._masks[window]
 
