@@ -63,10 +63,9 @@ class Sampler(Metered, ABC):
         return None
 
     def follow_up(self, first: str | None) -> str:
-        if first is None:
-            return ""
-        assert isinstance(self.options, InformationOptions)
-        return "\n" + fill(self.options.follow_up, answer=first)
+        if first is not None and isinstance(self.options, InformationOptions):
+            return "\n" + fill(self.options.follow_up, answer=first)
+        return ""
 
     def messages(self, first: str | None) -> tuple[Message, ...]:
         turns, at = list(self.prompt.messages), Query(self.prompt.messages).turn

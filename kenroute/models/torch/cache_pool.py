@@ -3,35 +3,42 @@
 from collections import deque
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kenroute.models.engine.runner import KVCache
 
-_FIRST_SLOTS, _RESTING_SLOTS = 512, 4096
+_RESTING_SLOTS = 4096
 
 
 class CachePool:
     def __init__(self) -> None:
-        self._used = np.zeros(_FIRST_SLOTS, dtype=bool)
+        self._used = np.zeros(_RESTING_SLOTS, dtype=bool)
         self._released: deque[list[int]] = deque()  # any thread may drop a cache
-        self._layers: dict[int, list[Tensor]] = {}  # keys and values, each [slots, heads, width]
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [slots, heads, width]
+        self._top = 0  # no slot from here on has been claimed
+        self._cleared: dict[int, int] = {}  # by layer: the slots below this hold numbers, and not stray bytes
 
     def claim(self, count: int) -> list[int]:
         self._collect()
         if np.count_nonzero(~self._used) < count:
-            self._used = np.pad(self._used, (0, max(count, len(self._used) // 4)))
-        slots = np.flatnonzero(~self._used)[:count]
+            self._used = np.pad(self._used, (0, max(count, len(self._used) // 2)))
+        slots = np.flatnonzero(~self._used)[:count].tolist()
         self._used[slots] = True
-        return slots.tolist()
+        self._top = max(self._top, slots[-1] + 1)
+        return slots
 
     def release(self, slots: list[int]) -> None:
         self._released.append(slots)
 
     def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Write [tokens, heads, width] and return the layer's whole pool."""
-        old = self._layers.get(layer) or [keys[:0], values[:0]]
-        pools = self._layers[layer] = self._resized(old)
+        pools = self._layers.get(layer) or (keys[:0], values[:0])
+        if len(pools[0]) != len(self._used):
+            pools = self._layers[layer] = (self._resized(pools[0]), self._resized(pools[1]))
+        if (cleared := self._cleared.get(layer, 0)) < self._top:
+            pools[0][cleared : self._top] = pools[1][cleared : self._top] = 0
+            self._cleared[layer] = self._top
         return pools[0].index_copy_(0, slots, keys), pools[1].index_copy_(0, slots, values)
 
     def shrink(self) -> None:
@@ -40,15 +47,16 @@ class CachePool:
         size = max(_RESTING_SLOTS, int(np.flatnonzero(self._used).max(initial=0)) + 1)
         if len(self._used) > 2 * size:
             self._used = self._used[:size].copy()
-            for layer, pools in self._layers.items():
-                self._layers[layer] = self._resized(pools)
+            self._top = min(self._top, size)
+            for layer, (keys, values) in self._layers.items():
+                self._cleared[layer] = min(self._cleared[layer], size)
+                self._layers[layer] = (self._resized(keys), self._resized(values))
 
-    def _resized(self, pools: list[Tensor]) -> list[Tensor]:
-        """New slots hold zeros, since attention reads other sequences' slots too and no mask hides a NaN."""
-        extra = len(self._used) - len(pools[0])
-        if not extra:
-            return pools
-        return [pad(pool, (0, 0, 0, 0, 0, extra)).contiguous() for pool in pools]
+    def _resized(self, old: Tensor) -> Tensor:
+        new = torch.empty(len(self._used), *old.shape[1:], dtype=old.dtype, device=old.device)
+        kept = min(len(old), self._top)
+        new[:kept] = old[:kept]
+        return new
 
     def _collect(self) -> None:
         while self._released:

@@ -6,7 +6,6 @@ other, and batches that rows join and leave at any step.
 """
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -23,7 +22,6 @@ from kenroute.models.torch.plain import PlainRunner
 ATTENTION = "kenroute_packed"
 _GATHERED_KEYS = 4096  # per group, so that they stay near the processor
 _IN_PLACE_KEYS = 256  # from here on, copying a sequence's keys costs more than a call of its own
-_step: ContextVar["_Step"] = ContextVar("step")
 
 
 class _Member(NamedTuple):
@@ -130,10 +128,9 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor, scale: float, softcap: float | 
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _: object, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _: object, step: _Step, **options: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, width] in, [1, tokens, heads, width] out."""
-    step = _step.get()
     if options.get("s_aux") is not None or options.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks or a position bias")
     scale, softcap = options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap")
@@ -203,11 +200,11 @@ class PackedRunner(PlainRunner):
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.stop)]
         config = self.lens.config
         native, config._attn_implementation = config._attn_implementation, ATTENTION
-        token = _step.set(step)
-        try:
-            self._forward(chunks, position_ids=torch.tensor([positions], device=self.device), use_cache=False)
+        try:  # transformers hands `step` down to the attention
+            self._forward(
+                chunks, position_ids=torch.tensor([positions], device=self.device), use_cache=False, step=step
+            )
         finally:
-            _step.reset(token)
             config._attn_implementation = native
         for _, span, found in step.watched:
             span.parts.append(np.stack(found, axis=1))

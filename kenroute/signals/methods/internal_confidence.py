@@ -54,7 +54,7 @@ def internal_confidence(assessment: Assessment, options: InternalConfidenceOptio
 
 SIGNALS = (
     Signal("internal_confidence", Assessment, internal_confidence, 1, PROBABILITY, InternalConfidenceOptions),
-    Signal("p_yes", Assessment, lambda a, _: float(p_yes_map(a.margins)[-1, -1]), 1, PROBABILITY, top_k_suffices=True),
-    Signal("p_yes_mean", Assessment, lambda a, _: float(p_yes_map(a.margins).mean()), 1, PROBABILITY),
+    Signal("p_yes", Assessment, lambda a, _: p_yes_map(a.margins)[-1, -1], 1, PROBABILITY, top_k_suffices=True),
+    Signal("p_yes_mean", Assessment, lambda a, _: p_yes_map(a.margins).mean(), 1, PROBABILITY),
     Signal("p_yes_map", Assessment, lambda a, _: p_yes_map(a.margins), 0, vector=True),
 )

@@ -24,9 +24,9 @@ def logprob_shape(answer: AnswerLogprobs, _: object) -> np.ndarray:
 SIGNALS = (
     Signal("mean_logprob", AnswerLogprobs, mean_logprob, 1, AT_MOST_ZERO),
     Signal("logprob_odds", AnswerLogprobs, lambda a, o: logprob_odds(mean_logprob(a, o)), 1),
-    Signal("min_logprob", AnswerLogprobs, lambda a, _: float(a.logprobs.min()), 1, AT_MOST_ZERO),
+    Signal("min_logprob", AnswerLogprobs, lambda a, _: a.logprobs.min(), 1, AT_MOST_ZERO),
     Signal("logprob_shape", AnswerLogprobs, logprob_shape, 0, vector=True),
     Signal("proxy_logprob", ProxyReading, mean_logprob, 1, AT_MOST_ZERO),
-    Signal("cut_off", AnswerText, lambda a, _: float(a.finish_reason == "length"), -1, PROBABILITY),
+    Signal("cut_off", AnswerText, lambda a, _: a.finish_reason == "length", -1, PROBABILITY),
     Signal("answer_tokens", AnswerText, lambda a, _: a.tokens, -1, AT_LEAST_ZERO),
 )
