@@ -162,10 +162,6 @@ class Drafting:
             released=self._outlet.released,
             checked=self._checked(),
             broken=await self._fault(prompt, answer),
-            thinking=answer.thinking,
-            refused=answer.refused,
-            state=answer.state,
-            logprobs=answer.raw_logprobs,
             version=answer.version,
         )
 

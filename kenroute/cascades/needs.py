@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from kenroute.cascades.contract import EMPTY
 from kenroute.errors import KenrouteError
@@ -91,10 +91,6 @@ class Draft(Done):
     released: bool = False  # some of its text has reached the caller, so no other route may follow
     checked: tuple[int, int] | None = None  # under `verify_after`: the characters and tokens that `verify` sees
     broken: str | None = None  # how it breaks the request's contract
-    thinking: str = ""
-    refused: bool = False
-    state: Mapping[str, Any] = field(default_factory=dict)
-    logprobs: Mapping[str, Any] | None = None  # for a caller who asked for them
     version: str = ""  # the model behind the alias `model`, where its server names one
 
     @property

@@ -14,7 +14,7 @@ from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal, Value
 
 T = TypeVar("T")
-Asking = Generator[Need, Any, T]
+Needing = Generator[Need, Any, T]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Walk:
         }
         return of_query | (dict(self.steps[-1].signals) if self.route else {})
 
-    def go(self, *, decide_only: bool = False) -> Asking[None]:
+    def go(self, *, decide_only: bool = False) -> Needing[None]:
         waiting = list(self.plan.policy.routes)
         outscored: list[Route] = []  # passed over for a later route, which may yet fail
         while waiting:
@@ -95,14 +95,14 @@ class Walk:
             self.route, draft = self._cut
             self._serve(self.route, draft, "it was cut off, but no later route gave an answer")
 
-    def _abstains(self, route: Route) -> Asking[bool]:
+    def _abstains(self, route: Route) -> Needing[bool]:
         miss = yield from self._test(route.when, route)
         if miss:
             return self._pass_over(route, "skipped", miss)
         self._is_judged = True
         return self._accept(route, "`when` holds, and this route abstains")
 
-    def _try(self, route: Route, decide_only: bool) -> Asking[bool]:
+    def _try(self, route: Route, decide_only: bool) -> Needing[bool]:
         if refusal := (yield from self._admit(route)):
             return self._pass_over(route, "skipped", Miss(str(refusal), refusal))
         if miss := (yield from self._test(route.when, route)):
@@ -166,7 +166,7 @@ class Walk:
         self.warnings += draft.warnings
         return self._accept(route, reason)
 
-    def _answer(self, route: Route) -> Asking[Draft]:
+    def _answer(self, route: Route) -> Needing[Draft]:
         """A route is asked once a query, be it for its own turn or for a second opinion."""
         opinions = [opinion.name for opinion in self.plan.policy.opinions(route)]
         if route.name not in self.drafts and not opinions:
@@ -188,7 +188,7 @@ class Walk:
         self.work |= draft.work
         self.usage += draft.usage
 
-    def _verify(self, route: Route, draft: Draft) -> Asking[Miss | None]:
+    def _verify(self, route: Route, draft: Draft) -> Needing[Miss | None]:
         if draft.fault:
             return Miss(draft.fault)
         yield from self._fetch(self.plan.captured(route.name))
@@ -234,7 +234,7 @@ class Walk:
             return kind(f"no route can take this query ({story})")
         return None
 
-    def _admit(self, route: Route) -> Asking[Unsupported | None]:
+    def _admit(self, route: Route) -> Needing[Unsupported | None]:
         if route.name not in self._refusals:
             refusal = yield Admit(route.name)
             for opinion in self.plan.policy.opinions(route):
@@ -242,7 +242,7 @@ class Walk:
             self._refusals[route.name] = refusal
         return self._refusals[route.name]
 
-    def _test(self, condition: Condition, route: Route) -> Asking[Miss | None]:
+    def _test(self, condition: Condition, route: Route) -> Needing[Miss | None]:
         """Stops at the first term that fails, and leaves the terms that need more model calls until last."""
         expensive = [name for name in condition.bounds if self.plan.is_expensive(self.plan.policy.key(name, route))]
         for name in [name for name in condition.bounds if name not in expensive] + ["any"] + expensive:
@@ -259,7 +259,7 @@ class Walk:
                 return miss
         return None
 
-    def _test_any(self, alternatives: Sequence[Condition], route: Route) -> Asking[Miss | None]:
+    def _test_any(self, alternatives: Sequence[Condition], route: Route) -> Needing[Miss | None]:
         misses: list[Miss] = []
         for alternative in alternatives:
             miss = yield from self._test(alternative, route)
@@ -277,7 +277,7 @@ class Walk:
         if isinstance(value, float):
             self._seen[key.name] = value
 
-    def _fetch(self, keys: Sequence[Key]) -> Asking[None]:
+    def _fetch(self, keys: Sequence[Key]) -> Needing[None]:
         if missing := tuple(key for key in keys if key not in self._values):
             readings: dict[Key, Reading] = yield Read(missing)
             for key, reading in readings.items():
@@ -285,7 +285,7 @@ class Walk:
                 self.work |= reading.work
                 self.warnings += reading.warnings
 
-    def _value(self, key: Key) -> Asking[Value | KenrouteError]:
+    def _value(self, key: Key) -> Needing[Value | KenrouteError]:
         if key not in self._values:
             if isinstance(REGISTRY[key.name], Signal):
                 yield from self._fetch(self.plan.gate if raw_signal(key.name).needs.source == "gate" else (key,))
@@ -294,7 +294,7 @@ class Walk:
                 self._values[key] = value
         return self._values[key]
 
-    def _predict(self, key: Key) -> Asking[Value | KenrouteError]:
+    def _predict(self, key: Key) -> Needing[Value | KenrouteError]:
         values = {}
         for one in self.plan.fitted.inputs(key):
             value = yield from self._value(one)
@@ -305,7 +305,7 @@ class Walk:
         self.predicted[key] = float(self.plan.fitted.predict(key, values))
         return self.predicted[key]
 
-    def _advantage(self, key: Key) -> Asking[Value | KenrouteError]:
+    def _advantage(self, key: Key) -> Needing[Value | KenrouteError]:
         """This route's score minus the best score of a later route that can take the query. Abstaining scores 0."""
         gate, scores = self.plan.policy.gate, list[float]()
         for route in self.plan.rivals(key):

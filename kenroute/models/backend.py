@@ -29,7 +29,7 @@ Cap = Literal["request", "period"]  # the widest spend cap that holds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bound(Usage):
+class Ceiling(Usage):
     """The most that an attempt can use with `limit` as its token limit, which a cap may lower."""
 
     base: Usage  # the same with a limit of 0
@@ -54,7 +54,7 @@ class Prompt:
     on_text: Callable[[str], None] | None = None  # if set, text goes here as it is decoded
     # Called around each attempt. `reserve` gets the most that it can use and may raise BudgetError; `settle` gets
     # what it used. A back end that never calls `settle` is billed for the usage of its Generation.
-    # For a Bound, `reserve` may return the token limit to send, and then stands until `settle`, however late that is.
+    # For a Ceiling, `reserve` may return the token limit to send, and then stands until `settle`, however late that is.
     reserve: Callable[[Usage], Awaitable[int | None]] = _no_budget
     settle: Callable[[Usage], None] = lambda used: None
     cap: Cap | None = None

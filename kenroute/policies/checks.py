@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from kenroute.errors import suggest
 from kenroute.policies.conditions import Bound
 from kenroute.policies.schema import Policy, Route
-from kenroute.policies.yaml_text import Place
+from kenroute.policies.yaml_text import KeyPath
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Calibrated, Signal
 
-Problem = tuple[Place, str]
+Problem = tuple[KeyPath, str]
 _WHOLE_ANSWER = ("agreement", "cut_off", "passage_support")
 
 

@@ -18,12 +18,12 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-Number = Annotated[float, BeforeValidator(_not_bool)]
+Threshold = Annotated[float, BeforeValidator(_not_bool)]
 
 
 class Bound(Options):
-    at_least: Number | None = None
-    below: Number | None = None
+    at_least: Threshold | None = None
+    below: Threshold | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -15,9 +15,9 @@ from kenroute.policies.checks import Problem, problems
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, paths_in
 from kenroute.policies.upgrading import upgraded
-from kenroute.policies.yaml_text import Place, parse_yaml
+from kenroute.policies.yaml_text import KeyPath, parse_yaml
 from kenroute.signals.registry import REGISTRY
-from kenroute.storage import write_text
+from kenroute.storage import PathLike, write_text
 
 MAX_BYTES = 256_000
 _SPECS: dict[str | int, type[BaseModel]] = {f"<{kind.key}>": kind for kind in SPECS}  # by the schema's tags
@@ -30,7 +30,7 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_CONFIGS.glob("*.yaml"))}
 
 
-def locate(policy: str | os.PathLike[str] | None) -> Path:
+def locate(policy: PathLike | None) -> Path:
     """The file meant by a path, a ready policy's name, or None for the default."""
     if policy is None:
         return presets()["default"]
@@ -44,9 +44,7 @@ def locate(policy: str | os.PathLike[str] | None) -> Path:
     )
 
 
-def load_policy(
-    policy: str | os.PathLike[str] | None, *, supplied: Collection[str] = (), needs_profile: bool = True
-) -> Policy:
+def load_policy(policy: PathLike | None, *, supplied: Collection[str] = (), needs_profile: bool = True) -> Policy:
     """`supplied` names the models that the caller replaces. Recording passes needs_profile=False."""
     path = locate(policy)
     try:
@@ -63,7 +61,7 @@ def parse_policy(
     data: Any,
     folder: Path,
     source: str = "policy",
-    lines: Mapping[Place, int] | None = None,
+    lines: Mapping[KeyPath, int] | None = None,
     *,
     supplied: Collection[str] = (),
     needs_profile: bool = True,
@@ -153,7 +151,7 @@ def _shown(value: Any) -> str:
     return "empty" if value is None else repr(str(value)[:60])
 
 
-def _keys_at(model: type[BaseModel], place: Place) -> set[str]:
+def _keys_at(model: type[BaseModel], place: KeyPath) -> set[str]:
     """The keys that the block at `place` accepts."""
     for part in place:
         if str(part).startswith("<"):
@@ -175,7 +173,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _models_in(argument)
 
 
-def _located(source: str, lines: Mapping[Place, int], place: Place, message: str) -> str:
+def _located(source: str, lines: Mapping[KeyPath, int], place: KeyPath, message: str) -> str:
     line = next((lines[place[:n]] for n in range(len(place), -1, -1) if place[:n] in lines), None)
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
     return f"{source}{f':{line}' if line else ''}: {f'{path}: ' if path else ''}{message}"

@@ -10,21 +10,21 @@ import yaml
 from kenroute.errors import PolicyError
 from kenroute.options import Unquoted
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 MAX_VALUES = 20_000  # after aliases are expanded
 MAX_DEPTH = 32
 # libyaml, which PyYAML's wheels carry, also reads an unquoted question mark inside braces.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def parse_yaml(text: bytes, source: str) -> tuple[Any, dict[Place, int]]:
-    lines: dict[Place, int] = {}
+def parse_yaml(text: bytes, source: str) -> tuple[Any, dict[KeyPath, int]]:
+    lines: dict[KeyPath, int] = {}
     count = 0
 
     def refuse(node: Any, message: str) -> PolicyError:
         return PolicyError(f"{source}:{node.start_mark.line + 1}: {message}")
 
-    def build(node: yaml.Node, place: Place, depth: int) -> Any:
+    def build(node: yaml.Node, place: KeyPath, depth: int) -> Any:
         nonlocal count
         count += 1
         if count > MAX_VALUES or depth > MAX_DEPTH:

@@ -10,8 +10,9 @@ from kenroute.cascades.walk import Walk
 from kenroute.errors import TooLong, Unsupported
 from kenroute.measures.case import Case
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
+from kenroute.models.backend import Generation
 from kenroute.policies.schema import Policy
-from kenroute.records import Citation, Cost, Decision, Result
+from kenroute.records import Citation, Cost, Decision, Result, Usage
 from kenroute.router.binding import BoundProfile
 from kenroute.signals.evidence import Support
 
@@ -41,6 +42,7 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
     if not case.will_answer:
         return decision
     draft = walk.draft or Draft(policy.abstain.message)
+    said = case.answered[route].generation if route else Generation("", "stop", Usage())
     return Result(
         **vars(decision),
         answer=draft.text,
@@ -51,10 +53,10 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
         finish_reason=draft.finish_reason,
         tool_calls=draft.tool_calls,
         model=draft.model,
-        thinking=draft.thinking,
-        refusal=draft.text if draft.refused else None,
-        logprobs=draft.logprobs,
-        state=draft.state,
+        thinking=said.thinking,
+        refusal=draft.text if said.refused else None,
+        logprobs=said.raw_logprobs,
+        state=said.state,
         usage=walk.usage,
         certificate=certificate,
     )

@@ -26,7 +26,7 @@ from kenroute.router.resources import Resources
 from kenroute.router.results import outcome_of
 from kenroute.storage import PathLike
 
-Input = str | Sequence[Any] | Query  # a question, or chat messages
+Question = str | Sequence[Any] | Query  # a question, or chat messages
 Documents = Sequence[Any] | None  # strings, {"text": ...} mappings or LangChain documents
 BATCH = 64
 CLOSING_SECONDS = 30.0  # for comparisons that are still under way
@@ -85,7 +85,7 @@ class Router:
 
     def events(
         self,
-        query: Input,
+        query: Question,
         documents: Documents = None,
         *,
         stream: bool = True,
@@ -99,16 +99,16 @@ class Router:
         """
         return self._events(query, documents, settings, route, stream=stream, decide_only=decide_only)
 
-    def ask(self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any) -> Result:
+    def ask(self, query: Question, documents: Documents = None, *, route: str | None = None, **settings: Any) -> Result:
         """Answer, or abstain. Raises KenrouteError for bad input, and when a failure left no answer."""
         return _last(self._events(query, documents, settings, route))
 
-    def decide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
+    def decide(self, query: Question, documents: Documents = None, **settings: Any) -> Decision:
         """The first route whose `when` holds. Generates nothing."""
         return _last(self._events(query, documents, settings, decide_only=True))
 
     def stream(
-        self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
+        self, query: Question, documents: Documents = None, *, route: str | None = None, **settings: Any
     ) -> AnswerStream:
         """The answer's text, piece by piece. A route with `verify` gives none until its answer has passed."""
         events = self._events(query, documents, settings, route, stream=True)
@@ -116,20 +116,20 @@ class Router:
         return AnswerStream(events, at_once=not (self._has_callers_models and running_loop()))
 
     async def aask(
-        self, query: Input, documents: Documents = None, *, route: str | None = None, **settings: Any
+        self, query: Question, documents: Documents = None, *, route: str | None = None, **settings: Any
     ) -> Result:
         """`ask` for async code. Cancelling it stops the model."""
         return await _alast(self._events(query, documents, settings, route))
 
-    async def adecide(self, query: Input, documents: Documents = None, **settings: Any) -> Decision:
+    async def adecide(self, query: Question, documents: Documents = None, **settings: Any) -> Decision:
         """`decide` for async code."""
         return await _alast(self._events(query, documents, settings, decide_only=True))
 
-    def ask_many(self, queries: Iterable[Input], **settings: Any) -> list[Result | KenrouteError]:
+    def ask_many(self, queries: Iterable[Question], **settings: Any) -> list[Result | KenrouteError]:
         """Many at a time, each under its own deadline. A query that fails gives its error in its place."""
         return self._many(queries, settings, decide_only=False)
 
-    def decide_many(self, queries: Iterable[Input], **settings: Any) -> list[Decision | KenrouteError]:
+    def decide_many(self, queries: Iterable[Question], **settings: Any) -> list[Decision | KenrouteError]:
         """`decide` for many queries, as `ask_many` is."""
         return self._many(queries, settings, decide_only=True)
 
@@ -152,7 +152,7 @@ class Router:
 
     def _events(
         self,
-        query: Input,
+        query: Question,
         documents: Documents,
         settings: Mapping[str, Any],
         route: str | None = None,
@@ -191,7 +191,7 @@ class Router:
         if ending := [task for task, call in self._serving.items() if call.cancel.is_set()]:
             await asyncio.wait(ending, timeout=_SETTLING_SECONDS)
 
-    def _many(self, queries: Iterable[Input], settings: Mapping[str, Any], *, decide_only: bool) -> list[Any]:
+    def _many(self, queries: Iterable[Question], settings: Mapping[str, Any], *, decide_only: bool) -> list[Any]:
         if isinstance(queries, str):
             raise InputError("give a list of queries, not one string; for one query use ask or decide")
         parse_settings(settings)

@@ -1,6 +1,8 @@
 """`record` spends only what was given or accepted."""
 
 import json
+import signal
+import threading
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -110,3 +112,18 @@ def test_grades_by_words_are_made_again(setup):
     with (setup.out / "journal.jsonl").open("a") as journal:
         journal.write(json.dumps({"kind": "grades", "grades": dict.fromkeys(run.grades, True)}) + "\n")
     assert setup.record(rows(2))["routes"]["direct"]["accuracy"] == 0.5
+
+
+def test_an_interrupt_starts_no_more_calls_and_stores_those_in_flight(serve):  # noqa: F811
+    is_first = threading.Lock()
+
+    def interrupting(request):
+        if request.question == rows(40)[20]["question"] and is_first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return Say(doubled(request), usage=(10, 5), delay=0.05)
+
+    setup = serve(large=interrupting)
+    setup.models["large"]["concurrency"] = 2
+    with pytest.raises(KeyboardInterrupt):
+        setup.record(rows(60), routes=["strong"])
+    assert 20 < len(Run.open(setup.out).drafts["strong"]) == setup.calls[1] < 60

@@ -352,3 +352,21 @@ def test_a_moved_alias_takes_the_certificate_away(serve, streamed):
         dated[0] = "s-2026-06"
         moved = ask(router)
     assert moved.certificate is None and "made with s-2026-01, and 'small' is now s-2026-06" in moved.warnings[0]
+
+
+def test_a_local_model_gets_a_batch_of_rows_at_once(tiny, tmp_path, write_policy, monkeypatch):
+    from kenroute.models.engine.backend import EngineBackend
+
+    plain, events = EngineBackend.answer, []
+
+    async def answer(backend, prompt):
+        events.append("asked")
+        generation = await plain(backend, prompt)
+        events.append("answered")
+        return generation
+
+    monkeypatch.setattr(EngineBackend, "answer", answer)
+    (data := tmp_path / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(6)))
+    keys = {"models": {"m": {"hf": tiny()}}, "generation": {"max_tokens": 4}, "routes": [{"name": "r", "model": "m"}]}
+    record(data, out=tmp_path / "r.run", policy=write_policy(**keys))
+    assert events == ["asked"] * 6 + ["answered"] * 6

@@ -1,6 +1,7 @@
 """A route with `abstain: true`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,9 +10,11 @@ from kenroute import Router
 from kenroute.errors import InputError, PolicyError, RemoteError, Unsupported
 from kenroute.evaluation.recording import record
 from kenroute.evaluation.runs.run import Run
+from kenroute.integrations.litellm import RoutingPlugin
 from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy
 from kenroute.signals.signal import Key
+from tests.support.commands import kenroute
 from tests.support.tiers import write_policy
 
 GUARD = {"name": "too-long", "abstain": True, "when": {"prompt_bytes": {"at_least": 20}}}
@@ -71,6 +74,19 @@ def test_documents_do_not_pass_one_at_the_head(policy):
     arranged = documents_first(load_policy(policy(GUARD, ANSWER)))
     assert [route.name for route in arranged.routes] == ["too-long", "a+docs", "a"]
     assert documents_first(arranged) is arranged
+
+
+def test_check_lists_it():
+    assert "unknown-code: abstain; when coverage" in kenroute("check", "default").out
+
+
+async def test_the_plug_in_falls_back_to_a_route_with_a_model(tmp_path, server):
+    routes = [GUARD, ANSWER, {"name": "b", "model": "b"}]
+    plugin = RoutingPlugin(write_policy(tmp_path, {"a": server.url, "b": server.url}, routes=routes))
+    names = [spec.model_name for spec in plugin.router.policy.models.values()]
+    messages = [{"role": "user", "content": LONG}]
+    context = await plugin.run(SimpleNamespace(candidate_models=names, structured_messages=messages, signals={}))
+    assert (context.candidate_models, context.signals["kenroute"]["action"]) == (names[1:], "abstain")
 
 
 def test_a_run_keeps_its_signals_and_no_answers(tmp_path, policy):

@@ -8,7 +8,7 @@ from kenroute.cascades.spending.budget import Want
 from kenroute.cascades.ticket import Ticket
 from kenroute.errors import BudgetError
 from kenroute.measures.case import Spend
-from kenroute.models.backend import Bound, Generation, Prompt
+from kenroute.models.backend import Ceiling, Generation, Prompt
 from kenroute.records import Usage
 
 _ENOUGH_TOKENS = 16_384  # a call waits for other calls' reservations rather than take a lower limit than this
@@ -48,11 +48,11 @@ class Meter:
             self._account.settle(0.0, self.reserved)
 
     async def reserve(self, worst: Usage) -> int | None:
-        """For a Bound, returns the token limit that the caps allow."""
+        """For a Ceiling, returns the token limit that the caps allow."""
         most = self._price(worst)
         if not most and self._account.budget.cap and (unknown := unpriced(self._bench.policy, self._model)):
             raise BudgetError(f"no spend cap can hold while {unknown[0]}")
-        if not isinstance(worst, Bound):
+        if not isinstance(worst, Ceiling):
             self.reserved.append(await self._account.reserve_in_turn(Want(most, most, most), self._call))
             return None
 

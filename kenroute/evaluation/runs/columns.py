@@ -99,9 +99,8 @@ class Table:
         for route in policy.routes:
             others = [self.recorded_as(policy, opinion) for opinion in policy.opinions(route)]
             if others and all(name in self.routes for name in others):
-                share = np.mean([self.agreements.between(route.name, str(name)) for name in others], axis=0)[
-                    self.places
-                ]
+                pairs = [self.agreements.between(route.name, str(name)) for name in others]
+                share = np.mean(pairs, axis=0)[self.places]
                 values = np.nan_to_num(share)[:, None]
                 signals[Key("agreement", route.name)] = SignalColumns(~np.isnan(share), values, (), {})
         return replace(self, signals=signals)

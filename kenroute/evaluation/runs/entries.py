@@ -8,7 +8,7 @@ from typing import Any
 from kenroute.cascades.costs import price, priced
 from kenroute.cascades.needs import Done, Draft, Reading, Spent
 from kenroute.errors import KenrouteError, SignalError, TooLong, Unsupported
-from kenroute.evaluation.runs.journal import Entry
+from kenroute.evaluation.runs.journal import JournalEntry
 from kenroute.measures.case import Spend
 from kenroute.messages.thinking import split_thinking
 from kenroute.policies.schema import Policy, Route
@@ -20,15 +20,15 @@ _ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalErro
 _COUNTS = [field.name for field in fields(Usage) if field.name.endswith("_tokens")]
 
 
-def error_entry(error: KenrouteError) -> Entry:
+def error_entry(error: KenrouteError) -> JournalEntry:
     return {"error": next(name for name, kind in _ERRORS.items() if isinstance(error, kind)), "reason": str(error)}
 
 
-def parse_error(entry: Entry) -> KenrouteError:
+def parse_error(entry: JournalEntry) -> KenrouteError:
     return _ERRORS[entry["error"]](entry["reason"])
 
 
-def work_entry(done: Done) -> Entry:
+def work_entry(done: Done) -> JournalEntry:
     """`spent` is the work in tokens, and `work` what it cost when it was done."""
     spent = {}
     for unit, spends in done.spent.items():
@@ -37,7 +37,7 @@ def work_entry(done: Done) -> Entry:
     return _without_blanks({"work": done.work, "spent": spent})
 
 
-def parse_spent(entry: Entry) -> Spent:
+def parse_spent(entry: JournalEntry) -> Spent:
     spent = {}
     for unit, cost in entry.get("work", {}).items():
         spends = []
@@ -48,7 +48,7 @@ def parse_spent(entry: Entry) -> Spent:
     return spent
 
 
-def draft_entry(draft: Draft) -> Entry:
+def draft_entry(draft: Draft) -> JournalEntry:
     if draft.error:
         return error_entry(draft.error) | work_entry(draft)
     return work_entry(draft) | {
@@ -63,7 +63,7 @@ def draft_entry(draft: Draft) -> Entry:
     }
 
 
-def parse_draft(entry: Entry) -> Draft:
+def parse_draft(entry: JournalEntry) -> Draft:
     spent = parse_spent(entry)
     if "error" in entry:
         return Draft(spent=spent, error=parse_error(entry))
@@ -119,14 +119,14 @@ def with_tokens(policy: Policy, route: Route, draft: Draft) -> Draft:
     return replace(draft, spent={**draft.spent, unit: (replace(spend, cost=cost),)})
 
 
-def _spend_entry(spend: Spend) -> Entry:
+def _spend_entry(spend: Spend) -> JournalEntry:
     usage = _without_blanks(vars(spend.usage))
     if spend.usage.reported_cost is not None:  # a free call is no blank
         usage["reported_cost"] = spend.usage.reported_cost
     return _without_blanks({"model": spend.model, "usage": usage, "tflop": spend.tflop})
 
 
-def _without_blanks(entry: Mapping[str, Any]) -> Entry:
+def _without_blanks(entry: Mapping[str, Any]) -> JournalEntry:
     return {name: value for name, value in entry.items() if value}
 
 

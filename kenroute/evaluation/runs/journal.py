@@ -17,7 +17,7 @@ from kenroute.storage import PRIVATE, adopt, is_unchanged, make_private, output,
 
 FORMAT = "kenroute-run"
 VERSION = 2
-Entry = dict[str, Any]
+JournalEntry = dict[str, Any]
 _OPENING = b'{"kind":'  # of every entry; other text is somebody's own, and is never cut away
 
 
@@ -59,7 +59,7 @@ class Journal:
             if path.exists():
                 make_private(path)
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[JournalEntry]:
         """Every whole line. A last line with no end was cut off by a crash, and the next write replaces it."""
         self._whole = 0
         if not self._lines.exists():
@@ -80,7 +80,7 @@ class Journal:
         except OSError as error:
             raise InputError(f"cannot read {self._lines}: {error.strerror}") from error
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[JournalEntry]) -> None:
         data = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
         try:
             self._lines.touch(PRIVATE)

@@ -20,22 +20,21 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
     signals = {name: signal for name, signal in REGISTRY.items() if isinstance(signal, Signal)}
     for name in asked:
         known(name, "signal to record", [*signals, "all"])
-    wanted = set(signals) if "all" in asked else set(asked)
-    for name, signal in signals.items():
-        if signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry:
-            wanted.add(name)
-    if not {"top_k_entropy", "all"} & set(asked):
-        wanted.discard("top_k_entropy")  # a local model gives the whole entropy, and a URL model sends a bill
-    if "p_yes" not in asked and not policy.gives(policy.gate_model, Capability.STATES):
-        wanted.discard("p_yes")
-    if "structured" not in asked:
-        wanted.discard("structured")  # the same on every row of most runs
+    has_gate, takes_all = policy.gives(policy.gate_model, Capability.STATES), "all" in asked
     hosted = {route.model for route in policy.all_routes if not policy.in_process(route.model)}
-    if not hosted and "prompt_bytes" not in asked:
-        wanted.discard("prompt_bytes")
-    has_choice = len(hosted) > 1 or (len(routes) > 1 and not policy.gives(policy.gate_model, Capability.STATES))
-    if not (has_choice and rows >= _EMBEDDED_ROWS) and not {EMBEDDING.name, "all"} & set(asked):
-        wanted.discard(EMBEDDING.name)
+    has_choice = len(hosted) > 1 or (len(routes) > 1 and not has_gate)
+    is_useful = {
+        "top_k_entropy": takes_all,  # a local model gives the whole entropy, and a URL model sends a bill
+        "p_yes": has_gate,
+        "structured": False,  # the same on every row of most runs
+        "prompt_bytes": bool(hosted),
+        EMBEDDING.name: takes_all or (has_choice and rows >= _EMBEDDED_ROWS),
+    }
+    wanted = set(asked)
+    for name, signal in signals.items():
+        is_cheap = signal.needs.source != "extra" and name not in STUDIED and signal.needs is not AnswerGeometry
+        if is_useful.get(name, takes_all or is_cheap):
+            wanted.add(name)
     # GLU holds every layer's state for every token, so it is kept only where the policy verifies by it or may.
     if any({"glu", "answer_confidence"} & set(route.verify.names()) for route in routes):
         wanted.add("glu")

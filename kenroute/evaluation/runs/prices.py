@@ -1,6 +1,5 @@
 """Price files, and a run read under other prices than it was recorded with."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.models.specs import Price
 from kenroute.policies.fingerprints import route_fingerprint
 from kenroute.policies.yaml_text import parse_yaml
+from kenroute.storage import PathLike
 from kenroute.textfiles import read_text
 
-Prices = str | os.PathLike[str] | Mapping[str, Any]
+Prices = PathLike | Mapping[str, Any]
 _MAX_BYTES = 1_000_000
 _FORM = '{"MODEL": {"input_per_million": 0.15, "output_per_million": 0.6}}'
 

@@ -1,6 +1,5 @@
 """A run in memory: its rows, and what each route and signal gave on them."""
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -26,7 +25,7 @@ from kenroute.evaluation.runs.entries import (
     with_tokens,
     work_entry,
 )
-from kenroute.evaluation.runs.journal import Entry, Journal
+from kenroute.evaluation.runs.journal import Journal, JournalEntry
 from kenroute.measures.case import Spend
 from kenroute.messages.queries import Query, parse_query
 from kenroute.policies.fingerprints import Fingerprint
@@ -34,7 +33,7 @@ from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
-from kenroute.storage import digest
+from kenroute.storage import PathLike, digest
 
 _INLINE = 32  # a vector up to this size stands in the journal itself
 
@@ -118,7 +117,7 @@ class Run:
         self._lock = threading.Lock()
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> "Run":
+    def open(cls, folder: PathLike) -> "Run":
         run = cls(Path(folder))
         manifest = run.journal.read_manifest()
         try:
@@ -168,7 +167,7 @@ class Run:
 
     def set_rows(self, file: str, rows: Sequence[RunRow], kept: Iterable[str] = ()) -> None:
         """Make these the rows of a data file, after those of its earlier rows whose keys are in `kept`."""
-        entries: list[Entry] = [
+        entries: list[JournalEntry] = [
             {"kind": "row", **{name: getattr(row, name) for name in _ROW_FIELDS}}
             for row in rows
             if self._rows.get(row.key) != row
@@ -193,7 +192,7 @@ class Run:
                 else:
                     stored = {"value": np.asarray(reading.value, float).tolist()}
                 signals[str(key)] = stored | work_entry(reading)
-            entry: Entry = {
+            entry: JournalEntry = {
                 "kind": "finding",
                 "query": finding.query,
                 "signals": signals,
@@ -273,14 +272,14 @@ class Run:
                     self._migrated.append(finding)
                     self.remember(finding)
 
-    def _write(self, entries: Sequence[Entry]) -> None:
+    def _write(self, entries: Sequence[JournalEntry]) -> None:
         if entries:
             with self._lock:
                 self.journal.append(entries)
                 for entry in entries:
                     self._apply(entry)
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: JournalEntry) -> None:
         kind = entry["kind"]
         if kind == "row":
             self._rows[entry["key"]] = RunRow(**{name: value for name, value in entry.items() if name != "kind"})
@@ -299,7 +298,7 @@ class Run:
                 finding.draft = parse_draft(entry["draft"])
             self.remember(finding)
 
-    def _value(self, stored: Entry) -> Any:
+    def _value(self, stored: JournalEntry) -> Any:
         if "error" in stored:
             return parse_error(stored)
         if "array" in stored:

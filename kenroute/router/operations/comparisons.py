@@ -48,43 +48,40 @@ class Comparer:
         return None
 
     async def compare(self, query: Query, served: Result, call: Call) -> Comparison:
-        if self._options.shadow:
-            return await self._shadow(query, served, call)
-        started, plan = call.clock.now(), await self._plans.for_query(query, self._audited_by.name)
+        """In shadow mode, with what the policy would have done. In an audit, with the large model's answer."""
+        started, shadow = call.clock.now(), self._options.shadow
+        plan = await self._plans.for_query(query, None if shadow else self._audited_by.name)
+        known = {}
+        if shadow:
+            plan = await in_thread(_unchecked, plan, served.route)
+            known[served.route] = _as_draft(served)  # so as not to pay twice
         ticket = self._resources.ticket(plan, query, call, {}, True, served.cost.total)
-        second = outcome_of(await drive(plan, ticket), ticket, started)
-        assert isinstance(second, Result)
-        return Comparison(second, served.route, self._agree(query, served, second), second.cost.total)
-
-    async def _shadow(self, query: Query, served: Result, call: Call) -> Comparison:
-        """What the policy would have done."""
-        started, whole = call.clock.now(), await self._plans.for_query(query)
-        # The served answer is reused, so as not to pay twice. It kept no signals, so its own `verify` is left out.
-        routes = [r.model_copy(update=UNCHECKED) if r.name == served.route else r for r in whole.policy.routes]
-        plan = await in_thread(Plan, whole.policy.changed(routes=tuple(routes)), whole.profile)
-        paid = fixed({f"answer:{served.route}": 0.0, **served.cost.parts})
-        draft = Draft(
-            served.answer,
-            served.finish_reason,
-            served.tool_calls,
-            served.sources,
-            served.model,
-            served.usage,
-            spent=paid,
-        )
-        ticket = self._resources.ticket(plan, query, call, {}, True, served.cost.total)
-        walk = await drive(plan, ticket, {served.route: draft})
-        if self._drift:
+        walk = await drive(plan, ticket, known)
+        if shadow and self._drift:
             self._drift.see(query, walk.predicted)
-        would = outcome_of(walk, ticket, started)
-        assert isinstance(would, Result)
-        reused = paid if would.route == served.route else {}
+        second = outcome_of(walk, ticket, started)
+        assert isinstance(second, Result)
+        reused = known[second.route].spent if second.route in known else {}
         spent = sum(cost for unit, cost in walk.work.items() if unit not in reused)
-        is_cheap = would.route not in (self._options.shadow, served.route)
-        return Comparison(would, would.route, self._agree(query, would, served) if is_cheap else None, spent)
+        cheap, large = (second, served) if shadow else (served, second)
+        is_compared = cheap.route not in (shadow, large.route)
+        return Comparison(second, cheap.route, self._agree(query, cheap, large) if is_compared else None, spent)
 
     def _agree(self, query: Query, cheap: Result, large: Result) -> bool | None:
         if any(result.route is None or result.tool_calls or not result.answer.strip() for result in (cheap, large)):
             return None
         ours, theirs = (final_answer(one.answer, question=query.question) for one in (cheap, large))
         return same_answer(ours, theirs, self._options.grader)
+
+
+def _unchecked(plan: Plan, served: str | None) -> Plan:
+    """The served answer kept no signals, so its own `verify` is left out."""
+    routes = [route.model_copy(update=UNCHECKED) if route.name == served else route for route in plan.policy.routes]
+    return Plan(plan.policy.changed(routes=tuple(routes)), plan.profile)
+
+
+def _as_draft(served: Result) -> Draft:
+    spent = fixed({f"answer:{served.route}": 0.0, **served.cost.parts})
+    return Draft(
+        served.answer, served.finish_reason, served.tool_calls, served.sources, served.model, served.usage, spent=spent
+    )

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from kenroute.concurrency import in_thread
-from kenroute.models.backend import Bound, Generation
+from kenroute.models.backend import Ceiling, Generation
 from kenroute.models.prices import Price
 from kenroute.models.remote.billing.bounds import most_input
 from kenroute.models.remote.billing.tariff import Extras, full_cost
@@ -96,7 +96,7 @@ class Bill:
         while True:
             usual = min(limit, max(least, round(habits.output_tokens)))
             replies, base, worst = habits.replies, self._bound(0), self._bound(limit)
-            bound = Bound(**vars(worst), base=base, limit=limit, least=least, usual=usual)
+            bound = Ceiling(**vars(worst), base=base, limit=limit, least=least, usual=usual)
             granted = min(await self._prompt.reserve(bound) or limit, limit)
             if granted == limit and habits.replies == replies:
                 break
