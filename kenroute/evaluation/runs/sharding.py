@@ -18,7 +18,7 @@ from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.retrievers.foreign import ForeignRetriever
 from kenroute.router.operations.cluster import last_line, ray_for
-from kenroute.signals import custom
+from kenroute.signals import registry
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 
@@ -175,6 +175,6 @@ def _check(recorder: Recorder) -> None:
         for name in policy.retrievers
         if bench.has_retriever(name) and isinstance(bench.retriever(name), ForeignRetriever)
     ]
-    own += [f"signal '{k.name}'" for k in recorder.keys if raw_signal(k.name).compute.__module__ == custom.__name__]
+    own += [f"signal '{k.name}'" for k in recorder.keys if raw_signal(k.name).compute.__module__ == registry.__name__]
     if own:
         raise InputError(f"{own[0]} is a Python object, which Ray's workers cannot load; record without ray_workers")
