@@ -388,7 +388,7 @@ def test_a_finished_request_frees_its_cache_without_the_garbage_collector(make):
     try:
         router.ask_many([QUESTION] * 3)
         router.decide(QUESTION)
-        assert len(engine_of(router)._held) == 0
+        assert len(engine_of(router).held) == 0
     finally:
         gc.enable()
 
