@@ -67,6 +67,10 @@ class Done:
     warnings: tuple[str, ...] = ()
 
     @property
+    def has_tokens(self) -> bool:
+        return any(spend.model for spends in self.spent.values() for spend in spends)
+
+    @property
     def work(self) -> Work:
         return {unit: sum(spend.cost for spend in spends) for unit, spends in self.spent.items()}
 
@@ -101,7 +105,7 @@ class Draft(Done):
     @property
     def has_fixed_cost(self) -> bool:
         """Whether it is an answer whose tokens nobody counted, which no new price can change."""
-        return not self.error and not any(spend.model for spends in self.spent.values() for spend in spends)
+        return not (self.error or self.has_tokens)
 
     @property
     def is_only_cut(self) -> bool:

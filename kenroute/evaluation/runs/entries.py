@@ -42,7 +42,8 @@ def parse_spent(entry: JournalEntry) -> Spent:
     for unit, cost in entry.get("work", {}).items():
         spends = []
         for one in entry.get("spent", {}).get(unit) or [{}]:
-            spends.append(Spend(one.get("model"), Usage(**one.get("usage", {})), one.get("tflop", 0.0), cost))
+            usage = Usage(**one["usage"]) if "usage" in one else Spend.usage  # the default, shared
+            spends.append(Spend(one.get("model"), usage, one.get("tflop", 0.0), cost))
             cost = 0.0  # the first stands for the unit, until its tokens are priced
         spent[unit] = tuple(spends)
     return spent

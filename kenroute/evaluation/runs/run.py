@@ -144,6 +144,8 @@ class Run:
         tables: list[dict[str, Any]] = [*self.drafts.values(), *self.readings.values()]
         for table in tables:
             for query, done in table.items():
+                if not done.has_tokens:
+                    continue
                 spent = priced(policy, {unit: tuple(map(at_our_price, spends)) for unit, spends in done.spent.items()})
                 if spent != done.spent:
                     table[query] = replace(done, spent=spent)
