@@ -3,8 +3,11 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import yaml
 from markdown_it import MarkdownIt
@@ -32,10 +35,14 @@ def links(page):
     return [target for target in targets if target and "://" not in target]
 
 
+def anchor_of(title):
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")  # as GitHub makes them
+
+
 def anchors(page):
     parsed = tokens(page)
     titles = [parsed[at + 1].content for at, token in enumerate(parsed) if token.type == "heading_open"]
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}  # as GitHub makes them
+    return set(map(anchor_of, titles))
 
 
 def test_the_reference_follows_the_code():
@@ -80,6 +87,57 @@ def test_policies_in_the_docs_are_valid(tmp_path):
     assert len(policies) > 3
     for policy in policies:
         assert loading.parse_policy(policy, tmp_path, "the docs", needs_profile=False).routes
+
+
+def section(link):
+    """The text under the heading that a link of the README leads to."""
+    name, _, anchor = link.partition("#")
+    parts = re.split(r"^#+ (.+)$", (ROOT / name).read_text(encoding="utf-8"), flags=re.MULTILINE)
+    return dict(zip(map(anchor_of, parts[1::2]), parts[2::2], strict=True))[anchor]
+
+
+def test_each_figure_in_the_readme_stands_where_it_links_to():
+    text = re.sub(r"^>.*", "", PAGES[0].read_text(encoding="utf-8"), flags=re.MULTILINE)
+    figure = r"[\d.]+%? \([^()]+ to [^()]+\)"
+    linked = re.findall(rf"\[({figure})\]\((docs/[^)]+)\)", text)
+    assert len(linked) == len(re.findall(figure, text)) > 0
+    assert [(shown, link) for shown, link in linked if shown not in section(link)] == []
+
+
+def test_the_readme_quotes_what_its_example_prints(tmp_path):
+    quoted = " ".join(re.findall(r"^> (.*)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE))
+    done = kenroute("tune", ROOT / "examples/logs", "--out", tmp_path / "tuned")
+    assert quoted and quoted in " ".join(done.out.split())
+
+
+def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs/tutorial.md"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "policy.yaml").write_text(*blocks(page, "yaml"))
+    *commands, serve = [shlex.split(line)[1:] for block in blocks(page, "sh") for line in block.splitlines()]
+
+    printed = {}
+    for command in commands:
+        done = kenroute(*command)
+        assert done.status == 0, done.err
+        printed[command[0]] = done.out + done.err
+    assert "Heron" in printed["ask"] and "security.html" in printed["ask"]
+    assert "cannot be calibrated" not in printed["sweep"]
+    exec(*blocks(page, "python"), {})
+    assert re.search("Heron.* retrieve True\n.*Paris", capsys.readouterr().out)
+
+    arguments = ["0" if argument == "8000" else argument for argument in serve]  # any free port
+    with subprocess.Popen([sys.executable, "-m", "kenroute", *arguments], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = ""
+            while "ready" not in said:
+                said += server.stderr.readline() or pytest.fail(said)
+            body = {"model": "kenroute", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+            reply = httpx.post(re.search(r"http://[\d.:]+", said)[0] + "/v1/chat/completions", json=body, timeout=60)
+        finally:
+            server.terminate()
+    assert reply.json()["kenroute"]["policy_hash"] == loading.load_policy("report/policy.yaml").hash
 
 
 @pytest.fixture
