@@ -120,7 +120,7 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
     printed = {}
     for command in commands:
         done = kenroute(*command)
-        assert done.status == 0, done.err
+        assert done.code == 0, done.err
         printed[command[0]] = done.out + done.err
     assert "Heron" in printed["ask"] and "security.html" in printed["ask"]
     assert "cannot be calibrated" not in printed["sweep"]
