@@ -24,7 +24,7 @@ def init(
     model: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="M", help="A model, such as gpt-5-mini, groq/NAME or NAME@URL. Repeat it, cheapest first."
+            metavar="M", help="A model, such as gpt-5.6-luna, groq/NAME or NAME@URL. Repeat it, cheapest first."
         ),
     ] = None,
     out: Annotated[Path, typer.Option(help="Where to write it.")] = Path("policy.yaml"),
