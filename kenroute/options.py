@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 
 class Options(BaseModel):
@@ -14,8 +14,13 @@ class Unquoted(str):
     """A YAML scalar written without quotes. The field decides its type, so `No` can stay a word."""
 
 
-def _beside_policy(path: Path, info: ValidationInfo) -> Path:
-    return ((info.context or {}).get("folder", Path.cwd()) / path.expanduser()).resolve()
+def beside_policy(path: Path | str, info: ValidationInfo) -> Path:
+    return (info.context or {}).get("folder", Path.cwd()) / Path(path).expanduser()
+
+
+def _hub_name_or_folder(name: str, info: ValidationInfo) -> str:
+    folder = beside_policy(name, info)
+    return str(folder.resolve()) if folder.is_dir() or name.startswith((".", "~")) else name
 
 
 def _typed(value: Any) -> Any:
@@ -36,5 +41,6 @@ def _typed(value: Any) -> Any:
     return str(value)
 
 
-PolicyPath = Annotated[Path, AfterValidator(_beside_policy)]  # relative to the policy's file
+PolicyPath = Annotated[Path, AfterValidator(lambda path, info: beside_policy(path, info).resolve())]
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(_hub_name_or_folder)]
 FreeForm = Annotated[dict[str, Any], BeforeValidator(_typed)]  # passed on to another program as JSON

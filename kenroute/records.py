@@ -2,12 +2,25 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Action = Literal["answer", "retrieve", "escalate", "abstain"]
 Outcome = Literal["skipped", "rejected", "failed", "accepted"]
+Json = dict[str, Any]  # an object, as it is parsed or will be written
+
+
+def filled(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def not_null(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def without(fields: Mapping[str, Any], names: Container[str]) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class ToolCall:
     type: str = "function"  # or custom
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the provider's own fields, to be sent back
 
-    def to_openai(self) -> dict[str, Any]:
+    def to_openai(self) -> Json:
         body = {"name": self.name, "input" if self.type == "custom" else "arguments": self.arguments}
         return {**self.extra, "id": self.id, "type": self.type, self.type: body}
 
@@ -118,7 +131,7 @@ class Decision:
     request_id: str = ""
     policy_hash: str = ""
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """The record as plain JSON values."""
         return json.loads(json.dumps(self, default=vars))  # `asdict` would first copy every value
 

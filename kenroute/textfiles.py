@@ -4,14 +4,13 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
 
-Note = Callable[[str], None]  # takes a line for the user
 NOT_TEXT = "is binary, or text in an unknown encoding; save it as UTF-8 text"
 # All up to the next UTF-8 character. The bytes of ß“ and of é » only happen to form one.
 _STRAY = re.compile(rb".(?:[^\xc2-\xf4]|.(?=[^\x80-\xbf])|\xdf|\xe9(?=\xa0\xbb))*+", re.DOTALL)
@@ -74,13 +73,3 @@ def decode(data: bytes, name: str) -> str:
 def whole(text: str) -> str:
     """The text with each lone surrogate as U+FFFD. JSON escapes and file names can hold them; tokenizers cannot."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def listed(items: Sequence[object]) -> str:
-    """The first ten, and how many more there are."""
-    more = f" and {len(items) - 10:,} more" if len(items) > 10 else ""
-    return ", ".join(map(str, items[:10])) + more

@@ -12,6 +12,8 @@ import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
+from kenroute.records import Json
+
 SECONDS = 1.0  # of processor time, for one check
 _LARGEST_PATTERN = 100_000  # characters, written out
 _LONGEST_PATTERN = 10_000
@@ -134,7 +136,7 @@ def _written_out(pattern: str) -> int:
     return sum(map(sum, groups))
 
 
-def _no_dialect(block: dict[str, Any]) -> dict[str, Any]:
+def _no_dialect(block: Json) -> Json:
     """A block that names its dialect would be checked by the library's own keywords."""
     if isinstance(block.get("$schema"), str):
         del block["$schema"]

@@ -12,7 +12,7 @@ from kenroute.cli.terminal.piped import with_piped_text
 from kenroute.cli.terminal.showing import show_row, show_stream
 from kenroute.errors import InputError, KenrouteError
 from kenroute.messages.queries import Query, parse_query
-from kenroute.textfiles import listed
+from kenroute.telling import listed
 
 if TYPE_CHECKING:
     from kenroute.router.router import Router

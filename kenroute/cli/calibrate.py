@@ -3,11 +3,12 @@
 import json
 import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kenroute.cli.terminal.console import note, progress
+from kenroute.records import Json
 
 
 def calibrate(
@@ -25,7 +26,7 @@ def calibrate(
     print(json.dumps(summary) if as_json else _table(summary, out))
 
 
-def _table(summary: dict[str, Any], out: Path) -> str:
+def _table(summary: Json, out: Path) -> str:
     lines = [f"{out}: fitted on {summary['rows']:,} rows. The figures are out of fold, with 95% intervals."]
     names = [f"{s['signal']} (fitted alone)" if s["kind"] == "probe" else s["signal"] for s in summary["signals"]]
     width, route = max(map(len, names), default=0), None

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kenroute.cli.terminal.console import note, progress
-from kenroute.textfiles import counted
+from kenroute.telling import counted
 
 ScoreOption = Annotated[str | None, typer.Option(metavar="NAME", help="The logged score that grades an answer.")]
 PassMarkOption = Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kenroute.cli.terminal.console import note, progress
-from kenroute.textfiles import counted
+from kenroute.telling import counted
 
 
 def index(

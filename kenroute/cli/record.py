@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from kenroute.cli.terminal.console import note, progress
+from kenroute.telling import OnProgress
 
 
 class Bars(ExitStack):
     """One progress bar after another."""
 
     _step = ""
-    _move: Callable[[int, int], None]
+    _move: OnProgress
 
     def advance(self, step: str, done: int, total: int) -> None:
         if step != self._step:

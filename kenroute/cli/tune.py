@@ -17,7 +17,9 @@ def tune(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the policy, the report and the answers.")],
     model: Annotated[
         list[str] | None,
-        typer.Option(metavar="M", help="A candidate besides the log's: gpt-5.6-luna, groq/NAME or NAME@URL. Repeatable."),
+        typer.Option(
+            metavar="M", help="A candidate besides the log's: gpt-5.6-luna, groq/NAME or NAME@URL. Repeatable."
+        ),
     ] = None,
     without: Annotated[
         list[str] | None, typer.Option(metavar="M", help="Leave out a logged model. Repeatable.")

@@ -1,9 +1,7 @@
 """`calibrate`: fit the calibrated signals on a run, and measure every signal out of fold."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,16 +13,18 @@ from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_qu
 from kenroute.evaluation.runs.columns import FOLDS, tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.policies.schema import Policy
+from kenroute.records import Json
 from kenroute.signals.profile import Profile
 from kenroute.storage import PathLike, adopt, claim, output, writer_of
+from kenroute.telling import OnProgress, unheard
 
 
 def calibrate(
     run: PathLike,
     *,
     out: PathLike,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> dict[str, Any]:
+    on_progress: OnProgress = unheard,
+) -> Json:
     """Write the profile `out`. Returns each signal's quality, with the whole fit repeated inside every fold."""
     path = Path(out)
     if path.is_dir():

@@ -8,15 +8,14 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.folders import CANDIDATES, POLICY, PROFILE
 from kenroute.policies.loading import load_policy, parse_policy
 from kenroute.policies.schema import Policy, paths_in
+from kenroute.records import Json, without
 from kenroute.storage import checksum, write_text
 
-Plain = dict[str, Any]  # a policy, or a block of one
 _BLOCKS = ("limits", "operations", "abstain")
 # These say how a model is reached and billed, and nothing about what it answers.
 _MODEL_KEYS = (
@@ -31,15 +30,15 @@ _VERSION = 1
 class Edits:
     """The keys that the user set. None stands for one that they removed."""
 
-    blocks: dict[str, Plain] = field(default_factory=dict)
-    models: dict[str, Plain] = field(default_factory=dict)
-    before: dict[str, list[Plain]] = field(default_factory=dict)  # those models, in each form that was edited
+    blocks: dict[str, Json] = field(default_factory=dict)
+    models: dict[str, Json] = field(default_factory=dict)
+    before: dict[str, list[Json]] = field(default_factory=dict)  # those models, in each form that was edited
 
-    def applied_to(self, policy: Plain) -> Plain:
+    def applied_to(self, policy: Json) -> Json:
         blocks = {name: _updated(policy.get(name, {}), keys) for name, keys in self.blocks.items()}
         return policy | blocks | {"models": self.applied_to_models(policy["models"])}
 
-    def applied_to_models(self, models: Plain) -> Plain:
+    def applied_to_models(self, models: Json) -> Json:
         """What a command has since been told, such as another --url, is newer than the edit and stays."""
         edited = dict(models)
         for name in models.keys() & self.models.keys():
@@ -75,7 +74,7 @@ def read_edits(folder: Path, recorded: Policy | None = None) -> Edits:
     return _between(fitted, now, carried)
 
 
-def remember(folder: Path, fitted: Plain, edits: Edits) -> None:
+def remember(folder: Path, fitted: Json, edits: Edits) -> None:
     """Call it just before the policy is replaced."""
     path = folder / POLICY
     replaced = checksum(path) if path.is_file() else None
@@ -83,7 +82,7 @@ def remember(folder: Path, fitted: Plain, edits: Edits) -> None:
     write_text(folder / _MEMORY, json.dumps(memory | {"edits": asdict(edits)}))
 
 
-def _recall(folder: Path) -> tuple[Plain, Edits, str | None]:
+def _recall(folder: Path) -> tuple[Json, Edits, str | None]:
     try:
         memory = json.loads((folder / _MEMORY).read_bytes())
         if memory["version"] != _VERSION:
@@ -97,11 +96,11 @@ def _recall(folder: Path) -> tuple[Plain, Edits, str | None]:
         raise InputError(f"{folder / _MEMORY} is damaged, or from a newer kenroute; delete it") from None
 
 
-def _plain(path: Path) -> Plain:
+def _plain(path: Path) -> Json:
     return load_policy(path, needs_profile=False).to_dict()
 
 
-def _between(fitted: Plain, now: Plain, carried: Edits) -> Edits:
+def _between(fitted: Json, now: Json, carried: Edits) -> Edits:
     """The `carried` edits last until the user undoes them, also for a model that is not in use at present."""
     edits = Edits({}, dict(carried.models), dict(carried.before))
     for name in _BLOCKS:
@@ -116,24 +115,21 @@ def _between(fitted: Plain, now: Plain, carried: Edits) -> Edits:
     return edits
 
 
-def _set_keys(fitted: Plain, now: Plain, carried: Plain) -> Plain:
+def _set_keys(fitted: Json, now: Json, carried: Json) -> Json:
     lasting = {key: value for key, value in carried.items() if now.get(key) == value}
     return lasting | {key: now.get(key) for key in _differing(fitted, now)}
 
 
-def _routing(policy: Plain) -> Plain:
+def _routing(policy: Json) -> Json:
     """All that cannot be carried. A certificate is void after any edit, so it may be removed."""
-    plain = {name: value for name, value in policy.items() if name not in (*_BLOCKS, "certificate")}
-    plain["models"] = {
-        name: {key: value for key, value in model.items() if key not in _MODEL_KEYS}
-        for name, model in policy["models"].items()
-    }
+    plain = without(policy, (*_BLOCKS, "certificate"))
+    plain["models"] = {name: without(model, _MODEL_KEYS) for name, model in policy["models"].items()}
     return plain
 
 
-def _differing(one: Plain, other: Plain) -> list[str]:
+def _differing(one: Json, other: Json) -> list[str]:
     return [key for key in one | other if one.get(key) != other.get(key)]
 
 
-def _updated(block: Plain, keys: Plain) -> Plain:
+def _updated(block: Json, keys: Json) -> Json:
     return {key: value for key, value in (block | keys).items() if key not in keys or value is not None}

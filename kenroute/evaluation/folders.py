@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kenroute.errors import InputError
 from kenroute.storage import PathLike, adopt, claim, make_private, was_written, writer_of
-from kenroute.textfiles import Note
+from kenroute.telling import Note
 
 POLICY, PROFILE, FIGURES = "policy.yaml", "policy.profile", "sweep.json"
 ROWS, CANDIDATES, RUN = "imported.jsonl", "candidates.yaml", "run"

@@ -1,7 +1,7 @@
 """`record`: every route on every question, into a run that can be resumed and extended."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ from kenroute.measures.pool import query_embedder
 from kenroute.measures.workbench import Stock, Workbench
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
+from kenroute.records import Json
 from kenroute.router.opening import open_policy
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, claim, sole_writer
-from kenroute.textfiles import Note, counted
+from kenroute.telling import Note, OnProgress, counted, unheard
 
 
 def record(
@@ -45,9 +46,9 @@ def record(
     budget: float | None = None,
     confirm: Confirm | None = None,
     ray_workers: int | None = None,
-    on_note: Note = lambda text: None,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> dict[str, Any]:
+    on_note: Note = unheard,
+    on_progress: OnProgress = unheard,
+) -> Json:
     """Run the routes on a file of questions and keep signals, answers, grades and costs in the folder `out`.
 
     Only what the run lacks is computed. `models` and `retrievers` take LangChain objects, as ChatRouter's do.
@@ -119,7 +120,7 @@ def record(
     return _summary(run, spent) | {"unfinished": unfinished, "estimate": still_to_spend}
 
 
-def _fill(recorder: Recorder, grades: Grader, rows: Sequence[RunRow], on_progress: Callable[[int, int], None]) -> None:
+def _fill(recorder: Recorder, grades: Grader, rows: Sequence[RunRow], on_progress: OnProgress) -> None:
     """Once the money is gone, the rows that need none are still finished."""
     budget, done, bought = recorder.budget.per_period, 0, 0
     while done < len(rows):
@@ -228,7 +229,7 @@ def _raise_failures(failures: Sequence[tuple[str, KenrouteError]]) -> None:
         )
 
 
-def _summary(run: Run, spent: float) -> dict[str, Any]:
+def _summary(run: Run, spent: float) -> Json:
     routes, rows = {}, run.rows
     for route in run.policy.all_routes:
         drafts = [draft for row in rows if (draft := run.draft(row, route.name))]

@@ -1,8 +1,6 @@
 """`sweep`: cost against accuracy on held-out rows, and the policy that meets a target. It loads no model."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from kenroute.cascades.costs import unpriced
 from kenroute.errors import InputError, KenrouteError, suggest
@@ -21,8 +19,10 @@ from kenroute.evaluation.search.compatibility import check_profile, complete_row
 from kenroute.evaluation.search.picking import Picker, Trial, pooled
 from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.evaluation.writing import write_policy
+from kenroute.records import Json
 from kenroute.signals.profile import Profile
 from kenroute.storage import PathLike, sole_writer, writer_of
+from kenroute.telling import OnProgress, unheard
 
 
 def sweep(
@@ -41,8 +41,8 @@ def sweep(
     baseline: str | None = None,
     prices: Prices | None = None,
     match: bool = False,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> dict[str, Any]:
+    on_progress: OnProgress = unheard,
+) -> Json:
     """Write report.html, sweep.json, CSV and PNG files into the folder `out`, and for a target, policy.yaml.
 
     `max_cost` is the mean cost of a query, or a share of the baseline's such as "60%". `baseline` names a route or
@@ -75,10 +75,10 @@ def sweep_into(
     table: Table,
     target: Target,
     notes: list[str],
-    on_progress: Callable[[int, int], None],
+    on_progress: OnProgress,
     profile: PathLike | None = None,
     test: Table | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """The caller has locked and claimed the folder."""
     target = target.for_run(table)
     given = Profile.load(Path(profile)) if profile else None
@@ -158,9 +158,7 @@ def sweep_into(
     return found
 
 
-def _cross_fitted(
-    table: Table, profile: Profile | None, target: Target, on_progress: Callable[[int, int], None]
-) -> Trial:
+def _cross_fitted(table: Table, profile: Profile | None, target: Target, on_progress: OnProgress) -> Trial:
     folds, trials = table.folds(), []
     for fold in range(FOLDS):
         on_progress(fold + 1, FOLDS + 2)

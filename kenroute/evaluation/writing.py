@@ -1,7 +1,6 @@
 """Turns a sweep's pick into a policy file that is ready to serve."""
 
 from pathlib import Path
-from typing import Any
 
 from kenroute.cascades.plan import Plan
 from kenroute.evaluation.edits import Edits, read_edits, remember
@@ -14,6 +13,7 @@ from kenroute.evaluation.search.finishing import with_routes
 from kenroute.evaluation.search.picking import Picker
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
+from kenroute.records import Json
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Calibrated
 from kenroute.storage import adopt, is_unchanged, output
@@ -78,5 +78,5 @@ def _with_operated_routes(policy: Policy, edits: Edits, recorded: Policy) -> Pol
     return policy.changed(routes=(*policy.routes, *(gated(route) for route in recorded.routes if route.name in named)))
 
 
-def _without_blanks(plain: dict[str, Any]) -> dict[str, Any]:
+def _without_blanks(plain: Json) -> Json:
     return {name: value for name, value in plain.items() if value not in (None, {})}

@@ -12,10 +12,9 @@ from langchain_core.messages.tool import default_tool_parser, tool_call_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
 from kenroute.errors import BudgetError, DeadlineError, InputError, KenrouteError, TooLong
-from kenroute.messages.fields import filled
 from kenroute.messages.langchain import STATE
 from kenroute.models.remote.failures import KeyRefused, RateLimited, RequestRefused, TimedOut, Unreachable
-from kenroute.records import Result
+from kenroute.records import Json, Result, filled
 
 _COUNTERPARTS: tuple[tuple[Any, type[exceptions.ModelError]], ...] = (
     (TooLong, exceptions.ContextOverflowError),
@@ -75,7 +74,7 @@ def last_chunk(result: Result) -> ChatGenerationChunk:
     return text_chunk("", tool_call_chunks=calls, chunk_position="last", **_metadata(result))
 
 
-def _metadata(result: Result) -> dict[str, Any]:
+def _metadata(result: Result) -> Json:
     used = result.usage
     usage = {
         "input_tokens": used.input_tokens,
@@ -109,7 +108,7 @@ def _cited_blocks(message: AIMessage) -> list[Any]:
     return [block | {"annotations": annotations} if block is text else block for block in blocks]
 
 
-def _annotation(citation: dict[str, Any]) -> dict[str, Any]:
+def _annotation(citation: Json) -> Json:
     place = {"start_index": citation["start"], "end_index": citation["end"]}
     if not citation["supported"]:
         return {"type": "non_standard_annotation", "value": {"supported": False, **place}}

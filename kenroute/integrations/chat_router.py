@@ -23,7 +23,7 @@ from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_c
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Query, parse_query, parse_settings
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
-from kenroute.records import Decision
+from kenroute.records import Decision, not_null, without
 from kenroute.router.events import AnswerStream
 from kenroute.router.router import Router
 from kenroute.storage import digest
@@ -249,7 +249,7 @@ class ChatRouter(BaseChatModel):
             settings["max_tokens"] = settings.pop("max_completion_tokens")
         if isinstance(settings.get("response_format"), type):
             settings["response_format"] = json_schema_format(settings["response_format"])
-        return {name: value for name, value in settings.items() if value is not None}
+        return not_null(settings)
 
     @property
     def _defaults(self) -> dict[str, Any]:
@@ -278,7 +278,7 @@ def _configured(given: dict[str, Any]) -> Iterator[None]:
     """A retriever finds the call's config where it finds a chain's, and over it."""
     config: Any = dict(var_child_runnable_config.get() or {})
     # LangChain takes any key that it does not know for a configurable one.
-    loose = {name: value for name, value in given.items() if name not in CONFIG_KEYS}
+    loose = without(given, CONFIG_KEYS)
     config["configurable"] = {**(config.get("configurable") or {}), **loose, **(given.get("configurable") or {})}
     config["metadata"] = {**(config.get("metadata") or {}), **(given.get("metadata") or {})}
     token = var_child_runnable_config.set(config)

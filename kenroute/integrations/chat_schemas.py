@@ -12,9 +12,10 @@ from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from kenroute.errors import InputError, suggest
 from kenroute.integrations.chat_messages import Abstained
+from kenroute.records import Json
 
 
-def openai_tool_choice(choice: Any, tools: list[dict[str, Any]]) -> Any:
+def openai_tool_choice(choice: Any, tools: list[Json]) -> Any:
     if choice is True or choice == "any":
         return "required"
     if not isinstance(choice, str) or choice in ("auto", "none", "required"):
@@ -25,7 +26,7 @@ def openai_tool_choice(choice: Any, tools: list[dict[str, Any]]) -> Any:
     return {"type": "function", "function": {"name": choice}}
 
 
-def json_schema_format(schema: Any, strict: bool | None = None) -> dict[str, Any]:
+def json_schema_format(schema: Any, strict: bool | None = None) -> Json:
     function = dict(convert_to_openai_tool(schema, strict=strict)["function"])
     function["schema"] = function.pop("parameters", {})
     return {"type": "json_schema", "json_schema": function}

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, iterparse
 
 from kenroute.errors import InputError
 from kenroute.markup.allowance import Allowance
-from kenroute.textfiles import counted
+from kenroute.telling import counted
 
 MAX_UNPACKED_BYTES = 300_000_000  # of XML, which takes about ten times that in memory
 # The bytes that a file may make us read or repeat: so many for each of its own, and a floor for small files.

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from kenroute.markup.number_formats import EPOCH_1900, EPOCH_1904, shown_number, shown_text
 from kenroute.markup.ooxml import ON, TAG_COST, Package, opened, properties, value
 from kenroute.markup.rich_text import PLAIN, Look, look_of, spelt
-from kenroute.textfiles import counted
+from kenroute.telling import counted
 
 MAX_CELLS = 10_000_000  # in one sheet: the rows that hold anything, times the columns that do
 # Built-in formats that openpyxl's table lacks or has wrong: accounting, minutes, and East Asia's dates and times.

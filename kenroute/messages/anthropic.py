@@ -2,9 +2,9 @@
 
 import json
 
-from kenroute.messages.fields import Fields, Json, image_part, pdf_part, text_part
+from kenroute.messages.fields import Fields, image_part, pdf_part, text_part
 from kenroute.messages.transcript import PACKED, AssistantTurn, Transcript
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall
 
 ROLES = ("user", "assistant", "system")
 _arguments = json.JSONEncoder(ensure_ascii=False).encode

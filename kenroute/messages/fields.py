@@ -1,11 +1,10 @@
 """A request's JSON objects, read so that an error names the field at fault."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from kenroute.errors import InputError
+from kenroute.records import Json
 
-Json = dict[str, Any]
 _KINDS = {
     str: "a string",
     int: "a whole number",
@@ -72,10 +71,6 @@ class Fields:
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
-
-
-def filled(fields: Mapping[str, Any]) -> Json:
-    return {name: value for name, value in fields.items() if value}
 
 
 def image_part(url: str, **more: Any) -> Json:

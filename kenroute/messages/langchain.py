@@ -3,7 +3,7 @@
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
 
 from kenroute.errors import InputError
-from kenroute.messages.fields import Json
+from kenroute.records import Json
 
 STATE = "kenroute_state"  # in additional_kwargs, which survive being stored and merged
 

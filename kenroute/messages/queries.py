@@ -7,7 +7,7 @@ from typing import Any
 
 from kenroute.errors import InputError, suggest
 from kenroute.messages.fields import text_part
-from kenroute.records import Passage, ToolCall
+from kenroute.records import Json, Passage, ToolCall
 from kenroute.textfiles import whole
 
 MAX_CHARACTERS = 2_000_000
@@ -39,8 +39,8 @@ class Message:
     # Its other fields as they came: a provider's state, a refusal, or a role that has no name of its own here.
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    def to_openai(self) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": self.role, **self.extra, "content": self._content()}
+    def to_openai(self) -> Json:
+        message: Json = {"role": self.role, **self.extra, "content": self._content()}
         if self.tool_calls:
             message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         if self.tool_call_id:
@@ -155,7 +155,7 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
 
 
 def _passage(document: Mapping[str, Any]) -> Passage:
-    fields: dict[str, Any] = {"metadata": _metadata(document)}
+    fields: Json = {"metadata": _metadata(document)}
     for name in ("text", "source", "id", "title", "sheet"):
         fields[name] = whole(str(document.get(name) or ""))
     for name in ("page", "slide"):
@@ -164,7 +164,7 @@ def _passage(document: Mapping[str, Any]) -> Passage:
     return Passage(**fields)
 
 
-def _metadata(document: Mapping[str, Any]) -> dict[str, Any]:
+def _metadata(document: Mapping[str, Any]) -> Json:
     """Its `metadata`, or else its fields that a passage lacks, as plain JSON values."""
     own = document.get("metadata")
     if not isinstance(own, Mapping):
@@ -225,7 +225,7 @@ def _setting(name: str, value: Any) -> Any:
     return value
 
 
-def _other_fields(setting: str, fields: Any) -> dict[str, Any] | None:
+def _other_fields(setting: str, fields: Any) -> Json | None:
     if not isinstance(fields, Mapping) or not _is_list_of(list(fields), str):
         raise InputError(f"{setting} must be a mapping from the names of request fields to their values")
     for name in fields:
@@ -272,7 +272,7 @@ def _message(raw: Any) -> Message:
     return Message(ROLES[role], whole(text), media, calls, raw.get("tool_call_id"), raw.get("name"), parts, extra)
 
 
-def _others(raw: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
+def _others(raw: Mapping[str, Any], known: set[str]) -> Json:
     if known.issuperset(raw):
         return {}
     return {key: value for key, value in raw.items() if key not in known and value is not None}

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kenroute.messages.fields import Fields, Json, image_part, text_part
+from kenroute.messages.fields import Fields, image_part, text_part
 from kenroute.messages.transcript import PACKED, Transcript
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall
 
 OWN_REASONING = "rs_kenroute_"  # starts the id of a reasoning item that no provider made
 REPLY_MARK = "_kenroute_of_"  # joins a provider's id for an item, which may be a mere count, to our id for the reply

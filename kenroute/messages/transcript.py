@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kenroute.messages.bodies import decoded, encoded
-from kenroute.messages.fields import Fields, Json, text_part
-from kenroute.records import Result, ToolCall
+from kenroute.messages.fields import Fields, text_part
+from kenroute.records import Json, Result, ToolCall
 
 PACKED = "kenroute1."  # with the format's version
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from kenroute.options import Options
-from kenroute.records import Usage
+from kenroute.records import Json, Usage
 
 _TABLE_KEYS = {
     "input_per_million": "input_mtok",
@@ -123,7 +123,7 @@ def _price(steps: tuple[tuple[tuple[int, float], ...], ...]) -> Price | None:
         return None
     longer = None
     for start in sorted({start for rates in steps for start, _ in rates}, reverse=True):
-        block: dict[str, Any] = {
+        block: Json = {
             key: [rate for above, rate in rates if above <= start][-1]
             for key, rates in zip(_TABLE_KEYS, steps, strict=True)
             if rates

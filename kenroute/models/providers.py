@@ -2,10 +2,10 @@
 
 import os
 import re
-from typing import Any
 from urllib.parse import urlsplit
 
 from kenroute.models.prices import listed_price, listing_of
+from kenroute.records import Json, filled
 
 # By the price table's id: the OpenAI-compatible endpoint, and the variable in which its own SDK looks for the key.
 PROVIDERS: dict[str, tuple[str, str | None]] = {
@@ -36,10 +36,9 @@ _HOSTS = {urlsplit(url).hostname: provider for provider, (url, key) in PROVIDERS
 _PREFIXED = re.compile(r"([\w-]+)(?:/|:(?:chat:|messages:|responses:)?)(.+)")  # with colons, as promptfoo writes it
 _AT_URL = re.compile(r"(.+?)@(https?://.+)")
 _DATE = re.compile(r"(?:[-@]20\d\d-?\d\d-?\d\d|-latest)$")
-Entry = dict[str, Any]
 
 
-def model_entry(given: str) -> Entry:
+def model_entry(given: str) -> Json:
     """For a name that the user gave. It has a `url` if the provider is known, and a `price` if the table has one."""
     if given.endswith(".gguf"):
         return {"gguf": os.path.abspath(given)}
@@ -57,7 +56,7 @@ def model_entry(given: str) -> Entry:
     return _hosted(provider, name)
 
 
-def logged_entry(logged: str, shown: str | None) -> Entry:
+def logged_entry(logged: str, shown: str | None) -> Json:
     """For a name in a log, which anyone may have written and any gateway may serve. Only `shown` gives it a server."""
     prefix, name = _split(logged)
     if shown and shown in PROVIDERS and shown != "ollama":
@@ -112,7 +111,7 @@ def _split(given: str) -> tuple[str | None, str]:
     return (provider, found[2]) if found and provider in PROVIDERS and not is_tag else (None, given)
 
 
-def _hosted(provider: str, name: str) -> Entry:
+def _hosted(provider: str, name: str) -> Json:
     url, key = PROVIDERS[provider]
     if provider == "ollama":
         return {"url": url, "name": name, "price": FREE}
@@ -122,7 +121,7 @@ def _hosted(provider: str, name: str) -> Entry:
     return entry
 
 
-def _entry(name: str, url: str | None = None, key: str | None = None) -> Entry:
+def _entry(name: str, url: str | None = None, key: str | None = None) -> Json:
     price = listed_price(name, url)
     entry = {"url": url, "name": name, "api_key_env": key, "price": price and price.model_dump(exclude_none=True)}
-    return {field: value for field, value in entry.items() if value}
+    return filled(entry)

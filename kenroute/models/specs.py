@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from kenroute.capabilities import Capability
 from kenroute.models.prices import Price as Price
@@ -14,14 +14,6 @@ from kenroute.options import Options
 def _count(value: Any) -> Any:
     scale = {"M": 1e6, "B": 1e9, "T": 1e12}.get(value[-1:].upper()) if isinstance(value, str) else None
     return float(value[:-1]) * scale if scale else value
-
-
-def _hub_name_or_folder(name: str, info: ValidationInfo) -> str:
-    folder = (info.context or {}).get("folder", Path.cwd()) / Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() or name.startswith((".", "~")) else name
-
-
-ModelName = Annotated[str, Field(min_length=1), AfterValidator(_hub_name_or_folder)]
 
 
 class ModelSpec(Options):

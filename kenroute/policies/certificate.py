@@ -1,10 +1,9 @@
 """The error guarantee that `sweep` writes into a policy."""
 
-from typing import Any
-
 from pydantic import Field
 
 from kenroute.options import Options
+from kenroute.records import Json
 from kenroute.storage import digest
 
 
@@ -23,7 +22,7 @@ class Certificate(Options):
     versions: dict[str, list[str]] | None = None  # by model: what its server said had answered for that alias
     seal: str = ""  # a digest of the policy, its profile and the keys above
 
-    def claims(self) -> dict[str, Any]:
+    def claims(self) -> Json:
         unset = {name for name in ("covers", "error_with_repeats", "versions") if getattr(self, name) is None}
         return self.model_dump(exclude={"seal", *unset})  # so that an older certificate keeps its seal
 

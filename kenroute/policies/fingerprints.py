@@ -8,6 +8,7 @@ from kenroute.errors import InputError
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Query
 from kenroute.models.backend import Identity
 from kenroute.policies.schema import Policy, Route
+from kenroute.records import filled
 from kenroute.retrievers.manifest import describe_index
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Key, Signal
@@ -74,7 +75,7 @@ def signal_fingerprint(policy: Policy, key: Key, identify: Identify) -> Fingerpr
         ignored = _PROMPT_OPTIONS if other is signal else _PROMPT_OPTIONS | _READOUT_OPTIONS
         options[other.name] = given.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
     for name, by_signal in (("probe prompt", prompts), ("options", options)):
-        parts[name] = digest({owner: values for owner, values in by_signal.items() if values})
+        parts[name] = digest(filled(by_signal))
     return parts
 
 

@@ -15,7 +15,7 @@ from kenroute.options import Options, PolicyPath
 from kenroute.policies.certificate import Certificate
 from kenroute.policies.conditions import Condition
 from kenroute.policies.operations import Operations
-from kenroute.records import Action
+from kenroute.records import Action, Json
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Calibrated, Key
 from kenroute.signals.templates import Example, QueryTemplate, holding
@@ -107,7 +107,7 @@ class Policy(Options):
     models: dict[Name, AnySpec] = Field(min_length=1)
     retrievers: dict[Name, RetrieverSpec] = {}
     gate: Gate = Gate()
-    signals: dict[str, dict[str, Any]] = {}
+    signals: dict[str, Json] = {}
     generation: GenerationSpec = GenerationSpec()
     routes: tuple[Route, ...] = Field(min_length=1, max_length=64)
     abstain: Abstain = Abstain()
@@ -201,7 +201,7 @@ class Policy(Options):
     def generation_of(self, route: Route | None) -> GenerationSpec:
         if route is None:
             return self.generation
-        update: dict[str, Any] = {}
+        update: Json = {}
         if not self.in_process(route.model):  # it gets no defaults of ours
             update = dict.fromkeys({"max_tokens", "temperature"} - self.generation.model_fields_set)
         if route.generation:
@@ -232,7 +232,7 @@ class Policy(Options):
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return Policy.model_construct(**(given | keys))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """The keys that were set, as plain values that load again. Paths are absolute."""
         plain = self.model_dump(mode="json", exclude_unset=True)
         plain["version"] = self.version
@@ -249,7 +249,7 @@ class Policy(Options):
         return digest(plain)
 
 
-def paths_in(plain: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+def paths_in(plain: Json) -> list[tuple[Json, str]]:
     """The (block, key) of each file that a policy's plain form names."""
     places = [(plain.get(block, {}), key) for block, key in _FILES.items()]
     places += [(retriever, "index") for retriever in plain.get("retrievers", {}).values()]

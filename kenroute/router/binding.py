@@ -1,7 +1,6 @@
 """Ties a policy to its profile: refuses what the profile was not fitted for, and says when to trust it less."""
 
 from functools import cache, cached_property
-from typing import Any
 
 from kenroute.cascades.plan import FACTUAL, Plan
 from kenroute.errors import PolicyError
@@ -16,6 +15,7 @@ from kenroute.policies.fingerprints import (
     signal_fingerprint,
 )
 from kenroute.policies.schema import Policy, Route
+from kenroute.records import Json
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, raw_signal
 from kenroute.signals.signal import Calibrated, Key, routes_of
@@ -42,7 +42,7 @@ class BoundProfile:
         return inputs
 
     @property
-    def certificate(self) -> dict[str, Any] | None:
+    def certificate(self) -> Json | None:
         return self._policy.certificate.claims() if self._policy.certificate and not self._void else None
 
     def query_caveats(self, query: Query, *, was_read: bool = True) -> tuple[str, ...]:

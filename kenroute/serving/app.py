@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kenroute.messages.fields import Json
+from kenroute.records import Json
 from kenroute.serving.apis.chat import Chat, Decide
 from kenroute.serving.apis.messages import Messages
 from kenroute.serving.apis.responses import Responses

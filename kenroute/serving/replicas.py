@@ -4,21 +4,21 @@ import asyncio
 import os
 import signal
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI
 
 from kenroute.errors import KenrouteError
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
+from kenroute.records import Json
 from kenroute.router.operations.cluster import joins_a_cluster, last_line, ray_for
 from kenroute.router.router import Router
 from kenroute.serving.app import create_app
 from kenroute.serving.metrics import Metrics
 from kenroute.serving.service import Service
 from kenroute.serving.settings import ServerSettings, url_of
+from kenroute.telling import Note
 
 APPLICATION = "kenroute"
 _TARGET = 32  # requests in each replica: half a local batch, which leaves room while another replica loads
@@ -28,7 +28,7 @@ _CLOSING_SECONDS = 3
 class Replica:
     """Ray sends a replica no request until its constructor has returned, so the models load there."""
 
-    def __init__(self, policy: dict[str, Any], settings: ServerSettings) -> None:
+    def __init__(self, policy: Json, settings: ServerSettings) -> None:
         from ray import serve
 
         metrics = Metrics(replica=f"{serve.get_replica_context().replica_id.unique_id}-{os.getpid()}")
@@ -44,7 +44,7 @@ class Replica:
 
 
 def run_replicas(
-    policy: Policy, settings: ServerSettings, host: str, port: int, least: int, most: int, note: Callable[[str], None]
+    policy: Policy, settings: ServerSettings, host: str, port: int, least: int, most: int, note: Note
 ) -> None:
     """Deploy, and on SIGTERM or Ctrl-C drain the replicas and remove them."""
     with ray_for(most) as each:

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable
 from concurrent.futures import wait
 from types import FrameType
 
@@ -14,6 +13,7 @@ from kenroute.errors import InputError
 from kenroute.serving.app import with_shortcut
 from kenroute.serving.service import Service
 from kenroute.serving.settings import url_of
+from kenroute.telling import Note
 
 _IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they close it first
 _LAST_WRITES = 2  # seconds after the drain, for its errors to be sent
@@ -32,7 +32,7 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """Answers /health while the models load. A first SIGTERM or Ctrl-C drains it, and a second ends the drain."""
 
-    def __init__(self, service: Service, listener: socket.socket, note: Callable[[str], None]) -> None:
+    def __init__(self, service: Service, listener: socket.socket, note: Note) -> None:
         super().__init__(
             uvicorn.Config(
                 with_shortcut(service),

@@ -2,13 +2,12 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import Field
 
-from kenroute.options import Options, PolicyPath
+from kenroute.options import ModelName, Options, PolicyPath
 
 DEFAULT_NLI = "cross-encoder/nli-deberta-v3-xsmall"
 SUPPORT_NLI = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"  # four times the work, and far fewer swaps get past it
@@ -53,16 +52,8 @@ class Judgements:
         return [self._known[pair] for pair in pairs]
 
 
-def _hub_name_or_folder(name: str, info: ValidationInfo) -> str:
-    folder = (info.context or {}).get("folder", Path.cwd()) / Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() or name.startswith((".", "~")) else name
-
-
-EncoderName = Annotated[str, Field(min_length=1), AfterValidator(_hub_name_or_folder)]
-
-
 class EncoderSpec(Options):
-    hf: EncoderName
+    hf: ModelName
     revision: str | None = None
     device: str = Field(default="cpu", pattern=r"^(cpu|mps|cuda(:\d+)?)$")
 
@@ -72,13 +63,13 @@ class EncoderSpec(Options):
 
 
 class NliSpec(EncoderSpec):
-    hf: EncoderName = DEFAULT_NLI
+    hf: ModelName = DEFAULT_NLI
     tuning: PolicyPath | None = None
 
 
 class SupportNliSpec(NliSpec):
-    hf: EncoderName = SUPPORT_NLI
+    hf: ModelName = SUPPORT_NLI
 
 
 class RankerSpec(EncoderSpec):
-    hf: EncoderName = DEFAULT_RANKER
+    hf: ModelName = DEFAULT_RANKER

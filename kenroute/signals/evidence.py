@@ -12,7 +12,7 @@ Stage = Literal["when", "verify"]
 # free: at hand. gate: the gate's one forward call. retrieval: a search. embedder: its pass over the question.
 # generation: captured while the answer is decoded.
 # extra: further model calls, made only when the condition gets that far.
-Origin = Literal["free", "gate", "retrieval", "embedder", "generation", "extra"]
+Source = Literal["free", "gate", "retrieval", "embedder", "generation", "extra"]
 
 
 @dataclass_transform(frozen_default=True)
@@ -20,7 +20,7 @@ class Evidence:
     """Each subclass is a frozen dataclass."""
 
     stage: ClassVar[Stage] = "when"
-    source: ClassVar[Origin] = "free"
+    source: ClassVar[Source] = "free"
     needs_gate: ClassVar[Capability | None] = None  # from the gate's model
     needs_answerer: ClassVar[Capability | None] = None  # from the model that answered
     needs_passages: ClassVar[bool] = False  # the route must have a retriever

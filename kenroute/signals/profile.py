@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
+from kenroute.records import Json
 from kenroute.signals.signal import Key, Value, routes_of
 from kenroute.signals.trees import Trees, sigmoid
 from kenroute.storage import replacing
@@ -183,11 +184,11 @@ class Profile:
             f"the profile {path} has format version {version}, and this kenroute reads up to {VERSION}; upgrade it"
         )
 
-    def _parts(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _parts(self) -> tuple[Json, dict[str, np.ndarray]]:
         arrays = {"questions": self.questions} | {f"{key}/quantiles": q for key, q in self.quantiles.items()}
         heads, lines = {}, dict(self.overruled)
         for key, head in self.heads.items():
-            own: dict[str, Any] = {"route": self.targets[key], "inputs": list(map(str, head.inputs)), "kind": "linear"}
+            own: Json = {"route": self.targets[key], "inputs": list(map(str, head.inputs)), "kind": "linear"}
             if isinstance(head, CostHead):
                 if not head.length:
                     lines[str(key.scope)] = [head.fixed, head.slope]

@@ -124,6 +124,7 @@ def test_an_interrupt_starts_no_more_calls_and_stores_those_in_flight(serve):  #
 
     setup = serve(large=interrupting)
     setup.models["large"]["concurrency"] = 2
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     with pytest.raises(KeyboardInterrupt):
         setup.record(rows(60), routes=["strong"])
     assert 20 < len(Run.open(setup.out).drafts["strong"]) == setup.calls[1] < 60

@@ -4,11 +4,12 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from kenroute.cli.terminal.plain import plain, print_plainly, terminal
+from kenroute.telling import OnProgress
 
 
 def note(text: str, *, dim: bool = False) -> None:
@@ -68,7 +69,7 @@ def model_status() -> Iterator[None]:
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress(label: str) -> Iterator[OnProgress]:
     """A progress bar, moved by calling the yielded function with (done, total). A log gets a line per tenth."""
     if not sys.stderr.isatty():
         shown = 0

@@ -1,7 +1,6 @@
 """Every signal's quality on rows that it was not fitted on."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from kenroute.evaluation.fitting.heads import MAP, WIDE, predict
 from kenroute.evaluation.fitting.selection import Fit, covered
 from kenroute.evaluation.fitting.statistics import quality
 from kenroute.evaluation.runs.columns import Table
+from kenroute.records import Json
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import PROBABILITY, Key
 
@@ -60,7 +60,7 @@ def calibrated(scores: Mapping[Label, np.ndarray]) -> dict[Key, np.ndarray]:
     return {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
 
 
-def qualities(table: Table, scores: Mapping[Label, np.ndarray], rows: np.ndarray | bool = True) -> list[dict[str, Any]]:
+def qualities(table: Table, scores: Mapping[Label, np.ndarray], rows: np.ndarray | bool = True) -> list[Json]:
     found = []
     for (name, route, kind), values in scores.items():
         at = table.routes[route].graded & ~np.isnan(values) & rows

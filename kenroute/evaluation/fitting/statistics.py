@@ -6,6 +6,8 @@ import numpy as np
 from scipy.special import expit, logit
 from scipy.stats import norm, rankdata
 
+from kenroute.records import Json
+
 BINS = 10
 _Z = float(norm.ppf(0.975))
 
@@ -63,7 +65,7 @@ def reliability(probabilities: np.ndarray, correct: np.ndarray) -> list[dict[str
     ]
 
 
-def quality(scores: np.ndarray, correct: np.ndarray, groups: np.ndarray, *, probability: bool) -> dict[str, Any]:
+def quality(scores: np.ndarray, correct: np.ndarray, groups: np.ndarray, *, probability: bool) -> Json:
     """Higher scores are taken to mean more likely right. ECE and Brier are given for probabilities only."""
     area = auroc(scores, correct, groups)
     ece = brier = None
@@ -110,7 +112,7 @@ def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.full(np.broadcast(above, below).shape, np.nan), where=below > 0)
 
 
-def gap_recovered(need: np.ndarray, weak: np.ndarray, strong: np.ndarray, draws: Bootstrap) -> dict[str, Any]:
+def gap_recovered(need: np.ndarray, weak: np.ndarray, strong: np.ndarray, draws: Bootstrap) -> Json:
     """APGR and CPT (arXiv 2406.18665) of sending rows to the strong route in falling order of `need`.
 
     APGR is the mean share of the accuracy gap that is recovered, over all shares of strong calls: 0.5 at random.

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from kenroute.evaluation.reports.figures import Changes, ReportRow
+from kenroute.evaluation.reports.figures import Changes
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.runs.run import RunRow
 from kenroute.evaluation.search.simulation import Outcomes
+from kenroute.records import Json
 from kenroute.signals.signal import Key
 
 _SHOWN = 20
 _TEXT = 600  # characters of a text; a cut is marked
 
 
-def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) -> list[ReportRow]:
+def mistakes(table: Table, outcomes: Outcomes, scores: dict[Key, np.ndarray]) -> list[Json]:
     """The wrong answers that were returned with the most confidence."""
     confidence, names = np.full(len(table), -1.0), list(table.routes)
     for number, route in enumerate(names):

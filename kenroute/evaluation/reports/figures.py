@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kenroute.evaluation.fitting.statistics import Interval
+from kenroute.records import Json
 
 NOISE = 1e-6
-ReportRow = dict[str, Any]
 
 
 def is_positive(figure: Interval) -> bool:
@@ -50,7 +50,7 @@ class Compared(Figures):
 
 @dataclass(frozen=True)
 class Pick(Compared):
-    routes: list[dict[str, Any]]  # as in a policy file
+    routes: list[Json]  # as in a policy file
     cost_weight: float | None
     calls: dict[str, float]  # by route: the share of the rows on which it is paid
 
@@ -82,7 +82,7 @@ class Summary(Curve):
     picks: dict[str, Compared]
     always: dict[str, Figures]
     oracle: Figures
-    signals: list[ReportRow]
+    signals: list[Json]
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class Written:
     file: str
     hash: str
     calls: dict[str, float]
-    certificate: dict[str, Any] | None
-    rows: list[ReportRow]
+    certificate: Json | None
+    rows: list[Json]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Changes:
     rows: int
     worse: int
     better: int
-    examples: list[ReportRow]
+    examples: list[Json]
 
 
 @dataclass(frozen=True)
@@ -121,15 +121,15 @@ class Report(Summary):
     target: dict[str, float]
     sets: dict[str, Summary]
     frontier: dict[str, list[Figures]]
-    two_routes: list[ReportRow]
-    reliability: dict[str, list[ReportRow]]
-    risk_coverage: dict[str, list[ReportRow]]
+    two_routes: list[Json]
+    reliability: dict[str, list[Json]]
+    risk_coverage: dict[str, list[Json]]
     policy: Written | None
     unmet: str | None
     one_model: str  # the route to use without a router
     shown: str  # the pick that the report leads with
-    latency: dict[str, ReportRow]
-    mistakes: list[ReportRow]
+    latency: dict[str, Json]
+    mistakes: list[Json]
     changes: Changes
     notes: list[str]
 
@@ -144,10 +144,10 @@ class Report(Summary):
         """With no policy to speak of: whether routing beats the random mixes over the range of budgets."""
         return self.featured.pays if self.policy else is_positive(self.gain_over_mixing)
 
-    def plain(self, record: Any) -> dict[str, Any]:
+    def plain(self, record: Any) -> Json:
         """This record or a part of it as files show it, where quality goes by the measure's name."""
 
-        def named(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        def named(fields: list[tuple[str, Any]]) -> Json:
             return {self.measure if name == "quality" else name: value for name, value in fields}
 
         return asdict(record, dict_factory=named)

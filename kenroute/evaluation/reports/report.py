@@ -5,22 +5,22 @@ import csv
 import io
 import json
 from pathlib import Path
-from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kenroute.evaluation.folders import FIGURES, SWEEP
-from kenroute.evaluation.reports.figures import Figures, Report, ReportRow, Summary
+from kenroute.evaluation.reports.figures import Figures, Report, Summary
 from kenroute.evaluation.reports.headline import per_thousand, shown, verdict
 from kenroute.evaluation.reports.plots import draw
+from kenroute.records import Json
 from kenroute.storage import output
 
 VERSION = 1  # of sweep.json
 _PICKS = {"match": "picked to match", "same_cost": "picked for the same cost", "target": "picked for the target"}
 
 
-def write_report(report: Report, folder: Path) -> dict[str, Any]:
+def write_report(report: Report, folder: Path) -> Json:
     """Returns what sweep.json holds."""
     found = {"version": VERSION, "verdict": verdict(report), "pays": report.pays, **report.plain(report)}
     images = draw(report)
@@ -34,7 +34,7 @@ def write_report(report: Report, folder: Path) -> dict[str, Any]:
     return found
 
 
-def _tables(report: Report) -> dict[str, list[ReportRow]]:
+def _tables(report: Report) -> dict[str, list[Json]]:
     frontier, policies, signals = [], [], []
     for name, points in report.frontier.items():
         frontier += [{"curve": name, **report.plain(point)} for point in points]
@@ -72,7 +72,7 @@ def _page(report: Report, images: dict[str, bytes], folder: Path) -> str:
     )
 
 
-def _rules(report: Report, folder: Path) -> dict[str, Any]:
+def _rules(report: Report, folder: Path) -> Json:
     """What decides the routing. A written policy may have a route for outages that no recording shows."""
     if report.policy:
         written = yaml.safe_load((folder / report.policy.file).read_bytes())
@@ -82,7 +82,7 @@ def _rules(report: Report, folder: Path) -> dict[str, Any]:
     return gate | {"routes": pick.routes}
 
 
-def _shares(report: Report) -> dict[str, ReportRow]:
+def _shares(report: Report) -> dict[str, Json]:
     """By route, how often it answers and how often it is paid. Each fold's policy may have had other routes."""
     answers, calls = report.featured.mix, report.featured.calls
     if report.policy:
@@ -98,7 +98,7 @@ def _policies(part: Summary) -> list[tuple[str, Figures]]:
     return [*picks, *singles, ("oracle", part.oracle)]
 
 
-def _csv(lines: list[ReportRow]) -> bytes:
+def _csv(lines: list[Json]) -> bytes:
     flat = [_flat(line) for line in lines]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in flat for name in row)))
@@ -107,8 +107,8 @@ def _csv(lines: list[ReportRow]) -> bytes:
     return text.getvalue().encode()
 
 
-def _flat(row: ReportRow) -> ReportRow:
-    cells: dict[str, Any] = {}
+def _flat(row: Json) -> Json:
+    cells: Json = {}
     for name, value in row.items():
         if name in ("routes", "random_mix"):
             continue

@@ -15,13 +15,14 @@ from kenroute.evaluation.fitting.statistics import (
     ratio,
     reliability,
 )
-from kenroute.evaluation.reports.figures import Compared, Curve, Figures, Pick, RandomMix, ReportRow, Summary
+from kenroute.evaluation.reports.figures import Compared, Curve, Figures, Pick, RandomMix, Summary
 from kenroute.evaluation.reports.mixes import best_mix, best_mix_scores
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.picking import Trial, Tried
 from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.evaluation.search.targets import AGREEMENT_GOAL
 from kenroute.policies.schema import Policy
+from kenroute.records import Json
 from kenroute.signals.signal import Key
 
 MAX_SETS = 100  # the largest are reported
@@ -131,7 +132,7 @@ def oracle(table: Table) -> Outcomes:
     return Outcomes(*(np.array(column)[best, np.arange(len(table))] for column in columns))
 
 
-def latency(table: Table, seconds: np.ndarray) -> dict[str, ReportRow]:
+def latency(table: Table, seconds: np.ndarray) -> dict[str, Json]:
     """Each query's share of the recording's batches. Logged answers have no time, so with any there is no figure."""
     if any(row.outcomes for row in table.rows):
         return {}
@@ -146,7 +147,7 @@ def latency(table: Table, seconds: np.ndarray) -> dict[str, ReportRow]:
     }
 
 
-def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[ReportRow]:
+def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[Json]:
     """APGR and CPT between the small and the large route, by each way of ranking the queries."""
     small, large, heads = table.small, table.large, calibrated(trial.scores)
     needs = {}
@@ -165,7 +166,7 @@ def two_routes(table: Table, trial: Trial, draws: Bootstrap) -> list[ReportRow]:
     ]
 
 
-def confidence_curves(table: Table, trial: Trial) -> tuple[dict[str, list[ReportRow]], dict[str, list[ReportRow]]]:
+def confidence_curves(table: Table, trial: Trial) -> tuple[dict[str, list[Json]], dict[str, list[Json]]]:
     """By signal: its reliability, and its risk against coverage."""
     bins, risks = {}, {}
     for (name, route, kind), values in trial.scores.items():

@@ -8,11 +8,10 @@ from typing import Any
 from kenroute.cascades.costs import price, priced
 from kenroute.cascades.needs import Done, Draft, Reading, Spent
 from kenroute.errors import KenrouteError, SignalError, TooLong, Unsupported
-from kenroute.evaluation.runs.journal import JournalEntry
 from kenroute.measures.case import Spend
 from kenroute.messages.thinking import split_thinking
 from kenroute.policies.schema import Policy, Route
-from kenroute.records import Passage, ToolCall, Usage
+from kenroute.records import Json, Passage, ToolCall, Usage, filled
 from kenroute.signals.methods.likelihood import logprob_odds
 
 LOGGED = ("mean_logprob", "logprob_odds", "answer_tokens", "cut_off")  # the answer's signals that a log can give
@@ -20,15 +19,15 @@ _ERRORS = {"too_long": TooLong, "unsupported": Unsupported, "signal": SignalErro
 _COUNTS = [field.name for field in fields(Usage) if field.name.endswith("_tokens")]
 
 
-def error_entry(error: KenrouteError) -> JournalEntry:
+def error_entry(error: KenrouteError) -> Json:
     return {"error": next(name for name, kind in _ERRORS.items() if isinstance(error, kind)), "reason": str(error)}
 
 
-def parse_error(entry: JournalEntry) -> KenrouteError:
+def parse_error(entry: Json) -> KenrouteError:
     return _ERRORS[entry["error"]](entry["reason"])
 
 
-def work_entry(done: Done) -> JournalEntry:
+def work_entry(done: Done) -> Json:
     """`spent` is the work in tokens, and `work` what it cost when it was done."""
     spent = {}
     for unit, spends in done.spent.items():
@@ -37,7 +36,7 @@ def work_entry(done: Done) -> JournalEntry:
     return _without_blanks({"work": done.work, "spent": spent})
 
 
-def parse_spent(entry: JournalEntry) -> Spent:
+def parse_spent(entry: Json) -> Spent:
     spent = {}
     for unit, cost in entry.get("work", {}).items():
         spends = []
@@ -49,7 +48,7 @@ def parse_spent(entry: JournalEntry) -> Spent:
     return spent
 
 
-def draft_entry(draft: Draft) -> JournalEntry:
+def draft_entry(draft: Draft) -> Json:
     if draft.error:
         return error_entry(draft.error) | work_entry(draft)
     return work_entry(draft) | {
@@ -64,7 +63,7 @@ def draft_entry(draft: Draft) -> JournalEntry:
     }
 
 
-def parse_draft(entry: JournalEntry) -> Draft:
+def parse_draft(entry: Json) -> Draft:
     spent = parse_spent(entry)
     if "error" in entry:
         return Draft(spent=spent, error=parse_error(entry))
@@ -120,15 +119,15 @@ def with_tokens(policy: Policy, route: Route, draft: Draft) -> Draft:
     return replace(draft, spent={**draft.spent, unit: (replace(spend, cost=cost),)})
 
 
-def _spend_entry(spend: Spend) -> JournalEntry:
+def _spend_entry(spend: Spend) -> Json:
     usage = _without_blanks(vars(spend.usage))
     if spend.usage.reported_cost is not None:  # a free call is no blank
         usage["reported_cost"] = spend.usage.reported_cost
     return _without_blanks({"model": spend.model, "usage": usage, "tflop": spend.tflop})
 
 
-def _without_blanks(entry: Mapping[str, Any]) -> JournalEntry:
-    return {name: value for name, value in entry.items() if value}
+def _without_blanks(entry: Mapping[str, Any]) -> Json:
+    return filled(entry)
 
 
 def _tool_calls(entry: Mapping[str, Any]) -> tuple[ToolCall, ...]:

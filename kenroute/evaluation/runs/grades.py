@@ -17,6 +17,7 @@ from kenroute.grading.judge import comparison_messages, judge_messages, parse_gr
 from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, too_long_to_match, ungradable
 from kenroute.messages.queries import Message, Query, Settings
 from kenroute.models.backend import Prompt
+from kenroute.records import Json
 
 PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference, in both orders
 _VERDICT = Settings(max_tokens=2048, temperature=0.0)  # room for a judge that reasons first
@@ -162,8 +163,8 @@ def _shown(draft: Draft) -> str:
     return "\n".join([draft.text, *calls]).strip()
 
 
-def _without_media(message: Message) -> dict[str, Any]:
-    shown: dict[str, Any] = {"role": message.role, "content": message.text + " [attachment]" * len(message.media)}
+def _without_media(message: Message) -> Json:
+    shown: Json = {"role": message.role, "content": message.text + " [attachment]" * len(message.media)}
     if message.tool_calls:
         shown["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
     return shown

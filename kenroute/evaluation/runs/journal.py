@@ -13,11 +13,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.records import Json
 from kenroute.storage import PRIVATE, adopt, is_unchanged, make_private, output, replacing
 
 FORMAT = "kenroute-run"
 VERSION = 2
-JournalEntry = dict[str, Any]
 _OPENING = b'{"kind":'  # of every entry; other text is somebody's own, and is never cut away
 
 
@@ -35,7 +35,7 @@ class Journal:
     def exists(self) -> bool:
         return self._manifest.is_file()
 
-    def read_manifest(self) -> dict[str, Any]:
+    def read_manifest(self) -> Json:
         if not self.exists():
             raise InputError(f"there is no run at {self.folder}; make one with `kenroute record`")
         try:
@@ -59,7 +59,7 @@ class Journal:
             if path.exists():
                 make_private(path)
 
-    def entries(self) -> Iterator[JournalEntry]:
+    def entries(self) -> Iterator[Json]:
         """Every whole line. A last line with no end was cut off by a crash, and the next write replaces it."""
         self._whole = 0
         if not self._lines.exists():
@@ -80,7 +80,7 @@ class Journal:
         except OSError as error:
             raise InputError(f"cannot read {self._lines}: {error.strerror}") from error
 
-    def append(self, entries: Sequence[JournalEntry]) -> None:
+    def append(self, entries: Sequence[Json]) -> None:
         data = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
         try:
             self._lines.touch(PRIVATE)

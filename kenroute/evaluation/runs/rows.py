@@ -19,9 +19,9 @@ from kenroute.messages.queries import parse_query
 from kenroute.models.providers import is_same_model
 from kenroute.models.remote.tokens import estimate_tokens
 from kenroute.policies.schema import Policy
-from kenroute.records import Passage, Usage
+from kenroute.records import Json, Passage, Usage, without
 from kenroute.storage import digest
-from kenroute.textfiles import Note
+from kenroute.telling import Note
 
 _ORIGIN = ("model", "provider")  # the fields of an outcome that a run does not keep
 
@@ -37,7 +37,7 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
         outcomes = {}
         for route, logged in by_route.items():
             if _is_by(logged, route, policy):
-                outcomes[route] = {name: value for name, value in vars(logged).items() if name not in _ORIGIN}
+                outcomes[route] = without(vars(logged), _ORIGIN)
             else:
                 replaced[route, logged.model] += 1
         if why := row.error or _ungradable(row, outcomes, names, grading):
@@ -68,7 +68,7 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
     return rows
 
 
-def _stored(passage: Passage) -> dict[str, Any]:
+def _stored(passage: Passage) -> Json:
     """Its metadata reaches no model, and so does not tell two rows apart."""
     return {name: value for name, value in vars(passage).items() if name != "metadata"}
 

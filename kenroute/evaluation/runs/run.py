@@ -25,12 +25,13 @@ from kenroute.evaluation.runs.entries import (
     with_tokens,
     work_entry,
 )
-from kenroute.evaluation.runs.journal import Journal, JournalEntry
+from kenroute.evaluation.runs.journal import Journal
 from kenroute.measures.case import Spend
 from kenroute.messages.queries import Query, parse_query
 from kenroute.policies.fingerprints import Fingerprint
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
+from kenroute.records import Json
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, digest
@@ -63,12 +64,12 @@ class RunRow:
     key: str  # the query's digest and the number of the repeat
     query: str  # a digest of the messages, documents and settings
     id: str
-    messages: list[dict[str, Any]]
-    documents: list[dict[str, Any]] | None = None
+    messages: list[Json]
+    documents: list[Json] | None = None
     answers: list[str] = field(default_factory=list)
     set: str = ""
-    outcomes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by route: a LoggedOutcome's fields
-    settings: dict[str, Any] = field(default_factory=dict)  # the request's tools, tool_choice and response_format
+    outcomes: dict[str, Json] = field(default_factory=dict)  # by route: a LoggedOutcome's fields
+    settings: Json = field(default_factory=dict)  # the request's tools, tool_choice and response_format
 
     def parsed(self) -> Query:
         return parse_query(self.messages, self.documents, **self.settings)
@@ -141,7 +142,7 @@ class Run:
         def at_our_price(spend: Spend) -> Spend:
             return replace(spend, usage=replace(spend.usage, reported_cost=None)) if spend.model in repriced else spend
 
-        tables: list[dict[str, Any]] = [*self.drafts.values(), *self.readings.values()]
+        tables: list[Json] = [*self.drafts.values(), *self.readings.values()]
         for table in tables:
             for query, done in table.items():
                 if not done.has_tokens:
@@ -169,7 +170,7 @@ class Run:
 
     def set_rows(self, file: str, rows: Sequence[RunRow], kept: Iterable[str] = ()) -> None:
         """Make these the rows of a data file, after those of its earlier rows whose keys are in `kept`."""
-        entries: list[JournalEntry] = [
+        entries: list[Json] = [
             {"kind": "row", **{name: getattr(row, name) for name in _ROW_FIELDS}}
             for row in rows
             if self._rows.get(row.key) != row
@@ -194,7 +195,7 @@ class Run:
                 else:
                     stored = {"value": np.asarray(reading.value, float).tolist()}
                 signals[str(key)] = stored | work_entry(reading)
-            entry: JournalEntry = {
+            entry: Json = {
                 "kind": "finding",
                 "query": finding.query,
                 "signals": signals,
@@ -274,14 +275,14 @@ class Run:
                     self._migrated.append(finding)
                     self.remember(finding)
 
-    def _write(self, entries: Sequence[JournalEntry]) -> None:
+    def _write(self, entries: Sequence[Json]) -> None:
         if entries:
             with self._lock:
                 self.journal.append(entries)
                 for entry in entries:
                     self._apply(entry)
 
-    def _apply(self, entry: JournalEntry) -> None:
+    def _apply(self, entry: Json) -> None:
         kind = entry["kind"]
         if kind == "row":
             self._rows[entry["key"]] = RunRow(**{name: value for name, value in entry.items() if name != "kind"})
@@ -300,7 +301,7 @@ class Run:
                 finding.draft = parse_draft(entry["draft"])
             self.remember(finding)
 
-    def _value(self, stored: JournalEntry) -> Any:
+    def _value(self, stored: Json) -> Any:
         if "error" in stored:
             return parse_error(stored)
         if "array" in stored:

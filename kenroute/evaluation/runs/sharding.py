@@ -1,10 +1,9 @@
 """`record` over Ray: workers run the models, and this process alone writes the run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from kenroute.cascades.spending.account import Account
 from kenroute.cascades.spending.budget import Budget
@@ -16,11 +15,13 @@ from kenroute.measures.workbench import Workbench
 from kenroute.models.specs import ModelSpec
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
+from kenroute.records import Json
 from kenroute.retrievers.foreign import ForeignRetriever
 from kenroute.router.operations.cluster import last_line, ray_for
 from kenroute.signals import registry
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
+from kenroute.telling import OnProgress
 
 _PAID_SHARD = 8  # queries; a kill loses the shards in flight
 
@@ -59,7 +60,7 @@ class _Scratch(Run):
 
 
 class Worker:
-    def __init__(self, plain: dict[str, Any], routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key]):
+    def __init__(self, plain: Json, routes: Sequence[str], keys: Sequence[Key], retried: Sequence[Key]):
         policy = parse_policy(plain, Path.cwd(), needs_profile=False)
         self._recorder = Recorder(_Scratch(policy), Workbench(policy), routes, keys, retried)
 
@@ -99,7 +100,7 @@ def record_sharded(
     grades: Grader,
     rows: Sequence[RunRow],
     workers: int,
-    on_progress: Callable[[int, int], None],
+    on_progress: OnProgress,
 ) -> None:
     """Leaves the run and the recorder as `recorder.record(rows)` would.
 

@@ -18,7 +18,7 @@ from kenroute.models.backend import Prompt
 from kenroute.models.remote.tokens import BYTES_PER_TOKEN, estimate_input
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Usage
-from kenroute.textfiles import Note
+from kenroute.telling import Note
 
 Confirm = Callable[[float], bool]
 MARGIN = 0.5  # of an accepted estimate, which may be spent on top of it

@@ -8,13 +8,11 @@ import numpy as np
 from scipy.optimize import nnls
 
 from kenroute.errors import InputError, suggest
-from kenroute.evaluation.sources.logs.entries import Record
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, UNNAMED
 from kenroute.models.prices import Price
 from kenroute.models.providers import (
     ELSEWHERE,
     FORMS,
-    Entry,
     family_of,
     is_same_model,
     label_of,
@@ -22,8 +20,8 @@ from kenroute.models.providers import (
     model_entry,
     names_server,
 )
-from kenroute.records import Usage
-from kenroute.textfiles import Note, counted
+from kenroute.records import Json, Usage
+from kenroute.telling import Note, counted
 
 NO_URL = "http://put-the-url-here.invalid/v1"  # no such host can exist
 _RARE = 0.05  # of the rows; filling in a rarer model would cost nearly as much as if it were not in the log
@@ -31,10 +29,10 @@ _PRICE_SLACK = 0.02  # of the log's bill
 
 
 class Pool:
-    def __init__(self, rows: Sequence[Record], note: Note) -> None:
+    def __init__(self, rows: Sequence[Json], note: Note) -> None:
         self._rows, self._note = rows, note
         self.logged = Counter(name for row in rows for name in row.get("outcomes", ()) if name != UNNAMED)
-        self.models: dict[str, Entry] = {}  # by their names in the log, or else as they were given
+        self.models: dict[str, Json] = {}  # by their names in the log, or else as they were given
         self.candidates: list[str] = []  # all but a judge that is only that
         self.unfillable: set[int] = set()  # the rows that lack the answer of a model with no known server
 
@@ -61,7 +59,7 @@ class Pool:
             self.candidates.append(name)
         return name
 
-    def _outcomes(self, name: str) -> list[Record]:
+    def _outcomes(self, name: str) -> list[Json]:
         return [row["outcomes"][name] for row in self._rows if name in row.get("outcomes", ())]
 
     def _provider_of(self, name: str) -> str | None:
@@ -74,7 +72,7 @@ class Pool:
         models = Counter(outcome["model"] for outcome in self._outcomes(name) if "model" in outcome)
         return models.most_common(1)[0][0] if models else name
 
-    def _has_answer(self, row: Record, name: str) -> bool:
+    def _has_answer(self, row: Json, name: str) -> bool:
         if name not in row["outcomes"]:
             return False
         model = row["outcomes"][name].get("model")
@@ -126,7 +124,7 @@ class Pool:
             )
         return taken
 
-    def _logged_price(self, name: str, listed: Record | None) -> Record | None:
+    def _logged_price(self, name: str, listed: Json | None) -> Json | None:
         calls = [call for call in self._outcomes(name) if {"cost", "input_tokens", "output_tokens"} <= call.keys()]
         if not calls:
             return None
@@ -157,7 +155,7 @@ class Pool:
                 )
             self.unfillable |= gaps
 
-    def policy(self) -> Record:
+    def policy(self) -> Json:
         """One plain route for each candidate, the cheapest first."""
 
         def rate(name: str) -> float:

@@ -3,34 +3,33 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from kenroute.cascades.costs import unpriced
 from kenroute.errors import InputError
 from kenroute.evaluation.runs.grades import PAIRWISE
 from kenroute.evaluation.runs.prices import no_price
-from kenroute.evaluation.sources.logs.entries import Record
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED
 from kenroute.evaluation.tuning.pools import NO_URL, Pool
 from kenroute.models.prices import Price
 from kenroute.models.providers import is_same_model, label_of
 from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import Policy
+from kenroute.records import Json
 from kenroute.storage import PathLike
-from kenroute.textfiles import Note
+from kenroute.telling import Note
 
 _NUMBER = re.compile(r"-?[\d,]*\.?\d+")
 
 
 @dataclass
 class Setup:
-    policy: Record
+    policy: Json
     names: dict[str, set[str]]  # by route: the names under which a log may hold its answers
     baseline: str | None
     judge: str | None
     prices: dict[str, Price]  # those that overrule the log's costs
 
-    def outcome(self, row: Record, route: str) -> Record | None:
+    def outcome(self, row: Json, route: str) -> Json | None:
         """A route keeps its name when it is given another model, so the model must match too."""
         key = next(one["model"] for one in self.policy["routes"] if one["name"] == route)
         entry = self.policy["models"][key]
@@ -59,7 +58,7 @@ def from_models(
         base = pool.add(baseline)
     if len(pool.candidates) < 2:
         held = f"only {pool.candidates[0]}" if pool.candidates else "no model"
-        raise InputError(f"the rows name {held}; add models to compare with --model, such as --model gpt-5-mini")
+        raise InputError(f"the rows name {held}; add models to compare with --model, such as --model gpt-5.6-luna")
     judge = judge and pool.add(judge, as_candidate=False)
     if url:
         pool.use_gateway(url, api_key_env)
@@ -96,7 +95,7 @@ def from_policy(
     return Setup(policy, names, base, judge, taken)
 
 
-def check_prices(rows: Sequence[Record], setup: Setup, policy: Policy) -> None:
+def check_prices(rows: Sequence[Json], setup: Setup, policy: Policy) -> None:
     """The sweep would refuse such a model, but only after the others' answers were paid for."""
     for route in policy.routes:
         logged = (setup.outcome(row, route.name) or {} for row in rows)
@@ -104,7 +103,7 @@ def check_prices(rows: Sequence[Record], setup: Setup, policy: Policy) -> None:
             raise no_price(route.model)
 
 
-def grading_for(rows: Sequence[Record], setup: Setup, grader: str | None, note: Note) -> dict[str, Any]:
+def grading_for(rows: Sequence[Json], setup: Setup, grader: str | None, note: Note) -> Json:
     """By logged grades and gold answers if most rows have them, and otherwise against the baseline's answers."""
     if grader and setup.judge:
         raise InputError("a judge takes the place of the grader; give one of the two")
@@ -133,7 +132,7 @@ def grading_for(rows: Sequence[Record], setup: Setup, grader: str | None, note: 
     return {"reference": False, "judge": setup.judge, "grader": grader}
 
 
-def describe(rows: Sequence[Record], setup: Setup, note: Note) -> None:
+def describe(rows: Sequence[Json], setup: Setup, note: Note) -> None:
     """Say where prompts will go before any is sent."""
     routes = {route["name"]: route["model"] for route in setup.policy["routes"]}
     for name, model in (routes | ({f"the judge, {setup.judge}": setup.judge} if setup.judge else {})).items():

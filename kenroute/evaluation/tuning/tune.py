@@ -24,14 +24,14 @@ from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.runs.spending import check_budget
 from kenroute.evaluation.search.compatibility import MIN_QUESTIONS
 from kenroute.evaluation.search.targets import Target
-from kenroute.evaluation.sources.logs.entries import Record
 from kenroute.evaluation.sources.logs.importing import import_logs, paths_of
 from kenroute.evaluation.sweeping import sweep_into, swept_rows
 from kenroute.evaluation.tuning.pools import NO_URL, Pool
 from kenroute.evaluation.tuning.setups import check_prices, describe, from_models, from_policy, grading_for
 from kenroute.policies.loading import load_policy, locate, parse_policy, save_policy
+from kenroute.records import Json
 from kenroute.storage import PathLike, output, sole_writer
-from kenroute.textfiles import Note, counted
+from kenroute.telling import Note, OnProgress, counted, unheard
 
 LIMIT = 30_000  # rows; more would add little to a fit, and much to the bill
 _ENOUGH = 0.95  # of the rows; with fewer, the failures are an outage and not a few hard prompts
@@ -62,9 +62,9 @@ def tune(
     delta: float = 0.1,
     keep_routes: bool = False,
     confirm: Callable[[float], bool] | None = None,
-    on_note: Note = lambda text: None,
-    on_progress: Callable[[str, int, int], None] = lambda step, done, total: None,
-) -> dict[str, Any]:
+    on_note: Note = unheard,
+    on_progress: Callable[[str, int, int], None] = unheard,
+) -> Json:
     """Write policy.yaml and report.html into the folder `out`, from logs or question files. Returns what `sweep` does.
 
     The candidates are the log's models and `models`, or else the routes of `policy`. Only answers that neither the log
@@ -138,7 +138,7 @@ def tune(
     return found | {"spent": spent}
 
 
-def _record(recording: Callable[..., Any], run: Path, note: Note, advance: Callable[[int, int], None]) -> float | None:
+def _record(recording: Callable[..., Any], run: Path, note: Note, advance: OnProgress) -> float | None:
     """What was spent, if no call failed. Real traffic has a few prompts that some model always refuses."""
     try:
         summary = recording(on_note=note, on_progress=advance)
@@ -164,7 +164,7 @@ def _complete_share(folder: Path) -> float:
     return sum(all(run.grade(row, route) is not None for route in routes) for row in run.rows) / max(1, len(run.rows))
 
 
-def _outline(path: Path) -> list[Record]:
+def _outline(path: Path) -> list[Json]:
     """Each row's gold answers and outcomes, without the long texts."""
     rows = []
     with path.open(encoding="utf-8", newline="\n") as file:

@@ -22,7 +22,7 @@ from kenroute.models.gguf.runner import LlamaRunner
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
 from kenroute.models.loading.memory import free_ram, require
-from kenroute.storage import cache_folder, digest
+from kenroute.storage import cache_folder, digest, make_folder
 
 log = logging.getLogger(__name__)
 # With the caller's import path, so that it loads the same kenroute and the same llama.cpp.
@@ -41,7 +41,7 @@ def vetted(spec: GgufSpec) -> GgufFile:
         _check_memory(spec, file)
         layout = _working_layout(spec, file)
         with contextlib.suppress(OSError):  # with no place for the mark, each start has its trial
-            marks.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(marks.parent)
             marks.with_suffix(f".{layout}").touch()
     if layout == _PLAIN:
         file.repack = False

@@ -8,8 +8,8 @@ from pydantic import Field, ValidationInfo, model_validator
 
 from kenroute.capabilities import Capability
 from kenroute.models.loading.hub import fetch_file
-from kenroute.models.specs import ModelName, ModelSpec
-from kenroute.options import FreeForm
+from kenroute.models.specs import ModelSpec
+from kenroute.options import FreeForm, ModelName, beside_policy
 
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
@@ -40,9 +40,8 @@ class GgufSpec(ModelSpec):
     def _beside_the_policy(cls, keys: Any, info: ValidationInfo) -> Any:
         if not isinstance(keys, dict) or keys.get("hf") or not isinstance(keys.get("gguf"), str | Path):
             return keys
-        folder = (info.context or {}).get("folder", Path.cwd())
         # Links stay as they are, since a file in the Hugging Face cache has its name only there.
-        path = folder / Path(keys["gguf"]).expanduser()
+        path = beside_policy(keys["gguf"], info)
         return keys | {"gguf": str(path.parent.resolve() / path.name)} if keys["gguf"] else keys
 
     @property

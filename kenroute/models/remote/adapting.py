@@ -6,7 +6,6 @@ other setting goes out as it is, and its refusal fails the route.
 
 import re
 from dataclasses import replace
-from typing import Any
 from urllib.parse import urlsplit
 
 from kenroute.messages.queries import Message
@@ -15,6 +14,7 @@ from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
+from kenroute.records import Json
 from kenroute.storage import digest
 
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
@@ -39,7 +39,7 @@ class Adapter:
     def api(self) -> Api:
         return responses if "responses" in self._needs else APIS[self._spec.api]
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
         spec, prompt = self._spec, self._reply.prompt
         if self._needs:
             prompt = replace(prompt, messages=tuple(map(self._turn, prompt.messages)))
@@ -91,10 +91,10 @@ class Adapter:
             is_new = not is_new
         return "max_completion_tokens" if is_new else "max_tokens"
 
-    def _offered(self) -> dict[str, Any]:
+    def _offered(self) -> Json:
         """The fields that the prompt asks for."""
         settings, capture = self._reply.prompt.settings, self._reply.prompt.capture
-        given: dict[str, Any] = vars(settings) | {"max_tokens": self._reply.limit or None, "responses_body": None}
+        given: Json = vars(settings) | {"max_tokens": self._reply.limit or None, "responses_body": None}
         given = {name: value for name, value in given.items() if value not in (None, ())}
         given |= given.pop("extra_body", {})
         if not settings.tools and "tools" not in self._spec.extra_body:  # servers refuse these two on their own
@@ -119,7 +119,7 @@ class Adapter:
         return replace(message, extra=extra, tool_calls=tuple(calls), tool_call_id=answered)
 
 
-def _refuses_limit_name(said: str, body: dict[str, Any]) -> bool:
+def _refuses_limit_name(said: str, body: Json) -> bool:
     if "max_completion_tokens" not in said:
         return False
     if "max_tokens" in body:

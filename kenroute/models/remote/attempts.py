@@ -8,7 +8,7 @@ from functools import partial
 
 from kenroute.errors import KenrouteError, RemoteError, TooLong
 from kenroute.models.backend import Backend, Generation, Prompt
-from kenroute.models.remote.billing.bill import Bill, Terms
+from kenroute.models.remote.billing.bill import Bill, BillingTerms
 from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, Unreachable
 from kenroute.models.remote.habits import Habits
 from kenroute.models.remote.lessons import Learned, Lessons
@@ -29,7 +29,9 @@ class AttemptingBackend(Backend):
 
     retries_itself = False  # its client does, except under a cap, and it is never taken for dead
 
-    def __init__(self, terms: Terms, maker: str, label: str, retries: int, concurrency: int, cooldown: float) -> None:
+    def __init__(
+        self, terms: BillingTerms, maker: str, label: str, retries: int, concurrency: int, cooldown: float
+    ) -> None:
         self.name = terms.name
         self._terms = terms
         self._maker = maker

@@ -8,7 +8,7 @@ from kenroute.models.backend import Prompt
 from kenroute.models.remote.adapting import Adapter
 from kenroute.models.remote.apis import Api
 from kenroute.models.remote.attempts import AttemptingBackend
-from kenroute.models.remote.billing.bill import Terms
+from kenroute.models.remote.billing.bill import BillingTerms
 from kenroute.models.remote.failures import RateLimited, StatusError, scrub, status_error
 from kenroute.models.remote.lessons import Lessons
 from kenroute.models.remote.replies.reply import Reply
@@ -22,7 +22,7 @@ class RemoteBackend(AttemptingBackend):
     def __init__(self, spec: RemoteSpec) -> None:
         self.spec = spec
         self._transport = Transport(spec)
-        terms = Terms(spec.name, spec.url, spec.extra_body, spec.context_tokens or 0, spec.thinking_tokens)
+        terms = BillingTerms(spec.name, spec.url, spec.extra_body, spec.context_tokens or 0, spec.thinking_tokens)
         maker = digest([spec.url, spec.name])[:8]
         super().__init__(terms, maker, self._transport.label, spec.retries, spec.concurrency, spec.cooldown_seconds)
 

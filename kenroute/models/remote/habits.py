@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from kenroute.errors import KenrouteError
 from kenroute.models.prices import listing_of
-from kenroute.models.remote.tokens import PromptSize
+from kenroute.models.remote.tokens import PromptGuess
 from kenroute.records import Usage
 from kenroute.storage import cache_folder, digest, make_folder
 
@@ -60,7 +60,7 @@ class Habits:
         """A generous guess."""
         return limit + self.overrun.doubled if limit else max(_UNLIMITED_TOKENS, self.longest.doubled)
 
-    def note(self, size: PromptSize, usage: Usage, seen_tokens: int) -> None:
+    def note(self, size: PromptGuess, usage: Usage, seen_tokens: int) -> None:
         self.replies += 1
         weight = max(1 / self.replies, 0.05)
         hidden = min(usage.reasoning_tokens, max(usage.output_tokens - seen_tokens, 0))

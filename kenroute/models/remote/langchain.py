@@ -18,7 +18,7 @@ from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.apis import completions
 from kenroute.models.remote.attempts import AttemptingBackend
-from kenroute.models.remote.billing.bill import Terms
+from kenroute.models.remote.billing.bill import BillingTerms
 from kenroute.models.remote.failures import StatusError, TimedOut, Unreachable, scrub, status_error
 from kenroute.models.remote.langchain_copies import (
     core_of,
@@ -31,6 +31,7 @@ from kenroute.models.remote.langchain_copies import (
 from kenroute.models.remote.langchain_messages import from_model, read_end, read_piece, to_langchain
 from kenroute.models.remote.lessons import Lessons
 from kenroute.models.remote.replies.reply import Reply
+from kenroute.records import not_null
 from kenroute.storage import digest
 
 # What the providers' HTTP libraries raise when no connection was made, so that nothing can have been billed.
@@ -81,7 +82,7 @@ class LangChainBackend(AttemptingBackend):
         # What the model's owner set, by `bind` or on the model.
         limits = [*map(fields.get, _FIELDS["max_tokens"]), getattr(self._core, self._field_of.get("max_tokens", ""), 0)]
         own_limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
-        terms = Terms(name, url, fields, limit=own_limit)
+        terms = BillingTerms(name, url, fields, limit=own_limit)
         super().__init__(terms, maker, name, own_retries(chat_model), sys.maxsize, _COOLDOWN_SECONDS)
 
     def refusal(self, prompt: Prompt) -> Unsupported | None:
@@ -132,7 +133,7 @@ class LangChainBackend(AttemptingBackend):
             elif isinstance(choice, dict):
                 choice = choice.get("function", {}).get("name", choice)
             options = {"tool_choice": choice, "parallel_tool_calls": settings.parallel_tool_calls}
-            given = {name: value for name, value in options.items() if value is not None}
+            given = not_null(options)
             bound = core_of(given_model).bind_tools(list(settings.tools), **given)
             if hasattr(bound, "kwargs"):  # as call arguments, they pass through the caller's own wrappers
                 arguments |= bound.kwargs

@@ -11,6 +11,7 @@ from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.tokens import other_fields
+from kenroute.records import without
 from kenroute.storage import digest
 
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
@@ -87,7 +88,7 @@ def may_go(prompt: Prompt, name: str, value: object) -> bool:
 def _kind(prompt: Prompt) -> str:
     settings = prompt.settings
     given = [name for name, value in vars(settings).items() if value not in (None, ())]
-    others = {name: value for name, value in other_fields(prompt).items() if name not in BOOKKEEPING_FIELDS}
+    others = without(other_fields(prompt), BOOKKEEPING_FIELDS)
     tools = {str(tool.get("type")) for tool in settings.tools}
     media = {str(part["type"]) for message in prompt.messages for part in message.media}
     return digest([given, settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])

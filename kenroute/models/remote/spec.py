@@ -11,6 +11,7 @@ from kenroute.messages.queries import RESERVED_FIELDS
 from kenroute.models.prices import Price, listed_price
 from kenroute.models.specs import ModelSpec
 from kenroute.options import FreeForm
+from kenroute.records import Json
 
 _SECRET = re.compile(r"(.*[-_])?((api|access|auth)?key|token|secret|password|authorization|auth|sig|code)", re.I)
 _KEY_FIELDS = {"key", "apikey", "api_key", "api-key", "token", "authorization", "password", "secret"}
@@ -97,7 +98,7 @@ class RemoteSpec(ModelSpec):
 
     @field_validator("extra_body")
     @classmethod
-    def _extra_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
+    def _extra_fields(cls, body: Json) -> Json:
         cls._no_key(body)  # type: ignore[operator]
         if taken := sorted(body.keys() & RESERVED_FIELDS):
             raise ValueError(f"kenroute sets '{taken[0]}' itself; remove it from extra_body")

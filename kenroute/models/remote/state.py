@@ -6,7 +6,7 @@ also remembered here, under a digest of all that the model had read: no other co
 
 import hashlib
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.failures import StatusError
 from kenroute.recent import Recent
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall, without
 
 MARK = "kenroute_model"
 _PORTABLE = ("role", "content", "refusal", "function_call", "cache_control", "prefix", "partial")  # not state
@@ -99,15 +99,15 @@ class Conversation:
     def _places(self) -> list[bytes]:
         """For each position, and for the end, a digest of all that the model was told before it."""
         settings = self._prompt.settings
-        fields = _without(settings.extra_body or {}, _UNREAD)
-        tools = [_without(tool, _CACHE_MARKS) for tool in settings.tools]
+        fields = without(settings.extra_body or {}, _UNREAD)
+        tools = [without(tool, _CACHE_MARKS) for tool in settings.tools]
         told = hashlib.sha256(ascii([tools, settings.response_format, fields]).encode())
         places = [told.digest()]
         for turn in self._prompt.messages:
             text = turn.text.encode(errors="surrogatepass")
             parts = [part for part in turn.parts or turn.media if part["type"] != "text"]
             calls = [(call.id, call.type, call.name, call.arguments) for call in turn.tool_calls]
-            blocks = [block and _without(block, _CACHE_MARKS) for block in parts + _blocks(turn)]
+            blocks = [block and without(block, _CACHE_MARKS) for block in parts + _blocks(turn)]
             told.update(ascii([turn.role, turn.name, turn.tool_call_id, len(text), calls, blocks]).encode())
             told.update(text)
             places.append(told.digest())
@@ -122,16 +122,12 @@ def _blocks(turn: Message) -> list[Mapping[str, Any]]:
 def _with_state(turn: Message, known: _Turn, is_foreign: bool) -> Message:
     """With what is known of it put back. A foreign turn loses all of its state."""
 
-    def joined(sent: Mapping[str, Any], made: Mapping[str, Any]) -> dict[str, Any]:
-        return _without({**made, **sent}, sent.keys() - _PORTABLE if is_foreign else (MARK, "annotations"))
+    def joined(sent: Mapping[str, Any], made: Mapping[str, Any]) -> Json:
+        return without({**made, **sent}, sent.keys() - _PORTABLE if is_foreign else (MARK, "annotations"))
 
     calls = [replace(call, extra=joined(call.extra, known.extras.get(call.id, {}))) for call in turn.tool_calls]
     parts = [part for part in turn.parts if not (is_foreign and part["type"] in _THINKING_PARTS)]
     return replace(turn, tool_calls=tuple(calls), parts=tuple(parts), extra=joined(turn.extra, known.state))
-
-
-def _without(fields: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _key(text: str, calls: Sequence[ToolCall], place: bytes) -> bytes:

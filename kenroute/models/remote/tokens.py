@@ -3,11 +3,11 @@
 import json
 import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kenroute.messages.thinking import split_thinking
 from kenroute.models.backend import Prompt
-from kenroute.records import Usage
+from kenroute.records import Json, Usage
 
 BYTES_PER_TOKEN = 4  # about right for English
 TEMPLATE_TOKENS = 64  # a server's own opening, such as a default system prompt
@@ -16,7 +16,7 @@ MEDIA_TOKENS = 1024  # a usual image
 _WORD = re.compile(r"[A-Za-z\u00c0-\u1fff]{1,16}|[0-9]{1,3}|[\u3040-\u9fff\uac00-\ud7af]{1,3}")
 
 
-class PromptSize(NamedTuple):
+class PromptGuess(NamedTuple):
     """Every guess about a prompt starts from this."""
 
     bytes: int  # of its text, calls and schemas
@@ -32,7 +32,7 @@ def estimate_tokens(text: str) -> int:
     return math.ceil(size_of(text) / BYTES_PER_TOKEN)
 
 
-def measure(prompt: Prompt) -> PromptSize:
+def measure(prompt: Prompt) -> PromptGuess:
     schemas = prompt.settings.tools, prompt.settings.response_format
     pieces = [json.dumps(schema, default=str) for schema in schemas if schema]
     media = 0
@@ -42,14 +42,14 @@ def measure(prompt: Prompt) -> PromptSize:
             pieces += [call.id, call.name, call.arguments]
         media += len(message.media)
     size = size_of("".join(pieces))
-    return PromptSize(size, math.ceil(size / BYTES_PER_TOKEN) + 4 * len(prompt.messages), media)
+    return PromptGuess(size, math.ceil(size / BYTES_PER_TOKEN) + 4 * len(prompt.messages), media)
 
 
 def estimate_input(prompt: Prompt) -> int:
     return measure(prompt).tokens
 
 
-def other_fields(prompt: Prompt) -> dict[str, Any]:
+def other_fields(prompt: Prompt) -> Json:
     """The request fields that have no setting of their own."""
     return {**(prompt.settings.extra_body or {}), **(prompt.settings.responses_body or {})}
 
@@ -63,7 +63,7 @@ def fills_a_context(tokens: int) -> bool:
     return tokens >= max(0.97 * context_for(tokens), 1000)
 
 
-def was_cut(prompt: Prompt, size: PromptSize, usage: Usage) -> bool:
+def was_cut(prompt: Prompt, size: PromptGuess, usage: Usage) -> bool:
     """Whether the server read fewer tokens than the prompt can possibly be. Ollama drops the rest without a word.
 
     Bytes would not do: indented code, or Hindi, can take three times as many for a token as English.

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from kenroute.capabilities import Capability
 from kenroute.models.loading.hub import fetch
-from kenroute.models.specs import ModelName, ModelSpec
-from kenroute.options import FreeForm
+from kenroute.models.specs import ModelSpec
+from kenroute.options import FreeForm, ModelName
 
 
 class LocalSpec(ModelSpec):

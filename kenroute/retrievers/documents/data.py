@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from typing import Any
 
 from kenroute.errors import InputError
-from kenroute.records import Passage
+from kenroute.records import Passage, without
 from kenroute.retrievers.documents.sections import CELL, MAX_TITLE, File
 from kenroute.retrievers.documents.tables import TableRow, is_header, opens_figures, record, table
 
@@ -110,7 +110,7 @@ def _records(value: Any, title: str = "", own: str = "") -> Iterator[Passage]:
             yield from _records(item, title, f"{own}.{number}" if own else f"item {number}")
     elif isinstance(value, dict):
         inner = {key: item for key, item in value.items() if _has_records(item, in_item=bool(own))}
-        fields = {key: item for key, item in value.items() if key not in inner}
+        fields = without(value, inner)
         passage = _record(fields, own, whole=True)
         yield Passage(passage.text, id=passage.id, title=_trail(title, passage.title))
         name = next((value[key] for key in ("name", "title", "id") if isinstance(value.get(key), str)), "")

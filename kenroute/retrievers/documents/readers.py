@@ -12,7 +12,8 @@ from kenroute.errors import InputError
 from kenroute.records import Passage
 from kenroute.retrievers.documents.sections import MAX_TITLE, File
 from kenroute.retrievers.manifest import is_index
-from kenroute.textfiles import listed, whole
+from kenroute.telling import listed
+from kenroute.textfiles import whole
 
 Skipped = list[tuple[str, str]]  # (what, why) for each thing left out
 READERS_VERSION = 3  # raise it when a file would be read differently, so that every index reads its files again

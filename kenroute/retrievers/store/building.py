@@ -19,11 +19,12 @@ from kenroute.retrievers.documents.chunking import chunk, embedded_text
 from kenroute.retrievers.documents.readers import KINDS, READERS_VERSION, Skipped, find_files, read_sections
 from kenroute.retrievers.manifest import DAMAGE, VERSION, IndexInfo, describe_index, is_index, write_manifest
 from kenroute.retrievers.store import folders
-from kenroute.retrievers.store.embedding import Embedding, Progress
+from kenroute.retrievers.store.embedding import Embedding
 from kenroute.retrievers.store.keywords import KeywordSearch
 from kenroute.retrievers.store.passages import StoredPassages, write_passages
 from kenroute.retrievers.store.vectors import VectorSearch, write_vectors
 from kenroute.storage import PRIVATE, cache_folder, digest, make_folder, sole_writer, writing
+from kenroute.telling import OnProgress, unheard
 
 DEFAULT_CHUNK_TOKENS = 64
 MIN_CHUNK_TOKENS = 8
@@ -51,7 +52,7 @@ class _OtherScript(Exception):
 
 
 def build_index(
-    paths: Sequence[Path], out: Path, *, replace: bool = False, on_progress: Progress | None = None, **options: Any
+    paths: Sequence[Path], out: Path, *, replace: bool = False, on_progress: OnProgress = unheard, **options: Any
 ) -> IndexReport:
     """Add `paths` to the index `out`, and update all that it holds. The options are those of `_Build`."""
     out, paths = Path(out), [Path(os.path.abspath(path)) for path in paths]
@@ -74,7 +75,7 @@ def build_index(
             folders.clear(out, _current(out), paths)
 
 
-def cached_index(paths: Sequence[Path], on_progress: Progress | None = None) -> tuple[Path, IndexReport]:
+def cached_index(paths: Sequence[Path], on_progress: OnProgress = unheard) -> tuple[Path, IndexReport]:
     """An up-to-date index of `paths` in the user's cache. A path that is already an index is returned as it is."""
     from filelock import FileLock
 
@@ -131,7 +132,7 @@ class _Build:
         self.skipped: Skipped = []
         self.warnings: list[str] = []
 
-    def write(self, paths: list[Path], out: Path, on_progress: Progress | None) -> IndexReport:
+    def write(self, paths: list[Path], out: Path, on_progress: OnProgress) -> IndexReport:
         old, model, (query, passage) = self.old, self.model, self.prefixes
         files, roots = find_files(paths, out, self.skipped), folders.stored_paths(paths, out)
         settings = [VERSION, READERS_VERSION, model.name, model.revision, self.prefixes, self.sizes]

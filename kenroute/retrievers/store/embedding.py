@@ -1,7 +1,7 @@
 """A vector for each passage, embedding only those that neither the index nor a killed run has."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,9 @@ from kenroute.models.encoders.embedder import Embedder
 from kenroute.retrievers.documents.chunking import embedded_text
 from kenroute.retrievers.store.passages import StoredPassages
 from kenroute.storage import PRIVATE
+from kenroute.telling import OnProgress
 
 _BLOCK = 512  # passages sorted by length and embedded together
-Progress = Callable[[int, int], None]
 Vectors = dict[int, np.ndarray]  # by their passages' keys
 
 
@@ -28,7 +28,7 @@ class Embedding:
         self._known = dict(kept.tolist()) | earlier
         self.missing = sum(key not in self._known for key in keys)
 
-    def blocks(self, passages: StoredPassages, on_progress: Progress | None) -> Iterator[np.ndarray]:
+    def blocks(self, passages: StoredPassages, on_progress: OnProgress) -> Iterator[np.ndarray]:
         done = 0
         for at in range(0, len(self._keys), _BLOCK):
             keys = self._keys[at : at + _BLOCK]
@@ -39,6 +39,5 @@ class Embedding:
                 with self._journal.open("ab") as file:
                     file.write(block[new].tobytes())
                 done += len(new)
-                if on_progress:
-                    on_progress(done, self.missing)
+                on_progress(done, self.missing)
             yield block["vector"]

@@ -7,17 +7,15 @@ import threading
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, PolicyError
 from kenroute.messages.queries import Query
 from kenroute.policies.schema import Policy
-from kenroute.records import Decision, Result
+from kenroute.records import Decision, Json, Result, without
 from kenroute.storage import make_folder
 
 FORMAT_VERSION = 1
-LogLine = dict[str, Any]
 Ending = Decision | KenrouteError  # of a request
 _log = logging.getLogger(__name__)
 
@@ -35,7 +33,7 @@ class DecisionLog:
         except OSError as error:
             raise PolicyError(f"cannot write {path}: {error.strerror}. Set operations.log elsewhere") from error
 
-    def entry(self, request_id: str, query: Query, outcome: Ending, decide_only: bool) -> LogLine:
+    def entry(self, request_id: str, query: Query, outcome: Ending, decide_only: bool) -> Json:
         entry = {
             "kenroute_log": FORMAT_VERSION,
             "id": request_id,
@@ -52,12 +50,12 @@ class DecisionLog:
             self.keep_answer(entry, query, outcome)
         return entry
 
-    def described(self, outcome: Ending) -> LogLine:
+    def described(self, outcome: Ending) -> Json:
         """Reasons and messages count as text, since they may quote a server that echoes the query."""
         if isinstance(outcome, KenrouteError):
             error = {"type": type(outcome).__name__, "retryable": outcome.retryable}
             return {"error": error | ({"message": str(outcome)} if self._text else {})}
-        entry: LogLine = {
+        entry: Json = {
             "action": outcome.action,
             "route": outcome.route,
             "signals": dict(outcome.signals),
@@ -73,7 +71,7 @@ class DecisionLog:
                 entry["reply"] = outcome.answer  # under `answer`, it would be read back as a gold answer
         return entry
 
-    def keep_answer(self, entry: LogLine, query: Query, outcome: Ending) -> None:
+    def keep_answer(self, entry: Json, query: Query, outcome: Ending) -> None:
         """Let `record` reuse a paid answer, where asking again would add nothing.
 
         A logged answer has no signals. A route with `verify` needs them, and would lack them on just the rows that
@@ -88,7 +86,7 @@ class DecisionLog:
             model = self._policy.models[route.model].model_name or outcome.model
             entry.setdefault("outcomes", {})[route.name] = {"answer": outcome.answer, "cost": cost, "model": model}
 
-    def write(self, entry: LogLine) -> None:
+    def write(self, entry: Json) -> None:
         """Never raises: the answer is paid for, and a full disk should not cost the caller that too."""
         line = json.dumps(entry, separators=(",", ":"), default=str).encode() + b"\n"
         with self._lock:
@@ -110,7 +108,7 @@ class DecisionLog:
         return os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
 
 
-def _settings_of(query: Query) -> LogLine:
+def _settings_of(query: Query) -> Json:
     """Those that the caller gave, under chat completions' names. The free-form bodies may hold a provider's key."""
     given = {name: value for name, value in vars(query.settings).items() if value not in (None, ())}
-    return {name: value for name, value in given.items() if name not in ("extra_body", "responses_body")}
+    return without(given, ("extra_body", "responses_body"))

@@ -8,10 +8,10 @@ from functools import partial
 from kenroute.calls import Call
 from kenroute.errors import KenrouteError
 from kenroute.messages.queries import Query
-from kenroute.records import Decision, Result
+from kenroute.records import Decision, Json, Result
 from kenroute.router.operations.background import Background
 from kenroute.router.operations.comparisons import Comparer, Comparison
-from kenroute.router.operations.decision_log import DecisionLog, Ending, LogLine
+from kenroute.router.operations.decision_log import DecisionLog, Ending
 from kenroute.router.operations.drift import DriftWatch
 from kenroute.router.plans import Plans
 from kenroute.router.resources import Resources
@@ -77,7 +77,7 @@ class Operator:
         return replace(outcome, warnings=outcome.warnings + warnings)
 
     def _compared(
-        self, mode: str, query: Query, entry: LogLine, request_id: str, comparison: Comparison | KenrouteError
+        self, mode: str, query: Query, entry: Json, request_id: str, comparison: Comparison | KenrouteError
     ) -> None:
         """The request's line has waited for this, so that the log holds one line a request."""
         self._observer.compared(mode, comparison)

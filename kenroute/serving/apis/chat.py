@@ -3,8 +3,7 @@
 from typing import Any
 from urllib.parse import quote
 
-from kenroute.messages.fields import Json
-from kenroute.records import Citation, Decision, Result
+from kenroute.records import Citation, Decision, Json, Result
 from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, event, openai_usage
 
 _SETTINGS = (

@@ -6,9 +6,9 @@ from typing import Any
 
 from kenroute.errors import RemoteError
 from kenroute.messages import anthropic
-from kenroute.messages.fields import Json, filled, text_part
+from kenroute.messages.fields import text_part
 from kenroute.messages.transcript import pack
-from kenroute.records import Citation, Result, ToolCall, Usage
+from kenroute.records import Citation, Json, Result, ToolCall, Usage, filled
 from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, named_event
 from kenroute.serving.failures import HttpError
 

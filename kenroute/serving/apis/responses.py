@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 from kenroute.messages import responses
-from kenroute.messages.fields import Json, filled
 from kenroute.messages.transcript import pack
-from kenroute.records import Result
+from kenroute.records import Json, Result, filled
 from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, named_event, openai_usage
 from kenroute.serving.failures import HttpError
 

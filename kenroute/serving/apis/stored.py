@@ -7,8 +7,8 @@ from typing import Any
 
 from kenroute.errors import TooLong
 from kenroute.messages.bodies import decoded, encoded
-from kenroute.messages.fields import Json
 from kenroute.recent import Recent
+from kenroute.records import Json
 from kenroute.serving.failures import HttpError
 
 MAX_BYTES = 64 * 2**20

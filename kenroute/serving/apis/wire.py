@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from kenroute.messages.bodies import decoded, encoded
-from kenroute.messages.fields import Fields, Json
+from kenroute.messages.fields import Fields
 from kenroute.messages.queries import Query, parse_query
-from kenroute.records import Citation, Result
+from kenroute.records import Citation, Json, Result
 from kenroute.serving.apis.stored import Stored
 from kenroute.serving.failures import HttpError
 

@@ -10,6 +10,7 @@ from kenroute.options import Options
 from kenroute.signals.evidence import Assessment
 from kenroute.signals.signal import PROBABILITY, Signal
 from kenroute.signals.templates import Example, ProbePrompt, QueryTemplate
+from kenroute.signals.trees import sigmoid
 
 
 class AssessmentPrompt(ProbePrompt):
@@ -35,7 +36,7 @@ class InternalConfidenceOptions(Options):
 
 
 def p_yes_map(margins: np.ndarray) -> np.ndarray:
-    return 0.5 * (1 + np.tanh(margins.astype(np.float64) / 2))  # the sigmoid, without overflow
+    return sigmoid(margins.astype(np.float64))
 
 
 def centre_weights(size: int, centre: int, locality: float) -> np.ndarray:

@@ -1,14 +1,13 @@
 """Signals that need nothing from inside a model, and so can choose among hosted ones."""
 
 from kenroute.grading.final import final_answer, same_answer
-from kenroute.options import Options
-from kenroute.signals.encoders import EncoderName
+from kenroute.options import ModelName, Options
 from kenroute.signals.evidence import Opinions, PromptSize, QueryEmbedding
 from kenroute.signals.signal import AT_LEAST_ZERO, PROBABILITY, Signal
 
 
 class EmbeddingOptions(Options):
-    embedder: EncoderName | None = None  # None: the one that indexes documents by default
+    embedder: ModelName | None = None  # None: the one that indexes documents by default
     revision: str | None = None
 
 

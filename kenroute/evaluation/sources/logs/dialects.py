@@ -7,11 +7,11 @@ logs have, and each only renames what is its own. An item or a part that none of
 import json
 from typing import Any
 
-from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, Record, at, first, nested
+from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, at, first, nested
 from kenroute.messages import anthropic, responses
-from kenroute.messages.fields import Fields, filled, image_part, pdf_part, text_part
+from kenroute.messages.fields import Fields, image_part, pdf_part, text_part
 from kenroute.messages.queries import ROLES
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall, filled
 
 _ROLES = ROLES | {"model": "assistant"}
 _CONTENTS = ("content", "parts", "contents", "blocks", "text", "refusal")
@@ -43,7 +43,7 @@ def is_part(value: Any) -> bool:
     return part["type"] in (*_CALLS, *_RESULTS, *_UNSAID, *_IMAGES)
 
 
-def chat_messages(items: list[Any]) -> list[Record]:
+def chat_messages(items: list[Any]) -> list[Json]:
     if any(at(item, "type") in responses.OWN_ITEMS for item in items):
         items = responses.conversation(items)
     items = list(map(as_chat, items))
@@ -54,7 +54,7 @@ def chat_messages(items: list[Any]) -> list[Record]:
     return [message for item in items for message in _message(item)]
 
 
-def _is_anthropic(items: list[Record]) -> bool:
+def _is_anthropic(items: list[Json]) -> bool:
     """Whether they have a block that only Anthropic's API has. LangChain keeps such blocks beside its own fields."""
     if any(item["role"] not in anthropic.ROLES or item.get("tool_calls") for item in items):
         return False
@@ -62,7 +62,7 @@ def _is_anthropic(items: list[Record]) -> bool:
     return any(at(block, "type") == "tool_use" or first(block, "tool_use_id", "source") for block in blocks)
 
 
-def pair_results(messages: list[Record]) -> None:
+def pair_results(messages: list[Json]) -> None:
     """Some dialects give calls no ids, and pair them with their results by order."""
     waiting: list[str] = []
     for place, message in enumerate(messages):
@@ -81,7 +81,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def as_chat(item: Any) -> Record:
+def as_chat(item: Any) -> Json:
     """Empty if it is no message."""
     if not isinstance(item, dict):
         return {}
@@ -99,7 +99,7 @@ def as_chat(item: Any) -> Record:
     return item | ending | (item.get("additional_kwargs") or {}) | filled(item)
 
 
-def _message(item: Record) -> list[Record]:
+def _message(item: Json) -> list[Json]:
     """One message, after those of any tool results that it holds as parts."""
     role = item["role"].lower()
     role = _ROLES.get(role, role)
@@ -108,7 +108,7 @@ def _message(item: Record) -> list[Record]:
     calls = list(map(_tool_call, _listed(nested(listed)))) if listed else []
     if not calls and item.keys().isdisjoint(_CONTENTS):
         raise LeftOut(UNKNOWN)
-    results: list[Record] = []
+    results: list[Json] = []
     if not isinstance(message["content"], str):
         parts, inner_calls, results = _sorted(_listed(message["content"]))
         if results and not parts:
@@ -123,7 +123,7 @@ def _message(item: Record) -> list[Record]:
     return [*results, message]
 
 
-def _content(item: Record, is_result: bool) -> Any:
+def _content(item: Json, is_result: bool) -> Any:
     """Text or parts. A tool's result may be any value at all."""
     for key in _CONTENTS:
         content = item.get(key)
@@ -139,7 +139,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _sorted(content: list[Any]) -> tuple[list[Record], list[Record], list[Record]]:
+def _sorted(content: list[Any]) -> tuple[list[Json], list[Json], list[Json]]:
     """What is said or shown, the calls, and the messages of tool results."""
     parts, calls, results = [], [], []
     for part in map(_typed, content):
@@ -154,7 +154,7 @@ def _sorted(content: list[Any]) -> tuple[list[Record], list[Record], list[Record
     return parts, calls, results
 
 
-def _typed(part: Any) -> Record:
+def _typed(part: Any) -> Json:
     """The part with a `type`, which is empty if it is not known."""
     if isinstance(part, str):
         return text_part(part)
@@ -174,14 +174,14 @@ def _typed(part: Any) -> Record:
     return {"type": ""}
 
 
-def _text(part: Record) -> Record:
+def _text(part: Json) -> Json:
     for key in ("text", "content", "refusal"):
         if isinstance(part.get(key), str):
             return text_part(part[key])
     raise LeftOut(UNKNOWN)
 
 
-def _result(part: Record) -> Record:
+def _result(part: Json) -> Json:
     value = first(part, "content", "response", "result", "output")
     if "toolCallId" in part and isinstance(value, dict):  # Vercel wraps it in its type
         value = value.get("value", value)
@@ -189,7 +189,7 @@ def _result(part: Record) -> Record:
     return {"role": "tool", "tool_call_id": answered, "content": value}
 
 
-def _media(part: Record) -> list[Record]:
+def _media(part: Json) -> list[Json]:
     kind = part["type"]
     if kind in _CHAT_MEDIA and isinstance(part.get(kind), dict):
         return [part]
@@ -209,7 +209,7 @@ def _media(part: Record) -> list[Record]:
     raise LeftOut(UNKNOWN)
 
 
-def _tool_call(call: Record) -> Record:
+def _tool_call(call: Json) -> Json:
     """Its id is None where the log has none."""
     kind = "custom" if call.get("type") in ("custom", "custom_tool_call") else "function"
     called = call[kind] if isinstance(call.get(kind), dict) else call
@@ -220,7 +220,7 @@ def _tool_call(call: Record) -> Record:
     return ToolCall(first(call, "call_id", "toolCallId", "toolUseId", "id"), name, arguments, kind).to_openai()
 
 
-def chat_tools(tool: Record) -> list[Record]:
+def chat_tools(tool: Json) -> list[Json]:
     """Gemini lists several functions as one tool."""
     if declared := first(tool, "functionDeclarations", "function_declarations"):
         return [one for function in declared for one in chat_tools(_lower_types(function))]
@@ -236,7 +236,7 @@ def chat_tools(tool: Record) -> list[Record]:
     return responses.Tools([Fields(tool)]).definitions
 
 
-def gemini_format(config: Any) -> Record | None:
+def gemini_format(config: Any) -> Json | None:
     if schema := first(config, "responseSchema", "response_schema", "responseJsonSchema", "response_json_schema"):
         return _lower_types(schema)
     is_json = first(config, "responseMimeType", "response_mime_type") == "application/json"

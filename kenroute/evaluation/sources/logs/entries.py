@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kenroute.evaluation.sources.reading.fields import printed
-
-Record = dict[str, Any]
+from kenroute.records import Json
 
 FAILED = "failed calls"
 REDACTED = "calls with redacted text"
@@ -24,15 +23,15 @@ NO_CHAT = "records that are not chat calls"
 class LoggedCall:
     """A prompt, one model's reply to it, or both."""
 
-    messages: list[Record] | None  # None where the prompt is in another file, under `request`
+    messages: list[Json] | None  # None where the prompt is in another file, under `request`
     model: str = ""  # empty if the log does not name it
-    outcome: Record | None = None  # a LoggedOutcome's fields
-    settings: Record = field(default_factory=dict)
+    outcome: Json | None = None  # a LoggedOutcome's fields
+    settings: Json = field(default_factory=dict)
     id: str = ""  # the same in every copy of this call
     label: str = ""  # names the row, in place of the id
     request: str = ""  # joins a Batch reply to its request
     targets: tuple[str, ...] = ()  # what scores may call it besides its id, such as its trace
-    scores: Record = field(default_factory=dict)
+    scores: Json = field(default_factory=dict)
     answers: list[str] = field(default_factory=list)
     documents: list[Any] | None = None
     set: str = ""

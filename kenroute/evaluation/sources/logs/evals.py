@@ -12,7 +12,6 @@ from kenroute.evaluation.sources.logs.entries import (
     LeftOut,
     LoggedCall,
     Origin,
-    Record,
     Score,
     amount,
     at,
@@ -21,17 +20,18 @@ from kenroute.evaluation.sources.logs.entries import (
 from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of, settings_of
 from kenroute.evaluation.sources.logs.scores import passed
 from kenroute.evaluation.sources.reading.lines import MAX_RECORD
+from kenroute.records import Json
 from kenroute.textfiles import read_text
 
 _PROMPTFOO_ERROR = 2  # the failureReason of a call that gave no answer
 _LITERAL = ("equals", "contains", "icontains")  # assertions whose value is a gold answer
 
 
-def is_promptfoo(record: Record) -> bool:
+def is_promptfoo(record: Json) -> bool:
     return "provider" in record and ("testIdx" in record or {"vars", "success"} <= record.keys())
 
 
-def promptfoo(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def promptfoo(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     response, provider = record.get("response") or {}, record["provider"]
     if record.get("failureReason") == _PROMPTFOO_ERROR or response.get("error") or response.get("output") is None:
         raise LeftOut(FAILED)
@@ -63,11 +63,11 @@ def promptfoo(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     )
 
 
-def is_lm_eval(record: Record) -> bool:
+def is_lm_eval(record: Json) -> bool:
     return "doc_id" in record and "filtered_resps" in record
 
 
-def lm_eval(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
+def lm_eval(record: Json, origin: Origin) -> Iterator[LoggedCall | Score]:
     """A document has a record for each filter. They share one answer, and the first filter's grade is the default."""
     arguments = at(record, "arguments", "gen_args_0")
     answer = at(record, "resps", 0, 0) or at(record, "filtered_resps", 0)
@@ -99,11 +99,11 @@ def _evaluated_model(samples: Path) -> str:
     return samples.parent.name.replace("__", "/")
 
 
-def is_inspect(record: Record) -> bool:
+def is_inspect(record: Json) -> bool:
     return {"epoch", "input"} <= record.keys()
 
 
-def inspect(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def inspect(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     output, given = record.get("output") or {}, prompt_of(record["input"])
     if record.get("error") or output.get("error") or not (output.get("choices") or output.get("completion")):
         raise LeftOut(FAILED)
@@ -135,7 +135,7 @@ def inspect(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     )
 
 
-def _grade(scores: Record) -> Record:
+def _grade(scores: Json) -> Json:
     """By the task's first metric."""
     grade = passed(next(iter(scores.values()), None))
     return {} if grade is None else {"correct": grade}

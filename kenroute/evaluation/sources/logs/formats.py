@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kenroute.evaluation.sources.logs import evals, gateways, traces
-from kenroute.evaluation.sources.logs.entries import LeftOut, LoggedCall, Origin, Record, Score
+from kenroute.evaluation.sources.logs.entries import LeftOut, LoggedCall, Origin, Score
 from kenroute.evaluation.sources.logs.messages import prompt_of
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED
 from kenroute.evaluation.sources.questions.rows import Row, parse_row
 from kenroute.evaluation.sources.reading.fields import QUESTION_KEYS, names_question
+from kenroute.records import Json, not_null
 
 READ = (
     "LiteLLM logging payloads and spend logs, OpenAI Batch input and output, Langfuse exports, LangSmith runs, "
@@ -20,8 +21,8 @@ READ = (
 @dataclass(frozen=True)
 class Format:
     name: str
-    knows: Callable[[Record], bool]
-    read: Callable[[Record, Origin], Iterator[LoggedCall | Score]]
+    knows: Callable[[Json], bool]
+    read: Callable[[Json, Origin], Iterator[LoggedCall | Score]]
     is_graded: bool = False  # it says itself which of its scores is the grade
 
 
@@ -29,17 +30,17 @@ def row_calls(row: Row) -> Iterator[LoggedCall]:
     if row.error:
         raise LeftOut(f"rows that cannot be used ({row.error.partition(': ')[2]})")
     messages = [{"role": "user", "content": row.query}] if isinstance(row.query, str) else prompt_of(row.query)
-    shared: Record = {"answers": list(row.answers), "documents": row.documents, "set": row.set, "label": row.id}
+    shared: Json = {"answers": list(row.answers), "documents": row.documents, "set": row.set, "label": row.id}
     if not row.outcomes:
         yield LoggedCall(messages, settings=dict(row.settings), **shared)
     for model, logged in row.outcomes.items():
-        outcome = {name: value for name, value in vars(logged).items() if value is not None}
+        outcome = not_null(vars(logged))
         if model == UNNAMED and row.answers == ((logged.answer or "").strip(),):
             shared["answers"] = []  # the reply stands in for a gold answer only if no model is named for it
         yield LoggedCall(messages, "" if model == UNNAMED else model, outcome, dict(row.settings), **shared)
 
 
-def _question(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def _question(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     return row_calls(parse_row(str(origin.place), origin.number, record))
 
 
@@ -61,7 +62,7 @@ FORMATS = (
 )
 
 
-def format_of(record: Record) -> Format | None:
+def format_of(record: Json) -> Format | None:
     if "outcomes" in record or "kenroute_log" in record:  # whatever else it has
         return QUESTIONS
     if any(isinstance(record.get(key), str) for key in QUESTION_KEYS):
@@ -69,6 +70,6 @@ def format_of(record: Record) -> Format | None:
     return next((one for one in FORMATS if one.knows(record)), None)
 
 
-def is_logged(record: Record) -> bool:
+def is_logged(record: Json) -> bool:
     """Whether another tool wrote it."""
     return format_of(record) not in (None, QUESTIONS)

@@ -13,7 +13,6 @@ from kenroute.evaluation.sources.logs.entries import (
     LeftOut,
     LoggedCall,
     Origin,
-    Record,
     at,
     first,
     nested,
@@ -21,27 +20,28 @@ from kenroute.evaluation.sources.logs.entries import (
 from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of, settings_of
 from kenroute.messages.fields import Fields
 from kenroute.models.providers import provider_shown
+from kenroute.records import Json
 
 _CHATS = ("completion", "responses", "messages", "generate_content")  # in a call's type or its URL
 
 
-def is_litellm(record: Record) -> bool:
+def is_litellm(record: Json) -> bool:
     if "response_cost" in record or {"call_type", "messages", "response"} <= record.keys():
         return True
     return "messages" in record and bool(at(record, "response", "choices"))
 
 
-def litellm(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def litellm(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     _check(record)
     request = {**(nested(record.get("model_parameters")) or {}), "messages": record.get("messages")}
     yield _litellm_call(record, request, record.get("response_cost"))
 
 
-def is_spend_log(record: Record) -> bool:
+def is_spend_log(record: Json) -> bool:
     return "spend" in record and ("proxy_server_request" in record or "request_id" in record)
 
 
-def spend_log(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def spend_log(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     _check(record)
     request: Any = nested(record.get("proxy_server_request"))
     request = at(request, "body") or request or {"messages": nested(record.get("messages"))}
@@ -50,7 +50,7 @@ def spend_log(record: Record, origin: Origin) -> Iterator[LoggedCall]:
     yield _litellm_call(record, request, record.get("spend"), " (turn on store_prompts_in_spend_logs)")
 
 
-def _check(record: Record) -> None:
+def _check(record: Json) -> None:
     if (record.get("status") or at(record, "metadata", "status")) == "failure":
         raise LeftOut(FAILED)
     if str(record.get("cache_hit")).strip().lower() in ("true", "t", "1"):
@@ -61,7 +61,7 @@ def _check(record: Record) -> None:
         raise LeftOut(REDACTED)
 
 
-def _litellm_call(record: Record, request: object, cost: object, fix: str = "") -> LoggedCall:
+def _litellm_call(record: Json, request: object, cost: object, fix: str = "") -> LoggedCall:
     if not nested(first(request, "messages", "input", "prompt", "contents")):
         raise LeftOut(NO_TEXT + fix)
     usage = Fields(record).only("prompt_tokens", "completion_tokens")
@@ -78,22 +78,22 @@ def _litellm_call(record: Record, request: object, cost: object, fix: str = "") 
     )
 
 
-def is_batch_input(record: Record) -> bool:
+def is_batch_input(record: Json) -> bool:
     return "custom_id" in record and "body" in record
 
 
-def batch_input(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def batch_input(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     request, body = str(record["custom_id"]), record["body"]
     if record.get("url") and not any(word in record["url"] for word in _CHATS):
         raise LeftOut(NO_CHAT, request)
     yield LoggedCall(prompt_of(body), body.get("model", ""), None, settings_of(body), label=request, request=request)
 
 
-def is_batch_output(record: Record) -> bool:
+def is_batch_output(record: Json) -> bool:
     return "custom_id" in record and ("response" in record or "error" in record)
 
 
-def batch_output(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def batch_output(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     request, body = str(record["custom_id"]), at(record, "response", "body")
     if record.get("error") or at(record, "response", "status_code") not in (200, None) or not body:
         raise LeftOut(FAILED, request)

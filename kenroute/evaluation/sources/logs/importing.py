@@ -4,22 +4,23 @@ import json
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation.sources.logs.entries import Origin, Record
+from kenroute.evaluation.sources.logs.entries import Origin
 from kenroute.evaluation.sources.logs.formats import READ, format_of, is_logged
 from kenroute.evaluation.sources.logs.joining import Joiner
 from kenroute.evaluation.sources.questions.rows import MAX_BYTES, Row, read_rows
 from kenroute.evaluation.sources.reading.fields import Numbered
 from kenroute.evaluation.sources.reading.files import records, suffix_of
+from kenroute.records import Json
 from kenroute.storage import PathLike, claim, digest, output
-from kenroute.textfiles import Note, counted, whole
+from kenroute.telling import Note, OnProgress, counted, unheard
+from kenroute.textfiles import whole
 
 TUNED = "candidates.yaml"  # marks a folder that `tune` wrote, whose tables would read as questions
 _SNIFFED = 1000  # records; a file with no known one among so many is in no known format
@@ -36,9 +37,9 @@ def import_logs(
     limit: int | None = None,
     reads_text: bool = False,
     besides: Collection[Path] = (),
-    on_note: Note = lambda text: None,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> dict[str, Any]:
+    on_note: Note = unheard,
+    on_progress: OnProgress = unheard,
+) -> Json:
     """Join log files, or folders of them, into the question file `out`. Returns counts of what was read and left out.
 
     `model` names the model where a log does not. `score` is the score that grades an answer, which passes at
@@ -149,7 +150,7 @@ def _opening(found: Iterator[Numbered], path: Path) -> list[Numbered]:
     raise _Unknown(f"{path} is in no known format{why}")
 
 
-def _write(rows: Iterable[Record], target: Path, joiner: Joiner) -> dict[str, Any]:
+def _write(rows: Iterable[Json], target: Path, joiner: Joiner) -> Json:
     models: dict[str, Counter[str]] = {}
     count = golds = 0
     with output(target) as draft, draft.open("wb") as file:
@@ -165,7 +166,7 @@ def _write(rows: Iterable[Record], target: Path, joiner: Joiner) -> dict[str, An
     return {"rows": count, "with_gold": golds, "models": {name: dict(figures) for name, figures in models.items()}}
 
 
-def _sampled(rows: Iterable[Record], limit: int, note: Note) -> Iterator[Record]:
+def _sampled(rows: Iterable[Json], limit: int, note: Note) -> Iterator[Json]:
     """Shuffled, and no more than a question file may hold.
 
     A row's lot follows from its prompt, so a larger limit or a longer log keeps the rows that were already paid for.

@@ -14,7 +14,6 @@ from kenroute.evaluation.sources.logs.entries import (
     UNKNOWN,
     LeftOut,
     LoggedCall,
-    Record,
     Score,
 )
 from kenroute.evaluation.sources.logs.scores import PASS_MARK, chosen_score, passed
@@ -22,8 +21,9 @@ from kenroute.evaluation.sources.questions.outcomes import UNNAMED
 from kenroute.messages.fields import FieldError
 from kenroute.messages.queries import parse_query
 from kenroute.models.providers import ELSEWHERE
+from kenroute.records import Json
 from kenroute.storage import digest
-from kenroute.textfiles import Note
+from kenroute.telling import Note
 
 _SCHEMA = """
 pragma journal_mode = off;
@@ -122,7 +122,7 @@ class Joiner:
         except InputError as error:
             raise LeftOut(f"calls whose prompt cannot be used ({error})") from None
         bare = {"question": query.question.strip()}
-        body: Record = {"messages": call.messages}
+        body: Json = {"messages": call.messages}
         if len(query.messages) == 1 and not query.messages[0].media:
             body = dict(bare)
         body |= call.settings | ({"documents": call.documents} if call.documents is not None else {})
@@ -187,7 +187,7 @@ class Joiner:
                 change = "update calls set outcome = json_set(outcome, '$.correct', json(?)) where rowid = ?"
                 self._db.execute(change, (json.dumps(grade), *calls[0]))
 
-    def rows(self, model: str | None, advance: Callable[[float], None]) -> Iterator[Record]:
+    def rows(self, model: str | None, advance: Callable[[float], None]) -> Iterator[Json]:
         """A prompt has as many rows as any one model was asked it, since repeats are part of the bill.
 
         `advance` takes the share that is done.
@@ -217,7 +217,7 @@ class Joiner:
                 "select outcome, about from calls where prompt = ? and model = ? order by rowid", (prompt, model)
             )
 
-    def _bare(self, question: str | None) -> Record:
+    def _bare(self, question: str | None) -> Json:
         """What a question file says of this question. It holds under any system prompt."""
         found = self._db.execute("select about from calls where prompt = ? and model = ''", (question,)).fetchone()
         return json.loads(found[0]) if found else {}
@@ -235,7 +235,7 @@ def _checked(value: Any) -> str:
     return text
 
 
-def _row(body: Record, known: Record, calls: dict[str, tuple[str, str]]) -> Record:
+def _row(body: Json, known: Json, calls: dict[str, tuple[str, str]]) -> Json:
     outcomes = {model: json.loads(outcome) for model, (outcome, _) in calls.items() if model}
     abouts = [json.loads(about) for _, about in calls.values()] + ([known] if known else [])
     answers = list(dict.fromkeys(gold for about in abouts for gold in about["answers"]))

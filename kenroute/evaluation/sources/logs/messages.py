@@ -20,7 +20,6 @@ from kenroute.evaluation.sources.logs.entries import (
     NO_TEXT,
     UNKNOWN,
     LeftOut,
-    Record,
     amount,
     at,
     first,
@@ -28,11 +27,12 @@ from kenroute.evaluation.sources.logs.entries import (
 )
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, tool_calls
 from kenroute.messages import responses
-from kenroute.messages.fields import Fields, filled
+from kenroute.messages.fields import Fields
 from kenroute.messages.thinking import split_thinking
 from kenroute.models.remote.replies import logprobs
 from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.usage import read_usage
+from kenroute.records import Json, filled, not_null
 
 _PROMPTS = ("input", "prompt", "prompts", "contents")
 _SYSTEMS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
@@ -55,7 +55,7 @@ def is_envelope(text: str) -> bool:
     return bool(_STRUCTURE.match(text) and _WRAPPING.search(text))
 
 
-def prompt_of(request: Any, system: Any = None) -> list[Record]:
+def prompt_of(request: Any, system: Any = None) -> list[Json]:
     """Chat messages from a request's body, a list of messages or plain text."""
     is_text = isinstance(request, str) and not is_envelope(request)  # which may happen to be JSON
     given = request if is_text else nested(request)
@@ -83,7 +83,7 @@ def _system_content(system: Any) -> Any:
     return parts if not isinstance(system, str) or at(parts, 0, "type") == "text" else system
 
 
-def settings_of(request: Any) -> Record:
+def settings_of(request: Any) -> Json:
     """The tools and the output format, in OpenAI's chat form."""
     request = nested(request)
     if not isinstance(request, dict):
@@ -110,7 +110,7 @@ def _tool_choice(choice: Any) -> Any:
     return None if choice == "auto" else choice
 
 
-def _response_format(form: Any) -> Record | None:
+def _response_format(form: Any) -> Json | None:
     kind = at(form, "type")
     if not form or "text" in (form, kind):
         return None
@@ -123,7 +123,7 @@ def _response_format(form: Any) -> Record | None:
     return responses.response_format(Fields({"name": "reply", **form}))
 
 
-def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
+def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Json:
     """From a response's body, a message or plain text. A cost of 0 is how logs say that they know no price."""
     body = nested(reply)
     if body in (None, {}, [], ""):
@@ -161,10 +161,10 @@ def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Record:
         "mean_logprob": None if calls else _mean_logprob(choice, items[-1], answer, tokens),
         "cost": cost or None,
     }
-    return {name: value for name, value in outcome.items() if value is not None} | tokens
+    return not_null(outcome) | tokens
 
 
-def _said(content: Any) -> Record:
+def _said(content: Any) -> Json:
     return {"role": "assistant", "content": content}
 
 
@@ -187,7 +187,7 @@ def _reply_items(body: Any) -> tuple[Any, list[Any]]:
     raise LeftOut(UNKNOWN)
 
 
-def _mean_logprob(choice: Any, item: Record, text: str, tokens: Record) -> float | None:
+def _mean_logprob(choice: Any, item: Json, text: str, tokens: Json) -> float | None:
     """Over the answer's own tokens, as when the model is served."""
     entries = at(choice, "logprobs", "content") or at(item, "content", 0, "logprobs") or []
     thinking, answer = split_thinking(text)
@@ -197,7 +197,7 @@ def _mean_logprob(choice: Any, item: Record, text: str, tokens: Record) -> float
     return None if found is None else float(found.mean())
 
 
-def tokens_of(usage: Any) -> Record:
+def tokens_of(usage: Any) -> Json:
     """Counted as a live reply's are. A table's cells hold the numbers as text."""
     usage = nested(usage)
     if not isinstance(usage, dict) or first(usage, "completion_tokens", "output_tokens") is None:

@@ -13,7 +13,6 @@ from kenroute.evaluation.sources.logs.entries import (
     LeftOut,
     LoggedCall,
     Origin,
-    Record,
     Score,
     amount,
     at,
@@ -22,19 +21,20 @@ from kenroute.evaluation.sources.logs.entries import (
 )
 from kenroute.evaluation.sources.logs.messages import is_envelope, outcome_of, prompt_of, settings_of, tokens_of
 from kenroute.models.providers import provider_shown
+from kenroute.records import Json
 
 _TRACE = ("trace_id", "traceId")
 _OBSERVATION = ("observation_id", "observationId")
 _TRANSCRIPT = re.compile(r"(?:system|developer|user|human): ", re.IGNORECASE)  # messages run together as one text
 
 
-def is_langfuse(record: Record) -> bool:
+def is_langfuse(record: Json) -> bool:
     if record.get("type") == "GENERATION" or "provided_model_name" in record:
         return True
     return "type" in record and "attributes" not in record and any(key in record for key in _TRACE)
 
 
-def langfuse(record: Record, origin: Origin) -> Iterator[LoggedCall]:
+def langfuse(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     if str(record.get("type")).strip().upper() != "GENERATION":
         raise LeftOut(NO_CHAT)
     if record.get("level") == "ERROR":
@@ -80,9 +80,9 @@ def _unpacked(value: Any) -> Any:
     return value
 
 
-def _without_tools(request: Any) -> tuple[Any, list[Record]]:
+def _without_tools(request: Any) -> tuple[Any, list[Json]]:
     """Langfuse's LangChain handler adds each tool's definition as a `tool` message that answers no call."""
-    tools: list[Record] = []
+    tools: list[Json] = []
     while isinstance(request, list) and request and at(request, -1, "role") == "tool":
         last = request[-1]
         tool = nested(last.get("content"))
@@ -93,7 +93,7 @@ def _without_tools(request: Any) -> tuple[Any, list[Record]]:
     return request, tools
 
 
-def _langfuse_usage(details: Record) -> Record:
+def _langfuse_usage(details: Json) -> Json:
     """Unless it is in OpenAI's form, each token is under one key only, such as input or input_cached_tokens."""
     if "prompt_tokens" in details:
         return details
@@ -110,21 +110,21 @@ def _langfuse_usage(details: Record) -> Record:
     }
 
 
-def is_langfuse_score(record: Record) -> bool:
+def is_langfuse_score(record: Json) -> bool:
     return {"name", "value"} <= record.keys() and any(key in record for key in (*_TRACE, *_OBSERVATION))
 
 
-def langfuse_score(record: Record, origin: Origin) -> Iterator[Score]:
+def langfuse_score(record: Json, origin: Origin) -> Iterator[Score]:
     categorical = first(record, "data_type", "dataType") == "CATEGORICAL"
     value = first(record, "string_value", "stringValue") if categorical else None
     yield Score(first(record, *_OBSERVATION, *_TRACE) or "", record["name"], value or record["value"])
 
 
-def is_langsmith(record: Record) -> bool:
+def is_langsmith(record: Json) -> bool:
     return "run_type" in record
 
 
-def langsmith(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
+def langsmith(record: Json, origin: Origin) -> Iterator[LoggedCall | Score]:
     """Feedback is often on the trace's root, which is no chat call itself."""
     for name, stats in (nested(record.get("feedback_stats")) or {}).items():
         if at(stats, "avg") is not None:
@@ -155,13 +155,13 @@ def langsmith(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
     )
 
 
-def is_span(record: Record) -> bool:
+def is_span(record: Json) -> bool:
     if any(key.startswith("gen_ai.") for key in record):
         return True
     return "attributes" in record and any(key in record for key in (*_TRACE, "context", "spanId", "span_id", "name"))
 
 
-def span(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
+def span(record: Json, origin: Origin) -> Iterator[LoggedCall | Score]:
     """A span or an event, as OTLP or an SDK's console exporter writes it."""
     found = _attributes(record)
     own = first(record, "spanId", "span_id") or at(record, "context", "span_id") or str(origin)
@@ -196,13 +196,13 @@ def span(record: Record, origin: Origin) -> Iterator[LoggedCall | Score]:
     )
 
 
-def _attributes(record: Record) -> Record:
+def _attributes(record: Json) -> Json:
     given = record.get("attributes", record) or {}
     given = _plain({"kvlistValue": {"values": given}}) if isinstance(given, list) else given
     return {key.removeprefix("gen_ai."): value for key, value in given.items()}
 
 
-def _plain(value: Record) -> Any:
+def _plain(value: Json) -> Any:
     """OTLP wraps each value in an object that names its type."""
     if "arrayValue" in value:
         return [_plain(item) for item in value["arrayValue"].get("values", ())]

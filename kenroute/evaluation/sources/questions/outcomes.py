@@ -7,6 +7,7 @@ from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.reading.fields import field_name, is_given, plain, structured
+from kenroute.records import Json
 from kenroute.textfiles import whole
 
 UNNAMED = "logged"  # the model of a reply whose file does not name one
@@ -37,7 +38,7 @@ class LoggedOutcome:
 _FIELDS = LoggedOutcome.__dataclass_fields__
 
 
-def logged_outcomes(row: dict[str, Any]) -> dict[str, LoggedOutcome]:
+def logged_outcomes(row: Json) -> dict[str, LoggedOutcome]:
     """From `outcomes`, and from flat columns such as outcomes.strong.correct."""
     raw = structured(row.get("outcomes"), "outcomes")
     if not isinstance(raw, dict | None):
@@ -60,13 +61,13 @@ def _name(key: str) -> str:
     return _ALIASES.get(name, name)
 
 
-def _spelt(logged: Any) -> dict[str, Any]:
+def _spelt(logged: Any) -> Json:
     if not isinstance(logged, dict):
         return {"correct": logged}
     return {_name(key): value for key, value in logged.items() if value == value}  # NaN is pandas' missing value
 
 
-def _outcome(route: str, logged: dict[str, Any]) -> LoggedOutcome:
+def _outcome(route: str, logged: Json) -> LoggedOutcome:
     said, answer = logged.get("correct"), logged.get("answer")
     correct = _TRUTH.get(str(said).strip().lower())
     if said is not None and correct is None:
@@ -78,7 +79,7 @@ def _outcome(route: str, logged: dict[str, Any]) -> LoggedOutcome:
         answer = ""
     if correct is None and answer is None:
         raise InputError(f"outcomes.{route} has neither 'correct' nor 'answer'; give one")
-    known: dict[str, Any] = {"correct": correct, "tool_calls": calls}
+    known: Json = {"correct": correct, "tool_calls": calls}
     for name, value in logged.items():
         if value is None:
             continue

@@ -14,6 +14,7 @@ from kenroute.evaluation.sources.questions.outcomes import UNNAMED, LoggedOutcom
 from kenroute.evaluation.sources.reading.fields import QUESTION_KEYS, is_given, plain, structured
 from kenroute.evaluation.sources.reading.files import records
 from kenroute.messages.queries import parse_query
+from kenroute.records import Json
 from kenroute.textfiles import check_size, whole
 
 MAX_BYTES = 200_000_000
@@ -29,7 +30,7 @@ class Row:
     """`error` says why the row cannot be used; it keeps its place so that results stay in step with the file."""
 
     id: str  # the file's own, or else the row's place among the rows, from 1
-    query: str | list[dict[str, Any]]
+    query: str | list[Json]
     answers: tuple[str, ...] = ()
     set: str = ""
     outcomes: Mapping[str, LoggedOutcome] = field(default_factory=dict)
@@ -60,7 +61,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def parse_row(place: str, line: int, fields: dict[str, Any] | str) -> Row:
+def parse_row(place: str, line: int, fields: Json | str) -> Row:
     if isinstance(fields, str):
         return Row(place, "", line=line, error=f"line {line}: {fields}")
     name, group = _label(fields.get("id")) or place, _label(fields.get("set"))
@@ -113,7 +114,7 @@ def _label(value: Any) -> str:
     return unicodedata.normalize("NFC", whole(str(value))).strip() if isinstance(value, str) else ""
 
 
-def _query(fields: Mapping[str, Any]) -> str | list[dict[str, Any]]:
+def _query(fields: Mapping[str, Any]) -> str | list[Json]:
     if is_given(fields.get("messages")):
         messages = plain(structured(fields.get("messages"), "messages"))
         if not isinstance(messages, list):

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from kenroute.errors import InputError
+from kenroute.records import Json
 
 QUESTION_KEYS = ("question", "query", "prompt")
 ANSWER_KEYS = (
@@ -17,8 +18,8 @@ ANSWER_KEYS = (
 )
 UNIQUE_KEYS = (*QUESTION_KEYS, "answer", "answers")  # given twice, either could be meant
 PLURALS = {"questions": "question", "queries": "query", "prompts": "prompt"}
-Numbered = tuple[int, dict[str, Any] | str]  # a line number, and the record's fields or why it cannot be read
-IsLog = Callable[[dict[str, Any]], bool]
+Numbered = tuple[int, Json | str]  # a line number, and the record's fields or why it cannot be read
+IsLog = Callable[[Json], bool]
 _MAX_PRINTED = 400_000  # characters; Python's parser takes hundreds of bytes for each
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
 _NUMPY = re.compile(rf"({_STRING}|[\d}}](?=\s))(\s+(?=['\"{{\d-]))?|\barray(?=\()|,\s*dtype=[^)]*")
@@ -61,8 +62,8 @@ def field_name(key: str) -> str:
     return PLURALS.get(name, name)
 
 
-def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any] | str:
-    fields: dict[str, Any] = {}
+def named(pairs: Iterable[tuple[str, Any]]) -> Json | str:
+    fields: Json = {}
     for key, value in pairs:
         name = field_name(key)
         if name in UNIQUE_KEYS and fields.get(name, value) != value:

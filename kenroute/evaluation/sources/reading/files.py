@@ -13,6 +13,7 @@ from kenroute.errors import InputError
 from kenroute.evaluation.sources.reading import jsons, lines, tables
 from kenroute.evaluation.sources.reading.fields import IsLog, Numbered
 from kenroute.markup.workbooks import read_sheets
+from kenroute.telling import unheard
 from kenroute.textfiles import check_size, reading, text_of
 
 if sys.version_info >= (3, 14):
@@ -38,7 +39,7 @@ def suffix_of(path: Path) -> str:
 def records(
     path: Path,
     is_log: IsLog = lambda record: False,
-    advance: Advance = lambda done, characters: None,
+    advance: Advance = unheard,
     reads_text: bool = True,
 ) -> Iterator[Numbered]:
     """A record that `is_log` stays as its tool wrote it. Any other is a question's fields, or why it cannot be read.

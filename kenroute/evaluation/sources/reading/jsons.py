@@ -20,6 +20,7 @@ from kenroute.evaluation.sources.reading.fields import (
     names_question,
     plain,
 )
+from kenroute.records import Json
 
 # The keys under which a log that is one JSON object lists its records. OTLP nests three of them.
 _NESTED = {"resourceSpans", "scopeSpans", "resourceLogs", "scopeLogs"}
@@ -28,7 +29,7 @@ _MAX_HELD = 200_000_000  # characters of an object that is not streamed, such as
 _FILLED = re.compile(r"[^\s,\ufeff\x1a]")
 _OBJECT = re.compile(r'[\s\[]*+\{\s*"')
 _DECODER = json.JSONDecoder(strict=False)
-Parsed = dict[str, Any] | str
+Parsed = Json | str
 
 
 def looks_like_json(head: str, may_be_prose: bool) -> bool:
@@ -96,7 +97,7 @@ def _holds_records(value: Any, is_log: IsLog) -> bool:
     return isinstance(value, dict) and not _LISTS.isdisjoint(value) and not (is_log(value) or _is_row(value))
 
 
-def _is_row(value: dict[str, Any]) -> bool:
+def _is_row(value: Json) -> bool:
     return names_question(key for key in value if key.lower() not in PLURALS)
 
 
@@ -117,7 +118,7 @@ def _fields(value: Any, is_log: IsLog) -> Parsed:
     return {"question": value} if type(value) is str else {}
 
 
-def _data_frame(whole: dict[str, Any]) -> list[Any] | None:
+def _data_frame(whole: Json) -> list[Any] | None:
     """The rows of a table that pandas wrote by column, by index or split, or of a list for each column."""
     values = list(whole.values())
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):

@@ -6,13 +6,14 @@ from typing import Any
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.replies.pieces import merge
 from kenroute.models.remote.replies.reply import Reply
+from kenroute.records import Json
 
 PATH = "/chat/completions"
 _READ = ("role", "content", "tool_calls", "refusal", "index", "token_id", "channel")  # the rest is the provider's state
 _THINKING = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 
 
-def request(prompt: Prompt, fields: dict[str, Any], streamed: bool) -> dict[str, Any]:
+def request(prompt: Prompt, fields: Json, streamed: bool) -> Json:
     """`fields` holds the model's name and the settings."""
     messages = [message.to_openai() for message in prompt.messages]
     for message in messages:

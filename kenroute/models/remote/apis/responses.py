@@ -6,6 +6,7 @@ from typing import Any
 from kenroute.messages.queries import Message
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.replies.reply import Reply
+from kenroute.records import Json
 
 PATH = "/responses"
 ENCRYPTED = "reasoning.encrypted_content"
@@ -14,7 +15,7 @@ _CALLS = {"function_call": ("function", "arguments"), "custom_tool_call": ("cust
 _CALL_FIELDS = ("namespace", "caller")
 
 
-def request(prompt: Prompt, fields: dict[str, Any], streamed: bool) -> dict[str, Any]:
+def request(prompt: Prompt, fields: Json, streamed: bool) -> Json:
     """`fields` holds the model's name and the settings, under chat completions' names."""
     custom = {call.id for message in prompt.messages for call in message.tool_calls if call.type == "custom"}
     items = [item for message in prompt.messages for item in _items(message, custom)]
@@ -44,7 +45,7 @@ def request(prompt: Prompt, fields: dict[str, Any], streamed: bool) -> dict[str,
     return body | {"stream": True} if streamed else body
 
 
-def _flat(block: Mapping[str, Any]) -> dict[str, Any]:
+def _flat(block: Mapping[str, Any]) -> Json:
     """Chat completions nest a thing's fields under its type; Responses does not."""
     kind = block.get("type")
     if not isinstance(block.get(str(kind)), Mapping):
@@ -52,14 +53,14 @@ def _flat(block: Mapping[str, Any]) -> dict[str, Any]:
     return {**{key: value for key, value in block.items() if key != kind}, **block[str(kind)]}
 
 
-def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+def _tool(tool: Mapping[str, Any]) -> Json:
     flat = _flat(tool)
     if "function" in tool:  # here a function is strict unless it says otherwise
         return {"strict": False, "parameters": None, **flat}
     return flat | {"format": _flat(flat["format"])} if "format" in flat else flat
 
 
-def _items(message: Message, custom: set[str]) -> Iterator[dict[str, Any]]:
+def _items(message: Message, custom: set[str]) -> Iterator[Json]:
     plain = message.to_openai()
     content = plain["content"]
     if message.role != "assistant" and isinstance(content, list):
@@ -80,7 +81,7 @@ def _items(message: Message, custom: set[str]) -> Iterator[dict[str, Any]]:
             yield {"type": kind, "call_id": call.id, "name": call.name, _CALLS[kind][1]: call.arguments, **own}
 
 
-def _part(part: Mapping[str, Any]) -> dict[str, Any]:
+def _part(part: Mapping[str, Any]) -> Json:
     if part["type"] == "text":
         return {**part, "type": "input_text"}
     if part["type"] == "file":

@@ -18,7 +18,7 @@ from kenroute.models.remote.billing.bounds import most_input
 from kenroute.models.remote.billing.tariff import Extras, full_cost
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.tokens import MEDIA_TOKENS, TEMPLATE_TOKENS, other_fields, size_of
-from kenroute.records import Usage
+from kenroute.records import Json, Usage
 
 _OUR_LIMIT = 32_768  # under a cap, where nobody set one
 _LEAST_LIMIT = 256  # a cap lowers no limit below this
@@ -28,7 +28,7 @@ _STOPPED_MARGIN = 1.4  # a model writes on until it sees that its stream is clos
 _unheeded: set[asyncio.Task[Generation]] = set()  # the loop holds its tasks only weakly
 
 
-class Terms(NamedTuple):
+class BillingTerms(NamedTuple):
     """What one model's bills rest on."""
 
     name: str
@@ -42,7 +42,7 @@ class Terms(NamedTuple):
 class Bill:
     """`ceiling` is the highest token limit that the server is thought to take."""
 
-    def __init__(self, reply: Reply, terms: Terms, ceiling: int) -> None:
+    def __init__(self, reply: Reply, terms: BillingTerms, ceiling: int) -> None:
         self._reply = reply
         self._prompt = reply.prompt
         self._habits = reply.habits
@@ -168,7 +168,7 @@ class Bill:
         return self._prompt.price or self._habits.listing.price()
 
     @cached_property
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self) -> Json:
         """All that is sent beside the messages and may be billed."""
         settings = self._prompt.settings
         fields = {**self._terms.fields, **other_fields(self._prompt)}

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall, without
 from kenroute.textfiles import whole
 
 _TEXTS = {"reasoning", "reasoning_content", "reasoning_text", "thinking", "text", "summary", "transcript", "arguments"}
 _LABELS = {"type", "id", "format", "name", "channel", "thought_signature"}
 
 
-def merge(into: dict[str, Any], more: Mapping[str, Any]) -> None:
+def merge(into: Json, more: Mapping[str, Any]) -> None:
     """Add a chunk's fields to those of the chunks before it."""
     for key, new in more.items():
         old = into.get(key)
@@ -44,7 +44,7 @@ class _Call:
     name: str = ""
     type: str = "function"
     pieces: list[str] = field(default_factory=list)
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: Json = field(default_factory=dict)
     named_again: bool = False  # after its arguments were whole, so more of them would be a second call's
 
     def arguments(self) -> str:
@@ -79,7 +79,7 @@ class ToolCalls:
         id, name = str(piece.get("id") or ""), str(body.get("name") or "")
         given = body.get("input" if kind == "custom" else "arguments")
         text = given if isinstance(given, str) else "" if given is None else json.dumps(given, ensure_ascii=False)
-        extra = {key: value for key, value in piece.items() if key not in ("index", "id", "type", "function", "custom")}
+        extra = without(piece, ("index", "id", "type", "function", "custom"))
         call = None if is_whole else self._continued(piece.get("index"), id, name, text)
         if call is None:
             if not (is_whole or id or name or text or any(extra.values())):

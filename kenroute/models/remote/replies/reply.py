@@ -13,10 +13,10 @@ from kenroute.models.remote.habits import Habits
 from kenroute.models.remote.replies import logprobs
 from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.pieces import ToolCalls
-from kenroute.models.remote.replies.text import Text
+from kenroute.models.remote.replies.text import ArrivingText
 from kenroute.models.remote.replies.usage import read_audio, read_usage
 from kenroute.models.remote.tokens import MEDIA_TOKENS, context_for, estimate_tokens, fills_a_context, measure, was_cut
-from kenroute.records import Usage
+from kenroute.records import Json, Usage
 from kenroute.textfiles import whole
 
 _LONGEST_NAME = 300
@@ -50,9 +50,11 @@ class Reply:
         is_awaited = prompt.call.on_text and not (prompt.capture.logprobs and prompt.settings.tools)
         self.streamed = bool(prompt.on_text or prompt.watch or is_awaited)
         # A listed model refuses a prompt that does not fit.
-        self.text = Text(prompt, habits, may_be_cut=not habits.listing.seller and self.size.tokens > habits.context)
+        self.text = ArrivingText(
+            prompt, habits, may_be_cut=not habits.listing.seller and self.size.tokens > habits.context
+        )
         self.calls = ToolCalls()
-        self.state: dict[str, Any] = {}
+        self.state: Json = {}
         self.logprobs: list[Any] = []  # entries in OpenAI's form
         self.extras = Extras()
         self.items: list[Any] = []  # what a wire format must keep from one event to the next

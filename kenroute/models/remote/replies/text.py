@@ -6,7 +6,7 @@ from kenroute.models.remote.habits import Habits
 from kenroute.textfiles import whole
 
 
-class Text:
+class ArrivingText:
     """Only a reply's end shows that it began with thinking, or that its prompt was cut, so it may be held."""
 
     def __init__(self, prompt: Prompt, habits: Habits, may_be_cut: bool) -> None:
