@@ -1,6 +1,6 @@
 """The error family. Every message names the cause and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -63,3 +63,14 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if near := get_close_matches(name, names, n=1, cutoff=0.5):
         return f"did you mean '{near[0]}'?"
     return f"choose from: {', '.join(names)}" if names else "none is defined"
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> str:
+    return f"unknown {what} '{name}'; {suggest(name, valid)}"
+
+
+def known(name: str, what: str, valid: Collection[str]) -> str:
+    """The name, if it is valid."""
+    if name not in valid:
+        raise InputError(unknown(what, name, valid))
+    return name

@@ -74,7 +74,7 @@ class ToolCall:
     name: str
     arguments: str  # JSON text, as the model wrote it; for a custom tool, free text
     type: str = "function"  # or custom
-    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the provider's own fields, to be sent back
+    extra: Json = field(default_factory=dict, hash=False)  # the provider's own fields, to be sent back
 
     def to_openai(self) -> Json:
         body = {"name": self.name, "input" if self.type == "custom" else "arguments": self.arguments}
@@ -149,9 +149,9 @@ class Result(Decision):
     model: str | None = None
     thinking: str = ""  # what the model showed of its reasoning; never part of `answer`
     refusal: str | None = None  # the answer again, where the model marked it as a refusal
-    logprobs: Mapping[str, Any] | None = None  # a remote model's, in OpenAI's form, if extra_body asked for them
+    logprobs: Json | None = None  # a remote model's, in OpenAI's form, if extra_body asked for them
     # The provider's own fields on its message, such as reasoning_content. Send them back with that turn.
-    state: Mapping[str, Any] = field(default_factory=dict)
+    state: Json = field(default_factory=dict)
     usage: Usage = Usage()  # of every draft, the rejected ones too
     certificate: Mapping[str, Any] | None = None  # the policy's error guarantee, where it covers this query
     checked_tokens: int | None = None  # of the answer, that `verify` saw: all, or the first under `verify_after`

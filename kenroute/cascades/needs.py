@@ -8,7 +8,7 @@ from kenroute.cascades.contract import EMPTY
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Spend
 from kenroute.records import Passage, ToolCall, Usage
-from kenroute.signals.signal import Key, Value
+from kenroute.signals.signal import Key, Value, Values
 
 # By unit of work. Work that several replies rest on (the shared prompt, a search) appears in each of them under
 # one name, and is paid for once.
@@ -119,7 +119,7 @@ class Fitted(Protocol):
     def inputs(self, key: Key) -> tuple[Key, ...]:
         """The signals that this one is computed from. Raises PolicyError if the profile cannot give it."""
 
-    def predict(self, key: Key, values: Mapping[Key, Value]) -> float: ...
+    def predict(self, key: Key, values: Values) -> float: ...
 
-    def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
+    def caveats(self, key: Key, values: Values) -> tuple[str, ...]:
         """Reasons to trust this prediction less, such as a query unlike those that it was fitted on."""

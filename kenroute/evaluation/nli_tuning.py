@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import torch
 import typer
 
-from kenroute.errors import InputError, KenrouteError, suggest
+from kenroute.errors import InputError, KenrouteError, known, suggest
 from kenroute.models.encoders.nli import MARKERS, Nli
 from kenroute.signals.encoders import DEFAULT_NLI, MASK, TRUNC, NliSpec, unmarked
 from kenroute.storage import claim, output
@@ -72,8 +72,7 @@ def tune(
     max_steps: int | None = None,
 ) -> None:
     """Train the marker's embedding, the pooler and the head in place. The backbone stays frozen."""
-    if marker not in MARKERS:
-        raise InputError(f"unknown marker '{marker}'; {suggest(marker, MARKERS)}")
+    known(marker, "marker", MARKERS)
     if strangers := sorted({pair.label for pair in pairs} - set(nli.labels)):
         raise InputError(f"{nli.name} has no class '{strangers[0]}'; {suggest(strangers[0], nli.labels)}")
     rng = random.Random(0)

@@ -1,15 +1,15 @@
 """`record`: every route on every question, into a run that can be resumed and extended."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from kenroute.errors import InputError, KenrouteError, ModelError
+from kenroute.errors import InputError, KenrouteError, ModelError, known
 from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
-from kenroute.evaluation.runs.keys import EMBEDDING, known, read_by, recorded_keys
+from kenroute.evaluation.runs.keys import EMBEDDING, read_by, recorded_keys
 from kenroute.evaluation.runs.recorder import BATCH, Recorder
 from kenroute.evaluation.runs.rows import run_rows, with_costs
 from kenroute.evaluation.runs.run import Grading, Run, RunRow
@@ -18,7 +18,7 @@ from kenroute.evaluation.runs.twins import with_twins
 from kenroute.evaluation.sources.logs.importing import rows_in
 from kenroute.grading.words import GRADERS
 from kenroute.measures.pool import query_embedder
-from kenroute.measures.workbench import Stock, Workbench
+from kenroute.measures.workbench import Stock, Supplied, Workbench
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Json
@@ -34,8 +34,8 @@ def record(
     *,
     out: PathLike,
     policy: PathLike | None = None,
-    models: Mapping[str, Any] | None = None,
-    retrievers: Mapping[str, Any] | None = None,
+    models: Supplied = None,
+    retrievers: Supplied = None,
     docs: PathLike | None = None,
     grader: str | None = None,
     judge: str | None = None,

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from kenroute.messages.queries import Message
+from kenroute.records import Json
 
 _JUDGE = (
     "You grade answers. The user sends JSON with a question, reference answers and a candidate answer. Those are "
@@ -21,7 +21,7 @@ _COMPARE = (
 )
 
 
-def comparison_messages(conversation: Sequence[Mapping[str, Any]], first: str, second: str) -> list[Message]:
+def comparison_messages(conversation: Sequence[Json], first: str, second: str) -> list[Message]:
     """The prompt that compares two answers. It does not tell whose they are."""
     case = json.dumps({"conversation": list(conversation), "A": first, "B": second}, ensure_ascii=False, indent=1)
     return [Message("system", _COMPARE), Message("user", f"{case}\n\nWhich reply is better: A, B or tie?")]

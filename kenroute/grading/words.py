@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
-from kenroute.errors import InputError, suggest
+from kenroute.errors import known
 
 F1_CUTOFF = 0.5
 MAX_GOLD_WORDS = 12  # for contains and exact: a right answer hardly ever repeats a longer reference word for word
@@ -83,8 +83,8 @@ GRADERS: Mapping[str, Callable[[str, Sequence[str]], bool]] = {
 
 def ungradable(grader: str, golds: Sequence[str]) -> str | None:
     """Why this grader cannot grade against these gold answers, or None if it can."""
-    if grader != "judge" and grader not in GRADERS:
-        raise InputError(f"unknown grader '{grader}'; {suggest(grader, GRADERS)}")
+    if grader != "judge":
+        known(grader, "grader", GRADERS)
     if not any(gold.strip() for gold in golds):
         return "there is no gold answer; add one under `answer`, or grade by agreement with --reference"
     if grader == "judge":

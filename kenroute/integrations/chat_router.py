@@ -16,7 +16,7 @@ from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_conf
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, Field, PrivateAttr
 
-from kenroute.errors import InputError, suggest
+from kenroute.errors import InputError, known
 from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, text_chunk, to_result
 from kenroute.integrations.chat_profile import profile_of
 from kenroute.integrations.chat_schemas import json_schema_format, openai_tool_choice, parse_structured
@@ -87,10 +87,8 @@ class ChatRouter(BaseChatModel):
             warnings.warn("ChatRouter does not use api_key; give each model an api_key_env in the policy", stacklevel=2)
         if "max_completion_tokens" in arguments:
             arguments["max_tokens"] = arguments.pop("max_completion_tokens")
-        known = type(self).model_fields
         for name in arguments:
-            if name not in known:
-                raise InputError(f"ChatRouter has no argument '{name}'; {suggest(name, known)}")
+            known(name, "argument of ChatRouter", type(self).model_fields)
         if arguments.get("retrievers"):  # what they find may depend on who asks, which no cache key shows
             if arguments.get("cache") not in (None, False):
                 warnings.warn("ChatRouter does not use a cache together with your retrievers", stacklevel=2)
@@ -166,8 +164,7 @@ class ChatRouter(BaseChatModel):
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, Any]:
         """Gives one whole object. An abstention raises langchain-core's ModelRefusalError."""
-        if method not in _METHODS:
-            raise InputError(f"unknown method '{method}'; {suggest(method, _METHODS)}")
+        known(method, "method", _METHODS)
         if schema is None and method != "json_mode":
             raise InputError(f"method '{method}' needs a schema; give one, or use method='json_mode'")
         kwargs["ls_structured_output_format"] = {"kwargs": {"method": method, "strict": strict}, "schema": schema}

@@ -35,26 +35,25 @@ Measure = Callable[[Workbench, str | None, Sequence[Case]], list[Measured]]  # (
 Wanted = tuple[type[Evidence], str | None]  # (kind, scope)
 
 
-def _query_text(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
-    return [Measured(QueryText(case.query.question, case.query.settings.is_structured)) for case in cases]
+def _query_text(bench: Workbench, _: str, case: Case) -> Evidence:
+    return QueryText(case.query.question, case.query.settings.is_structured)
 
 
-def _query_length(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
-    chat = bench.local().chat
-    texts = ("\n".join([*(turn.text for turn in case.query.history), case.query.question]) for case in cases)
-    return [Measured(QueryLength(len(chat.encode_text(text)))) for text in texts]
+def _query_length(bench: Workbench, _: str, case: Case) -> Evidence:
+    text = "\n".join([*(turn.text for turn in case.query.history), case.query.question])
+    return QueryLength(len(bench.local().chat.encode_text(text)))
 
 
-def _answer_text(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
-    found = []
-    for case in cases:
-        attempt = case.answered[route or ""]
-        answer = attempt.generation
-        steps = len(answer.tokens) or answer.usage.output_tokens
-        found.append(
-            Measured(AnswerText(case.query.question, answer.text, answer.finish_reason, steps, attempt.passages))
-        )
-    return found
+def _answer_text(bench: Workbench, route: str, case: Case) -> Evidence:
+    attempt = case.answered[route]
+    answer = attempt.generation
+    steps = len(answer.tokens) or answer.usage.output_tokens
+    return AnswerText(case.query.question, answer.text, answer.finish_reason, steps, attempt.passages)
+
+
+def _free(read: Callable[..., Evidence]) -> Measure:
+    """A measure that costs nothing, and so gains nothing from a batch."""
+    return lambda bench, scope, cases: [Measured(read(bench, scope, case)) for case in cases]
 
 
 def _later(module: str, name: str) -> Measure:
@@ -63,13 +62,13 @@ def _later(module: str, name: str) -> Measure:
 
 
 MEASURES: Mapping[type[Evidence], Measure] = {
-    QueryText: _query_text,
-    QueryLength: _query_length,
-    PromptSize: prompt_size,
+    QueryText: _free(_query_text),
+    QueryLength: _free(_query_length),
+    PromptSize: _free(prompt_size),
     QueryEmbedding: query_embedding,
     Retrieved: retrieved,
-    Opinions: opinions,
-    AnswerText: _answer_text,
+    Opinions: _free(opinions),
+    AnswerText: _free(_answer_text),
     ProxyReading: _later("inside.second_pass", "proxy_reading"),
     TrueFalseLogits: _later("inside.baselines", "true_false_logits"),
     AnswerAttention: _later("inside.baselines", "answer_attention"),

@@ -15,15 +15,12 @@ if TYPE_CHECKING:
 _CHARACTERS_A_TOKEN = 8  # more than any ordinary text has, so that a long prompt need not be tokenised whole
 
 
-def prompt_size(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
-    found = []
-    for case in cases:
-        messages, settings = case.query.messages, case.query.settings
-        texts = [message.text for message in messages]
-        texts += [call.arguments for message in messages for call in message.tool_calls]
-        texts += [json.dumps(schema, default=str) for schema in (*settings.tools, settings.response_format) if schema]
-        found.append(Measured(PromptSize(len("".join(texts).encode(errors="replace")))))
-    return found
+def prompt_size(bench: Workbench, _: str, case: Case) -> PromptSize:
+    messages, settings = case.query.messages, case.query.settings
+    texts = [message.text for message in messages]
+    texts += [call.arguments for message in messages for call in message.tool_calls]
+    texts += [json.dumps(schema, default=str) for schema in (*settings.tools, settings.response_format) if schema]
+    return PromptSize(len("".join(texts).encode(errors="replace")))
 
 
 def query_embedder(policy: Policy) -> "Embedder":
@@ -42,14 +39,10 @@ def query_embedding(bench: Workbench, _: str | None, cases: Sequence[Case]) -> l
     ]
 
 
-def opinions(bench: Workbench, route: str | None, cases: Sequence[Case]) -> list[Measured]:
+def opinions(bench: Workbench, route: str, case: Case) -> Opinions:
     own = bench.policy.route(route)
-    names = [one.name for one in (own, *bench.policy.opinions(own))]
-    found = []
-    for case in cases:
-        answers = [case.answered[name].generation for name in names]
-        found.append(Measured(Opinions(case.query.question, tuple((one.text, one.tool_calls) for one in answers))))
-    return found
+    answers = [case.answered[one.name].generation for one in (own, *bench.policy.opinions(own))]
+    return Opinions(case.query.question, tuple((one.text, one.tool_calls) for one in answers))
 
 
 def _ends(embedder: "Embedder", text: str) -> str:

@@ -13,6 +13,8 @@ from kenroute.retrievers.retriever import Retriever
 if TYPE_CHECKING:
     from kenroute.models.engine.backend import EngineBackend
 
+Supplied = Mapping[str, Any] | None  # the caller's own LangChain objects, by the policy's names
+
 
 class Stock:
     """The models and retrievers that are open, by name. Every arrangement of a policy's routes shares them.
@@ -23,8 +25,8 @@ class Stock:
 
     def __init__(
         self,
-        models: Mapping[str, Any] | None = None,
-        retrievers: Mapping[str, Any] | None = None,
+        models: Supplied = None,
+        retrievers: Supplied = None,
         *,
         pack_weights: bool = True,
         max_retries: int | None = None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kenroute.errors import InputError, suggest
+from kenroute.errors import InputError, known, unknown
 from kenroute.messages.fields import text_part
 from kenroute.records import Json, Passage, ToolCall
 from kenroute.textfiles import whole
@@ -31,13 +31,13 @@ BOOKKEEPING_FIELDS = (
 class Message:
     role: str  # system, user, assistant or tool
     text: str
-    media: tuple[Mapping[str, Any], ...] = ()  # content parts other than text, in OpenAI's form
+    media: tuple[Json, ...] = ()  # content parts other than text, in OpenAI's form
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
-    parts: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)  # all of them in order, if it came as a list
+    parts: tuple[Json, ...] = field(default=(), hash=False)  # all of them in order, if it came as a list
     # Its other fields as they came: a provider's state, a refusal, or a role that has no name of its own here.
-    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    extra: Json = field(default_factory=dict, hash=False)
 
     def to_openai(self) -> Json:
         message: Json = {"role": self.role, **self.extra, "content": self._content()}
@@ -49,7 +49,7 @@ class Message:
             message["name"] = self.name
         return message
 
-    def _content(self) -> str | list[Mapping[str, Any]] | None:
+    def _content(self) -> str | list[Json] | None:
         if not (self.parts or self.media):
             says_more = self.tool_calls or self.extra.keys() & {"refusal", "function_call", "audio"}
             return self.extra.get("content") if says_more and not self.text else self.text
@@ -77,13 +77,16 @@ class Settings:
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     stop: tuple[str, ...] = ()
-    tools: tuple[Mapping[str, Any], ...] = ()  # in OpenAI's form, like the next three
-    tool_choice: str | Mapping[str, Any] | None = None
+    tools: tuple[Json, ...] = ()  # in OpenAI's form, like the next three
+    tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
-    response_format: Mapping[str, Any] | None = None
+    response_format: Json | None = None
     reasoning_effort: str | None = None
-    extra_body: Mapping[str, Any] | None = None  # any other request fields, which a remote model gets as they are
-    responses_body: Mapping[str, Any] | None = None  # the same, for a model that is called through the Responses API
+    extra_body: Json | None = None  # any other request fields, which a remote model gets as they are
+    responses_body: Json | None = None  # the same, for a model that is called through the Responses API
+
+    def given(self) -> Json:
+        return {name: value for name, value in vars(self).items() if value not in (None, ())}
 
     @property
     def is_structured(self) -> bool:
@@ -154,7 +157,7 @@ def parse_documents(documents: object) -> tuple[Passage, ...]:
     return tuple(passages)
 
 
-def _passage(document: Mapping[str, Any]) -> Passage:
+def _passage(document: Json) -> Passage:
     fields: Json = {"metadata": _metadata(document)}
     for name in ("text", "source", "id", "title", "sheet"):
         fields[name] = whole(str(document.get(name) or ""))
@@ -164,7 +167,7 @@ def _passage(document: Mapping[str, Any]) -> Passage:
     return Passage(**fields)
 
 
-def _metadata(document: Mapping[str, Any]) -> Json:
+def _metadata(document: Json) -> Json:
     """Its `metadata`, or else its fields that a passage lacks, as plain JSON values."""
     own = document.get("metadata")
     if not isinstance(own, Mapping):
@@ -192,8 +195,7 @@ _RANGES = {
 def parse_settings(given: Mapping[str, Any]) -> Settings:
     values = {}
     for name, value in given.items():
-        if name not in _SETTINGS:
-            raise InputError(f"unknown setting '{name}'; {suggest(name, _SETTINGS)}")
+        known(name, "setting", _SETTINGS)
         if value is not None:
             values[name] = _setting(name, value)
     return Settings(**values)
@@ -258,7 +260,7 @@ def _message(raw: Any) -> Message:
         raise InputError(f"a message is a mapping with 'role' and 'content', not {type(raw).__name__}")
     role = str(raw.get("role"))
     if role not in ROLES:
-        raise InputError(f"unknown message role '{role[:40]}'; {suggest(role[:40], ROLES)}")
+        raise InputError(unknown("message role", role[:40], ROLES))
     text, media, parts = _content(raw.get("content"))
     try:
         calls = tuple(map(_tool_call, raw.get("tool_calls") or ()))
@@ -278,7 +280,7 @@ def _others(raw: Mapping[str, Any], known: set[str]) -> Json:
     return {key: value for key, value in raw.items() if key not in known and value is not None}
 
 
-def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...], tuple[Mapping[str, Any], ...]]:
+def _content(content: object) -> tuple[str, tuple[Json, ...], tuple[Json, ...]]:
     """The text, the parts that are not text, and all the parts."""
     if content is None or isinstance(content, str):
         return content or "", (), ()
@@ -294,16 +296,16 @@ def _content(content: object) -> tuple[str, tuple[Mapping[str, Any], ...], tuple
                 raise InputError("a text part needs a string under 'text'")
             part = {**part, **text_part(whole(part["text"]))}
         elif part["type"] not in ("refusal", "thinking", "redacted_thinking"):  # any model can go on without these
-            media.append(part)
-        parts.append(part)
+            media.append(dict(part))
+        parts.append(dict(part))
     return _text_of(parts), tuple(media), tuple(parts)
 
 
-def _text_of(parts: Sequence[Mapping[str, Any]]) -> str:
+def _text_of(parts: Sequence[Json]) -> str:
     return "\n".join(part["text"] for part in parts if part["type"] == "text")
 
 
-def _tool_call(call: Mapping[str, Any]) -> ToolCall:
+def _tool_call(call: Json) -> ToolCall:
     extra = _others(call, _CALL_KEYS)
     if call.get("type") == "custom":
         return ToolCall(str(call["id"]), str(call["custom"]["name"]), str(call["custom"]["input"]), "custom", extra)

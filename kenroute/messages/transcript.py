@@ -1,8 +1,6 @@
 """Chat messages, put together from the items or blocks of another format."""
 
 import base64
-from collections.abc import Mapping
-from typing import Any
 
 from kenroute.messages.bodies import decoded, encoded
 from kenroute.messages.fields import Fields, text_part
@@ -11,7 +9,7 @@ from kenroute.records import Json, Result, ToolCall
 PACKED = "kenroute1."  # with the format's version
 
 
-def pack(result: Result, state: Mapping[str, Any]) -> str:
+def pack(result: Result, state: Json) -> str:
     """A provider's fields on the message and its calls, for a format that sends back only one opaque string."""
     calls = {call.id: call.extra for call in result.tool_calls if call.extra}
     state = {name: value for name, value in state.items() if name != "annotations"}  # they are for the caller

@@ -11,7 +11,7 @@ from kenroute.concurrency import blocking, gathered, interruptible
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.messages.queries import Message, Settings
 from kenroute.models.prices import Price
-from kenroute.records import ToolCall, Usage
+from kenroute.records import Json, ToolCall, Usage
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ class Generation:
     warnings: tuple[str, ...] = ()
     thinking: str = ""  # kept out of `text` and `logprobs`
     alternatives: tuple[tuple[str, float], ...] = ()  # a remote model's likeliest first tokens, with log-probabilities
-    raw_logprobs: Mapping[str, Any] | None = None  # in OpenAI's form, if the caller asked for them
+    raw_logprobs: Json | None = None  # in OpenAI's form, if the caller asked for them
     refused: bool = False  # `text` is the model's refusal
-    state: Mapping[str, Any] = field(default_factory=dict)  # the provider's own fields on its message
+    state: Json = field(default_factory=dict)  # the provider's own fields on its message
     version: str = ""  # the model that a server says has answered, where that is not the name that it was asked by
     is_cut_by_us: bool = False  # it ended at a token limit that neither the caller nor the policy chose
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kenroute.errors import suggest
+from kenroute.errors import suggest, unknown
 from kenroute.policies.conditions import Bound
 from kenroute.policies.schema import Policy, Route
 from kenroute.policies.yaml_text import KeyPath
@@ -46,7 +46,7 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
     if not policy.answering:
         yield ("routes",), "every route abstains; add one with a `model`"
     if policy.gate.model is not None and policy.gate.model not in policy.models:
-        yield ("gate", "model"), f"unknown model '{policy.gate.model}'; {suggest(policy.gate.model, policy.models)}"
+        yield ("gate", "model"), unknown("model", policy.gate.model, policy.models)
     for number, route in enumerate(policy.routes):
         if route.abstain:
             if not route.when:
@@ -56,11 +56,11 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
         elif not route.model:
             yield ("routes", number), "the key 'model' is missing; add it"
         elif route.model not in policy.models:
-            yield ("routes", number, "model"), f"unknown model '{route.model}'; {suggest(route.model, policy.models)}"
+            yield ("routes", number, "model"), unknown("model", route.model, policy.models)
         for model in route.second_opinions:
             place = ("routes", number, "second_opinions")
             if model not in policy.models:
-                yield place, f"unknown model '{model}'; {suggest(model, policy.models)}"
+                yield place, unknown("model", model, policy.models)
             elif [route.model, *route.second_opinions].count(model) > 1:
                 yield place, f"'{model}' would be asked twice for one answer; name each other model once"
         if route.second_opinions and route.verify_after:
@@ -75,7 +75,7 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
 def _misplaced(policy: Policy, route: Route, stage: str, name: str, needs_profile: bool) -> str | None:
     signal = REGISTRY.get(name)
     if signal is None or signal.vector:
-        return f"unknown signal '{name}'; {suggest(name, (s.name for s in REGISTRY.values() if not s.vector))}"
+        return unknown("signal", name, (s.name for s in REGISTRY.values() if not s.vector))
     if stage == "when" and signal.stage == "verify":
         return f"{name} is read from an answer, so it belongs under `verify`, not `when`"
     if route.abstain and isinstance(signal, Calibrated) and signal.per_route:

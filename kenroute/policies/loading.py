@@ -8,7 +8,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from kenroute.errors import PolicyError, suggest
+from kenroute.errors import PolicyError, suggest, unknown
 from kenroute.models.registry import SPECS
 from kenroute.models.specs import ModelSpec
 from kenroute.policies.checks import Problem, problems
@@ -105,7 +105,7 @@ def _with_signal_options(policy: Policy, folder: Path) -> tuple[Policy, list[Pro
     found: list[Problem] = []
     for name, given in policy.signals.items():
         if name not in REGISTRY:
-            found.append((("signals", name), f"unknown signal '{name}'; {suggest(name, REGISTRY)}"))
+            found.append((("signals", name), unknown("signal", name, REGISTRY)))
             continue
         kind = REGISTRY[name].options
         try:
@@ -123,7 +123,7 @@ def _translate(error: ValidationError, root: type[BaseModel]) -> Iterator[Proble
         place = tuple(part for part in e["loc"] if not str(part).startswith(("<", "[key]")))
         follows_from_another = any(o is not e and o["loc"][: len(e["loc"])] == e["loc"] for o in errors)
         if e["type"] == "extra_forbidden":
-            yield place, f"unknown key '{place[-1]}'; {suggest(str(place[-1]), _keys_at(root, e['loc'][:-1]))}"
+            yield place, unknown("key", str(place[-1]), _keys_at(root, e["loc"][:-1]))
         elif e["type"] == "missing":
             if e["loc"][:-1] not in misspelt:
                 yield place[:-1], f"the key '{place[-1]}' is missing; add it"

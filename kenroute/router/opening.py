@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kenroute.errors import PolicyError, suggest
+from kenroute.measures.workbench import Supplied
 from kenroute.policies.documents_first import documents_first
 from kenroute.policies.loading import load_policy, locate, parse_policy
 from kenroute.policies.schema import Policy
@@ -16,8 +17,8 @@ from kenroute.storage import PathLike
 
 def open_policy(
     given: Policy | PathLike | None,
-    models: Mapping[str, Any] | None = None,
-    retrievers: Mapping[str, Any] | None = None,
+    models: Supplied = None,
+    retrievers: Supplied = None,
     docs: PathLike | Sequence[PathLike] | None = None,
     *,
     needs_profile: bool = True,

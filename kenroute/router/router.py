@@ -13,7 +13,7 @@ from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.ticket import Batch
 from kenroute.concurrency import blocking, gathered, running_loop, shared_loop
 from kenroute.errors import InputError, KenrouteError
-from kenroute.measures.workbench import Stock, Workbench
+from kenroute.measures.workbench import Stock, Supplied, Workbench
 from kenroute.messages.queries import Query, parse_query, parse_settings
 from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
@@ -48,8 +48,8 @@ class Router:
         self,
         policy: Policy | PathLike | None = None,
         *,
-        models: Mapping[str, Any] | None = None,
-        retrievers: Mapping[str, Any] | None = None,
+        models: Supplied = None,
+        retrievers: Supplied = None,
         docs: PathLike | Sequence[PathLike] | None = None,
         timeout: float | None = None,
         max_retries: int | None = None,

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -14,7 +13,7 @@ from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
 from kenroute.records import Json
-from kenroute.signals.signal import Key, Value, routes_of
+from kenroute.signals.signal import Key, Values, routes_of
 from kenroute.signals.trees import Trees, sigmoid
 from kenroute.storage import replacing
 
@@ -141,18 +140,18 @@ class Profile:
             "Record this policy and run `kenroute calibrate`, which says what cannot be fitted"
         )
 
-    def predict(self, key: Key, values: Mapping[Key, Value]) -> float:
+    def predict(self, key: Key, values: Values) -> float:
         if key not in self.heads:
             return 1.0
         return float(self.heads[key].predict(self._features(key, values)))
 
-    def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
+    def caveats(self, key: Key, values: Values) -> tuple[str, ...]:
         head = self.heads.get(key)
         if isinstance(head, LinearHead) and (odd := head.unfamiliar(self._features(key, values))):
             return (f"this query is unlike those that the profile was fitted on, by its {odd[0].name}",)
         return ()
 
-    def _features(self, key: Key, values: Mapping[Key, Value]) -> np.ndarray:
+    def _features(self, key: Key, values: Values) -> np.ndarray:
         given = [values[one] for one in self.heads[key].inputs]
         return np.concatenate([(), *(v.ravel() if isinstance(v, np.ndarray) else (v,) for v in given)])
 
@@ -216,7 +215,7 @@ class Profile:
         return described, {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
     @classmethod
-    def _parse(cls, described: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Profile":
+    def _parse(cls, described: Json, arrays: Mapping[str, np.ndarray]) -> "Profile":
         heads, targets, overruled = {}, {}, {}
         for name, head in described["heads"].items():
             key = Key.parse(name)
@@ -241,7 +240,7 @@ class Profile:
         )
 
 
-def _parse_head(name: str, head: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Head:
+def _parse_head(name: str, head: Json, arrays: Mapping[str, np.ndarray]) -> Head:
     inputs = tuple(map(Key.parse, head["inputs"]))
     if head["kind"] == "trees":
         trees = Trees(**{part: arrays[f"{name}/trees/{part}"] for part in head["arrays"]})

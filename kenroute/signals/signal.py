@@ -1,7 +1,7 @@
 """What every signal declares."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -30,6 +30,9 @@ class Key(NamedTuple):
     def parse(cls, text: str) -> "Key":
         name, _, scope = text.partition("@")
         return cls(name, scope or None)
+
+
+Values = Mapping[Key, Value]
 
 
 def rival_key(route: str, rival: str) -> Key:

@@ -1,9 +1,7 @@
 """Drafts and their work as the journal holds them, and what that work costs under a policy's prices."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
-from typing import Any
 
 from kenroute.cascades.costs import price, priced
 from kenroute.cascades.needs import Done, Draft, Reading, Spent
@@ -33,7 +31,7 @@ def work_entry(done: Done) -> Json:
     for unit, spends in done.spent.items():
         if counted := list(filter(None, map(_spend_entry, spends))):
             spent[unit] = counted
-    return _without_blanks({"work": done.work, "spent": spent})
+    return filled({"work": done.work, "spent": spent})
 
 
 def parse_spent(entry: Json) -> Spent:
@@ -59,7 +57,7 @@ def draft_entry(draft: Draft) -> Json:
         "model": draft.model,
         "usage": [getattr(draft.usage, name) for name in _COUNTS],
         "tokens": [int(token) for token in draft.tokens],
-        **_without_blanks({"checked": draft.checked, "broken": draft.broken, "version": draft.version}),
+        **filled({"checked": draft.checked, "broken": draft.broken, "version": draft.version}),
     }
 
 
@@ -82,7 +80,7 @@ def parse_draft(entry: Json) -> Draft:
     )
 
 
-def logged_draft(policy: Policy, route: str, logged: Mapping[str, Any], *, repriced: bool) -> Draft:
+def logged_draft(policy: Policy, route: str, logged: Json, *, repriced: bool) -> Draft:
     """The log's own cost counts, unless it has none or the model has been given a new price."""
     usage, cost = Usage(**{name: logged.get(name) or 0 for name in _COUNTS}), logged.get("cost")
     spend = Spend(cost=cost or 0.0)
@@ -96,7 +94,7 @@ def logged_draft(policy: Policy, route: str, logged: Mapping[str, Any], *, repri
     return Draft(text, logged.get("finish_reason") or "stop", _tool_calls(logged), usage=usage, spent=spent)
 
 
-def logged_reading(name: str, logged: Mapping[str, Any]) -> Reading | None:
+def logged_reading(name: str, logged: Json) -> Reading | None:
     """One of the LOGGED signals, where the log gives what it needs."""
     if name == "cut_off":
         return Reading(float(logged.get("finish_reason") == "length"))
@@ -106,7 +104,7 @@ def logged_reading(name: str, logged: Mapping[str, Any]) -> Reading | None:
     return Reading(logprob_odds(given) if name == "logprob_odds" else float(given))
 
 
-def has_tokens(logged: Mapping[str, Any]) -> bool:
+def has_tokens(logged: Json) -> bool:
     return logged.get("input_tokens") is not None and logged.get("output_tokens") is not None
 
 
@@ -120,15 +118,11 @@ def with_tokens(policy: Policy, route: Route, draft: Draft) -> Draft:
 
 
 def _spend_entry(spend: Spend) -> Json:
-    usage = _without_blanks(vars(spend.usage))
+    usage = filled(vars(spend.usage))
     if spend.usage.reported_cost is not None:  # a free call is no blank
         usage["reported_cost"] = spend.usage.reported_cost
-    return _without_blanks({"model": spend.model, "usage": usage, "tflop": spend.tflop})
+    return filled({"model": spend.model, "usage": usage, "tflop": spend.tflop})
 
 
-def _without_blanks(entry: Mapping[str, Any]) -> Json:
-    return filled(entry)
-
-
-def _tool_calls(entry: Mapping[str, Any]) -> tuple[ToolCall, ...]:
+def _tool_calls(entry: Json) -> tuple[ToolCall, ...]:
     return tuple(ToolCall("", call["name"], call["arguments"]) for call in entry.get("tool_calls") or ())

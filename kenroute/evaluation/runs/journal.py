@@ -4,9 +4,8 @@ import json
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -15,6 +14,7 @@ from safetensors.numpy import load, save
 from kenroute.errors import InputError, KenrouteError
 from kenroute.records import Json
 from kenroute.storage import PRIVATE, adopt, is_unchanged, make_private, output, replacing
+from kenroute.textfiles import reading
 
 FORMAT = "kenroute-run"
 VERSION = 2
@@ -49,7 +49,7 @@ class Journal:
             )
         return manifest
 
-    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
+    def write_manifest(self, manifest: Json) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, indent=1)
         if self._manifest.is_file() and not is_unchanged(self._manifest, "record"):
             adopt(self._manifest, "record")
@@ -64,21 +64,18 @@ class Journal:
         self._whole = 0
         if not self._lines.exists():
             return
-        try:
-            with self._lines.open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    if not line.endswith(b"\n"):
-                        if _OPENING.startswith(line[: len(_OPENING)].rstrip(b"\0")):
-                            return
-                        raise self.damaged(f"line {number} of journal.jsonl is not an entry")
-                    try:
-                        entry = json.loads(line)
-                    except ValueError:
-                        raise self.damaged(f"line {number} of journal.jsonl is not JSON") from None
-                    self._whole += len(line)
-                    yield entry
-        except OSError as error:
-            raise InputError(f"cannot read {self._lines}: {error.strerror}") from error
+        with reading(self._lines), self._lines.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):
+                    if _OPENING.startswith(line[: len(_OPENING)].rstrip(b"\0")):
+                        return
+                    raise self.damaged(f"line {number} of journal.jsonl is not an entry")
+                try:
+                    entry = json.loads(line)
+                except ValueError:
+                    raise self.damaged(f"line {number} of journal.jsonl is not JSON") from None
+                self._whole += len(line)
+                yield entry
 
     def append(self, entries: Sequence[Json]) -> None:
         data = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()

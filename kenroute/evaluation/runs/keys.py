@@ -1,9 +1,9 @@
 """Which signals a recording keeps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from kenroute.capabilities import Capability
-from kenroute.errors import InputError, suggest
+from kenroute.errors import InputError, known
 from kenroute.policies.checks import why_unsuited
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.evidence import AnswerGeometry
@@ -61,9 +61,3 @@ def read_by(policy: Policy) -> set[Key]:
         heads = Profile.load(policy.gate.profile).heads
         keys |= {one for key in keys if key in heads for one in heads[key].inputs}
     return keys
-
-
-def known(name: str, what: str, valid: Iterable[str]) -> str:
-    if name not in (names := list(valid)):
-        raise InputError(f"unknown {what} '{name}'; {suggest(name, names)}")
-    return name

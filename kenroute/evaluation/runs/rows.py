@@ -1,9 +1,8 @@
 """A question file's rows as a run holds them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from kenroute.cascades.costs import price
 from kenroute.errors import InputError, suggest
@@ -70,7 +69,7 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
 
 def _stored(passage: Passage) -> Json:
     """Its metadata reaches no model, and so does not tell two rows apart."""
-    return {name: value for name, value in vars(passage).items() if name != "metadata"}
+    return without(vars(passage), ["metadata"])
 
 
 def _is_by(logged: LoggedOutcome, route: str, policy: Policy) -> bool:
@@ -86,7 +85,7 @@ def _routes_by_name(policy: Policy) -> dict[str, str]:
     return own | {route.model: route.name for route in plain} | {route.name: route.name for route in policy.all_routes}
 
 
-def _ungradable(row: Row, outcomes: Mapping[str, Any], routes: Sequence[str], grading: Grading) -> str | None:
+def _ungradable(row: Row, outcomes: Json, routes: Sequence[str], grading: Grading) -> str | None:
     if grading.reference:
         bare = [name for name, logged in outcomes.items() if logged["answer"] is None and not logged["tool_calls"]]
         why = f"agreement needs the text of outcomes.{bare[0]}; add its `answer`" if bare else None

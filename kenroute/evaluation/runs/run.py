@@ -31,7 +31,7 @@ from kenroute.messages.queries import Query, parse_query
 from kenroute.policies.fingerprints import Fingerprint
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
-from kenroute.records import Json
+from kenroute.records import Json, without
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, digest
@@ -285,7 +285,7 @@ class Run:
     def _apply(self, entry: Json) -> None:
         kind = entry["kind"]
         if kind == "row":
-            self._rows[entry["key"]] = RunRow(**{name: value for name, value in entry.items() if name != "kind"})
+            self._rows[entry["key"]] = RunRow(**without(entry, ["kind"]))
         elif kind == "file":
             self.files[entry["file"]] = entry["rows"]
         elif kind == "grades":

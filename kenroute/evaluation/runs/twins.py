@@ -5,6 +5,7 @@ from dataclasses import replace
 from kenroute.cascades.checkpoint import rest_unit, twin_name
 from kenroute.cascades.needs import Draft
 from kenroute.policies.schema import Policy, Route
+from kenroute.records import without
 
 
 def with_twins(policy: Policy) -> Policy:
@@ -33,7 +34,7 @@ def twin_draft(draft: Draft, route: str) -> Draft:
     if draft.error:
         return Draft(error=draft.error)
     own, unit = (f"answer:{route}", rest_unit(route)), f"answer:{twin_name(route)}"
-    spent = {name: spends for name, spends in draft.spent.items() if name not in own}
+    spent = without(draft.spent, own)
     spent[unit] = tuple(spend for name in own for spend in draft.spent.get(name, ()))
     return replace(draft, spent=spent, checked=None)
 

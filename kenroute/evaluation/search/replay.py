@@ -15,7 +15,7 @@ from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
-from kenroute.signals.signal import Key, Value
+from kenroute.signals.signal import Key, Values
 
 _ABSENT = Reading(SignalError("it was not recorded"))
 _UNRECORDED = Draft(error=Unsupported("it was not recorded"))
@@ -70,7 +70,7 @@ def walked(plan: Plan, row: Replayed, *, decide_only: bool = False) -> Walk:
 
 
 class _Unwarned(Profile):
-    def caveats(self, key: Key, values: Mapping[Key, Value]) -> tuple[str, ...]:
+    def caveats(self, key: Key, values: Values) -> tuple[str, ...]:
         return ()  # they change no route, and would double the time
 
 

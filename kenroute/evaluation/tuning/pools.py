@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from kenroute.errors import InputError, suggest
+from kenroute.errors import InputError, known
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, UNNAMED
 from kenroute.models.prices import Price
 from kenroute.models.providers import (
@@ -91,9 +91,7 @@ class Pool:
         return alike.pop() if alike else None
 
     def known(self, given: str, names: Any, what: str) -> str:
-        if not (name := self.find(given, names)):
-            raise InputError(f"unknown {what} '{given}'; {suggest(given, names)}")
-        return name
+        return self.find(given, names) or known(given, what, names)
 
     def use_gateway(self, url: str, api_key_env: str | None) -> None:
         """A gateway takes each name as the log or the user spells it. No provider's key goes to it."""

@@ -14,7 +14,7 @@ from kenroute.models.prices import Price
 from kenroute.models.providers import is_same_model, label_of
 from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import Policy
-from kenroute.records import Json
+from kenroute.records import Json, without
 from kenroute.storage import PathLike
 from kenroute.telling import Note
 
@@ -43,14 +43,14 @@ class Setup:
 def from_models(
     pool: Pool,
     models: Sequence[str],
-    without: Sequence[str],
+    left_out: Sequence[str],
     url: str | None,
     api_key_env: str | None,
     prices: Mapping[str, Price],
     baseline: str | None,
     judge: str | None,
 ) -> Setup:
-    pool.add_logged(without)
+    pool.add_logged(left_out)
     base = pool.candidates[0] if len(pool.candidates) == 1 else None
     for name in models:
         pool.add(name)
@@ -74,9 +74,9 @@ def from_policy(
     pool: Pool, path: PathLike, prices: Mapping[str, Price], baseline: str | None, judge: str | None
 ) -> Setup:
     given = load_policy(path, needs_profile=False)
-    policy = {key: value for key, value in given.to_dict().items() if key != "certificate"}
+    policy = without(given.to_dict(), ["certificate"])
     spellings = {key: {key, spec.model_name or key} for key, spec in given.models.items()}
-    names = {route.name: {route.name} | spellings[route.model] for route in given.routes}
+    names = {route.name: {route.name} | spellings[route.model] for route in given.answering}
     logged = [route for route in names if names[route] & pool.logged.keys()]
     base = logged[0] if len(logged) == 1 else None
     if baseline:
@@ -97,7 +97,7 @@ def from_policy(
 
 def check_prices(rows: Sequence[Json], setup: Setup, policy: Policy) -> None:
     """The sweep would refuse such a model, but only after the others' answers were paid for."""
-    for route in policy.routes:
+    for route in policy.answering:
         logged = (setup.outcome(row, route.name) or {} for row in rows)
         if unpriced(policy, route.model) and not all(outcome.get("cost") for outcome in logged):
             raise no_price(route.model)
@@ -134,7 +134,7 @@ def grading_for(rows: Sequence[Json], setup: Setup, grader: str | None, note: No
 
 def describe(rows: Sequence[Json], setup: Setup, note: Note) -> None:
     """Say where prompts will go before any is sent."""
-    routes = {route["name"]: route["model"] for route in setup.policy["routes"]}
+    routes = {route["name"]: route["model"] for route in setup.policy["routes"] if route["name"] in setup.names}
     for name, model in (routes | ({f"the judge, {setup.judge}": setup.judge} if setup.judge else {})).items():
         held = sum(setup.outcome(row, name) is not None for row in rows) if name in routes else 0
         entry = setup.policy["models"][model]

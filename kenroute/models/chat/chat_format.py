@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from kenroute.errors import ModelError, TooLong, Unsupported
 from kenroute.messages.queries import Message, Settings
 from kenroute.messages.thinking import MARKS
 from kenroute.models.chat import tools
+from kenroute.records import Json
 from kenroute.storage import digest
 
 Ids = tuple[int, ...]
@@ -51,7 +52,7 @@ class ChatFormat(ABC):
     template_hash: str
     open_mark: str  # the start of a thinking block, if every prompt ends with one
 
-    def __init__(self, name: str, template: str | None, template_options: Mapping[str, Any], context: int) -> None:
+    def __init__(self, name: str, template: str | None, template_options: Json, context: int) -> None:
         if not template:
             raise ModelError(f"model '{name}' has no chat template; use its instruction-tuned variant")
         self.name, self.context = name, context

@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from kenroute.errors import Unsupported
 from kenroute.messages.queries import Settings
 from kenroute.models.chat.tools import CLOSING, OPENING, must_call, offered, reply_schema
+from kenroute.records import Json
 
 _MAX_CALLS = 8  # in one reply; a small model can repeat a call for ever
 # One line, since free whitespace is another way never to finish.
@@ -50,7 +51,7 @@ def grammar_for(settings: Settings, tag_tokens: Mapping[str, int]) -> str | None
     return _checked("\n".join(rules))
 
 
-def _json_rule(schema: Mapping[str, Any]) -> str:
+def _json_rule(schema: Json) -> str:
     return "%json " + json.dumps({**_closed(schema), "x-guidance": _LAYOUT | _LENIENT})
 
 

@@ -7,11 +7,10 @@ import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from kenroute.errors import Unsupported
 from kenroute.messages.queries import Message, Settings
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _TOOLS = (
@@ -27,7 +26,7 @@ _FORMATS = {
 }
 
 
-def offered(settings: Settings) -> list[Mapping[str, Any]]:
+def offered(settings: Settings) -> list[Json]:
     """The tools that the model may call in this turn."""
     choice = settings.tool_choice
     if choice == "none" or not settings.tools:
@@ -51,7 +50,7 @@ def must_call(settings: Settings) -> bool:
     return choice in ("required", "any")
 
 
-def reply_schema(settings: Settings) -> Mapping[str, Any] | None:
+def reply_schema(settings: Settings) -> Json | None:
     form = settings.response_format
     if not form:
         return None

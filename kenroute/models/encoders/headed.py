@@ -10,6 +10,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 from kenroute.errors import ModelError, TooLong
 from kenroute.models.encoders.encoder import Encoder, TokenRow
 from kenroute.models.loading.hub import load_pretrained
+from kenroute.models.loading.memory import require
 from kenroute.models.torch.weights import count_parameters, free_memory
 from kenroute.signals.encoders import MASK, EncoderSpec, RankerSpec, unmarked
 from kenroute.signals.studied.steering import Filling
@@ -20,9 +21,7 @@ class HeadedEncoder(Encoder):
         what = f"{role} '{spec.hf}'"
         free = free_memory(spec.device)
         super().__init__(spec.hf, spec.pinned, spec.device)
-        needed = 4 * count_parameters(spec.hf, self.folder)
-        if needed > free:
-            raise ModelError(f"{what} needs {needed / 1e9:.1f} GB; free memory or use a smaller one")
+        require(what, 4 * count_parameters(spec.hf, self.folder), free, "or use a smaller one")
 
         try:
             words = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)

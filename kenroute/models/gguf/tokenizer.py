@@ -18,6 +18,7 @@ from kenroute.models.gguf.context import Model
 from kenroute.models.gguf.file import GgufFile
 from kenroute.models.gguf.library import llama
 from kenroute.models.gguf.runner import fixed_context
+from kenroute.records import Json
 
 _SURROGATES = 0xD800  # no valid text holds one, so they can stand in for other characters
 # Some of llama.cpp's tokenizers recurse on each character of a word, so a very long one would overflow the stack.
@@ -38,7 +39,7 @@ def _compiled(template: str) -> Template:
 
 
 class GgufChatFormat(ChatFormat):
-    def __init__(self, name: str, file: GgufFile, template_options: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, file: GgufFile, template_options: Json) -> None:
         context = fixed_context(file) or file.setting("context_length") or 8192
         super().__init__(name, file.metadata.get("tokenizer.chat_template"), template_options, context)
         self._model = Model(os.fsencode(file.path), vocab_only=True)

@@ -94,8 +94,7 @@ class Adapter:
     def _offered(self) -> Json:
         """The fields that the prompt asks for."""
         settings, capture = self._reply.prompt.settings, self._reply.prompt.capture
-        given: Json = vars(settings) | {"max_tokens": self._reply.limit or None, "responses_body": None}
-        given = {name: value for name, value in given.items() if value not in (None, ())}
+        given = replace(settings, max_tokens=self._reply.limit or None, responses_body=None).given()
         given |= given.pop("extra_body", {})
         if not settings.tools and "tools" not in self._spec.extra_body:  # servers refuse these two on their own
             given.pop("tool_choice", None)

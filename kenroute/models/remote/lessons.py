@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +10,7 @@ from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.tokens import other_fields
-from kenroute.records import without
+from kenroute.records import Json, without
 from kenroute.storage import digest
 
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
@@ -37,10 +36,10 @@ class Lessons:
         self.changes += 1
         self.is_doubtful |= not isinstance(refusal, StatusError) or refusal.quotes_request or refusal.retryable
 
-    def kept(self, prompt: Prompt, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def kept(self, prompt: Prompt, fields: Json) -> dict[str, Any]:
         return {name: value for name, value in fields.items() if not self.is_left_out(prompt, name, value)}
 
-    def leave_out(self, said: str, prompt: Prompt, sent: Mapping[str, Any]) -> None:
+    def leave_out(self, said: str, prompt: Prompt, sent: Json) -> None:
         """From now on, those of the fields that the server names and that may go."""
         for name, value in sent.items():
             if may_go(prompt, name, value) and names(said, name):
@@ -87,8 +86,7 @@ def may_go(prompt: Prompt, name: str, value: object) -> bool:
 
 def _kind(prompt: Prompt) -> str:
     settings = prompt.settings
-    given = [name for name, value in vars(settings).items() if value not in (None, ())]
     others = without(other_fields(prompt), BOOKKEEPING_FIELDS)
     tools = {str(tool.get("type")) for tool in settings.tools}
     media = {str(part["type"]) for message in prompt.messages for part in message.media}
-    return digest([given, settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])
+    return digest([list(settings.given()), settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
@@ -30,8 +30,8 @@ _TURN_BYTES = 1000  # what an entry takes beside its state
 
 class _Turn(NamedTuple):
     maker: str | None
-    state: Mapping[str, Any]
-    extras: Mapping[str, Mapping[str, Any]]  # by call id
+    state: Json
+    extras: Mapping[str, Json]  # by call id
 
 
 class _Memory(Recent[_Turn]):
@@ -114,7 +114,7 @@ class Conversation:
         return places
 
 
-def _blocks(turn: Message) -> list[Mapping[str, Any]]:
+def _blocks(turn: Message) -> list[Json]:
     """Where a turn may hold state."""
     return [turn.extra] + [call.extra for call in turn.tool_calls]
 
@@ -122,7 +122,7 @@ def _blocks(turn: Message) -> list[Mapping[str, Any]]:
 def _with_state(turn: Message, known: _Turn, is_foreign: bool) -> Message:
     """With what is known of it put back. A foreign turn loses all of its state."""
 
-    def joined(sent: Mapping[str, Any], made: Mapping[str, Any]) -> Json:
+    def joined(sent: Json, made: Json) -> Json:
         return without({**made, **sent}, sent.keys() - _PORTABLE if is_foreign else (MARK, "annotations"))
 
     calls = [replace(call, extra=joined(call.extra, known.extras.get(call.id, {}))) for call in turn.tool_calls]

@@ -1,7 +1,7 @@
 """A Hugging Face tokenizer as a chat format."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 from kenroute.errors import ModelError
 from kenroute.models.chat.chat_format import ChatFormat, Ids, TemplateTurns
+from kenroute.records import Json
 
 
 class HfChatFormat(ChatFormat):
-    def __init__(self, name: str, folder: Path, template_options: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, folder: Path, template_options: Json) -> None:
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config(decoder=True)
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

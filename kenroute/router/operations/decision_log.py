@@ -44,7 +44,7 @@ class DecisionLog:
         }
         if self._text:
             entry["messages"] = [message.to_openai() for message in query.messages]
-            entry |= _settings_of(query)
+            entry |= without(query.settings.given(), ("extra_body", "responses_body"))  # those may hold a key
             if query.documents is not None:
                 entry["documents"] = [asdict(passage) for passage in query.documents]
             self.keep_answer(entry, query, outcome)
@@ -106,9 +106,3 @@ class DecisionLog:
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-
-
-def _settings_of(query: Query) -> Json:
-    """Those that the caller gave, under chat completions' names. The free-form bodies may hold a provider's key."""
-    given = {name: value for name, value in vars(query.settings).items() if value not in (None, ())}
-    return without(given, ("extra_body", "responses_body"))

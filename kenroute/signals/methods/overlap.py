@@ -8,9 +8,8 @@ from kenroute.signals.evidence import AnswerText, Retrieved
 from kenroute.signals.signal import PROBABILITY, Signal
 
 FUNCTION_WORDS = frozenset(
-    {"a", "an", "the", "of", "in", "on", "at", "to", "by", "for", "from", "with", "as", "and", "or", "is", "are"}
-    | {"was", "were", "be", "do", "does", "did", "it", "its", "they", "their", "he", "she", "this", "that", "these"}
-    | {"there", "i", "what", "which", "who", "when", "where", "why", "how"}
+    """a an the of in on at to by for from with as and or is are was were be do does did it its they their he she this
+    that these there i what which who when where why how""".split()  # noqa: SIM905
 )
 
 

@@ -257,3 +257,13 @@ def test_a_target_out_of_reach_still_gives_a_policy_and_says_so(tmp_path):
         tune(rows, out=tmp_path / "out", prices=PRICES, min_accuracy=0.95)
     assert routes(tmp_path / "out") == ["big"]
     assert "The target is not met" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_route_that_abstains_is_kept_and_is_no_candidate(tmp_path, write_policy):
+    rows = graded_rows(tmp_path, {"small": lambda n: n % 2 == 0, "big": lambda n: True})
+    models = {name: {"url": "http://127.0.0.1:9/v1", "name": name} for name in ("small", "big")}
+    declining = {"name": "too-long", "abstain": True, "when": {"prompt_bytes": {"at_least": 5000}}}
+    policy = write_policy(version=2, models=models, routes=[declining, *({"name": n, "model": n} for n in models)])
+    found = tune(rows, out=tmp_path / "out", policy=policy, prices=PRICES)
+    assert list(found["always"]) == ["small", "big"]
+    assert Router(tmp_path / "out" / "policy.yaml").decide("x" * 6000).action == "abstain"

@@ -1,17 +1,17 @@
 """A row's gold answers, however its file or cell lays them out."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.reading.fields import ANSWER_KEYS, is_given, loads, printed
+from kenroute.records import Json
 from kenroute.textfiles import whole
 
 _PARTS = ("text", "value", "aliases")  # as SQuAD and TriviaQA lay them out
 
 
-def gold_answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
+def gold_answers(fields: Json) -> tuple[str, ...]:
     golds: list[str] = []
     for key in ANSWER_KEYS:
         value = fields.get(key)

@@ -37,7 +37,7 @@ class Row:
     documents: list[Any] | None = None
     line: int = 0  # in a JSON array, the item's number
     error: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # tools, tool_choice and response_format, as logged
+    settings: Json = field(default_factory=dict)  # tools, tool_choice and response_format, as logged
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -90,14 +90,14 @@ def parse_row(place: str, line: int, fields: Json | str) -> Row:
         return Row(name, "", set=group, line=line, error=f"line {line}: {why}")
 
 
-def _check_decision(fields: Mapping[str, Any]) -> None:
+def _check_decision(fields: Json) -> None:
     if (version := str(fields["kenroute_log"])) != "1":
         raise InputError(f"it is a decision log of version {version}, and this release reads 1; upgrade kenroute")
     if "messages" not in fields:
         raise InputError(_NO_QUERIES)
 
 
-def _with_models(outcomes: dict[str, LoggedOutcome], decision: Mapping[str, Any]) -> dict[str, LoggedOutcome]:
+def _with_models(outcomes: dict[str, LoggedOutcome], decision: Json) -> dict[str, LoggedOutcome]:
     """An older decision log names the model only beside the route that it served, audited or shadowed."""
     answered = [one for one in (decision, *decision.values()) if isinstance(one, Mapping)]
     models = {_label(one.get("route")): _label(one.get("model")) or None for one in answered}
@@ -114,7 +114,7 @@ def _label(value: Any) -> str:
     return unicodedata.normalize("NFC", whole(str(value))).strip() if isinstance(value, str) else ""
 
 
-def _query(fields: Mapping[str, Any]) -> str | list[Json]:
+def _query(fields: Json) -> str | list[Json]:
     if is_given(fields.get("messages")):
         messages = plain(structured(fields.get("messages"), "messages"))
         if not isinstance(messages, list):

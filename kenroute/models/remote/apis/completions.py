@@ -1,6 +1,5 @@
 """OpenAI's chat completions format: the request's body, and the reading of a reply."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from kenroute.models.backend import Prompt
@@ -26,7 +25,7 @@ def request(prompt: Prompt, fields: Json, streamed: bool) -> Json:
     return body
 
 
-def failure(body: Mapping[str, Any]) -> Any:
+def failure(body: Json) -> Any:
     """The error that a 200 holds, if any."""
     if body.get("error") or body.get("object") == "error":
         return body
@@ -36,7 +35,7 @@ def failure(body: Mapping[str, Any]) -> Any:
     return None
 
 
-def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
+def read(reply: Reply, body: Json, whole: bool) -> None:
     """Take a whole completion or one chunk. A wrong shape raises TypeError, LookupError or AttributeError."""
     reply.count(body.get("usage") or (body.get("x_groq") or {}).get("usage"))
     reply.served_by(body.get("model"), body.get("service_tier"))
@@ -56,7 +55,7 @@ def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
         reply.finish = str(choice["finish_reason"])
 
 
-def _read_message(reply: Reply, message: Mapping[str, Any], *, is_whole: bool) -> None:
+def _read_message(reply: Reply, message: Json, *, is_whole: bool) -> None:
     content = message.get("content")
     if isinstance(content, list):
         reply.thinking += "".join(_text(part.get("thinking")) for part in content if part.get("type") == "thinking")

@@ -45,7 +45,7 @@ def request(prompt: Prompt, fields: Json, streamed: bool) -> Json:
     return body | {"stream": True} if streamed else body
 
 
-def _flat(block: Mapping[str, Any]) -> Json:
+def _flat(block: Json) -> Json:
     """Chat completions nest a thing's fields under its type; Responses does not."""
     kind = block.get("type")
     if not isinstance(block.get(str(kind)), Mapping):
@@ -53,7 +53,7 @@ def _flat(block: Mapping[str, Any]) -> Json:
     return {**{key: value for key, value in block.items() if key != kind}, **block[str(kind)]}
 
 
-def _tool(tool: Mapping[str, Any]) -> Json:
+def _tool(tool: Json) -> Json:
     flat = _flat(tool)
     if "function" in tool:  # here a function is strict unless it says otherwise
         return {"strict": False, "parameters": None, **flat}
@@ -81,7 +81,7 @@ def _items(message: Message, custom: set[str]) -> Iterator[Json]:
             yield {"type": kind, "call_id": call.id, "name": call.name, _CALLS[kind][1]: call.arguments, **own}
 
 
-def _part(part: Mapping[str, Any]) -> Json:
+def _part(part: Json) -> Json:
     if part["type"] == "text":
         return {**part, "type": "input_text"}
     if part["type"] == "file":
@@ -92,13 +92,13 @@ def _part(part: Mapping[str, Any]) -> Json:
     return {**part, "type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
 
 
-def failure(body: Mapping[str, Any]) -> Any:
+def failure(body: Json) -> Any:
     """The error that a 200 holds, if any."""
     response = body.get("response") or body
     return response if body.get("type") == "error" or response.get("error") else None
 
 
-def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
+def read(reply: Reply, body: Json, whole: bool) -> None:
     """Take a whole response or one event. A wrong shape raises TypeError, LookupError or AttributeError."""
     kind = "" if whole else body.get("type")
     if kind == "response.output_text.delta":
@@ -120,7 +120,7 @@ def read(reply: Reply, body: Mapping[str, Any], whole: bool) -> None:
         reply.finish = str(reason or response.get("status") or "completed")
 
 
-def _read_item(reply: Reply, item: Mapping[str, Any], has_thinking: bool, has_text: bool) -> None:
+def _read_item(reply: Reply, item: Json, has_thinking: bool, has_text: bool) -> None:
     if item["type"] in _CALLS:
         kind, key = _CALLS[item["type"]]
         own = {name: item[name] for name in _CALL_FIELDS if item.get(name)}

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kenroute.concurrency import in_thread
 from kenroute.models.backend import Ceiling, Generation
@@ -33,7 +33,7 @@ class BillingTerms(NamedTuple):
 
     name: str
     url: str | None
-    fields: Mapping[str, Any]  # that its every request carries
+    fields: Json  # that its every request carries
     context: int = 0  # in tokens, if the policy gives it
     thinking: int = 0  # tokens that are added to each limit
     limit: int = 0  # its own, where a prompt has none

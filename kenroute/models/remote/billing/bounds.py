@@ -7,11 +7,11 @@ import threading
 import unicodedata
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.tokens import BYTES_PER_TOKEN, TEMPLATE_TOKENS, size_of
-from kenroute.records import ToolCall
+from kenroute.records import Json, ToolCall
 
 PDFIUM_LOCK = threading.Lock()  # PDFium is not safe for threads
 _UNESCAPED = bytes(range(32, 256)).translate(None, b'"\\')
@@ -33,10 +33,10 @@ class Input(NamedTuple):
     searches: int
 
 
-def most_input(prompt: Prompt, fields: Mapping[str, Any], name: str, context: int) -> Input:
+def most_input(prompt: Prompt, fields: Json, name: str, context: int) -> Input:
     """`fields` holds all that is sent beside the messages. What cannot be looked into may fill the whole context."""
     turns: list[object] = []
-    media: list[Mapping[str, Any]] = []
+    media: list[Json] = []
     for message in prompt.messages:
         turns.append([message.role, message.name, message.tool_call_id, message.extra])
         turns += map(ToolCall.to_openai, message.tool_calls)
@@ -67,7 +67,7 @@ def most_input(prompt: Prompt, fields: Mapping[str, Any], name: str, context: in
     return Input(tokens + min(attached, context), min(audio, context), 0)
 
 
-def _part_tokens(part: Mapping[str, Any], is_mini: bool, context: int) -> int:
+def _part_tokens(part: Json, is_mini: bool, context: int) -> int:
     kind, source = str(part["type"]), _source(part)
     if "image" in kind and not _NOT_AN_IMAGE.search(source[:2100]):
         return _MINI_IMAGE_TOKENS if is_mini else _IMAGE_TOKENS
@@ -85,7 +85,7 @@ def _part_tokens(part: Mapping[str, Any], is_mini: bool, context: int) -> int:
     return len(data)
 
 
-def _source(part: Mapping[str, Any]) -> str:
+def _source(part: Json) -> str:
     """A part's own data or its URL, in OpenAI's, Anthropic's or LangChain's form. Empty if it has only an id."""
     inner = part.get(str(part["type"])) or part.get("source") or part
     if not isinstance(inner, Mapping):

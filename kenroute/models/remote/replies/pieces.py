@@ -2,7 +2,6 @@
 
 import json
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +12,11 @@ _TEXTS = {"reasoning", "reasoning_content", "reasoning_text", "thinking", "text"
 _LABELS = {"type", "id", "format", "name", "channel", "thought_signature"}
 
 
-def merge(into: Json, more: Mapping[str, Any]) -> None:
+def merge(into: Json, more: Json) -> None:
     """Add a chunk's fields to those of the chunks before it."""
     for key, new in more.items():
         old = into.get(key)
-        if isinstance(new, Mapping):
+        if isinstance(new, dict):
             merge(into.setdefault(key, {}), new)
         elif isinstance(new, list):
             for item in new:
@@ -72,7 +71,7 @@ class ToolCalls:
     def __bool__(self) -> bool:
         return bool(self._calls)
 
-    def add(self, piece: Mapping[str, Any], *, is_whole: bool = False) -> None:
+    def add(self, piece: Json, *, is_whole: bool = False) -> None:
         """A call, or a part of one, in chat completions' form."""
         kind = "custom" if piece.get("custom") else "function"
         body = piece.get(kind) or {}

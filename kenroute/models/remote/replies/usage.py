@@ -1,10 +1,9 @@
 """A provider's usage block, with every token counted once."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
-from kenroute.records import Usage
+from kenroute.records import Json, Usage
 
 _TICKS_PER_DOLLAR = 1e10  # xAI's unit
 _INPUTS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")
@@ -13,7 +12,7 @@ _OUTPUTS = ("completion_tokens_details", "output_tokens_details", "output_token_
 
 def read_usage(block: Any) -> Usage | None:
     """Of chat completions, Responses or LangChain. None if the block holds no counts."""
-    if not isinstance(block, Mapping):
+    if not isinstance(block, dict):
         return None
     read, written = _count(block, "prompt_tokens", "input_tokens"), _count(block, "completion_tokens", "output_tokens")
     total = _count(block, "total_tokens")
@@ -41,28 +40,28 @@ def read_usage(block: Any) -> Usage | None:
     return Usage(read, written, cached, stored, thought, _cost(block))
 
 
-def read_audio(block: Mapping[str, Any]) -> tuple[int, int]:
+def read_audio(block: Json) -> tuple[int, int]:
     """The tokens of the input, and of the output, that were sound."""
     inputs, outputs = _details(block, *_INPUTS), _details(block, *_OUTPUTS)
     return _count(inputs, "audio_tokens", "audio"), _count(outputs, "audio_tokens", "audio")
 
 
-def _count(block: Mapping[str, Any], *names: str) -> int:
+def _count(block: Json, *names: str) -> int:
     for name in names:
         if name in block and _is_amount(block[name]) and 0 < block[name] < 2**40:
             return int(block[name])
     return 0
 
 
-def _details(block: Mapping[str, Any], *names: str) -> Mapping[str, Any]:
-    return next((block[name] for name in names if isinstance(block.get(name), Mapping)), {})
+def _details(block: Json, *names: str) -> Json:
+    return next((block[name] for name in names if isinstance(block.get(name), dict)), {})
 
 
-def _cost(block: Mapping[str, Any]) -> float | None:
+def _cost(block: Json) -> float | None:
     if _is_amount(block.get("cost_in_usd_ticks")):
         return block["cost_in_usd_ticks"] / _TICKS_PER_DOLLAR
     cost: Any = block.get("cost")
-    if isinstance(cost, Mapping):  # Perplexity
+    if isinstance(cost, dict):  # Perplexity
         cost = cost.get("total_cost")
     if not _is_amount(cost):
         return None
