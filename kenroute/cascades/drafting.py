@@ -49,10 +49,10 @@ class Outlet:
 class Drafting:
     """`captured` names the signals to capture while the model answers.
 
-    With `held`, other routes answer at the same time, and no text is streamed.
+    With a `share` of the request's cap, other routes answer at the same time, and no text is streamed.
     """
 
-    def __init__(self, ticket: Ticket, route: str, captured: Sequence[Key], held: bool = False) -> None:
+    def __init__(self, ticket: Ticket, route: str, captured: Sequence[Key], share: float | None = None) -> None:
         self._ticket, self._policy, self._captured = ticket, ticket.bench.policy, captured
         self._route = spec = self._policy.route(route)
         self._outlet = Outlet(ticket)
@@ -61,8 +61,8 @@ class Drafting:
         is_judged_whole = can_break_late(ticket.query.settings)  # as a tool call or a JSON reply is
         self._checkpoint = Checkpoint() if spec.verify_after and not is_judged_whole else None
         is_last = route == self._policy.answering[-1].name
-        self._streams = not (held or spec.verify) and (is_last or not is_judged_whole)
-        self._meter = Meter(ticket, spec.model, shares_request=held or bool(self._checkpoint))
+        self._streams = share is None and not spec.verify and (is_last or not is_judged_whole)
+        self._meter = Meter(ticket, spec.model, ticket.account.room / 2 if self._checkpoint else share)
         self._rest: asyncio.Task[Draft] | None = None
 
     async def draft(self) -> Draft:

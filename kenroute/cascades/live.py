@@ -21,11 +21,11 @@ async def drive(plan: Plan, ticket: Ticket, known: Mapping[str | None, Draft] = 
     walk = Walk(plan)
     draftings: dict[str, Drafting] = {}
 
-    async def answer(route: str, held: bool = False) -> Draft:
+    async def answer(route: str, share: float | None = None) -> Draft:
         if route in known:
             restore(ticket, route, known[route])  # it may be another route's second opinion
             return known[route]
-        draftings[route] = Drafting(ticket, route, plan.captured(route), held)
+        draftings[route] = Drafting(ticket, route, plan.captured(route), share)
         return await draftings[route].draft()
 
     async def meet(need: Need) -> object:
@@ -37,7 +37,8 @@ async def drive(plan: Plan, ticket: Ticket, known: Mapping[str | None, Draft] = 
             case Answer(route):
                 return await answer(route)
             case Consult(routes):
-                return await asyncio.gather(*(answer(route, held=True) for route in routes))
+                share = ticket.account.room / len(routes)
+                return await asyncio.gather(*(answer(route, share) for route in routes))
             case Finish(route, keep):
                 return await draftings[route].finish(keep)
 

@@ -10,6 +10,7 @@ import uvicorn
 
 from kenroute.concurrency import in_thread, submit
 from kenroute.errors import InputError
+from kenroute.models.remote.billing.bill import unheeded
 from kenroute.serving.app import with_shortcut
 from kenroute.serving.service import Service
 from kenroute.serving.settings import url_of
@@ -77,11 +78,13 @@ class Server(uvicorn.Server):
         if self._service.queue_length:
             self._note(f"draining {self._service.queue_length} requests")
         closing = asyncio.create_task(super().shutdown(sockets))
-        while not closing.done() and time.monotonic() < (self._drain_until or 0):
-            await asyncio.wait([closing], timeout=0.1)
+        while (unheeded or not closing.done()) and time.monotonic() < (self._drain_until or 0):
+            await asyncio.sleep(0.05)
         self._service.abort()
         await asyncio.wait([closing], timeout=_LAST_WRITES)
         closing.cancel()
+        # Now, while the ledger can still be written. The next process would wait for what is left open.
+        await asyncio.gather(*(task for task in unheeded if task.cancel()), return_exceptions=True)
 
     def _load(self) -> None:
         try:

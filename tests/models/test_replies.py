@@ -198,6 +198,14 @@ def test_a_mark_that_a_caller_asked_for_teaches_nothing(tier):
     assert ask(backend).text == "Sydney is"
 
 
+def test_a_mark_from_a_tools_result_teaches_nothing(tier):
+    backend, _ = tier("x</think>y", Say("Sydney is", finish="length"))
+    call = {"id": "a", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    turns = [{"role": "user", "content": "Show the log"}, {"role": "assistant", "tool_calls": [call]}]
+    ask(backend, [*turns, {"role": "tool", "tool_call_id": "a", "content": "x</think>y"}])
+    assert ask(backend).text == "Sydney is"
+
+
 def test_a_reply_with_no_finish_reason_that_filled_its_limit_is_cut(tier):
     usage = {"prompt_tokens": 9, "completion_tokens": 20}
     assert ask(tier(Raw([event({"content": "Syd"}), event(usage=usage), DONE]))[0]).finish_reason == "length"
@@ -254,6 +262,12 @@ WHOLE_PROMPTS = {
 @pytest.mark.parametrize(("query", "read"), WHOLE_PROMPTS.values(), ids=WHOLE_PROMPTS)
 def test_a_prompt_of_few_tokens_for_its_size_is_not_taken_for_cut(tier, query, read):
     assert ask(tier(Say(usage=(read, 5)))[0], query).text == "ok"
+
+
+def test_an_incomplete_response_is_cut_whatever_its_reason(tier):
+    output = [{"type": "message", "content": [{"type": "output_text", "text": "The dose is"}]}]
+    body = {"status": "incomplete", "incomplete_details": {"reason": "max_time_limit"}, "output": output}
+    assert ask(tier(Fail(200, body), api="responses")[0]).finish_reason == "length"
 
 
 def test_the_responses_api_gets_parts_tools_and_a_schema_in_its_own_form(tier):

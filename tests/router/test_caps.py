@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from langchain_core.runnables import RunnableLambda
@@ -63,8 +64,25 @@ async def test_neither_cap_is_passed_by_many_dear_requests_at_once(serve, capped
         assert biller.bill <= most
 
 
+@pytest.mark.parametrize("fields", [{}, {"plugins": [{"id": "web"}]}])
+def test_a_flat_fee_on_a_short_call_is_no_markup_on_long_ones(serve, capped, fields):
+    usage = {"prompt_tokens": 9, "completion_tokens": 2, "cost": 0.02}
+    searched = Fail(200, {"choices": [{"message": {"content": "ok"}}], "usage": usage})
+    router = capped(serve(searched, "ok"), period=5, tier={"context_tokens": 128_000})
+    router.ask("News?", extra_body=fields)
+    assert router.ask("word " * 5000).answer == "ok"
+
+
 def test_a_pdf_of_few_pages_fits_a_small_cap(serve, capped):
     assert capped(serve(Biller()), request=0.05).ask(asking("Read", pdf(2))).answer == "word "
+
+
+def test_piled_up_accents_are_normalised_in_short_slices(serve, capped, monkeypatch):
+    lengths = []
+    spy = SimpleNamespace(normalize=lambda form, text: lengths.append(len(text)) or text)
+    monkeypatch.setattr("kenroute.models.remote.billing.bounds.unicodedata", spy)
+    capped(serve(), request=5).ask("a" + "\u0301\u0316" * 40_000)
+    assert sum(lengths) > 80_000 and max(lengths) < 1000
 
 
 def test_a_huge_limit_is_lowered_to_what_the_cap_allows(serve, capped):
@@ -78,6 +96,14 @@ def test_a_huge_limit_is_lowered_to_what_the_cap_allows(serve, capped):
 def test_no_limit_is_sent_where_no_cap_needs_one(serve, capped, keys):
     capped(server := serve(), **keys).ask("Hi")
     assert set(server.requests[0].body) == {"model", "messages"}
+
+
+async def test_a_call_that_is_read_on_keeps_its_slot(serve, capped):
+    router = capped(server := serve(Say(delay=1)), period=50, tier={"concurrency": 1})
+    for _ in range(3):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(router.aask("Hi"), 0.25)
+    assert server.count == 1
 
 
 def test_a_limit_of_ours_comes_down_to_what_the_server_takes(serve, capped):
@@ -138,6 +164,14 @@ def test_second_opinions_share_the_cap_of_their_request(serve, capped):
     with suppress(KenrouteError):
         router.ask("think 90000")
     assert 0 < biller.bill <= 0.1
+
+
+def test_second_opinions_get_equal_shares(serve, capped):
+    agrees = {"agreement": {"at_least": 1}}
+    routes = [{"name": "a", "model": "a", "second_opinions": ["b"], "verify": agrees}, {"name": "b", "model": "b"}]
+    servers = serve(Biller(delay=0.05)), serve(Biller(delay=0.05))
+    capped(*servers, request=0.1, routes=routes).ask("Hi")
+    assert len({server.requests[0].body["max_tokens"] for server in servers}) == 1
 
 
 def test_the_gates_probes_count_against_the_cap(serve, capped):
@@ -211,6 +245,12 @@ async def test_a_langchain_model_is_still_retried_under_a_cap(serve, tmp_path):
     async with DefaultAsyncHttpxClient() as client:
         model = ChatOpenAI(model="large", base_url=server.url, api_key="made-up", http_async_client=client)
         assert (await own_model(tmp_path, model, 0.1).aask("Hi")).answer == "ok" and server.count == 2
+
+
+def test_a_langchain_model_writes_one_answer_under_a_cap(serve, tmp_path):
+    server = serve()
+    own_model(tmp_path, ChatOpenAI(model="large", base_url=server.url, api_key="made-up", n=4), 0.1).ask("Hi")
+    assert server.requests[0].body["n"] == 1
 
 
 def test_a_model_that_takes_no_limit_is_not_called_under_a_cap(tmp_path):

@@ -52,6 +52,19 @@ def test_a_key_guards_all_but_health(tmp_path):
         assert tier.count == 1
 
 
+def test_a_drain_reads_left_streams_for_their_usage(tmp_path, monkeypatch):
+    limits = {"max_cost_per_period": 100, "ledger": "spend.json"}
+    with Upstream(Say(delay=1.5)) as tier, serving(write_policy(tmp_path, {"t": tier.url}, limits=limits)) as client:
+        with raw_request(client, json.dumps(ASK | {"stream": True}).encode()):
+            until(lambda: tier.count)
+        drained = threading.Event()
+        monkeypatch.setattr("kenroute.Router.close", lambda *_: drained.set())
+        client.server.stop()
+        assert drained.wait(10)
+        until(lambda: "open" not in (tmp_path / "spend.json").read_text(), 0.5)
+    assert max(json.loads((tmp_path / "spend.json").read_text())["spent"].values()) == pytest.approx(0.02)
+
+
 def test_without_a_key_a_web_page_cannot_call(idle):
     with serving(idle) as client:
         response = client.http.post("/v1/decide", json=ASK, headers={"origin": "null"})

@@ -17,13 +17,13 @@ _ENOUGH_TOKENS = 16_384  # a call waits for other calls' reservations rather tha
 class Meter:
     """Books what one model reports while it answers.
 
-    `shares_request` says that other calls of the same request will be under way too, and need room under its cap.
+    `share` is its part of the request's cap, where other calls of that request will be under way too.
     """
 
-    def __init__(self, ticket: Ticket, model: str, shares_request: bool = False) -> None:
+    def __init__(self, ticket: Ticket, model: str, share: float | None = None) -> None:
         # Not the ticket itself, which keeps its prompts: that circle would keep its cache alive.
         self._bench, self._account, self._call = ticket.bench, ticket.account, ticket.call
-        self._model, self._shares_request = model, shares_request
+        self._model, self._share = model, share
         self.reserved: list[Reservation] = []  # to be given back by whoever made the meter, if no bill comes
         self._bounds: list[Reservation] = []  # only `settle` gives these back
         self.settled: list[Spend] = []  # one for each attempt that was billed
@@ -60,7 +60,7 @@ class Meter:
         per_token = (most - base) / worst.limit
         least, usual = base + worst.least * per_token, base + worst.usual * per_token
         enough = base + min(worst.limit, max(_ENOUGH_TOKENS, worst.usual)) * per_token
-        room = self._account.room / 2 if self._shares_request else self._account.room
+        room = self._account.room if self._share is None else min(self._share, self._account.room)
         # Other requests' long answers are no reason to refuse one that its own cap has room for.
         want = Want(max(least, min(usual, room)), enough, most).within(room)
         granted = await self._account.reserve_in_turn(want, self._call)

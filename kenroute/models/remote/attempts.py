@@ -77,6 +77,8 @@ class AttemptingBackend(Backend):
                     pace.succeeded(reply.sent)
                     break
                 except asyncio.CancelledError:
+                    if bill.reading_on:
+                        pace.hold(bill.reading_on)
                     if reply.has_stalled:
                         self._cool_down.failed(prompt, TimedOut("no reply before the request's deadline"))
                     raise

@@ -45,6 +45,7 @@ class Habits:
         self.longest = Peak()  # output with no limit but ours
         self.overrun = Peak()  # past a limit: some servers ignore it
         self.markup = Peak()  # the cost that it reports over the cost by our rates
+        self.fee = Peak()  # dollars a call, beyond that
         # Input past its bound, by whether the prompt had media. Some servers add a long prompt of their own.
         self.surplus = Peak(), Peak()
         # Or a command that asks once could never stream.

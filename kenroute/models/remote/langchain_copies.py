@@ -56,6 +56,8 @@ def trying_once(model: Any) -> Any:
     core = core_of(model)
     retries = 1 if "Google" in type(core).__name__ else 0  # Google's counts attempts
     update: dict[str, Any] = {"max_retries": retries, "max_attempt_number": 1, "fallbacks": []}
+    if getattr(core, "n", None) or own_fields(model).get("n"):  # each answer is billed, and only the first is read
+        update["n"] = 1
     # The clients were made with the old number. OpenAI's, and those built like it, can be copied with another.
     for name, value in vars(core).items():
         client: Any = getattr(value, "_client", None)

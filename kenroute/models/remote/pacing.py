@@ -57,6 +57,11 @@ class Pace:
         finally:
             self._release()
 
+    def hold(self, task: asyncio.Task) -> None:
+        """A call that outlasts its turn keeps a slot."""
+        self._active += 1
+        task.add_done_callback(lambda _: self._release())
+
     def succeeded(self, sent: float) -> None:
         """A call that went out beside a refused one does not show that there is room again."""
         self._has_succeeded = True

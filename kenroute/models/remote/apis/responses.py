@@ -5,6 +5,7 @@ from typing import Any
 
 from kenroute.messages.queries import Message
 from kenroute.models.backend import Prompt
+from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.records import Json
 
@@ -116,8 +117,8 @@ def read(reply: Reply, body: Json, whole: bool) -> None:
         # Some servers leave the last event's output empty, and others send no event for each item.
         for item in response["output"] if whole else response.get("output") or reply.items:
             _read_item(reply, item, has_thinking, has_text)
-        reason = (response.get("incomplete_details") or {}).get("reason")
-        reply.finish = str(reason or response.get("status") or "completed")
+        reason = str((response.get("incomplete_details") or {}).get("reason"))
+        reply.finish = reason if finish_of(reason) else str(response.get("status") or "completed")
 
 
 def _read_item(reply: Reply, item: Json, has_thinking: bool, has_text: bool) -> None:

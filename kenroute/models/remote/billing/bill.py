@@ -24,8 +24,9 @@ _OUR_LIMIT = 32_768  # under a cap, where nobody set one
 _LEAST_LIMIT = 256  # a cap lowers no limit below this
 _UNKNOWN_CONTEXT = 2**20
 _THINKING_APART = 8192  # xAI's limit leaves the thinking out, so this much more is reserved
+_MOST_MARKUP = 4  # a reported cost past this many times ours holds a flat fee, which a longer prompt does not raise
 _STOPPED_MARGIN = 1.4  # a model writes on until it sees that its stream is closed
-_unheeded: set[asyncio.Task[Generation]] = set()  # the loop holds its tasks only weakly
+unheeded: set[asyncio.Task[Generation]] = set()  # the loop holds its tasks only weakly
 
 
 class BillingTerms(NamedTuple):
@@ -41,6 +42,8 @@ class BillingTerms(NamedTuple):
 
 class Bill:
     """`ceiling` is the highest token limit that the server is thought to take."""
+
+    reading_on: asyncio.Task[Generation] | None = None  # after its caller has left
 
     def __init__(self, reply: Reply, terms: BillingTerms, ceiling: int) -> None:
         self._reply = reply
@@ -73,12 +76,13 @@ class Bill:
         if self._prompt.cap != "period":  # no later request needs what reading on would give back
             return await exchange()
         task = asyncio.create_task(exchange())
-        _unheeded.add(task)
+        unheeded.add(task)
         task.add_done_callback(_forget)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             reply.abandon()
+            self.reading_on = task
             raise
 
     async def _reserve_bound(self) -> Usage:
@@ -124,7 +128,7 @@ class Bill:
             searches=self._input.searches,
         )
         cost = max(self._cost(Usage(read, written, cache_write_tokens=stored), extras) for stored in (0, read))
-        return Usage(read, written, reported_cost=cost * max(habits.markup.value, 1) or None)
+        return Usage(read, written, reported_cost=cost * max(habits.markup.value, 1) + habits.fee.value or None)
 
     def _price(self) -> None:
         """Give the provider's usage its cost, where the plain rates would not."""
@@ -136,7 +140,9 @@ class Bill:
         if usage.reported_cost is None and cost != self._rates.of(usage):
             self._reply.usage = replace(usage, reported_cost=cost)
         elif usage.reported_cost and cost:
-            self._habits.markup.note(usage.reported_cost / cost)
+            markup = min(usage.reported_cost / cost, _MOST_MARKUP)
+            self._habits.markup.note(markup)
+            self._habits.fee.note(usage.reported_cost - markup * cost)
 
     def _used(self, worst: Usage) -> Usage:
         reply, usage = self._reply, self._reply.usage
@@ -191,6 +197,6 @@ def _size(usage: Usage) -> float:
 
 
 def _forget(task: asyncio.Task[Generation]) -> None:
-    _unheeded.discard(task)
+    unheeded.discard(task)
     if not task.cancelled():
         task.exception()  # it is settled, and nobody may be left to hear of its failure

@@ -48,7 +48,9 @@ def most_input(prompt: Prompt, fields: Json, name: str, context: int) -> Input:
     escaped = text.encode(errors="replace").translate(None, _UNESCAPED).decode()
     text += json.dumps([turns, fields, escaped], ensure_ascii=False, default=str)
     # Some tokenizers first spell a ligature out, which can make it ten times as long.
-    tokens = max(size_of(text), size_of(unicodedata.normalize("NFKC", text))) + TEMPLATE_TOKENS
+    # In slices, since a run of accents takes quadratic time.
+    slices = () if text.isascii() else (text[at : at + 128] for at in range(0, len(text), 128))
+    tokens = max(size_of(text), sum(size_of(unicodedata.normalize("NFKC", one)) for one in slices)) + TEMPLATE_TOKENS
 
     tools = [tool for tool in fields.get("tools") or () if isinstance(tool, Mapping)]
     if tools or "response_format" in fields:

@@ -17,8 +17,8 @@ class ArrivingText:
         self._habits = habits
         self._may_be_cut = may_be_cut
         self._may_be_thinking = habits.may_start_inside_thinking()
-        self._asked = "".join(m.text for m in prompt.messages if m.role in ("system", "user"))
-        self._marks = marks_for(self._asked)
+        self._may_echo = any("/think" in m.text for m in prompt.messages if m.role != "assistant")
+        self._marks = marks_for("".join(m.text for m in prompt.messages if m.role in ("system", "user")))
         self.splitter = ThinkingSplitter(self._marks, opened=habits.starts_inside_thinking)
         self._half = ""  # an emoji can arrive as two JSON escapes in two events
         self._unsent: list[str] = []
@@ -49,7 +49,7 @@ class ArrivingText:
         is_telling = self.content and (thinking or reason not in ("stopped", "length"))
         if reason == "length" and self._habits.starts_inside_thinking and not (thinking or self.has_sent):
             thinking, answer = answer, ""  # cut before the block that its template opened could close
-        elif is_telling and "/think" not in self._asked:  # a mark that is only echoed says nothing of the model
+        elif is_telling and not self._may_echo:  # a mark that is only echoed says nothing of the model
             self._habits.note_start(starts_inside(self.content, self._marks))
         if thinking and not self.has_sent:
             self._unsent = [answer]
