@@ -125,6 +125,11 @@ def test_one_question_a_line(read):
     ]
 
 
+def test_an_answer_beside_the_ground_truth_is_no_gold(read):
+    rows = read("q.csv", "question,answer,ground_truth\nCapital of France?,Rome,Paris\nOf Peru?,Quito,\n")
+    assert [row.answers for row in rows] == [("Paris",), ()]
+
+
 def test_gold_answers_stay_text(read):
     golds = ["007", "NA", "None", "1.10", "[0, 1]", "=SUM(A1)", "null"]
     assert [row.answers for row in read("q.tsv", "question\tanswer\n" + "".join(f"q\t{g}\n" for g in golds))] == [

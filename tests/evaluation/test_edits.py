@@ -78,6 +78,38 @@ def test_a_new_url_is_newer_than_the_edit_and_gets_no_old_key(tmp_path):
     assert (model.url, model.api_key_env) == ("http://127.0.0.1:9/other/v1", None)
 
 
+def test_an_edited_url_and_price_come_before_the_placeholder_and_the_logs_costs(tmp_path):
+    def again(rows, logged, **options):
+        asked = [{"question": f"What is twice {n}?", "answer": str(2 * n)} for n in range(rows)]
+        for n, row in enumerate(asked[:logged]):
+            big = {"correct": True, "cost": n + 1, "input_tokens": 10, "output_tokens": 5}
+            row["outcomes"] = {"big": big, "small": big | {"correct": False}}
+        for row in asked[logged:]:
+            row["outcomes"] = {"small": big | {"correct": False}}
+        (tmp_path / "q.json").write_text(json.dumps(asked))
+        tune(tmp_path / "q.json", out=tmp_path / "out", budget=9, **options)
+        return load_policy(tmp_path / "out/policy.yaml").models["big"]
+
+    again(12, 12, url="http://127.0.0.1:9/staging/v1")
+    with Upstream(lambda request: str(2 * number(request))) as mine:
+        edit(tmp_path / "out", {"url": mine.url, "price": PRICES["big"]})
+        for logged in (14, 13):
+            model = again(14, logged)
+            assert (model.url, model.price.input_per_million) == (mine.url, 100)
+    assert mine.count == 1
+
+
+def test_an_edited_url_comes_before_the_logs_maker(tmp_path):
+    rows = graded_rows(tmp_path, {"gpt-4o": lambda n: True, "gpt-4o-mini": lambda n: False}, 12)
+    tune(rows, out=tmp_path / "out", url="http://127.0.0.1:9/staging/v1")
+    path = tmp_path / "out/policy.yaml"
+    path.write_text(path.read_text().replace("staging", "mine"))
+    for _ in range(2):
+        tune(rows, out=tmp_path / "out")
+        model = load_policy(path).models["gpt-4o"]
+        assert (model.url, model.api_key_env) == (URL, None)
+
+
 def test_new_prompts_go_to_the_edited_url(tmp_path):
     def doubled(request):
         return str(2 * number(request))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -69,7 +70,8 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
     """An answer counts as long as the policy's limit, or with none as the answers that the run holds."""
     run, bench, policy = recorder.run, recorder.bench, recorder.run.policy
     found, counts, is_bounded = Estimate(), {}, True
-    length = _usual_length(recorder, rows)
+    lengths = _usual_lengths(recorder, rows)
+    length = max(lengths.values(), default=USUAL_ANSWER)
     for name in recorder.routes:
         route, todo = policy.route(name), recorder.unanswered(rows, name)
         # Every row is tested for a billed model, since a sample could miss the only ones that it takes.
@@ -77,7 +79,7 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
         taken = [row for row in tested if not refusal(bench, route, Case(row.parsed()))]
         if taken:
             counts[name] = len(todo) * len(taken) // len(tested)
-            costs = [answer_cost(bench, route, row, length) for row in _sample(taken)]
+            costs = [answer_cost(bench, route, row, lengths.get(name, length)) for row in _sample(taken)]
             found.cost += float(np.mean(costs)) * counts[name]
             found.models.add(route.model)
             is_bounded &= policy.generation_of(route).max_tokens is not None
@@ -96,7 +98,7 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
         worst = Usage(BYTES_PER_TOKEN * _prompt_tokens(longest) + _SPARE_TOKENS, _SPARE_TOKENS)
         found.one_call = max(price(policy, Spend(model, worst), bench) for model in billed)
     amount = f"about {found.cost:.3g} {policy.cost_unit}"
-    amount = f"up to {amount}" if is_bounded else f"{amount}, at {length:,} tokens an answer"
+    amount = f"up to {amount}" if is_bounded else f"{amount}, at up to {length:,} tokens an answer"
     found.line = "; ".join([f"{len(rows):,} rows", *([*work, amount] if work else ["no answer is left to generate"])])
     return found
 
@@ -118,11 +120,14 @@ def batch_size(left: float, spent: float, rows_bought: int) -> int:
     return int(np.clip(left / (spent / rows_bought) / 2, 1, min(BATCH, 4 * rows_bought))) if spent else BATCH
 
 
-def _usual_length(recorder: Recorder, rows: Sequence[RunRow]) -> int:
-    run, some = recorder.run, rows[:: max(1, len(rows) // 1000)]
-    drafts = (run.draft(row, route.name) for row in some for route in run.policy.all_routes)
-    lengths = [draft.usage.output_tokens for draft in drafts if draft and draft.usage.output_tokens]
-    return round(float(np.mean(lengths))) if lengths else USUAL_ANSWER
+def _usual_lengths(recorder: Recorder, rows: Sequence[RunRow]) -> dict[str, int]:
+    """By route, since one that reasons writes many times what the others do."""
+    run, lengths = recorder.run, {}
+    for route in run.policy.all_routes:
+        drafts = filter(None, (run.draft(row, route.name) for row in rows))
+        if counts := list(islice(filter(None, (draft.usage.output_tokens for draft in drafts)), 1000)):
+            lengths[route.name] = round(float(np.mean(counts)))
+    return lengths
 
 
 def _sample(rows: Sequence[RunRow]) -> Sequence[RunRow]:

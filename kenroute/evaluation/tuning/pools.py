@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from kenroute.errors import InputError, known
+from kenroute.evaluation.edits import Edits
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, UNNAMED
 from kenroute.models.prices import Price
 from kenroute.models.providers import (
@@ -29,8 +30,8 @@ _PRICE_SLACK = 0.02  # of the log's bill
 
 
 class Pool:
-    def __init__(self, rows: Sequence[Json], note: Note) -> None:
-        self._rows, self._note = rows, note
+    def __init__(self, rows: Sequence[Json], note: Note, edits: Edits | None = None) -> None:
+        self._rows, self._note, self._edits = rows, note, edits or Edits()
         self.logged = Counter(name for row in rows for name in row.get("outcomes", ()) if name != UNNAMED)
         self.models: dict[str, Json] = {}  # by their names in the log, or else as they were given
         self.candidates: list[str] = []  # all but a judge that is only that
@@ -43,7 +44,7 @@ class Pool:
             self._note(f"left out, with under {_RARE:.0%} of the rows: {', '.join(rare[:8])}. --model brings one in")
         for name in self.logged:
             if name not in dropped and name not in rare:
-                self.models[name] = logged_entry(self._model_of(name), self._provider_of(name))
+                self.models[name] = self._logged_entry(name)
                 self.candidates.append(name)
 
     def add(self, given: str, *, as_candidate: bool = True) -> str:
@@ -54,10 +55,18 @@ class Pool:
         if (names_server(given) and not is_copied) or name not in (*self.models, *self.logged):
             self.models[name] = model_entry(given)
         elif name not in self.models:
-            self.models[name] = logged_entry(self._model_of(name), self._provider_of(name))
+            self.models[name] = self._logged_entry(name)
         if as_candidate and name not in self.candidates:
             self.candidates.append(name)
         return name
+
+    def _logged_entry(self, name: str) -> Json:
+        """A server that the user put into the last policy comes before the one that the log shows."""
+        entry = logged_entry(self._model_of(name), self._provider_of(name))
+        url = self._edits.models.get(label_of(name), {}).get("url")
+        if url and entry.get("url", "") != self._edits.before[label_of(name)][0].get("url"):
+            return logged_entry(self._model_of(name), None) | {"url": url}
+        return entry
 
     def _outcomes(self, name: str) -> list[Json]:
         return [row["outcomes"][name] for row in self._rows if name in row.get("outcomes", ())]
@@ -113,6 +122,8 @@ class Pool:
             if spelt := self.find(name, given) or next(aliases, None):
                 taken[label_of(name)] = given[spelt]
                 entry["price"] = given[spelt].model_dump(exclude_none=True)
+            elif price := self._edits.models.get(label_of(name), {}).get("price"):
+                entry["price"] = price
             elif "name" in entry and (fitted := self._logged_price(name, entry.get("price"))):
                 entry["price"] = fitted
         if unknown := [name for name, entry in self.models.items() if "name" in entry and "price" not in entry]:

@@ -104,7 +104,7 @@ def tune(
             raise InputError(
                 f"{counted(len(rows), 'row')} can be used, and tuning takes {MIN_QUESTIONS} at least; add more"
             )
-        pool = Pool(rows, on_note)
+        pool = Pool(rows, on_note, edits)
         if policy:
             setup = from_policy(pool, policy, given, baseline, judge)
         else:

@@ -194,3 +194,16 @@ def test_what_is_not_understood_is_left_out_and_counted(imported, sent, got, why
 def test_text_that_only_looks_structured_stays_text(imported, text):
     [row] = imported([observation({"prompt": text}, text)])
     assert (row.query, row.outcomes["m"].answer) == (text, text)
+
+
+def test_a_system_prompt_and_tools_beside_the_messages_are_kept(imported):
+    system, asked = {"role": "system", "content": "Use French."}, {"role": "user", "content": "Hi"}
+    reply, tools = {"role": "assistant", "content": "Salut"}, [{"type": "function", "function": {"name": "f"}}]
+    logged = {"model": "m", "messages": [asked], "response": {"choices": [{"message": reply}]}}
+    for record in (
+        {"system_prompt": "Use French.", "question": "Hi", "tools": tools},
+        {"system": "Use French.", "messages": [asked, reply], "tools": tools},
+        {"system": "Use French.", **logged, "tools": tools},
+    ):
+        [row] = imported([record])
+        assert (row.query, row.settings["tools"]) == ([system, asked], tools)

@@ -38,6 +38,8 @@ def pool_of(tmp_path):
         ([{"custom_llm_provider": "openai", "api_base": OPENAI}], OPENAI),
         ([{"custom_llm_provider": "openai"}], OPENAI),
         ([{}], None),
+        ([{"custom_llm_provider": "openai", "litellm_params": {"api_base": "http://127.0.0.1:9/v1"}}], None),
+        ([{"custom_llm_provider": "openai", "metadata": {"api_base": "http://127.0.0.1:9/v1"}}], None),
         ([{"custom_llm_provider": "azure"}], None),
         ([{"custom_llm_provider": "openai", "api_base": "http://127.0.0.1:9/v1"}], None),
         ([{"api_base": "https://api.openai.com@example.invalid/v1"}], None),

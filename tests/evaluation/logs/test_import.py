@@ -311,6 +311,14 @@ def test_repeats_stay_and_copies_go(imported):
     assert answers(imported(log, log)) == [("q", {"m": "1", "other": "3"}), ("q", {"m": "2", "other": "3"})]
 
 
+def test_a_folder_gives_its_rotated_logs_and_not_its_hidden_copies(imported, tmp_path):
+    (tmp_path / "logs/.ipynb_checkpoints").mkdir(parents=True)
+    names = ["a.jsonl", "a.jsonl.1", "a.log-20270514", "a.log.2027-05-15"]
+    for name in (*names, ".ipynb_checkpoints/a-checkpoint.jsonl", ".a.jsonl"):
+        (tmp_path / "logs" / name).write_text(json.dumps({"question": name}))
+    assert sorted(row.query for row in imported(tmp_path / "logs")) == names
+
+
 def test_gold_answers_join_a_logged_question_under_its_system_prompt(imported, tmp_path):
     (tmp_path / "golds.csv").write_text(f"Question,Answer\n{DRACULA},Stoker\nNever asked?,No\n")
     rows = {asked(row): row for row in imported(tmp_path / "golds.csv", WRITTEN / "otlp.jsonl")}
@@ -407,3 +415,9 @@ def test_a_question_file_imports_as_it_reads(imported, tmp_path, name, padding):
 def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(imported):
     with pytest.raises(InputError, match="unpack it first"):
         imported(gzip.compress(b"{}\n" + b"\n" * 10_000_000))
+
+
+def test_a_row_with_gold_answers_of_its_own_borrows_none(imported):
+    asked = {"question": "When does it close?"}
+    rows = [asked | {"answer": "noon"}, asked | {"answer": "two"}, asked | {"answer": "six", "documents": ["At six."]}]
+    assert [row.answers for row in imported(rows)] == [("noon",), ("two",), ("six",)]

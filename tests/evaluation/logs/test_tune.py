@@ -77,6 +77,11 @@ def graded_rows(tmp_path, models, rows=40):
     return write(tmp_path / "rows.jsonl", [{"question": question(n), "outcomes": outcomes(n)} for n in range(rows)])
 
 
+def test_the_estimate_follows_a_candidates_own_answers(tmp_path):
+    with Upstream(Say("0", usage=(10, 5000))) as thinker, pytest.raises(KenrouteError, match=r"cost about 0\.5"):
+        tune(log(tmp_path), out=tmp_path / "out", models=[f"small@{thinker.url}"], prices=PRICES, budget=0.1)
+
+
 def test_a_complete_log_needs_no_key_and_the_verdict_names_one_model(tmp_path):
     rows = graded_rows(tmp_path, {"gpt-4o": lambda n: n % 10 > 0, "gpt-4o-mini": lambda n: n % 2 == 1})
     done = kenroute("tune", rows, "--out", tmp_path / "out")

@@ -33,7 +33,7 @@ def is_litellm(record: Json) -> bool:
 
 def litellm(record: Json, origin: Origin) -> Iterator[LoggedCall]:
     _check(record)
-    request = {**(nested(record.get("model_parameters")) or {}), "messages": record.get("messages")}
+    request = {**record, **(nested(record.get("model_parameters")) or {}), "messages": record.get("messages")}
     yield _litellm_call(record, request, record.get("response_cost"))
 
 
@@ -65,9 +65,8 @@ def _litellm_call(record: Json, request: object, cost: object, fix: str = "") ->
     if not nested(first(request, "messages", "input", "prompt", "contents")):
         raise LeftOut(NO_TEXT + fix)
     usage = Fields(record).only("prompt_tokens", "completion_tokens")
-    address = (
-        record.get("api_base") or at(record, "hidden_params", "api_base") or first(request, "api_base", "base_url")
-    )
+    places = (record, record.get("hidden_params"), record.get("litellm_params"), record.get("metadata"), request)
+    address = next(filter(None, (first(nested(place), "api_base", "base_url") for place in places)), None)
     return LoggedCall(
         prompt_of(request),
         first(record, "model", "model_group") or "",

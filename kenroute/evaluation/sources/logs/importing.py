@@ -113,9 +113,10 @@ def _files(given: Sequence[Path], besides: set[Path]) -> Iterator[Path]:
         if path.is_dir():
             ours = besides | {file.parent.resolve() for file in path.rglob(TUNED)}
             ours -= {path.resolve(), *path.resolve().parents}
-            for file in sorted(path.rglob("[!.]*")):
+            for file in sorted(path.rglob("*")):
                 is_ours = not ours.isdisjoint([file.resolve(), *file.resolve().parents])
-                if suffix_of(file) in _SUFFIXES and file.is_file() and not is_ours:
+                is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+                if suffix_of(file) in _SUFFIXES and file.is_file() and not (is_ours or is_hidden):
                     yield file
         elif path.is_file():
             yield path

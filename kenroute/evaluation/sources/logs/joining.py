@@ -43,6 +43,7 @@ create index targets_by_name on targets (target);
 """
 _MARKS = {"redacted-by-litellm": REDACTED, "litellm_truncated": CUT, "<truncated due to size exceeding limit>": CUT}
 _MARKS |= {"[base64_data truncated": CUT, "@@@langfuseMedia:": CUT, "__REDACTED__": REDACTED}
+_MARKS |= {"<fully masked due to": REDACTED}
 _MARKS |= {'"[REDACTED]"': REDACTED, '"<redacted>"': REDACTED}  # in quotes: a whole message, not a masked name in one
 _REASONS = 40  # kinds of trouble that are told apart
 
@@ -237,8 +238,9 @@ def _checked(value: Any) -> str:
 
 def _row(body: Json, known: Json, calls: dict[str, tuple[str, str]]) -> Json:
     outcomes = {model: json.loads(outcome) for model, (outcome, _) in calls.items() if model}
-    abouts = [json.loads(about) for _, about in calls.values()] + ([known] if known else [])
-    answers = list(dict.fromkeys(gold for about in abouts for gold in about["answers"]))
+    abouts = [json.loads(about) for _, about in calls.values()]
+    answers = list(dict.fromkeys(gold for about in abouts for gold in about["answers"])) or known.get("answers")
+    abouts += [known] if known else []
     if not answers and (reply := outcomes.get(UNNAMED, {}).get("answer", "").strip()):
         answers = [reply]
     labels = {key: next((about[key] for about in abouts if about[key]), "") for key in ("id", "set")}

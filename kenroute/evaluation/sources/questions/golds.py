@@ -13,7 +13,11 @@ _PARTS = ("text", "value", "aliases")  # as SQuAD and TriviaQA lay them out
 
 def gold_answers(fields: Json) -> tuple[str, ...]:
     golds: list[str] = []
+    # Beside a field such as ground_truth, `answer` is what some model said, as in Ragas's files.
+    has_reference = not fields.keys().isdisjoint(set(ANSWER_KEYS) - {"answer", "answers"})
     for key in ANSWER_KEYS:
+        if key == "answer" and has_reference:
+            continue
         value = fields.get(key)
         if isinstance(value, str):
             value = _cell(value.strip(), key)

@@ -69,6 +69,10 @@ def parse_row(place: str, line: int, fields: Json | str) -> Row:
         if "kenroute_log" in fields:
             _check_decision(fields)
         query, documents = _query(fields), plain(structured(fields.get("documents"), "documents"))
+        # Alone beside a question, `system` may as well name a product.
+        if system := fields.get("system_prompt") or (is_given(fields.get("messages")) and fields.get("system")):
+            turns = [{"role": "user", "content": query}] if isinstance(query, str) else query
+            query = query and [{"role": "system", "content": plain(system)}, *turns]
         settings = {key: _setting(fields[key], key) for key in SETTINGS if is_given(fields.get(key))}
         last = parse_query(query, documents, **settings).messages[-1]
         answers, outcomes = gold_answers(fields), logged_outcomes(fields)

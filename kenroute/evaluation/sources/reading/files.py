@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -33,7 +34,8 @@ Advance = Callable[[int, int], None]  # takes the file's bytes and the character
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Without what rotating a log adds, as in calls.jsonl.1 or calls.log-20270514.gz."""
+    return Path(re.sub(r"[.-][\d_-]+$", "", path.name.lower().removesuffix(".gz"))).suffix
 
 
 def records(
