@@ -214,12 +214,15 @@ class Walk:
         self.steps.append(Step(route.name, outcome, miss.reason, self._seen))
         if miss.error:
             self.errors[route.name] = miss.error
-        elif not route.abstain:
+        elif not route.abstain and not (outcome == "skipped" and self._seen.keys() == {"structured"}):
             self._is_judged = True
         return False
 
     def _why_not_abstain(self) -> KenrouteError | None:
-        """Abstaining is for a query that was judged. An outage, or a query that no route can take, is an error."""
+        """Abstaining is for a query that was judged. An outage, or a query that no route can take, is an error.
+
+        A route that was skipped only for the request's form, by `structured`, has judged nothing.
+        """
         story = "; ".join(f"{step.route} {step.outcome}: {step.reason}" for step in self.steps)
         failures = [error for error in self.errors.values() if not isinstance(error, Unsupported)]
         if self._is_judged:  # a model that cannot fit is no outage: the other routes are the service
@@ -229,7 +232,7 @@ class Walk:
             advice = "Retrying may help." if last.retryable else "Retrying will not help."
             message = f"no route gave an answer ({story}). {advice}"
             return type(last)(message, retryable=last.retryable, retry_after=last.retry_after)
-        if not self._is_judged:
+        if self.errors and not self._is_judged:
             kind = TooLong if any(isinstance(error, TooLong) for error in self.errors.values()) else Unsupported
             return kind(f"no route can take this query ({story})")
         return None

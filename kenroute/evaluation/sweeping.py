@@ -116,12 +116,13 @@ def sweep_into(
         policy = picker.alone(one_model)
         tried = picker.tried(policy, held)
 
-    written = None
+    written, earlier = None, ""
     if policy:
         summary.picks["target"] = Scorecard(rows).of_pick(policy, tried)
         written = write_policy(policy, picker, rows, aim, folder, notes)
     elif writer_of(folder / POLICY) == SWEEP and (folder / POLICY).exists():
         notes.append(f"{POLICY} and predictions.csv are from an earlier sweep, and this report is not about them")
+        earlier = f". {folder / POLICY} is from an earlier sweep"
     reliability, risk_coverage = confidence_curves(held, trial)
     report = Report(
         **vars(summary),
@@ -154,7 +155,7 @@ def sweep_into(
     on_progress(FOLDS + 2, FOLDS + 2)
     if unmet:
         what = f"policy.yaml uses {one_model} alone and misses the target" if policy else "no policy was written"
-        raise KenrouteError(f"{what}: {unmet}. The report is {folder / 'report.html'}")
+        raise KenrouteError(f"{what}: {unmet}{earlier}. The report is {folder / 'report.html'}")
     return found
 
 

@@ -38,11 +38,12 @@ def _reading(route: Route, retriever: str) -> Route:
     calibrated = any(
         isinstance(REGISTRY[name], Calibrated) for name in route.verify.names() + route.verified_if.names()
     )
+    form = {name: bound for name, bound in route.when.bounds.items() if name == "structured"}
     return route.model_copy(
         update={
             "name": f"{route.name}+docs",
             "retriever": route.retriever or retriever,
-            "when": Condition.model_validate({"coverage": Bound(at_least=0)}),
+            "when": Condition.model_validate({**form, "coverage": Bound(at_least=0)}),
             "verify": Condition() if calibrated else route.verify,
             **({"verified_if": Condition()} if calibrated and route.verified_if else {}),
         }

@@ -143,7 +143,7 @@ def test_prices_and_the_baseline_are_chosen_when_sweeping(tmp_path):
     with pytest.raises(KenrouteError, match="alone and misses the target"):
         sweep(run, out=tmp_path / "out", max_cost=0, match=True)
     assert "no policy reaches" in (tmp_path / "out/policy.yaml").read_text()
-    with pytest.raises(KenrouteError, match="no policy was written"):
+    with pytest.raises(KenrouteError, match="no policy was written.*policy.yaml.* from an earlier sweep"):
         sweep(run, out=tmp_path / "out", max_cost=0, max_abstain=0)
     assert "no policy reaches" in (tmp_path / "out/policy.yaml").read_text()  # the earlier one stays
     for options, fix in [

@@ -207,3 +207,10 @@ def test_a_policy_with_no_version_puts_no_limit_on_a_hosted_answer(write_policy,
     policy = load_policy(write_policy(models=models, routes=[{"name": "strong", "model": "large"}]))
     generation = policy.generation_of(policy.routes[0])
     assert (generation.max_tokens, generation.temperature, policy.cost_unit) == (None, None, unit)
+
+
+def test_a_route_that_takes_no_tools_takes_none_with_documents_either(write_policy):
+    models = {"small": {"hf": "a/b"}, "large": {"url": "http://127.0.0.1:1/v1", "name": "large", "parameters": "70B"}}
+    path = write_policy(version=1, models=models, routes=[{"name": name, "model": name} for name in models])
+    copies = documents_first(load_policy(path)).routes[:2]
+    assert [route.when.names() for route in copies] == [("structured", "coverage"), ("coverage",)]

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.support.upstream import Upstream
 from kenroute import Router
+from kenroute.errors import TooLong
 from kenroute.models.backend import Identity
 from kenroute.policies.loading import load_policy, parse_policy
 from kenroute.router.binding import bind_profile
@@ -47,6 +48,15 @@ def test_what_version_1_implied_is_written_out(write_policy, tiny):
         body = server.requests[0].body
     assert [step.outcome for step in result.steps] == ["skipped", "accepted"]
     assert (body["max_tokens"], body["temperature"], result.cost.unit) == (256, 0, "tflop")
+
+
+def test_tools_that_no_hosted_route_can_take_are_an_error_and_no_abstention(write_policy, tiny):
+    with Upstream() as server:
+        large = {"url": server.url, "name": "large", "parameters": "70B", "context_tokens": 300}
+        models = {"small": {"hf": tiny()}, "large": large}
+        path = write_policy(version=1, models=models, routes=[{"name": name, "model": name} for name in models])
+        with Router(path) as router, pytest.raises(TooLong):
+            router.ask("two " * 60, tools=[TOOL])
 
 
 def test_under_version_1_a_langchain_model_keeps_its_own_limit(write_policy):

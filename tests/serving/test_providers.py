@@ -179,6 +179,19 @@ def test_a_policys_temperature_of_0_is_left_out_where_it_is_refused_and_each_res
     assert len(provider.refusals) == 1
 
 
+def test_system_messages_are_joined_for_a_server_that_takes_only_one(policy):
+    def template(request):
+        if request.body["messages"][1]["role"] == "system":
+            return Fail(400, {"error": {"message": "System message must be at the beginning."}})
+        return "Lisbon."
+
+    provider = DeepSeek()
+    router = Router(policy((provider, template)))
+    messages = [{"role": "system", "content": text} for text in "AB"] + [OPENING[1]]
+    assert [router.ask(messages).answer for _ in range(2)] == ["Lisbon."] * 2
+    assert [request.body["messages"][0]["content"] for request in provider.server.requests] == ["A", *["A\n\nB"] * 2]
+
+
 def test_a_role_that_a_provider_lacks_becomes_system(policy):
     provider = DeepSeek()
     result = Router(policy(provider)).ask([{"role": "developer", "content": "Be brief."}, OPENING[1]])

@@ -6,6 +6,7 @@ other setting goes out as it is, and its refusal fails the route.
 
 import re
 from dataclasses import replace
+from itertools import takewhile
 from urllib.parse import urlsplit
 
 from kenroute.messages.queries import Message
@@ -18,6 +19,7 @@ from kenroute.records import Json
 from kenroute.storage import digest
 
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
+_ONE_SYSTEM = re.compile(r"system (message|prompt|role)|roles must alternate")
 _ADDED = {"stream_options", "include", "store"}  # by the wire formats
 _NEW_NAME_HOSTS = ("api.openai.com", ".openai.azure.com")
 _NEW_NAME_MODELS = re.compile(r"gpt-[5-9]|o[1-9]\b")
@@ -42,7 +44,8 @@ class Adapter:
     def body(self) -> Json:
         spec, prompt = self._spec, self._reply.prompt
         if self._needs:
-            prompt = replace(prompt, messages=tuple(map(self._turn, prompt.messages)))
+            messages = _one_system(prompt.messages) if "one system" in self._needs else prompt.messages
+            prompt = replace(prompt, messages=tuple(map(self._turn, messages)))
         offered = self._offered()
         fields = {"model": spec.name, **spec.extra_body, **self._lessons.kept(prompt, offered)}
         if "logprobs" in spec.omit or ("logprobs" in offered and "logprobs" not in fields):
@@ -60,7 +63,7 @@ class Adapter:
     def learn(self, refusal: StatusError) -> bool:
         """Take note of a refusal of the body. True if the next one differs."""
         body = self.body()
-        said = refusal.said
+        said, given = refusal.said, self._reply.prompt.messages
         may_move = "messages" in body and self._spec.api is None and not refusal.quotes_request
         if may_move and re.search(r"/responses|responses api", said):
             self._needs.add("responses")
@@ -72,6 +75,8 @@ class Adapter:
             self._needs.add("reasoning")
         elif names(said, "developer"):
             self._needs.add("system role")
+        elif _ONE_SYSTEM.search(said) and _one_system(given) != given:
+            self._needs.add("one system")
         elif re.search(r"tool.?calls?(\[\d+\])?.id\b", said) and re.search(r"length|too long|pattern", said):
             self._needs.add("short ids")
         else:
@@ -116,6 +121,12 @@ class Adapter:
         if "short ids" in self._needs:  # Mistral takes nine letters or digits, and OpenAI forty
             calls, answered = [replace(call, id=_short(call.id)) for call in calls], answered and _short(answered)
         return replace(message, extra=extra, tool_calls=tuple(calls), tool_call_id=answered)
+
+
+def _one_system(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """With the leading system messages joined, since some chat templates take only one."""
+    texts = [message.text for message in takewhile(lambda message: message.role == "system", messages)]
+    return (Message("system", "\n\n".join(texts)), *messages[len(texts) :]) if len(texts) > 1 else messages
 
 
 def _refuses_limit_name(said: str, body: Json) -> bool:
