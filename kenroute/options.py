@@ -1,13 +1,17 @@
 """The base of every settings block in a policy."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def changed(self, **keys: Any) -> Self:
+        """A copy with these keys replaced, unchecked."""
+        return self.model_copy(update=keys)
 
 
 class Unquoted(str):

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
 Action = Literal["answer", "retrieve", "escalate", "abstain"]
 Outcome = Literal["skipped", "rejected", "failed", "accepted"]
 Json = dict[str, Any]  # an object, as it is parsed or will be written
@@ -13,6 +14,24 @@ Json = dict[str, Any]  # an object, as it is parsed or will be written
 
 def filled(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value}
+
+
+def distinct(items: Iterable[T]) -> tuple[T, ...]:
+    """Each once, in the order in which they first come."""
+    return tuple(dict.fromkeys(items))
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def parsed(text: str) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def not_null(fields: Mapping[str, Any]) -> Json:

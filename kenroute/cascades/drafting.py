@@ -20,7 +20,7 @@ from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages
 from kenroute.records import Passage, Usage
 from kenroute.signals.evidence import Retrieved
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.registry import needs_of
 from kenroute.signals.signal import Key
 
 
@@ -60,8 +60,7 @@ class Drafting:
         self._search: Spent = {}
         is_judged_whole = can_break_late(ticket.query.settings)  # as a tool call or a JSON reply is
         self._checkpoint = Checkpoint() if spec.verify_after and not is_judged_whole else None
-        is_last = route == self._policy.answering[-1].name
-        self._streams = share is None and not spec.verify and (is_last or not is_judged_whole)
+        self._streams = share is None and not spec.verify and (self._policy.is_last(spec) or not is_judged_whole)
         self._meter = Meter(ticket, spec.model, ticket.account.room / 2 if self._checkpoint else share)
         self._rest: asyncio.Task[Draft] | None = None
 
@@ -172,7 +171,7 @@ class Drafting:
         may_stream = self._ticket.call.on_text and (self._checkpoint or self._streams)
         return replace(
             self._meter.attach(prompt_for(self._ticket.bench, self._route, self._ticket, passages)),
-            capture=capture_for(self._policy, {raw_signal(key.name).needs for key in self._captured}),
+            capture=capture_for(self._policy, {needs_of(key) for key in self._captured}),
             on_text=self._outlet.write if may_stream else None,
             watch=self._checkpoint.watch if self._checkpoint else None,
             watch_after=self._route.verify_after or 0,

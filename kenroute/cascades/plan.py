@@ -7,8 +7,9 @@ from kenroute.capabilities import Capability
 from kenroute.cascades.needs import Fitted
 from kenroute.errors import PolicyError
 from kenroute.policies.schema import Policy, Route
-from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Key, Signal, rival_key
+from kenroute.signals.evidence import Assessment
+from kenroute.signals.registry import is_calibrated, needs_of
+from kenroute.signals.signal import Key, rival_key
 
 # Reported whenever the self-assessment is read, since they cost nothing more.
 ASSESSMENT = (Key("internal_confidence"), Key("p_yes"), Key("p_yes_mean"))
@@ -34,9 +35,9 @@ class Plan:
         named = [(policy.key(n, r), r) for r in policy.routes for n in r.signal_names]
         self.named = frozenset(key for key, _ in named)
         self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
-        gate = [key for key in self.keys if raw_signal(key.name).needs.source == "gate"]
-        is_assessed = any(raw_signal(key.name).needs is raw_signal("p_yes").needs for key in gate)
-        if is_assessed and policy.gives(policy.gate_model, Capability.STATES):
+        gate = [key for key in self.keys if needs_of(key).source == "gate"]
+        is_assessed = any(needs_of(key) is Assessment for key in gate)
+        if is_assessed and policy.gate_gives_states:
             gate += ASSESSMENT
         self.gate = tuple(dict.fromkeys(gate))  # all of it is one forward call
 
@@ -49,7 +50,7 @@ class Plan:
     def expand(self, key: Key) -> Iterator[Key]:
         """The training-free signals behind a signal."""
         inputs: Iterable[Key]
-        if isinstance(REGISTRY[key.name], Signal):
+        if not is_calibrated(key.name):
             yield key
             return
         if key.name in ADVANTAGES:
@@ -58,6 +59,10 @@ class Plan:
             inputs = self.fitted.inputs(key)
         for one in inputs:
             yield from self.expand(one)
+
+    def read_with(self, key: Key) -> tuple[Key, ...]:
+        """The gate's signals are read all at once."""
+        return self.gate if key in self.gate else (key,)
 
     def rivals(self, advantage: Key) -> tuple[Route, ...]:
         """The route of this `advantage`, and those after it."""
@@ -73,7 +78,7 @@ class Plan:
         return tuple(
             key
             for key in self.keys
-            if key.scope == route and raw_signal(key.name).stage == "verify" and not self.is_expensive(key)
+            if key.scope == route and needs_of(key).stage == "verify" and not self.is_expensive(key)
         )
 
     def verifies_calls(self, route: Route) -> bool:
@@ -81,4 +86,4 @@ class Plan:
         return bool(route.verify and (route.second_opinions or self.policy.gives(route.model, Capability.LOGITS)))
 
     def _is_expensive(self, key: Key) -> bool:
-        return any(raw_signal(raw.name).needs.source == "extra" for raw in self.expand(key))
+        return any(needs_of(raw).source == "extra" for raw in self.expand(key))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kenroute.capabilities import Capability
 from kenroute.cascades.needs import Reading
 from kenroute.cascades.spending.meter import Meter
 from kenroute.cascades.ticket import Ticket
@@ -15,16 +14,16 @@ from kenroute.measures.dispatch import measure
 from kenroute.measures.http_gate import PROBES
 from kenroute.policies.schema import Policy
 from kenroute.records import Usage
-from kenroute.signals.evidence import Evidence
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.evidence import Evidence, Kind
+from kenroute.signals.registry import needs_of, raw_signal
 from kenroute.signals.signal import Key, Value
 
 
 async def read(keys: tuple[Key, ...], ticket: Ticket) -> dict[Key, Reading]:
     policy = ticket.bench.policy
-    kinds = dict.fromkeys(raw_signal(key.name).needs for key in keys)
+    kinds = dict.fromkeys(needs_of(key) for key in keys)
     due = [kind for kind in kinds if kind in PROBES and (kind, None) not in ticket.measured]
-    if due and not policy.gives(policy.gate_model, Capability.STATES):
+    if due and not policy.gate_gives_states:
         await asyncio.gather(*(_probe(kind, ticket) for kind in due))
     return await ticket.together(read_together, keys)
 
@@ -32,7 +31,7 @@ async def read(keys: tuple[Key, ...], ticket: Ticket) -> dict[Key, Reading]:
 def read_together(keys: Sequence[Key], tickets: Sequence[Ticket]) -> list[dict[Key, Reading]]:
     """The part that keeps a thread busy."""
     bench = tickets[0].bench
-    wanted = {key: (raw_signal(key.name).needs, key.scope) for key in keys}
+    wanted = {key: (needs_of(key), key.scope) for key in keys}
     measure(bench, list(wanted.values()), tickets)
     readings: list[dict[Key, Reading]] = []
     for ticket in tickets:
@@ -45,7 +44,7 @@ def read_together(keys: Sequence[Key], tickets: Sequence[Ticket]) -> list[dict[K
     return readings
 
 
-async def _probe(kind: type[Evidence], ticket: Ticket) -> None:
+async def _probe(kind: Kind, ticket: Ticket) -> None:
     """Ask a gate behind a URL."""
     policy, probe = ticket.bench.policy, PROBES[kind]
     meter = Meter(ticket, policy.gate_model)

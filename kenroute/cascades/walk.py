@@ -10,8 +10,8 @@ from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, T
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
 from kenroute.records import Outcome, Step, Usage
-from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Key, Signal, Value
+from kenroute.signals.registry import is_calibrated
+from kenroute.signals.signal import Key, Value
 
 T = TypeVar("T")
 Needing = Generator[Need, Any, T]
@@ -29,7 +29,7 @@ class Walk:
     """One query's way down the routes. Run `go` to its end, then read the attributes."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.policy = plan, plan.policy
         self.route: Route | None = None  # the route that was taken; None on abstention or error
         self.draft: Draft | None = None
         self.verified: bool | None = None
@@ -67,7 +67,7 @@ class Walk:
         return of_query | (dict(self.steps[-1].signals) if self.route else {})
 
     def go(self, *, decide_only: bool = False) -> Needing[None]:
-        waiting = list(self.plan.policy.routes)
+        waiting = list(self.policy.routes)
         outscored: list[Route] = []  # passed over for a later route, which may yet fail
         while waiting:
             route, self._seen = waiting.pop(0), {}
@@ -85,7 +85,7 @@ class Walk:
                 outscored.append(route)
                 continue
             self._spent_routes.add(route.name)
-            asked = [self.drafts.get(one.name) for one in (route, *self.plan.policy.opinions(route))]
+            asked = [self.drafts.get(one.name) for one in (route, *self.policy.opinions(route))]
             if any(draft and draft.error for draft in asked):
                 waiting, outscored = outscored + waiting, []
                 self._values = {key: value for key, value in self._values.items() if key.name != "advantage"}
@@ -111,7 +111,7 @@ class Walk:
             return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
         draft = yield from self._answer(route)
-        if draft.is_only_cut and (draft.released or self._is_last(route)):
+        if draft.is_only_cut and (draft.released or self.policy.is_last(route)):
             draft = replace(draft, broken=None)
         elif draft.is_only_cut and not route.verify:
             self._cut = route, draft
@@ -153,13 +153,10 @@ class Walk:
     def _take_broken(self, route: Route, draft: Draft, fault: str) -> bool:
         """With nowhere to escalate, the caller gets what the model itself would have given."""
         is_cut_call = draft.tool_calls and draft.finish_reason == "length"
-        if not (draft.released or (self._is_last(route) and (is_cut_call or not route.verify))):
+        if not (draft.released or (self.policy.is_last(route) and (is_cut_call or not route.verify))):
             return self._pass_over(route, "rejected", Miss(fault))
         self.warnings.append(fault if fault.startswith("the ") else f"the answer is not as asked: {fault}")
         return self._serve(route, draft, f"no route follows, though {fault}")
-
-    def _is_last(self, route: Route) -> bool:
-        return route.name == self.plan.policy.answering[-1].name
 
     def _serve(self, route: Route, draft: Draft, reason: str) -> bool:
         self.draft = draft
@@ -168,7 +165,7 @@ class Walk:
 
     def _answer(self, route: Route) -> Needing[Draft]:
         """A route is asked once a query, be it for its own turn or for a second opinion."""
-        opinions = [opinion.name for opinion in self.plan.policy.opinions(route)]
+        opinions = [opinion.name for opinion in self.policy.opinions(route)]
         if route.name not in self.drafts and not opinions:
             draft: Draft = yield Answer(route.name)
             if draft.checked:  # only its start, which `Finish` will replace
@@ -240,19 +237,19 @@ class Walk:
     def _admit(self, route: Route) -> Needing[Unsupported | None]:
         if route.name not in self._refusals:
             refusal = yield Admit(route.name)
-            for opinion in self.plan.policy.opinions(route):
+            for opinion in self.policy.opinions(route):
                 refusal = refusal or (yield Admit(opinion.name))
             self._refusals[route.name] = refusal
         return self._refusals[route.name]
 
     def _test(self, condition: Condition, route: Route) -> Needing[Miss | None]:
         """Stops at the first term that fails, and leaves the terms that need more model calls until last."""
-        expensive = [name for name in condition.bounds if self.plan.is_expensive(self.plan.policy.key(name, route))]
+        expensive = [name for name in condition.bounds if self.plan.is_expensive(self.policy.key(name, route))]
         for name in [name for name in condition.bounds if name not in expensive] + ["any"] + expensive:
             if name == "any":
                 miss = yield from self._test_any(condition.any or (), route)
             else:
-                value = yield from self._value(self.plan.policy.key(name, route))
+                value = yield from self._value(self.policy.key(name, route))
                 if isinstance(value, KenrouteError):
                     return Miss(f"{name} cannot be computed: {value}", value)
                 self._seen[name] = float(value)
@@ -290,8 +287,8 @@ class Walk:
 
     def _value(self, key: Key) -> Needing[Value | KenrouteError]:
         if key not in self._values:
-            if isinstance(REGISTRY[key.name], Signal):
-                yield from self._fetch(self.plan.gate if raw_signal(key.name).needs.source == "gate" else (key,))
+            if not is_calibrated(key.name):
+                yield from self._fetch(self.plan.read_with(key))
             else:
                 value = yield from (self._advantage if key.name in ADVANTAGES else self._predict)(key)
                 self._values[key] = value
@@ -310,7 +307,7 @@ class Walk:
 
     def _advantage(self, key: Key) -> Needing[Value | KenrouteError]:
         """This route's score minus the best score of a later route that can take the query. Abstaining scores 0."""
-        gate, scores = self.plan.policy.gate, list[float]()
+        gate, scores = self.policy.gate, list[float]()
         for route in self.plan.rivals(key):
             if route.name in self._spent_routes or (yield from self._admit(route)):
                 continue

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kenroute.capabilities import Capability
 from kenroute.cli import answering
 from kenroute.cli.answering import DocsOption, InputOption, JsonOption, PolicyOption, QueryArgument
 from kenroute.errors import InputError, KenrouteError
@@ -43,7 +42,7 @@ def _draw(bench: "Workbench", query: Query, path: Path) -> None:
     from kenroute.signals.evidence import Assessment
     from kenroute.signals.methods.internal_confidence import internal_confidence, p_yes_map
 
-    if not bench.policy.gives(bench.policy.gate_model, Capability.STATES):
+    if not bench.policy.gate_gives_states:
         raise InputError("--plot draws a map of hidden states, so the gate's model needs `hf` or `gguf`")
     found = read_gate(bench, [Assessment], [Case(query, will_answer=False)])[0][Assessment].evidence
     if isinstance(found, KenrouteError):

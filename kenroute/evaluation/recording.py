@@ -23,7 +23,7 @@ from kenroute.policies.fingerprints import Identify, differences, in_policy, rou
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Json
 from kenroute.router.opening import open_policy
-from kenroute.signals.registry import REGISTRY, raw_signal
+from kenroute.signals.registry import REGISTRY, needs_of
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, claim, sole_writer
 from kenroute.telling import Note, OnProgress, counted, unheard
@@ -88,7 +88,7 @@ def record(
             _adopt(run, plan, grading, generated, keys, bench.identity, on_note)
 
             # A search that had no documents may have some now.
-            retried = [key for key in keys if key.name in signals or raw_signal(key.name).needs.source == "retrieval"]
+            retried = [key for key in keys if key.name in signals or needs_of(key).source == "retrieval"]
             recorder = Recorder(run, bench, [route.name for route in generated], keys, retried)
             file, still = str(Path(data).resolve()), {row.key for row in every}
             rows = [with_costs(row, bench) for row in rows]

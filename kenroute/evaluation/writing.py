@@ -14,8 +14,7 @@ from kenroute.evaluation.search.picking import Picker
 from kenroute.policies.loading import parse_policy, save_policy
 from kenroute.policies.schema import Gate, Policy
 from kenroute.records import Json
-from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Calibrated
+from kenroute.signals.registry import is_calibrated, needs_of
 from kenroute.storage import adopt, is_unchanged, output
 
 
@@ -30,10 +29,10 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
     if dropped := [route.name for route in run.policy.routes if route.abstain and route not in policy.routes]:
         notes.append(f"{POLICY} leaves out {', '.join(dropped)}: no route follows, or the profile lacks what it reads")
     gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
-    has_profile = certificate or any(isinstance(REGISTRY[key.name], Calibrated) for key in plan.named)
+    has_profile = certificate or any(is_calibrated(key.name) for key in plan.named)
     if has_profile:
         gate["profile"] = (folder / PROFILE).resolve()
-    if not policy.in_process(policy.gate_model) and not any(raw_signal(k.name).needs.needs_gate for k in plan.keys):
+    if not policy.in_process(policy.gate_model) and not any(needs_of(k).needs_gate for k in plan.keys):
         gate.pop("model", None)  # there is no gate, so the first route answers and the others escalate
     edits = read_edits(folder, run.policy)
     policy = _with_operated_routes(policy.changed(gate=Gate.model_validate(gate)), edits, run.policy)
@@ -47,7 +46,7 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
         claims = certificate.claims()
         claims["upper_bound"] = upper_bound(certificate.answered, certificate.wrong, certificate.delta)
         seal = certificate.seal_for(policy.hash, profile.fingerprint)
-        policy = policy.changed(certificate=certificate.model_copy(update={"seal": seal}))
+        policy = policy.changed(certificate=certificate.changed(seal=seal))
         header += "\nAny edit voids the certificate."
 
     if (folder / POLICY).is_file() and not is_unchanged(folder / POLICY, SWEEP):

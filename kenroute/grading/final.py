@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 
 from kenroute.grading.words import GRADERS, NEGATIONS, is_denied, words_of
-from kenroute.records import ToolCall
+from kenroute.records import ToolCall, parsed
 
 Form = Literal["call", "value", "words", "prose"]
 MAX_WORDS = 40  # past this, a sentence is an explanation
@@ -123,7 +123,7 @@ def _json_field(text: str) -> str | None:
             return json.dumps(json.JSONDecoder().raw_decode(rest)[0], sort_keys=True, ensure_ascii=False)
         except (ValueError, RecursionError):
             return rest.partition("\n")[0].rstrip(" ,}")
-    whole = _parsed(text.removeprefix("```json").strip("`"))
+    whole = parsed(text.removeprefix("```json").strip("`"))
     if not isinstance(whole, dict):
         return None
     kept = {name: value for name, value in whole.items() if name.lower() not in _EXPLANATIONS}
@@ -214,13 +214,6 @@ def _is_number(word: str) -> bool:
     return word.lstrip("-")[:1].isdigit()
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
 def _canonical(arguments: str) -> str:
-    parsed = _parsed(arguments)
-    return arguments.strip() if parsed is None else json.dumps(parsed, sort_keys=True)
+    value = parsed(arguments)
+    return arguments.strip() if value is None else json.dumps(value, sort_keys=True)

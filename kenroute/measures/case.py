@@ -8,7 +8,7 @@ from kenroute.errors import KenrouteError
 from kenroute.messages.queries import Query
 from kenroute.models.backend import Generation, Prompt
 from kenroute.records import Passage, Usage
-from kenroute.signals.evidence import Evidence
+from kenroute.signals.evidence import Evidence, Kind
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Case:
     query: Query
     call: Call = field(default_factory=Call)
     will_answer: bool = True  # False under `decide`, where no cache is worth keeping
-    measured: dict[tuple[type[Evidence], str | None], Measured] = field(default_factory=dict)  # by (kind, scope)
+    measured: dict[tuple[Kind, str | None], Measured] = field(default_factory=dict)  # by (kind, scope)
     answered: dict[str, Answered] = field(default_factory=dict)  # by route
     resume: object = None  # the gate's cache of the answer's prompt
 

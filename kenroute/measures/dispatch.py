@@ -15,6 +15,7 @@ from kenroute.signals.evidence import (
     AnswerLogprobs,
     AnswerText,
     Evidence,
+    Kind,
     Opinions,
     PromptSize,
     ProxyReading,
@@ -32,7 +33,7 @@ from kenroute.signals.evidence import (
 )
 
 Measure = Callable[[Workbench, str | None, Sequence[Case]], list[Measured]]  # (bench, scope, cases)
-Wanted = tuple[type[Evidence], str | None]  # (kind, scope)
+Wanted = tuple[Kind, str | None]  # (kind, scope)
 
 
 def _query_text(bench: Workbench, _: str, case: Case) -> Evidence:
@@ -61,7 +62,7 @@ def _later(module: str, name: str) -> Measure:
     return lambda *arguments: getattr(import_module(f"kenroute.measures.{module}"), name)(*arguments)
 
 
-MEASURES: Mapping[type[Evidence], Measure] = {
+MEASURES: Mapping[Kind, Measure] = {
     QueryText: _free(_query_text),
     QueryLength: _free(_query_length),
     PromptSize: _free(prompt_size),
@@ -85,7 +86,7 @@ MEASURES: Mapping[type[Evidence], Measure] = {
 
 def measure(bench: Workbench, wanted: Sequence[Wanted], cases: Sequence[Case]) -> None:
     """Fill each case's `measured`. A failure is stored in place of the evidence."""
-    groups: dict[tuple[object, str | None], list[type[Evidence]]] = {}
+    groups: dict[tuple[object, str | None], list[Kind]] = {}
     for kind, scope in dict.fromkeys(wanted):
         together = kind.source if kind.source in ("gate", "generation") else kind
         groups.setdefault((together, scope), []).append(kind)
@@ -98,7 +99,7 @@ def measure(bench: Workbench, wanted: Sequence[Wanted], cases: Sequence[Case]) -
                     case.measured |= {(kind, scope): Measured(error) for kind in kinds}
 
 
-def _measure_group(bench: Workbench, kinds: list[type[Evidence]], scope: str | None, cases: list[Case]) -> None:
+def _measure_group(bench: Workbench, kinds: list[Kind], scope: str | None, cases: list[Case]) -> None:
     if kinds[0].source == "gate":
         from kenroute.measures.inside.gate import read_gate
 
@@ -111,8 +112,8 @@ def _measure_group(bench: Workbench, kinds: list[type[Evidence]], scope: str | N
             case.measured[kinds[0], scope] = one
 
 
-def _from_generation(bench: Workbench, kinds: list[type[Evidence]], route: str, cases: list[Case]) -> None:
-    def captured(case: Case, kind: type[Evidence]) -> object:
+def _from_generation(bench: Workbench, kinds: list[Kind], route: str, cases: list[Case]) -> None:
+    def captured(case: Case, kind: Kind) -> object:
         answer = case.answered[route].generation
         if kind is AnswerLogprobs and answer.logprobs is not None and len(answer.logprobs):
             return AnswerLogprobs(answer.logprobs)

@@ -11,7 +11,7 @@ from kenroute.messages.queries import Message, Query, Settings
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
-from kenroute.signals.evidence import Assessment, Evidence, QuickAnswer
+from kenroute.signals.evidence import Assessment, Evidence, Kind, QuickAnswer
 from kenroute.signals.methods.quick_answer import TOP_K
 
 _NO_THINKING = "turn its thinking off, as with extra_body: {reasoning_effort: none}"
@@ -51,7 +51,7 @@ class Probe:
         return self.interpret(policy, case.query, _likeliest(reply, policy.gate_model))
 
 
-PROBES: Mapping[type[Evidence], Probe] = {
+PROBES: Mapping[Kind, Probe] = {
     Assessment: Probe("gate:assessment", "internal_confidence", _assessment),
     QuickAnswer: Probe("gate:quick", "first_token_entropy", _quick_answer),
 }

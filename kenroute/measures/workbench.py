@@ -90,7 +90,7 @@ class Workbench:
     def _new_backend(self, model: str) -> Backend:
         spec, retries = self.policy.models[model], self.stock.max_retries
         if retries is not None and hasattr(spec, "retries"):
-            spec = spec.model_copy(update={"retries": retries})
+            spec = spec.changed(retries=retries)
         backend = open_backend(spec, pack_weights=self.stock.pack_weights)
         if backend is None:
             raise PolicyError(

@@ -1,13 +1,10 @@
 """The blocks and tools of Anthropic's Messages API, in the form of chat completions."""
 
-import json
-
 from kenroute.messages.fields import Fields, image_part, pdf_part, text_part
 from kenroute.messages.transcript import PACKED, AssistantTurn, Transcript
-from kenroute.records import Json, ToolCall
+from kenroute.records import Json, ToolCall, as_text
 
 ROLES = ("user", "assistant", "system")
-_arguments = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def conversation(request: Fields) -> list[Json]:
@@ -37,7 +34,7 @@ def _add_to_reply(turn: AssistantTurn, block: Fields) -> None:
     if kind == "text":
         turn.said.append(block.get("text", str) or "")
     elif kind == "tool_use":
-        arguments = _arguments(block.need("input", dict))
+        arguments = as_text(block.need("input", dict))
         turn.calls.append(ToolCall(block.need("id", str), block.need("name", str), arguments))
     elif kind in ("thinking", "redacted_thinking"):
         state = block.get("signature", str) or block.get("data", str) or ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kenroute.errors import suggest, unknown
+from kenroute.errors import unknown
 from kenroute.policies.conditions import Bound
 from kenroute.policies.schema import Policy, Route
 from kenroute.policies.yaml_text import KeyPath
@@ -14,9 +14,8 @@ _WHOLE_ANSWER = ("agreement", "cut_off", "passage_support")
 
 
 def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
-    unknown = list(_unknown_names(policy))
-    yield from unknown
-    if unknown:
+    if strangers := list(_unknown_names(policy)):
+        yield from strangers
         return
     for number, route in enumerate(policy.routes):
         for stage, condition in route.conditions.items():
@@ -66,8 +65,7 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
         if route.second_opinions and route.verify_after:
             yield ("routes", number, "verify_after"), "second opinions need the whole answer; remove one of the two"
         if route.retriever is not None and route.retriever not in policy.retrievers:
-            hint = suggest(route.retriever, policy.retrievers)
-            yield ("routes", number, "retriever"), f"unknown retriever '{route.retriever}'; {hint}"
+            yield ("routes", number, "retriever"), unknown("retriever", route.retriever, policy.retrievers)
         if any(earlier.name == route.name for earlier in policy.routes[:number]):
             yield ("routes", number, "name"), f"two routes are named '{route.name}'; rename one"
 

@@ -4,8 +4,7 @@ from itertools import takewhile
 
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, RetrieverSpec, Route
-from kenroute.signals.registry import REGISTRY
-from kenroute.signals.signal import Calibrated
+from kenroute.signals.registry import is_calibrated
 
 _RELEVANCE = {"coverage", "retrieval_score"}
 
@@ -29,22 +28,16 @@ def documents_first(policy: Policy) -> Policy:
         first += [_reading(route, next(iter(retrievers))) for route in by_model.values()]
     elif routes == (*first, *rest):
         return policy
-    gate = policy.gate.model_copy(update={"model": policy.gate_model})
+    gate = policy.gate.changed(model=policy.gate_model)
     return policy.changed(routes=(*guards, *first, *rest), retrievers=retrievers, gate=gate, certificate=None)
 
 
 def _reading(route: Route, retriever: str) -> Route:
     # A profile knows nothing of a route that it was not fitted on.
-    calibrated = any(
-        isinstance(REGISTRY[name], Calibrated) for name in route.verify.names() + route.verified_if.names()
-    )
+    if any(map(is_calibrated, route.verify.names() + route.verified_if.names())):
+        route = route.changed(verify=Condition(), **({"verified_if": Condition()} if route.verified_if else {}))
     form = {name: bound for name, bound in route.when.bounds.items() if name == "structured"}
-    return route.model_copy(
-        update={
-            "name": f"{route.name}+docs",
-            "retriever": route.retriever or retriever,
-            "when": Condition.model_validate({**form, "coverage": Bound(at_least=0)}),
-            "verify": Condition() if calibrated else route.verify,
-            **({"verified_if": Condition()} if calibrated and route.verified_if else {}),
-        }
+    when = Condition.model_validate({**form, "coverage": Bound(at_least=0)})
+    return route.changed(
+        name=f"{route.name}+docs", retriever=route.retriever or retriever, when=when, verify=route.verify
     )

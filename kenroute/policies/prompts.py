@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kenroute.messages.queries import Message, Query, Settings
 from kenroute.policies.schema import GenerationSpec
-from kenroute.records import Passage
+from kenroute.records import Passage, distinct
 from kenroute.signals.templates import Example, ProbePrompt
 
 # Stands for the question where a prompt's fixed opening, or the question's place in it, is to be found.
@@ -78,7 +78,7 @@ def answer_settings(spec: GenerationSpec, given: Settings) -> Settings:
         given,
         max_tokens=given.max_tokens or spec.max_tokens,
         temperature=spec.temperature if given.temperature is None else given.temperature,
-        stop=tuple(dict.fromkeys(given.stop + spec.stop)),
+        stop=distinct(given.stop + spec.stop),
     )
 
 

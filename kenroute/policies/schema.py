@@ -139,6 +139,10 @@ class Policy(Options):
     def gate_model(self) -> str:
         return self.gate.model or self.answering[0].model
 
+    @property
+    def gate_gives_states(self) -> bool:
+        return self.gives(self.gate_model, Capability.STATES)
+
     def route(self, name: str | None) -> Route:
         return next(route for route in self.all_routes if route.name == name)
 
@@ -146,6 +150,9 @@ class Policy(Options):
     def answering(self) -> tuple[Route, ...]:
         """The routes that have a model."""
         return tuple(route for route in self.routes if not route.abstain)
+
+    def is_last(self, route: Route) -> bool:
+        return route.name == self.answering[-1].name
 
     def why_not_answering(self, name: str) -> str:
         """The complaint about a name that is none of `answering`."""
@@ -168,7 +175,7 @@ class Policy(Options):
 
     def twin(self, route: Route, model: str, among: Sequence[Route]) -> Route | None:
         """The first of these routes on which `model` gets this route's prompt and gives a whole answer."""
-        prompt = self.generation_of(route.model_copy(update={"model": model})).model_dump()
+        prompt = self.generation_of(route.changed(model=model)).model_dump()
         alike = (r for r in among if r.model == model and r.retriever == route.retriever and not r.verify_after)
         return next((other for other in alike if self.generation_of(other).model_dump() == prompt), None)
 
@@ -206,7 +213,7 @@ class Policy(Options):
             update = dict.fromkeys({"max_tokens", "temperature"} - self.generation.model_fields_set)
         if route.generation:
             update |= {key: getattr(route.generation, key) for key in route.generation.model_fields_set}
-        return self.generation.model_copy(update=update) if update else self.generation
+        return self.generation.changed(**update) if update else self.generation
 
     def options(self, signal: str) -> Any:
         """A signal's options, typed by its own class."""
@@ -228,7 +235,7 @@ class Policy(Options):
         return Key(name, route.name if signal.stage == "verify" else None)
 
     def changed(self, **keys: Any) -> "Policy":
-        """A copy with these top-level keys replaced, unchecked."""
+        """Made anew, since a copy would keep what was worked out from the old keys."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return Policy.model_construct(**(given | keys))
 

@@ -15,7 +15,7 @@ def upgraded(old: Policy, *, is_served: bool) -> Policy:
     # A LangChain model keeps its own settings, unless a profile was fitted under ours.
     if any(spec.key for spec in paid) or (paid and (old.gate.profile or not is_served)):
         implied = old.generation.model_dump(include={"max_tokens", "temperature"})
-        new = new.changed(generation=old.generation.model_copy(update=implied))
+        new = new.changed(generation=old.generation.changed(**implied))
     if paid and is_served:
         local = {name for name in old.models if old.in_process(name)}
         routes = [_for_plain_text(route) if route.model in local else route for route in old.routes]
@@ -25,14 +25,14 @@ def upgraded(old: Policy, *, is_served: bool) -> Policy:
         fingerprint = _fingerprint(old.gate.profile)
         if old.certificate.seal == old.certificate.seal_for(old.hash, fingerprint):
             seal = old.certificate.seal_for(new.hash, fingerprint)
-            new = new.changed(certificate=old.certificate.model_copy(update={"seal": seal}))
+            new = new.changed(certificate=old.certificate.changed(seal=seal))
     return new
 
 
 def _for_plain_text(route: Route) -> Route:
     """Version 1 left tools and JSON to the hosted models."""
     when = {"structured": Bound(below=1), **route.when.model_dump(exclude_unset=True)}
-    return route.model_copy(update={"when": Condition.model_validate(when)})
+    return route.changed(when=Condition.model_validate(when))
 
 
 def _fingerprint(path: Path) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from kenroute.errors import InputError, KenrouteError
 from kenroute.messages.queries import parse_documents
 from kenroute.models.encoders.embedder import MAX_UNKNOWN, load_embedder
-from kenroute.records import Passage
+from kenroute.records import Passage, distinct
 from kenroute.retrievers import coverage
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.search.conversation import is_follow_up, leans_back
@@ -46,7 +46,7 @@ def score_passages(question: str, passages: Sequence[Passage], context: str = ""
     above = max(passage.score for passage in scored) - coverage.GIVEN_DOCUMENTS
     margin, absent = coverage.with_codes(above, question, held, exact=any(held.values()))
     tflop = embedder.tflop_of(queries, "query") + embedder.tflop_of(windows, "passage")
-    return Hits(tuple(scored), tflop, tuple(dict.fromkeys([*warnings, *absent])), margin)
+    return Hits(tuple(scored), tflop, distinct([*warnings, *absent]), margin)
 
 
 class ForeignRetriever:

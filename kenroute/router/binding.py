@@ -17,8 +17,8 @@ from kenroute.policies.fingerprints import (
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Json
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Calibrated, Key, routes_of
+from kenroute.signals.registry import REGISTRY, is_calibrated, needs_of
+from kenroute.signals.signal import Key, routes_of
 
 
 def bind_profile(policy: Policy, identity: Identify) -> "BoundProfile | None":
@@ -63,7 +63,7 @@ class BoundProfile:
 
     @cached_property
     def _reads(self) -> bool:
-        return any(isinstance(REGISTRY[key.name], Calibrated) for key in self._plan.named)
+        return any(is_calibrated(key.name) for key in self._plan.named)
 
     @cached_property
     def _standing(self) -> tuple[str, ...]:
@@ -90,8 +90,8 @@ class BoundProfile:
         for one in inputs:
             if not in_policy(policy, one):
                 raise self._refusal(key, f"{one}, which this policy cannot give")
-            if not isinstance(REGISTRY[one.name], Calibrated):
-                needed = raw_signal(one.name).needs.needs_gate
+            if not is_calibrated(one.name):
+                needed = needs_of(one).needs_gate
                 if needed and not policy.gives(policy.gate_model, needed):
                     raise self._refusal(key, f"the gate's {needed.value}, which '{policy.gate_model}' cannot give")
                 found.append(self._signal_changes(one))

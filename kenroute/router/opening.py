@@ -72,5 +72,5 @@ def _with_docs(policy: Policy, paths: Sequence[PathLike]) -> Policy:
     for line in report.news():
         logging.getLogger("kenroute").warning(line)
     policy = documents_first(policy)
-    retrievers = {name: spec.model_copy(update={"index": index}) for name, spec in policy.retrievers.items()}
+    retrievers = {name: spec.changed(index=index) for name, spec in policy.retrievers.items()}
     return policy.changed(retrievers=retrievers)

@@ -54,6 +54,6 @@ def _alone(policy: Policy, name: str, is_pinned: bool) -> Policy:
     bare = {name: {**UNCHECKED, "when": Condition()}}
     if not is_pinned:
         bare[f"{name}+docs"] = UNCHECKED
-    routes = tuple(route.model_copy(update=bare[route.name]) for route in policy.routes if route.name in bare)
-    gate = policy.gate.model_copy(update={"model": policy.gate_model, "profile": None})
+    routes = tuple(route.changed(**bare[route.name]) for route in policy.routes if route.name in bare)
+    gate = policy.gate.changed(model=policy.gate_model, profile=None)
     return policy.changed(routes=routes, gate=gate, certificate=None)

@@ -12,7 +12,7 @@ from kenroute.errors import NoMemory
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Stock, Workbench
 from kenroute.messages.queries import Query
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.registry import needs_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Resources:
         """Load every model and index that a query may need."""
         policy, bench = plan.policy, Workbench(plan.policy, self.stock)
         models = [route.model for route in policy.all_routes]
-        if any(raw_signal(key.name).needs.needs_gate for key in plan.keys):
+        if any(needs_of(key).needs_gate for key in plan.keys):
             models.append(policy.gate_model)
         left = set(models)
         for model in dict.fromkeys(models):

@@ -12,7 +12,7 @@ from kenroute.measures.case import Case
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Generation
 from kenroute.policies.schema import Policy
-from kenroute.records import Citation, Cost, Decision, Result, Usage
+from kenroute.records import Citation, Cost, Decision, Result, Usage, distinct
 from kenroute.router.binding import BoundProfile
 from kenroute.signals.evidence import Support
 
@@ -21,7 +21,7 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
     """A Result, unless the case was only to be decided. Raises the walk's error, if it has one."""
     if walk.error:
         raise walk.error
-    policy, profile = walk.plan.policy, walk.plan.profile
+    policy, profile = walk.policy, walk.plan.profile
     route = walk.route.name if walk.route else None
     caveats, certificate = walk.caveats, None
     if isinstance(profile, BoundProfile):
@@ -34,7 +34,7 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
         route=route,
         signals=walk.signals,
         steps=tuple(walk.steps),
-        warnings=tuple(dict.fromkeys([*notices, *walk.warnings, *_unused(case, walk), *caveats])),
+        warnings=distinct([*notices, *walk.warnings, *_unused(case, walk), *caveats]),
         cost=Cost(walk.cost, policy.cost_unit, case.call.clock.now() - started, walk.work),
         request_id=case.call.id,
         policy_hash=policy_hash,
@@ -69,7 +69,7 @@ def _citations(case: Case, route: str | None) -> tuple[Citation, ...]:
 
 def _caveats(walk: Walk, case: Case, profile: BoundProfile) -> list[str]:
     """How this request differed from those that the profile was fitted on."""
-    policy, query = walk.plan.policy, case.query
+    policy, query = walk.policy, case.query
     if query.settings.max_tokens and not _limit_mattered(case, walk):
         query = replace(query, settings=replace(query.settings, max_tokens=None))
     caveats = list(profile.query_caveats(query, was_read=any(key != FACTUAL for key in walk.predicted)))
@@ -86,7 +86,7 @@ def _unused(case: Case, walk: Walk) -> list[str]:
     names = [name[:80] for name in settings.extra_body or () if name not in BOOKKEEPING_FIELDS]
     if settings.reasoning_effort:
         names.append("reasoning_effort")
-    if not (names and walk.route and walk.draft) or not walk.plan.policy.in_process(walk.route.model):
+    if not (names and walk.route and walk.draft) or not walk.policy.in_process(walk.route.model):
         return []
     return [f"{walk.draft.model} runs here, and does not use {', '.join(names)}"]
 
@@ -109,7 +109,7 @@ def _moved_aliases(case: Case, policy: Policy) -> list[str]:
 
 def _limit_mattered(case: Case, walk: Walk) -> bool:
     """Whether the walk might have gone otherwise under the policy's token limits than under the caller's."""
-    policy = walk.plan.policy
+    policy = walk.policy
     if any(isinstance(error, TooLong) for error in walk.errors.values()):
         return True
     for route, answered in case.answered.items():

@@ -29,6 +29,9 @@ class Evidence:
         dataclass(frozen=True)(cls)
 
 
+Kind = type[Evidence]
+
+
 class _OfGate(Evidence):
     source = "gate"
     needs_gate = Capability.STATES

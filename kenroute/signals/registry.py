@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from kenroute.capabilities import Capability
 from kenroute.errors import InputError, suggest
-from kenroute.signals.evidence import AnswerLogprobs, AnswerText, Evidence, QueryText, Retrieved
+from kenroute.signals.evidence import AnswerLogprobs, AnswerText, Kind, QueryText, Retrieved
 from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, pool, query, quick_answer, support
-from kenroute.signals.signal import AT_LEAST_ZERO, Calibrated, Signal
+from kenroute.signals.signal import AT_LEAST_ZERO, Calibrated, Key, Signal
 from kenroute.signals.studied import baselines, bte, kl, semantic
 
 _STUDIED = (baselines, kl, bte, semantic)
@@ -38,7 +38,15 @@ def raw_signal(name: str) -> Signal:
     return signal
 
 
-_NEEDS: dict[str, type[Evidence]] = {
+def needs_of(key: Key) -> Kind:
+    return raw_signal(key.name).needs
+
+
+def is_calibrated(name: str) -> bool:
+    return isinstance(REGISTRY[name], Calibrated)
+
+
+_NEEDS: dict[str, Kind] = {
     "query": QueryText,
     "passages": Retrieved,
     "answer": AnswerText,

@@ -9,7 +9,7 @@ import numpy as np
 
 from kenroute.capabilities import Capability
 from kenroute.options import Options
-from kenroute.signals.evidence import Evidence, Stage
+from kenroute.signals.evidence import Kind, Stage
 
 Value = float | np.ndarray
 PROBABILITY = (0.0, 1.0)
@@ -50,7 +50,7 @@ class Signal:
     """A number, or with `vector` a feature for calibration that no condition can name."""
 
     name: str
-    needs: type[Evidence]
+    needs: Kind
     compute: Callable[[Any, Any], Value]  # (evidence, options)
     direction: Literal[1, -1, 0]  # 1: higher means more likely right. 0: the sign must be learned
     bounds: tuple[float, float] = (-math.inf, math.inf)

@@ -12,7 +12,7 @@ from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logis
 from kenroute.evaluation.runs.columns import Table
 from kenroute.signals.methods.internal_confidence import centre_weights
 from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, squash
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.registry import needs_of, raw_signal
 from kenroute.signals.signal import Key
 from kenroute.signals.trees import sigmoid
 
@@ -70,8 +70,7 @@ class Fitter:
         y = self._table.routes[route].correct[self._rows].astype(float)
         parts = [self.columns(key, route) for key in inputs]
         kinds = [
-            (raw_signal(key.name).needs.__name__, key.scope, len(p.mixing) > WIDE)
-            for key, p in zip(inputs, parts, strict=True)
+            (needs_of(key).__name__, key.scope, len(p.mixing) > WIDE) for key, p in zip(inputs, parts, strict=True)
         ]
         blocks = [kinds.index(kind) for kind, part in zip(kinds, parts, strict=True) for _ in part.values.T]
         x = np.column_stack([np.zeros((len(y), 0)), *(part.values for part in parts)])
@@ -157,7 +156,7 @@ class Fitter:
         table, rows, sureness = self._table, self._rows, Key("mean_logprob", route)
         grades = [columns.correct[rows] for columns in table.routes.values() if columns.graded[rows].all()]
         targets = [grade.astype(float) for grade in grades]
-        before_answer = raw_signal(key.name).stage == "when"
+        before_answer = needs_of(key).stage == "when"
         if before_answer and sureness in table.signals and table.signals[sureness].present[rows].mean() > 0.5:
             targets.append(self.scaled(sureness).z[:, 0])
         return targets
@@ -183,7 +182,7 @@ class Fitter:
         scaled = [self.scaled(key) for key in inputs]
         sizes = tuple(len(one.mean) for one in scaled)
         # Only the query is judged for novelty: an odd answer is what verification is for.
-        watched = [raw_signal(key.name).needs.source in _OF_QUERY and key.scope is None for key in inputs]
+        watched = [needs_of(key).source in _OF_QUERY and key.scope is None for key in inputs]
         limits = tuple(one.limit if watch else None for one, watch in zip(scaled, watched, strict=True))
         squashed = np.flatnonzero([one.squashed for one in scaled for _ in one.mean]).astype(np.int32)
         arrays = ([one.mean for one in scaled], [one.scale for one in scaled], weights)

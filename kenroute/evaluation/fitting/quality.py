@@ -9,7 +9,7 @@ from kenroute.evaluation.fitting.selection import Fit, covered
 from kenroute.evaluation.fitting.statistics import quality
 from kenroute.evaluation.runs.columns import Table
 from kenroute.records import Json
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.registry import needs_of, raw_signal
 from kenroute.signals.signal import PROBABILITY, Key
 
 # Each score's name, the route whose grade it predicts, and its kind: "calibrated", "probe" or "raw".
@@ -85,7 +85,7 @@ def _is_probability(name: str, kind: str) -> bool:
 def _judged(table: Table, key: Key) -> str | None:
     """The route whose grade a signal speaks of."""
     route = table.direct or table.small
-    if raw_signal(key.name).needs.source == "retrieval":
+    if needs_of(key).source == "retrieval":
         route = next((one.name for one in table.policy.routes if one.retriever == key.scope), route)
     elif key.scope is not None:
         route = key.scope

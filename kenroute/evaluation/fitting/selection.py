@@ -13,7 +13,7 @@ from kenroute.evaluation.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
 from kenroute.policies.fingerprints import query_traits, signal_fingerprint
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.registry import needs_of
 from kenroute.signals.signal import Key
 
 MIN_ROWS = 30  # distinct questions
@@ -57,7 +57,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: TreeFit = "
         graded = table.routes[name].graded
         fit.fitters[name] = shared.setdefault(graded.tobytes(), Fitter(table, graded))
     learnable = [name for name in routes if is_learnable(table, name, fit.notes)]
-    before = [key for key in table.signals if raw_signal(key.name).stage == "when"]
+    before = [key for key in table.signals if needs_of(key).stage == "when"]
     heads: dict[Key, FittedHead] = {}
 
     def add(key: Key, route: str, inputs: Iterable[Key]) -> None:
@@ -87,7 +87,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: TreeFit = "
             heads |= {key: costed} if costed else {}
     for route in learnable:
         own = set(table.routes[route].work)
-        after = [key for key in table.signals if key.scope == route and raw_signal(key.name).stage == "verify"]
+        after = [key for key in table.signals if key.scope == route and needs_of(key).stage == "verify"]
         if after := covered(table, route, after):
             # A policy may verify without ever asking the gate, so here the gate's signals must earn their cost anew.
             offered = [key for key in before if key in read or key.scope] + after
@@ -149,7 +149,7 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
         return {u: cost for key in chosen for u, cost in table.signals[key].work.items() if u not in paid}
 
     chosen = [key for key in keys if any(covered(table, route, [key]) for route in routes)]
-    before_answer = all(raw_signal(key.name).stage == "when" for key in keys)
+    before_answer = all(needs_of(key).stage == "when" for key in keys)
     head = "route_confidence" if before_answer else f"answer_confidence@{routes[0]}"
     while True:
         blocks = [tuple(key for key in chosen if unit in table.signals[key].work) for unit in units(chosen)]
@@ -173,7 +173,7 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
 
 
 def _has_gate(keys: Iterable[Key]) -> bool:
-    return any(raw_signal(key.name).needs.source == "gate" for key in keys)
+    return any(needs_of(key).source == "gate" for key in keys)
 
 
 def _mean_cost(cost: np.ndarray) -> float:

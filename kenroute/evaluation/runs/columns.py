@@ -150,7 +150,7 @@ def tabulate(run: Run) -> Table:
             routes[route.name] = _route(run, rows, route.name, marks)
     policy = run.policy.changed(
         routes=tuple(route for route in recorded if route.name in routes),
-        gate=run.policy.gate.model_copy(update={"model": run.policy.gate_model}),
+        gate=run.policy.gate.changed(model=run.policy.gate_model),
         certificate=None,
     )
     signals = {key: found for key in run.signals if in_policy(policy, key) and (found := _signal(run, rows, key))}

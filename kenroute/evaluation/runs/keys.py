@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from kenroute.capabilities import Capability
 from kenroute.errors import InputError, known
 from kenroute.policies.checks import why_unsuited
 from kenroute.policies.schema import Policy, Route
@@ -20,7 +19,7 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
     signals = {name: signal for name, signal in REGISTRY.items() if isinstance(signal, Signal)}
     for name in asked:
         known(name, "signal to record", [*signals, "all"])
-    has_gate, takes_all = policy.gives(policy.gate_model, Capability.STATES), "all" in asked
+    has_gate, takes_all = policy.gate_gives_states, "all" in asked
     hosted = {route.model for route in policy.all_routes if not policy.in_process(route.model)}
     has_choice = len(hosted) > 1 or (len(routes) > 1 and not has_gate)
     is_useful = {

@@ -54,7 +54,7 @@ def reprice(run: Run, prices: Mapping[str, Price], notes: list[str]) -> None:
     if policy.cost_unit != "usd":
         raise InputError(f"{run.folder} counts costs in {policy.cost_unit}; prices need a policy with cost_unit: usd")
     found = {key: prices.get(key) or prices.get(spec.model_name or "") for key, spec in policy.models.items()}
-    new = {key: policy.models[key].model_copy(update={"price": price}) for key, price in found.items() if price}
+    new = {key: policy.models[key].changed(price=price) for key, price in found.items() if price}
     if not new:
         first = next(iter(prices))
         raise InputError(

@@ -22,8 +22,8 @@ from kenroute.evaluation.runs.run import Finding, Run, RunRow
 from kenroute.evaluation.runs.twins import shared_answers, twin_draft
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Query
-from kenroute.signals.evidence import Evidence
-from kenroute.signals.registry import raw_signal
+from kenroute.signals.evidence import Kind
+from kenroute.signals.registry import needs_of, raw_signal
 from kenroute.signals.signal import Key
 
 BATCH = 64
@@ -60,9 +60,9 @@ class Recorder:
             else:
                 self._captured[key.scope].append(key)
 
-    def unprobed(self, row: RunRow) -> set[type[Evidence]]:
+    def unprobed(self, row: RunRow) -> set[Kind]:
         """What the gate has yet to be asked about this row."""
-        return {raw_signal(key.name).needs for key in self._missing(self._before.get("gate", ()), row.query)}
+        return {needs_of(key) for key in self._missing(self._before.get("gate", ()), row.query)}
 
     def unanswered(self, rows: Sequence[RunRow], route: str) -> list[RunRow]:
         """One row for each query that the route has yet to answer. A refusal is asked again, which is free."""

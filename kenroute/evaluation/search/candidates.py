@@ -49,7 +49,7 @@ class Candidates:
         gate = policy.gate
         for slot, values in self.settings.items():
             if slot == COST_WEIGHT:
-                gate = gate.model_copy(update={"cost_weight": float(values[index])})
+                gate = gate.changed(cost_weight=float(values[index]))
             else:
                 *path, side = slot
                 reduce(getitem, path, blocks)[side] = float(values[index])
@@ -167,7 +167,7 @@ def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator
     for order, whens in orders:
         verifies = options([_at_least(check(route)) for route in order], [route.verify for route in order])
         for when, verify in product(whens, [[_NONE] * len(order), *verifies]):
-            shape = [r.model_copy(update={"when": w, "verify": v}) for r, w, v in zip(order, when, verify, strict=True)]
+            shape = [r.changed(when=w, verify=v) for r, w, v in zip(order, when, verify, strict=True)]
             if all(route.when or route.verify or table.routes[route.name].refused.any() for route in shape[:-1]):
                 yield shape
 

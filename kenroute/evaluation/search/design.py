@@ -182,11 +182,11 @@ class Designer:
             update: dict[str, object] = {"second_opinions": tuple(own.route(name).model for name in check.opinions)}
             if design.by_agreement:
                 update["verify"] = Condition.model_validate({"agreement": {"at_least": 1}})
-            routes.append(route.model_copy(update=update))
+            routes.append(route.changed(**update))
         routes += [gated(own.route(name), "advantage") for name in design.tail[:-1]]
         routes.append(gated(own.route(design.tail[-1]), verify="answer_confidence" if design.abstains else None))
         is_scored = len(routes) > 1 and not design.by_agreement
-        gate = own.gate.model_copy(update={"may_abstain": False} if is_scored else {})
+        gate = own.gate.changed(may_abstain=False) if is_scored else own.gate
         return own.changed(routes=tuple(routes), gate=gate)
 
     def _weights(self, design: Design, predictions: Predictions) -> np.ndarray:

@@ -19,7 +19,7 @@ def finished(policy: Policy, checks: Checks) -> Policy:
     routes = []
     for route in policy.routes:
         if "answer_advantage" in route.verify.names() and not route.verified_if:
-            route = route.model_copy(update={"verified_if": _LIKELY_RIGHT})
+            route = route.changed(verified_if=_LIKELY_RIGHT)
         routes.append(route)
     policy = policy.changed(routes=tuple(routes))
     fallback = _fallback(policy, checks.table)

@@ -15,8 +15,8 @@ from kenroute.evaluation.runs.columns import Costs, Table
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import REGISTRY, raw_signal
-from kenroute.signals.signal import Key, Signal
+from kenroute.signals.registry import is_calibrated
+from kenroute.signals.signal import Key
 
 # A threshold's place in a policy, such as ("direct", "verify", "glu", "at_least").
 Slot = tuple[str | int, ...]
@@ -108,7 +108,7 @@ class Simulation:
 
     def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
         columns = self._table.routes[route.name]
-        is_last = route.name == self._plan.policy.answering[-1].name
+        is_last = self._plan.policy.is_last(route)
         broken = columns.broken & ~columns.cut if is_last else columns.broken
         if (route.verify or not is_last) and broken.any():
             rows = rows & ~broken
@@ -159,8 +159,8 @@ class Simulation:
 
     def _value(self, key: Key, rows: np.ndarray) -> np.ndarray:
         """Pays for the signal on these rows. NaN, which fails any bound, stands where it cannot be computed."""
-        if isinstance(REGISTRY[key.name], Signal):
-            for one in self._plan.gate if raw_signal(key.name).needs.source == "gate" else (key,):
+        if not is_calibrated(key.name):
+            for one in self._plan.read_with(key):
                 self._ask(one, rows)
             return column(self._table, self._predictions, key)
         if key.name in ADVANTAGES:

@@ -16,6 +16,7 @@ from kenroute.signals.evidence import (
     AnswerLogprobs,
     AnswerState,
     Evidence,
+    Kind,
     LayerDivergences,
 )
 from kenroute.signals.methods.glu import MAX_TOP_K, collision_entropies
@@ -80,7 +81,7 @@ _READERS: dict[type, Callable[[Policy, Trace], Evidence]] = {
 }
 
 
-def capture_for(policy: Policy, kinds: Collection[type[Evidence]]) -> Capture:
+def capture_for(policy: Policy, kinds: Collection[Kind]) -> Capture:
     return Capture(
         logprobs=AnswerLogprobs in kinds,
         top_k=MAX_TOP_K if AnswerLogits in kinds or AnswerGeometry in kinds else 0,

@@ -21,7 +21,7 @@ from kenroute.models.engine.scheduler import Job
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
 from kenroute.records import Usage
-from kenroute.signals.evidence import Assessment, Evidence, QueryState, QueryTokens, QuickAnswer
+from kenroute.signals.evidence import Assessment, Evidence, Kind, QueryState, QueryTokens, QuickAnswer
 from kenroute.signals.methods.quick_answer import TOP_K
 
 # The texts that a gate may read. Each name is also its unit of work.
@@ -123,16 +123,16 @@ def _query_state(layout: Layout) -> _Reader:
 
 
 _READERS = {Assessment: _assessment, QuickAnswer: _quick_answer, QueryTokens: _query_tokens, QueryState: _query_state}
-ByKind = dict[type[Evidence], Measured]
+ByKind = dict[Kind, Measured]
 
 
-def read_gate(bench: Workbench, kinds: Sequence[type[Evidence]], cases: Sequence[Case]) -> list[ByKind]:
+def read_gate(bench: Workbench, kinds: Sequence[Kind], cases: Sequence[Case]) -> list[ByKind]:
     engine = bench.local().engine
     found = run_each(engine, cases, lambda case: _job(Layout(bench.policy, engine, case.query), kinds, case))
     return [dict.fromkeys(kinds, one) if isinstance(one, Measured) else one for one in found]
 
 
-def _job(layout: Layout, kinds: Sequence[type[Evidence]], case: Case) -> Job[ByKind]:
+def _job(layout: Layout, kinds: Sequence[Kind], case: Case) -> Job[ByKind]:
     readers = {kind: _READERS[kind](layout) for kind in kinds}
     engine, model, texts = layout.engine, layout.policy.gate_model, layout.texts
     trunk = [PROMPT] if layout.shared else []

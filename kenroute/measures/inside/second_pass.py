@@ -14,7 +14,7 @@ from kenroute.models.engine.engine import Engine, Forced
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.scheduler import Job
 from kenroute.records import Usage
-from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, ProxyReading
+from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, Kind, ProxyReading
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ def _question_tokens(chat: ChatFormat, question: str) -> Ids:
 
 
 def reread(
-    bench: Workbench, model: str, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]
+    bench: Workbench, model: str, route: str, kinds: Collection[Kind], cases: Sequence[Case]
 ) -> list[Forced | Measured]:
     """What `model` would have captured had it given the route's answer."""
     local, capture = bench.local(model), capture_for(bench.policy, kinds)
@@ -136,7 +136,7 @@ def reread(
     return run_each(engine, cases, job)
 
 
-def recapture(bench: Workbench, route: str, kinds: Collection[type[Evidence]], cases: Sequence[Case]) -> None:
+def recapture(bench: Workbench, route: str, kinds: Collection[Kind], cases: Sequence[Case]) -> None:
     """Give recorded answers the evidence that serving captures for nothing while it decodes."""
     for case, again in zip(cases, reread(bench, bench.policy.route(route).model, route, kinds, cases), strict=True):
         if isinstance(again, Measured):

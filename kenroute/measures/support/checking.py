@@ -9,7 +9,7 @@ import numpy as np
 from kenroute.measures.support import questions, swaps
 from kenroute.measures.support.claims import SIGNPOSTS, Claim, claims, terms
 from kenroute.measures.support.shortlist import Premises, Sentence, Terms
-from kenroute.records import Citation, Passage
+from kenroute.records import Citation, Passage, distinct
 from kenroute.signals.encoders import Inquiry, Judgements, unmarked
 from kenroute.signals.evidence import Support
 from kenroute.signals.methods.support import SUPPORTED
@@ -133,7 +133,7 @@ def _relevance(checks: Sequence[ClaimCheck], question: str, shortlist: Premises)
     new = frozenset().union(*(one.claim.terms for one in checks)) - terms(question)
     if questions.lacks_amount(" ".join(one.claim.text for one in checks), new, question):
         return 0.0
-    return (yield Rank(question, tuple(dict.fromkeys(shortlist.premise(one.premises[-1]) for one in supported))))
+    return (yield Rank(question, distinct(shortlist.premise(one.premises[-1]) for one in supported)))
 
 
 def _citation(one: ClaimCheck, answer: str, passages: Sequence[Passage], shortlist: Premises) -> Citation:

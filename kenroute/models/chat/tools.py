@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kenroute.errors import Unsupported
 from kenroute.messages.queries import Message, Settings
-from kenroute.records import Json, ToolCall
+from kenroute.records import Json, ToolCall, as_text
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _TOOLS = (
@@ -68,11 +68,11 @@ def instructed(messages: Sequence[Message], settings: Settings, *, list_tools: b
     if tools := offered(settings):
         messages = [_as_text(message) for message in messages]
         if list_tools:
-            told.append(_TOOLS.format(tools="\n".join(_json(tool["function"]) for tool in tools)))
+            told.append(_TOOLS.format(tools="\n".join(as_text(tool["function"]) for tool in tools)))
     if schema := reply_schema(settings):
-        told.append(f"Reply with only JSON, on one line, that fits this schema: {_json(schema)}")
+        told.append(f"Reply with only JSON, on one line, that fits this schema: {as_text(schema)}")
     # The grammar holds a model to these forms. One that sets out to write "19 May" would be bent into the year 1905.
-    schemas = _json([schema, tools])
+    schemas = as_text([schema, tools])
     told += [hint for name, hint in _FORMATS.items() if f'"format": "{name}"' in schemas]
     at = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
     return (*messages[:at], *(Message("system", text) for text in told), *messages[at:])
@@ -86,7 +86,7 @@ def parse_calls(text: str) -> tuple[ToolCall, ...]:
             call, at = json.JSONDecoder().raw_decode(text, text.index("{", at))
         except ValueError:
             break
-        calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", call["name"], _json(call["arguments"])))
+        calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", call["name"], as_text(call["arguments"])))
     return tuple(calls)
 
 
@@ -94,11 +94,7 @@ def _as_text(message: Message) -> Message:
     if message.role == "tool":
         return Message("user", f"<tool_response>\n{message.text}\n</tool_response>")
     calls = [
-        f'{OPENING}\n{{"name": {_json(call.name)}, "arguments": {call.arguments}}}\n{CLOSING}'
+        f'{OPENING}\n{{"name": {json.dumps(call.name, ensure_ascii=False)}, "arguments": {call.arguments}}}\n{CLOSING}'
         for call in message.tool_calls
     ]
     return replace(message, text="\n".join(filter(None, [message.text, *calls])), tool_calls=())
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

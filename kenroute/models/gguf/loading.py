@@ -56,7 +56,7 @@ def vetted(spec: GgufSpec) -> GgufFile:
 
 
 def _working_layout(spec: GgufSpec, file: GgufFile) -> str:
-    found = spec.model_copy(update={"gguf": str(file.path), "hf": None})
+    found = spec.changed(gguf=str(file.path), hf=None)
     quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}  # else ggml starts a debugger
     for layout in (_REPACKED, _PLAIN):
         command = [sys.executable, "-c", _TRIAL, found.model_dump_json(), layout, *sys.path]

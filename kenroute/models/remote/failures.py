@@ -10,6 +10,7 @@ from typing import Any
 
 from kenroute.errors import KenrouteError, RemoteError, TooLong, Unsupported
 from kenroute.models.backend import Prompt
+from kenroute.records import parsed
 
 # Matched in this order, against the error's message and codes in lower case.
 _NO_CREDIT = re.compile(
@@ -121,10 +122,7 @@ def _is_title(error: object, body: dict[str, Any]) -> bool:
 
 
 def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return re.sub(r"<[^<>]*>", " ", text[:4000])
+    return parsed(text) or re.sub(r"<[^<>]*>", " ", text[:4000])
 
 
 def status_error(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kenroute.records import Passage
+from kenroute.records import Passage, as_text
 
 
 def write_passages(folder: Path, keyed: Iterable[tuple[int, Passage]]) -> np.ndarray:
@@ -17,7 +17,7 @@ def write_passages(folder: Path, keyed: Iterable[tuple[int, Passage]]) -> np.nda
     with (folder / "passages.jsonl").open("wb") as file:
         for key, passage in keyed:
             row = {name: value for name, value in vars(passage).items() if value and name != "score"}
-            offsets.append(offsets[-1] + file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n"))
+            offsets.append(offsets[-1] + file.write(as_text(row).encode() + b"\n"))
             keys.append(key)
     np.save(folder / "offsets.npy", np.array(offsets, np.int64))
     np.save(folder / "keys.npy", np.array(keys, np.uint64))

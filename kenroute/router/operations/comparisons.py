@@ -76,7 +76,7 @@ class Comparer:
 
 def _unchecked(plan: Plan, served: str | None) -> Plan:
     """The served answer kept no signals, so its own `verify` is left out."""
-    routes = [route.model_copy(update=UNCHECKED) if route.name == served else route for route in plan.policy.routes]
+    routes = [route.changed(**UNCHECKED) if route.name == served else route for route in plan.policy.routes]
     return Plan(plan.policy.changed(routes=tuple(routes)), plan.profile)
 
 

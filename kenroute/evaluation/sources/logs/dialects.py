@@ -4,14 +4,13 @@ Responses' items and Anthropic's blocks go to the readers that the server uses. 
 logs have, and each only renames what is its own. An item or a part that none of them knows leaves its call out.
 """
 
-import json
 from typing import Any
 
 from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, at, first, nested
 from kenroute.messages import anthropic, responses
 from kenroute.messages.fields import Fields, image_part, pdf_part, text_part
 from kenroute.messages.queries import ROLES
-from kenroute.records import Json, ToolCall, filled
+from kenroute.records import Json, ToolCall, as_text, filled
 
 _ROLES = ROLES | {"model": "assistant"}
 _CONTENTS = ("content", "parts", "contents", "blocks", "text", "refusal")
@@ -75,10 +74,6 @@ def pair_results(messages: list[Json]) -> None:
                 raise LeftOut(NO_HISTORY)
             answered = message.setdefault("tool_call_id", waiting[0])
             waiting.remove(answered if answered in waiting else waiting[0])
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def as_chat(item: Any) -> Json:

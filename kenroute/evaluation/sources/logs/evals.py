@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from kenroute.evaluation.sources.logs.dialects import as_text
 from kenroute.evaluation.sources.logs.entries import (
     FAILED,
     NO_TOOLS,
@@ -20,7 +19,7 @@ from kenroute.evaluation.sources.logs.entries import (
 from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of, settings_of
 from kenroute.evaluation.sources.logs.scores import passed
 from kenroute.evaluation.sources.reading.lines import MAX_RECORD
-from kenroute.records import Json
+from kenroute.records import Json, as_text
 from kenroute.textfiles import read_text
 
 _PROMPTFOO_ERROR = 2  # the failureReason of a call that gave no answer

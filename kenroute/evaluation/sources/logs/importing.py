@@ -17,7 +17,7 @@ from kenroute.evaluation.sources.logs.joining import Joiner
 from kenroute.evaluation.sources.questions.rows import MAX_BYTES, Row, read_rows
 from kenroute.evaluation.sources.reading.fields import Numbered
 from kenroute.evaluation.sources.reading.files import records, suffix_of
-from kenroute.records import Json
+from kenroute.records import Json, as_text
 from kenroute.storage import PathLike, claim, digest, output
 from kenroute.telling import Note, OnProgress, counted, unheard
 from kenroute.textfiles import whole
@@ -156,7 +156,7 @@ def _write(rows: Iterable[Json], target: Path, joiner: Joiner) -> Json:
     count = golds = 0
     with output(target) as draft, draft.open("wb") as file:
         for row in rows:
-            file.write(whole(json.dumps(row, ensure_ascii=False)).encode() + b"\n")
+            file.write(whole(as_text(row)).encode() + b"\n")
             count, golds = count + 1, golds + ("answers" in row)
             for model, outcome in row.get("outcomes", {}).items():
                 figures = models.setdefault(model, Counter(answers=0, graded=0, correct=0))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kenroute.evaluation.sources.logs.dialects import as_text, chat_tools, is_part
+from kenroute.evaluation.sources.logs.dialects import chat_tools, is_part
 from kenroute.evaluation.sources.logs.entries import (
     FAILED,
     NO_CHAT,
@@ -21,7 +21,7 @@ from kenroute.evaluation.sources.logs.entries import (
 )
 from kenroute.evaluation.sources.logs.messages import is_envelope, outcome_of, prompt_of, settings_of, tokens_of
 from kenroute.models.providers import provider_shown
-from kenroute.records import Json
+from kenroute.records import Json, as_text
 
 _TRACE = ("trace_id", "traceId")
 _OBSERVATION = ("observation_id", "observationId")

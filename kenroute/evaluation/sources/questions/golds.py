@@ -5,7 +5,7 @@ from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.reading.fields import ANSWER_KEYS, is_given, loads, printed
-from kenroute.records import Json
+from kenroute.records import Json, distinct
 from kenroute.textfiles import whole
 
 _PARTS = ("text", "value", "aliases")  # as SQuAD and TriviaQA lay them out
@@ -34,7 +34,7 @@ def gold_answers(fields: Json) -> tuple[str, ...]:
                 raise InputError(f"'{key}' is a list that was printed with '...'; write it in full, as JSON")
             if is_given(gold) and gold == gold:  # pandas writes a missing value as a bare NaN
                 golds.append(json.dumps(gold) if isinstance(gold, bool) else whole(str(gold)).strip())
-    return tuple(dict.fromkeys(golds))
+    return distinct(golds)
 
 
 def _cell(text: str, key: str) -> Any:

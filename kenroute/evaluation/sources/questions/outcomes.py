@@ -1,13 +1,12 @@
 """What models are already known to have done on a row."""
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.reading.fields import field_name, is_given, plain, structured
-from kenroute.records import Json
+from kenroute.records import Json, as_text
 from kenroute.textfiles import whole
 
 UNNAMED = "logged"  # the model of a reply whose file does not name one
@@ -99,8 +98,7 @@ def tool_calls(calls: Any) -> list[dict[str, str]] | None:
         for call in calls or ():
             call = call.get("function") or call.get("custom") or call
             arguments = plain(call.get("arguments") or call.get("input")) or "{}"
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            found.append({"name": str(call["name"]), "arguments": text})
+            found.append({"name": str(call["name"]), "arguments": as_text(arguments)})
     except (KeyError, TypeError, AttributeError):
         raise InputError("tool_calls must be a list of objects with a name and arguments") from None
     return found or None

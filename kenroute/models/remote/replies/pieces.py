@@ -1,11 +1,10 @@
 """Tool calls and a provider's own fields, joined from a stream. Servers cut and number the pieces in many ways."""
 
-import json
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from kenroute.records import Json, ToolCall, without
+from kenroute.records import Json, ToolCall, as_text, parsed, without
 from kenroute.textfiles import whole
 
 _TEXTS = {"reasoning", "reasoning_content", "reasoning_text", "thinking", "text", "summary", "transcript", "arguments"}
@@ -77,7 +76,7 @@ class ToolCalls:
         body = piece.get(kind) or {}
         id, name = str(piece.get("id") or ""), str(body.get("name") or "")
         given = body.get("input" if kind == "custom" else "arguments")
-        text = given if isinstance(given, str) else "" if given is None else json.dumps(given, ensure_ascii=False)
+        text = "" if given is None else as_text(given)
         extra = without(piece, ("index", "id", "type", "function", "custom"))
         call = None if is_whole else self._continued(piece.get("index"), id, name, text)
         if call is None:
@@ -139,8 +138,4 @@ class ToolCalls:
 
 
 def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    return parsed(text) is not None
