@@ -14,8 +14,8 @@ from sklearn.model_selection import KFold, cross_val_predict
 
 from benchmarks.everyday import data
 from benchmarks.support.reporting import write_jsonl
+from kenroute.cascades.live import read_together
 from kenroute.cascades.plan import FACTUAL
-from kenroute.cascades.reading import read_together
 from kenroute.cascades.ticket import Ticket
 from kenroute.evaluation import record
 from kenroute.evaluation.fitting.heads import Fitter

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.papers.leaderboard_studies import DIRECT
 from benchmarks.support.reporting import kept
 from kenroute.cascades.drafting import restore
-from kenroute.cascades.reading import read_together
+from kenroute.cascades.live import read_together
 from kenroute.cascades.ticket import Ticket
 from kenroute.errors import KenrouteError
 from kenroute.evaluation.runs.columns import Table

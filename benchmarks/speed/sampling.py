@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from kenroute.cascades.drafting import Drafting
-from kenroute.cascades.reading import read_together
+from kenroute.cascades.live import read_together
 from kenroute.cascades.ticket import Ticket
 from kenroute.concurrency import blocking
 from kenroute.measures.workbench import Workbench

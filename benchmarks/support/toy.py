@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from kenroute.measures.nli.lockstep import in_lockstep
+from kenroute.measures.metering import in_lockstep
 from kenroute.signals.encoders import MASK, Judge
 from kenroute.signals.studied.steering import draw_autoregressive, draw_masked
 

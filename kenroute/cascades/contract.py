@@ -31,11 +31,6 @@ async def abroken(settings: Settings, text: str, tool_calls: Sequence[ToolCall],
     return broken(settings, text, tool_calls, finish_reason)
 
 
-def can_break_late(settings: Settings) -> bool:
-    """Whether a draft that starts well may still turn out broken."""
-    return bool(settings.tools or settings.response_format)
-
-
 def _in_calls(settings: Settings, calls: Sequence[ToolCall]) -> str | None:
     groups = (tool["tools"] if isinstance(tool.get("tools"), list) else [tool] for tool in settings.tools)  # namespaces
     offered = {_definition(tool).get("name"): _definition(tool) for tools in groups for tool in tools}

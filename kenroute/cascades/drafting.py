@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kenroute.cascades.checkpoint import Checkpoint, split_at_checkpoint, twin_name
-from kenroute.cascades.contract import abroken, can_break_late
+from kenroute.cascades.contract import abroken
 from kenroute.cascades.costs import priced, unpriced
 from kenroute.cascades.needs import CUT, Draft, Spent
 from kenroute.cascades.spending.account import OverRequestCap
@@ -58,7 +58,7 @@ class Drafting:
         self._outlet = Outlet(ticket)
         self._unit = f"answer:{route}"
         self._search: Spent = {}
-        is_judged_whole = can_break_late(ticket.query.settings)  # as a tool call or a JSON reply is
+        is_judged_whole = ticket.query.settings.has_form  # as a tool call or a JSON reply is
         self._checkpoint = Checkpoint() if spec.verify_after and not is_judged_whole else None
         self._streams = share is None and not spec.verify and (self._policy.is_last(spec) or not is_judged_whole)
         self._meter = Meter(ticket, spec.model, ticket.account.room / 2 if self._checkpoint else share)

@@ -58,8 +58,8 @@ def calibrate(
         profile.save(draft)
     if ignored := [route.name for route in table.run.policy.answering if route.name not in table.routes]:
         notes.append(f"no row has a graded answer from: {', '.join(ignored)}")
-    if table.run.grading.reference:
-        notes.append(f"route {table.run.grading.reference} is the reference, so it is not calibrated")
+    if table.reference:
+        notes.append(f"route {table.reference} is the reference, so it is not calibrated")
     if sparse := [str(key) for key, column in table.signals.items() if column.present.mean() < COVERAGE]:
         notes.append(f"recorded on under {COVERAGE:.0%} of the rows: {', '.join(sparse)}")
     centre = next((f.centres[route] for route, f in fit.fitters.items() if route in f.centres), None)

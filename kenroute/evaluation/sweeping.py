@@ -174,14 +174,14 @@ def _table(run: PathLike, prices: Prices | None, notes: list[str]) -> Table:
         reprice(opened, read_prices(prices), notes)
     table = tabulate(opened)
     for name, route in table.routes.items():
-        model = table.policy.route(name).model
+        model = table.policy.model_of(name)
         if unpriced(table.policy, model) and not route.cost[route.graded].all():  # a log may say what each call cost
             raise no_price(model)
     return table
 
 
 def _against(table: Table, baseline: str | None, match: bool) -> Table:
-    reference, policy = table.run.grading.reference, table.policy
+    reference, policy = table.reference, table.policy
     if baseline is None:
         if reference or not match:
             return table
@@ -198,7 +198,7 @@ def _against(table: Table, baseline: str | None, match: bool) -> Table:
 
 def _logged_grades(table: Table) -> float:
     """The share of the grades that came with the rows, and not from the grader."""
-    if table.run.grading.reference:
+    if table.reference:
         return 0.0
     logged = sum(row.outcomes.get(name, {}).get("correct") is not None for row in table.rows for name in table.routes)
     return logged / (len(table) * len(table.routes))

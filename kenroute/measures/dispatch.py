@@ -78,8 +78,8 @@ MEASURES: Mapping[Kind, Measure] = {
     AnswerBeliefProfile: _later("inside.beliefs", "answer_profile"),
     QueryBeliefs: _later("inside.beliefs", "query_beliefs"),
     QueryBeliefProfile: _later("inside.beliefs", "query_profile"),
-    Samples: _later("sampling.samples", "samples"),
-    SampledPairs: _later("sampling.samples", "sampled_pairs"),
+    Samples: _later("samples", "samples"),
+    SampledPairs: _later("samples", "sampled_pairs"),
     Support: _later("support.measure", "support"),
 }
 
@@ -125,7 +125,7 @@ def _from_generation(bench: Workbench, kinds: list[Kind], route: str, cases: lis
 
         recapture(bench, route, {*kinds, AnswerLogprobs}, recorded)
     absent = SignalError(
-        f"{bench.backend(bench.policy.route(route).model).name} gave no log-probabilities; "
+        f"{bench.backend(bench.policy.model_of(route)).name} gave no log-probabilities; "
         "verify with proxy_glu or proxy_logprob, or use a server that gives them"
     )
     for case in cases:

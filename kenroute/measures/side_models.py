@@ -18,7 +18,7 @@ def load_side_models(policy: Policy, signals: Iterable[str]) -> None:
     if "query_embedding" in (signals := list(signals)):
         query_embedder(policy).load()
     for spec in side_models(policy, signals):
-        from kenroute.measures.sampling.samples import masked_model
+        from kenroute.measures.samples import masked_model
         from kenroute.models.encoders.headed import Reranker
         from kenroute.models.encoders.nli import serving_nli
         from kenroute.models.loading.cache import shared

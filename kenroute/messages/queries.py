@@ -89,6 +89,11 @@ class Settings:
         return {name: value for name, value in vars(self).items() if value not in (None, ())}
 
     @property
+    def has_form(self) -> bool:
+        """Whether a reply that starts well may still turn out not to be as asked."""
+        return bool(self.tools or self.response_format)
+
+    @property
     def is_structured(self) -> bool:
         """Whether the reply may be a tool call, or must be JSON."""
         return bool(self.response_format or (self.tools and self.tool_choice != "none"))

@@ -64,6 +64,10 @@ class Prompt:
     watch_after: int = 0
     defaults: frozenset[str] = frozenset()  # a token limit that nobody chose; a temperature not the caller's
 
+    @property
+    def media(self) -> list[Json]:
+        return [part for message in self.messages for part in message.media]
+
 
 @dataclass(frozen=True)
 class Generation:

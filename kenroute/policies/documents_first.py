@@ -38,6 +38,4 @@ def _reading(route: Route, retriever: str) -> Route:
         route = route.changed(verify=Condition(), **({"verified_if": Condition()} if route.verified_if else {}))
     form = {name: bound for name, bound in route.when.bounds.items() if name == "structured"}
     when = Condition.model_validate({**form, "coverage": Bound(at_least=0)})
-    return route.changed(
-        name=f"{route.name}+docs", retriever=route.retriever or retriever, when=when, verify=route.verify
-    )
+    return route.changed(name=f"{route.name}+docs", retriever=route.retriever or retriever, when=when)

@@ -117,7 +117,7 @@ def query_traits(query: Query) -> list[str]:
         "images": any(message.media for message in query.messages),
         "sampling settings": settings.temperature or settings.frequency_penalty or settings.presence_penalty,
         "length limit": settings.max_tokens or settings.stop,
-        "tools or response format": settings.tools or settings.response_format,
+        "tools or response format": settings.has_form,
         "reasoning effort": settings.reasoning_effort,
         "other request fields": {*(settings.extra_body or ()), *(settings.responses_body or ())} - _HARMLESS_FIELDS,
     }

@@ -146,6 +146,9 @@ class Policy(Options):
     def route(self, name: str | None) -> Route:
         return next(route for route in self.all_routes if route.name == name)
 
+    def model_of(self, route: str | None) -> str:
+        return self.route(route).model
+
     @cached_property
     def answering(self) -> tuple[Route, ...]:
         """The routes that have a model."""

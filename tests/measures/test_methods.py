@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.support.upstream import Fail, Upstream
 from kenroute import Router
 from kenroute.cascades.drafting import Drafting
-from kenroute.cascades.reading import read_together
+from kenroute.cascades.live import read_together
 from kenroute.cascades.spending.account import Account
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.ticket import Ticket

@@ -8,7 +8,7 @@ from benchmarks.support.upstream import Upstream
 from kenroute import ChatRouter, Router
 from kenroute.cli.terminal.showing import show_stream
 from kenroute.errors import ModelError
-from kenroute.measures.nli.lockstep import in_lockstep
+from kenroute.measures.metering import in_lockstep
 from kenroute.measures.support import questions, swaps
 from kenroute.measures.support.checking import Rank, check
 from kenroute.measures.support.claims import claims, terms

@@ -89,4 +89,4 @@ def _judged(table: Table, key: Key) -> str | None:
         route = next((one.name for one in table.policy.routes if one.retriever == key.scope), route)
     elif key.scope is not None:
         route = key.scope
-    return None if route == table.run.grading.reference else route
+    return None if route == table.reference else route

@@ -51,7 +51,7 @@ class Fit:
 def fit_profile(table: Table, *, like: Profile | None = None, trees: TreeFit = "no") -> Fit:
     """With `like`, its heads are fitted again on the same inputs, and nothing is selected."""
     fit = Fit(_without_heads(table))
-    routes = [name for name in table.routes if name != table.run.grading.reference]
+    routes = [name for name in table.routes if name != table.reference]
     shared: dict[bytes, Fitter] = {}
     for name in table.routes:
         graded = table.routes[name].graded
@@ -82,7 +82,7 @@ def fit_profile(table: Table, *, like: Profile | None = None, trees: TreeFit = "
             inputs = list(like.inputs(key))
         else:  # a line has no left-out values to speak of
             continue
-        if not table.policy.in_process(table.policy.route(route).model) and columns.graded.sum() >= MIN_ROWS:
+        if not table.policy.in_process(table.policy.model_of(route)) and columns.graded.sum() >= MIN_ROWS:
             costed = cost_head(table, fit.fitters[route], route, covered(table, route, inputs), paid)
             heads |= {key: costed} if costed else {}
     for route in learnable:

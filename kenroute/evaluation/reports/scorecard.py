@@ -79,7 +79,7 @@ class Scorecard:
     def frontier(self, curve: Sequence[Outcomes]) -> Curve:
         """A point between two neighbouring policies is reached by mixing them at random."""
         costs, rights = self._means([one.cost for one in curve]), self._means([one.correct for one in curve])
-        goal = np.full(len(costs), AGREEMENT_GOAL) if self._table.run.grading.reference else self._large_right
+        goal = np.full(len(costs), AGREEMENT_GOAL) if self._table.reference else self._large_right
         rising = np.maximum.accumulate(costs, axis=1)
         match = np.array([first_reach(*draw) for draw in zip(rising, rights, goal, strict=True)])
         at_cost = [
@@ -118,7 +118,7 @@ def by_set(table: Table, trial: Trial) -> dict[str, Summary]:
 
 def always(table: Table, name: str) -> Outcomes:
     columns = table.routes[name]
-    larger = table.policy.route(name).model != table.policy.route(table.small).model
+    larger = table.policy.model_of(name) != table.policy.model_of(table.small)
     route = np.where(columns.graded, list(table.routes).index(name), -1)
     return Outcomes(route, columns.correct, columns.cost, columns.graded & larger)
 

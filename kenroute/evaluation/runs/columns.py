@@ -13,8 +13,8 @@ import numpy as np
 
 from kenroute.cascades.needs import Work
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation.runs.agreements import Agreements
 from kenroute.evaluation.runs.run import Run, RunRow
+from kenroute.grading.final import Final, final_answer, same_answer
 from kenroute.policies.fingerprints import in_policy
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.signal import Key
@@ -62,11 +62,19 @@ class Table:
     signals: Mapping[Key, SignalColumns]
     large: str  # the route that a user with no router would run: the baseline
     small: str
-    agreements: Agreements  # on all of the run's rows
+    agreements: "Agreements"  # on all of the run's rows
     places: np.ndarray  # each row's place among those
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def reference(self) -> str | None:
+        return self.run.grading.reference
+
+    @property
+    def large_cost(self) -> float:
+        return float(self.routes[self.large].cost.mean())
 
     def take(self, mask: np.ndarray) -> "Table":
         if mask.all():
@@ -207,3 +215,29 @@ def _group(row: RunRow) -> int:
     opening = str(next((message for message in row.messages if message["role"] == "user"), row.messages[-1])["content"])
     text = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", opening).casefold()).strip(" ?!.")
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+
+
+class Agreements:
+    """Which routes gave the same final answer. Each is worked out on first use, since most never are."""
+
+    def __init__(self, run: Run, rows: Sequence[RunRow]) -> None:
+        self._run, self._rows = run, rows
+        self._finals: dict[str, list[Final | None]] = {}
+        self._pairs: dict[frozenset[str], np.ndarray] = {}
+
+    def between(self, route: str, other: str) -> np.ndarray:
+        """By row: 1 or 0, and NaN where the run lacks either one's text."""
+        pair = frozenset((route, other))
+        if pair not in self._pairs:
+            both = zip(self._of(route), self._of(other), strict=True)
+            self._pairs[pair] = np.array([same_answer(a, b) if a and b else np.nan for a, b in both], float)
+        return self._pairs[pair]
+
+    def _of(self, route: str) -> list[Final | None]:
+        if route not in self._finals:
+            drafts = (self._run.draft(row, route) if row.has_text(route) else None for row in self._rows)
+            self._finals[route] = [
+                final_answer(draft.text, draft.tool_calls, row.question) if draft and not draft.error else None
+                for row, draft in zip(self._rows, drafts, strict=True)
+            ]
+        return self._finals[route]

@@ -85,7 +85,7 @@ def logged_draft(policy: Policy, route: str, logged: Json, *, repriced: bool) ->
     usage, cost = Usage(**{name: logged.get(name) or 0 for name in _COUNTS}), logged.get("cost")
     spend = Spend(cost=cost or 0.0)
     if has_tokens(logged) and (repriced or cost is None):
-        spend = Spend(policy.route(route).model, usage, cost=spend.cost)
+        spend = Spend(policy.model_of(route), usage, cost=spend.cost)
     spent = priced(policy, {f"logged:{route}": (spend,)})
     text = logged.get("answer")
     if text is None:

@@ -10,9 +10,8 @@ from itertools import chain
 from kenroute.calls import Call
 from kenroute.cascades.checkpoint import rest_unit
 from kenroute.cascades.drafting import Drafting, restore
-from kenroute.cascades.live import admit
+from kenroute.cascades.live import admit, read
 from kenroute.cascades.needs import Draft
-from kenroute.cascades.reading import read
 from kenroute.cascades.spending.account import Account, OverRequestCap
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.ticket import Batch, Ticket
@@ -117,7 +116,7 @@ class Recorder:
         todos = {
             route: {row.query: tickets[row.query] for row in self.unanswered(rows, route)} for route in self.routes
         }
-        local = [route for route in todos if policy.in_process(policy.route(route).model)]
+        local = [route for route in todos if policy.in_process(policy.model_of(route))]
         if not self.refusal:
             await self._buy({route: await self._admitted(route, todos[route]) for route in todos if route not in local})
         for route, todo in todos.items():
@@ -170,7 +169,7 @@ class Recorder:
         for query in dict.fromkeys(chain(*todos.values())):
             for route, tickets in todos.items():
                 if query in tickets:
-                    model = self.run.policy.route(route).model
+                    model = self.run.policy.model_of(route)
                     errands[model].append(partial(self._generate, route, {query: tickets[query]}))
         earlier = len(self.failures)
         await self.in_turn(errands)

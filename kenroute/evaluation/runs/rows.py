@@ -74,7 +74,7 @@ def _stored(passage: Passage) -> Json:
 
 def _is_by(logged: LoggedOutcome, route: str, policy: Policy) -> bool:
     """A route keeps its name when it is given another model."""
-    key = policy.route(route).model
+    key = policy.model_of(route)
     return logged.model is None or is_same_model(logged.model, policy.models[key].model_name or key)
 
 

@@ -223,7 +223,7 @@ class Run:
     def draft(self, row: RunRow, route: str) -> Draft | None:
         """The route's answer, logged or generated. None if it is not recorded yet."""
         if logged := row.outcomes.get(route):
-            draft = logged_draft(self.policy, route, logged, repriced=self.policy.route(route).model in self._repriced)
+            draft = logged_draft(self.policy, route, logged, repriced=self.policy.model_of(route) in self._repriced)
             if row.settings and row.has_text(route):
                 fault = broken(row.parsed().settings, draft.text, draft.tool_calls, draft.finish_reason)
                 return replace(draft, broken=fault)

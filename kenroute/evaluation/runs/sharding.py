@@ -169,7 +169,7 @@ def _left(purse: Budget) -> float:
 def _check(recorder: Recorder) -> None:
     """A worker has the policy's text, and none of the caller's Python objects."""
     policy, bench = recorder.run.policy, recorder.bench
-    used = {policy.route(route).model for route in recorder.routes}
+    used = {policy.model_of(route) for route in recorder.routes}
     own = [f"model '{name}'" for name in sorted(used) if type(policy.models[name]) is ModelSpec]
     own += [
         f"retriever '{name}'"

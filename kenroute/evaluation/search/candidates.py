@@ -147,7 +147,7 @@ def _shapes(table: Table, profile: Profile, routes: Sequence[Route]) -> Iterator
     def options(*schemes: Sequence[Condition]) -> list[Sequence[Condition]]:
         # A condition on the last route declines or abstains; a reference cannot be doubted.
         open_ended = [[*scheme[:-1], _NONE] for scheme in schemes]
-        return open_ended + ([] if routes[-1].name == table.run.grading.reference else list(schemes))
+        return open_ended + ([] if routes[-1].name == table.reference else list(schemes))
 
     def searched(route: Route, otherwise: str | None = None) -> Condition:
         return _at_least("retrieval_score" if route.retriever else otherwise)

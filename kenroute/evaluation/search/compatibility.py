@@ -67,7 +67,7 @@ def paired(table: Table, test: Table, profile: Profile | None, notes: list[str])
 
 
 def check_profile(profile: Profile, name: str, table: Table, notes: list[str]) -> None:
-    if profile.reference != table.run.grading.reference:
+    if profile.reference != table.reference:
         raise InputError(
             f"{name} was fitted with the grader '{profile.grader}', not '{table.run.grading}'; calibrate again"
         )

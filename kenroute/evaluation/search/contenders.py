@@ -49,7 +49,7 @@ class Contenders:
     def drafters(self) -> list[str]:
         """The routes whose answers are cheap enough to look at and throw away."""
         limit = _DRAFT_SHARE * self.cost[self.by_accuracy(self.routes)[-1]]
-        reference = self._table.run.grading.reference
+        reference = self._table.reference
         return [name for name in self.ranked if self.cost[name] <= limit and name != reference][:_DRAFTERS]
 
     @cached_property

@@ -140,7 +140,7 @@ class Picker:
 
     def picks(self, target: Target) -> dict[str, Policy]:
         """The cheapest policy as good as the large route, the best for no more than its cost, and the target's."""
-        cost = float(self.table.routes[self.table.large].cost.mean())
+        cost = self.table.large_cost
         targets = {
             "match": Target(min_accuracy=goal(self.table), max_abstain=target.max_abstain),
             "same_cost": Target(max_cost=cost, max_abstain=target.max_abstain),
@@ -170,7 +170,7 @@ class Picker:
         )
 
     def _curve(self, search: Search, max_abstain: float | None) -> list[Policy]:
-        unit = float(self.table.routes[self.table.large].cost.mean())
+        unit = self.table.large_cost
         return [search.policy(Target(max_cost=b * unit, max_abstain=max_abstain).pick(search)[0]) for b in _BUDGETS]
 
 

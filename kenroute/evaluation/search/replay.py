@@ -78,7 +78,7 @@ def replay(policy: Policy, profile: Profile, table: Table) -> tuple[Outcomes, np
     """Also gives each row's seconds: those recorded for the work that the policy did."""
     plan, table = Plan(policy, _Unwarned(profile.heads, reference=profile.reference)), table.with_opinions(policy)
     names = {route.name: table.recorded_as(policy, route) for route in policy.all_routes}
-    numbers, small = list(table.routes), table.policy.route(table.small).model
+    numbers, small = list(table.routes), table.policy.model_of(table.small)
     larger = {route.name for route in policy.all_routes if route.model != small}
     found = []
     for row in range(len(table)):

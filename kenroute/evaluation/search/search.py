@@ -82,7 +82,7 @@ def _amounts(table: Table, route: str, chances: Iterable[np.ndarray | None]) -> 
         if values is not None:
             chance = np.where(np.isnan(values), chance, values)
     amounts = np.column_stack([np.ones(len(table)), correct, GRADE_SHARE * correct + (1 - GRADE_SHARE) * chance])
-    return np.hstack([amounts, amounts[:, :2] * (route != table.run.grading.reference)]).astype(np.float32)
+    return np.hstack([amounts, amounts[:, :2] * (route != table.reference)]).astype(np.float32)
 
 
 def _by_evidence(

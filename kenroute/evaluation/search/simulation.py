@@ -36,7 +36,7 @@ class Outcomes:
 
     def checked(self, table: Table) -> np.ndarray:
         """The rows whose answer a grader saw, which a reference's is not."""
-        return np.isin(self.route, [n for n, name in enumerate(table.routes) if name != table.run.grading.reference])
+        return np.isin(self.route, [n for n, name in enumerate(table.routes) if name != table.reference])
 
 
 class Simulation:
@@ -56,7 +56,7 @@ class Simulation:
         self.taken: dict[str, np.ndarray] = {}
         left = np.ones((1, len(table)), bool)
         self.escalated = ~left
-        small = table.policy.route(table.small).model
+        small = table.policy.model_of(table.small)
         for route in plan.policy.routes:
             if route.abstain:
                 left = left & ~self._test(route.when, route, (route.name, "when"), left)
@@ -64,7 +64,7 @@ class Simulation:
             drafted = self._test(route.when, route, (route.name, "when"), left & ~self._refused(route))
             for name in (route.name, *self.opinions[route.name]):
                 self._ask(name, drafted)
-                if table.policy.route(name).model != small:
+                if table.policy.model_of(name) != small:
                     self.escalated = self.escalated | drafted
             taken = self._verified(route, drafted)
             if route.verify_after:
@@ -193,7 +193,7 @@ def column(table: Table, predictions: Predictions, key: Key) -> np.ndarray:
         return np.where(table.signals[key].present, table.signals[key].values[:, 0], np.nan)
     if key in predictions:
         return predictions[key]
-    return np.full(len(table), 1.0 if Profile(reference=table.run.grading.reference).is_certain(key) else np.nan)
+    return np.full(len(table), 1.0 if Profile(reference=table.reference).is_certain(key) else np.nan)
 
 
 def _where_known(rows: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -70,8 +70,8 @@ class Target:
     def for_run(self, table: Table) -> "Target":
         cost, abstain = self.max_cost, self.max_abstain
         if cost and self.is_percent:
-            cost *= float(table.routes[table.large].cost.mean()) / 100
-        if abstain is None and (self.match or (self.max_error and table.run.grading.reference)):
+            cost *= table.large_cost / 100
+        if abstain is None and (self.match or (self.max_error and table.reference)):
             abstain = 0.0  # a doubtful query goes to the baseline, so the aim is thrift
         return replace(self, max_cost=cost, max_abstain=abstain, is_percent=False)
 
@@ -132,4 +132,4 @@ class Target:
 
 def goal(table: Table) -> float:
     """The quality that counts as matching the baseline."""
-    return AGREEMENT_GOAL if table.run.grading.reference else float(table.routes[table.large].correct.mean())
+    return AGREEMENT_GOAL if table.reference else float(table.routes[table.large].correct.mean())

@@ -104,7 +104,7 @@ def run_each(engine: Engine, cases: Sequence[Case], job: Callable[[Case], Job[T]
 
 
 def _model(bench: Workbench, route: str | None) -> str:
-    return bench.policy.route(route).model if route else bench.policy.gate_model
+    return bench.policy.model_of(route) if route else bench.policy.gate_model
 
 
 def _question_tokens(chat: ChatFormat, question: str) -> Ids:
@@ -120,11 +120,11 @@ def reread(
 ) -> list[Forced | Measured]:
     """What `model` would have captured had it given the route's answer."""
     local, capture = bench.local(model), capture_for(bench.policy, kinds)
-    engine, own = local.engine, bench.policy.route(route).model == model
+    engine, own = local.engine, bench.policy.model_of(route) == model
 
     def job(case: Case) -> Job[Forced]:
         prompt, answer = case.answered[route].prompt, case.answered[route].generation
-        if any(message.media for message in prompt.messages):
+        if prompt.media:
             raise Unsupported(f"{local.name} reads text only, so it cannot check an answer about an image")
         tokens = answer.tokens if own else local.chat.encode_text(answer.text)
         if not own and (answer.finish_reason != "length" or not tokens):
@@ -138,7 +138,7 @@ def reread(
 
 def recapture(bench: Workbench, route: str, kinds: Collection[Kind], cases: Sequence[Case]) -> None:
     """Give recorded answers the evidence that serving captures for nothing while it decodes."""
-    for case, again in zip(cases, reread(bench, bench.policy.route(route).model, route, kinds, cases), strict=True):
+    for case, again in zip(cases, reread(bench, bench.policy.model_of(route), route, kinds, cases), strict=True):
         if isinstance(again, Measured):
             case.measured |= {(kind, route): again for kind in kinds}
             continue

@@ -7,8 +7,7 @@ from itertools import islice
 import numpy as np
 
 from kenroute.measures.case import Case, Measured, Spend
-from kenroute.measures.nli.lockstep import in_lockstep
-from kenroute.measures.nli.metering import Metered, PaidPairs, serve
+from kenroute.measures.metering import Metered, PaidPairs, in_lockstep, serve
 from kenroute.measures.support.checking import Rank, check
 from kenroute.measures.workbench import Workbench
 from kenroute.models.encoders.headed import Reranker

@@ -50,7 +50,7 @@ class EngineBackend(Backend, ABC):
     def ids(self, prompt: Prompt) -> Ids:
         """The prompt's tokens. Raises Unsupported for a prompt that this model cannot take whole."""
         settings = prompt.settings
-        if kinds := {str(part["type"]) for message in prompt.messages for part in message.media}:
+        if kinds := {str(part["type"]) for part in prompt.media}:
             raise Unsupported(f"{self.name} reads text only, not {', '.join(sorted(kinds))}; add a model that can")
         # A generous max_tokens should not shut a model out; an answer that meets the limit is reported as cut off.
         return self.chat.fit(prompt.messages, min(settings.max_tokens or 1, self.chat.context // 8), settings)

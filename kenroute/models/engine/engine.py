@@ -67,7 +67,7 @@ class Engine:
 
     async def answer(self, ids: Ids, prompt: Prompt) -> Generation:
         fixed, settings, constraint = prompt.fixed, prompt.settings, None
-        if settings.tools or settings.response_format:
+        if settings.has_form:
             constraint = await in_thread(self._constraint, settings)
             # An agent sends the same long opening on every turn.
             fixed = (*takewhile(lambda message: message.role == "system", prompt.messages), Message("user", "?"))

@@ -30,7 +30,7 @@ class RemoteBackend(AttemptingBackend):
         spec, messages = self.spec, prompt.messages
         if not spec.tools and (prompt.settings.tools or any(m.tool_calls or m.role == "tool" for m in messages)):
             return Unsupported(f"{self.name} takes no tools (tools: false)")
-        if not spec.images and any(message.media for message in messages):
+        if not spec.images and prompt.media:
             return Unsupported(f"{self.name} takes text only (images: false)")
         if spec.context_tokens:
             needed = estimate_input(prompt) + (prompt.settings.max_tokens or 0)

@@ -89,7 +89,7 @@ class LangChainBackend(AttemptingBackend):
         binds = getattr(type(self._core), "bind_tools", None) not in (None, BaseChatModel.bind_tools)
         if prompt.settings.tools and (not binds or self._profile.get("tool_calling") is False):
             return Unsupported(f"{self.name} takes no tools")
-        images = any(part["type"] == "image_url" for message in prompt.messages for part in message.media)
+        images = any(part["type"] == "image_url" for part in prompt.media)
         if images and self._profile.get("image_inputs") is False:
             return Unsupported(f"{self.name} takes no images")
         if prompt.settings.response_format and not self._takes_response_format():

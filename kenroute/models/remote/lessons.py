@@ -88,5 +88,5 @@ def _kind(prompt: Prompt) -> str:
     settings = prompt.settings
     others = without(other_fields(prompt), BOOKKEEPING_FIELDS)
     tools = {str(tool.get("type")) for tool in settings.tools}
-    media = {str(part["type"]) for message in prompt.messages for part in message.media}
+    media = {str(part["type"]) for part in prompt.media}
     return digest([list(settings.given()), settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])

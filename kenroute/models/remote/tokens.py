@@ -35,14 +35,12 @@ def estimate_tokens(text: str) -> int:
 def measure(prompt: Prompt) -> PromptGuess:
     schemas = prompt.settings.tools, prompt.settings.response_format
     pieces = [json.dumps(schema, default=str) for schema in schemas if schema]
-    media = 0
     for message in prompt.messages:
         pieces += [message.text, str(message.extra.get("reasoning_content", ""))]
         for call in message.tool_calls:
             pieces += [call.id, call.name, call.arguments]
-        media += len(message.media)
     size = size_of("".join(pieces))
-    return PromptGuess(size, math.ceil(size / BYTES_PER_TOKEN) + 4 * len(prompt.messages), media)
+    return PromptGuess(size, math.ceil(size / BYTES_PER_TOKEN) + 4 * len(prompt.messages), len(prompt.media))
 
 
 def estimate_input(prompt: Prompt) -> int:

@@ -80,7 +80,7 @@ class DecisionLog:
         if not (self._text and isinstance(outcome, Result) and outcome.finish_reason == "stop"):
             return
         route = next((route for route in self._policy.routes if route.name == outcome.route), None)
-        shaped = query.settings.tools or query.settings.response_format or query.settings.stop
+        shaped = query.settings.has_form or query.settings.stop
         if route and not (route.verify or self._policy.gives(route.model, Capability.LOGITS) or shaped):
             cost = outcome.cost.parts.get(f"answer:{route.name}", 0.0)
             model = self._policy.models[route.model].model_name or outcome.model

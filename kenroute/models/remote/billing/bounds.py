@@ -36,13 +36,11 @@ class Input(NamedTuple):
 def most_input(prompt: Prompt, fields: Json, name: str, context: int) -> Input:
     """`fields` holds all that is sent beside the messages. What cannot be looked into may fill the whole context."""
     turns: list[object] = []
-    media: list[Json] = []
     for message in prompt.messages:
         turns.append([message.role, message.name, message.tool_call_id, message.extra])
         turns += map(ToolCall.to_openai, message.tool_calls)
         if message.parts:
             turns += [part for part in message.parts if part["type"] in ("refusal", "thinking", "redacted_thinking")]
-        media += message.media
     text = "".join(message.text for message in prompt.messages)
     # A template may write a text as JSON. Only what that would escape is encoded, which is quicker.
     escaped = text.encode(errors="replace").translate(None, _UNESCAPED).decode()
@@ -61,7 +59,7 @@ def most_input(prompt: Prompt, fields: Json, name: str, context: int) -> Input:
         return Input(max(tokens, context), 0, _MOST_SEARCHES)
 
     attached = audio = 0
-    for part in media:
+    for part in prompt.media:
         if attached < context:
             count = _part_tokens(part, "4o-mini" in name, context)
             attached += count + max(size_of(str(part)) - len(_source(part)), 0)  # its name and its title too

@@ -12,8 +12,7 @@ from kenroute.capabilities import Capability
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.second_pass import SecondPass
-from kenroute.measures.nli.lockstep import Serve, in_lockstep
-from kenroute.measures.nli.metering import Metered, PaidPairs, asked, serve
+from kenroute.measures.metering import Metered, PaidPairs, Serve, asked, in_lockstep, serve
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, Query
 from kenroute.models.backend import Capture, Prompt
@@ -50,7 +49,7 @@ class Sampler(Metered, ABC):
     def __init__(self, bench: Workbench, route: str, case: Case, options: SamplingOptions) -> None:
         super().__init__(shared(serving_nli, options.nli), case)
         self.bench, self.route, self.options = bench, route, options
-        self.model, self.prompt = bench.policy.route(route).model, case.answered[route].prompt
+        self.model, self.prompt = bench.policy.model_of(route), case.answered[route].prompt
         self.limit = min(options.max_tokens, self.prompt.settings.max_tokens or options.max_tokens)
         self.usage = Usage()
         self.shared_work: dict[str, Spend] = {}
@@ -206,7 +205,7 @@ class RemoteSampler(Sampler):
 
 
 def _sampled(name: str, turns: int, bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
-    options, model = bench.policy.options(name), bench.policy.route(route).model
+    options, model = bench.policy.options(name), bench.policy.model_of(route)
     can_steer = bench.policy.gives(model, Capability.LOGITS) or options.masked is not None
     if not can_steer and not is_plain(options.steering, False):
         raise SignalError(f"steering needs the logits of '{model}', which it cannot give; set steering.strength to 0")

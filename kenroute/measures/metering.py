@@ -1,16 +1,18 @@
-"""Putting many rows' pairs to the NLI model at once, each row paying for its own."""
+"""Putting many rows' requests to a model in one batch, each row paying for its own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from kenroute.errors import KenrouteError
 from kenroute.measures.case import Case, Spend
 from kenroute.models.encoders.encoder import TokenRow
 from kenroute.models.encoders.nli import Nli
 from kenroute.signals.encoders import Inquiry, Judge, Precision, unmarked
 
 T = TypeVar("T")
+Serve = Callable[[list[Any]], Sequence[Any]]  # one reply or error for each request
 _SLICE = 128  # pairs in one request, so that a deadline or a spend cap is noticed between them
 _QUESTION_TOKENS = 96
 
@@ -69,3 +71,28 @@ def serve(nli: Nli, requests: Sequence[PaidPairs]) -> list[np.ndarray]:
         rows = [row for request in requests if request.precision == precision for row in request.rows]
         judged[precision] = iter(nli.judge(rows, precision))
     return [np.array([next(judged[request.precision]) for _ in request.rows]) for request in requests]
+
+
+def in_lockstep(tasks: Sequence[Inquiry[T]], servers: Mapping[type, Serve]) -> list[T | KenrouteError]:
+    """Earlier `servers` go first, so that rows gather at the last. A row that fails spares the others."""
+    outcomes: dict[int, T | KenrouteError] = {}
+    waiting: dict[int, Any] = {}
+
+    def advance(number: int, reply: Any) -> None:
+        waiting.pop(number, None)
+        try:
+            task = tasks[number]
+            waiting[number] = task.throw(reply) if isinstance(reply, KenrouteError) else task.send(reply)
+        except StopIteration as stop:
+            outcomes[number] = stop.value
+        except KenrouteError as error:
+            outcomes[number] = error
+
+    for number in range(len(tasks)):
+        advance(number, None)
+    while waiting:
+        kind = next(kind for kind in servers if any(isinstance(request, kind) for request in waiting.values()))
+        numbers = [number for number, request in waiting.items() if isinstance(request, kind)]
+        for number, reply in zip(numbers, servers[kind]([waiting[number] for number in numbers]), strict=True):
+            advance(number, reply)
+    return [outcomes[number] for number in range(len(tasks))]

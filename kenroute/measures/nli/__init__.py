@@ -1,1 +1,0 @@
-"""Putting many rows' pairs to the NLI model at once."""

@@ -1,1 +1,0 @@
-"""Further answers, sampled and grouped by meaning."""
