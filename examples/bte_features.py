@@ -7,7 +7,7 @@ import numpy as np
 
 from kenroute.calls import Call
 from kenroute.errors import TooLong
-from kenroute.measures.inside.beliefs import energy_span
+from kenroute.measures.inside.studied import energy_span
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.reading import Text, read
 

@@ -17,7 +17,7 @@ from kenroute import Router
 from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.measures.inside.capture import capture_for
 from kenroute.models.engine.decoding import Trace
-from kenroute.models.engine.lens import largest
+from kenroute.models.engine.runner import largest
 from kenroute.signals.evidence import AnswerGeometry
 from kenroute.signals.methods.glu import GluOptions
 from kenroute.signals.methods.glu import glu as glu_of

@@ -23,7 +23,7 @@ from kenroute.policies.schema import Policy
 from kenroute.records import Usage
 from kenroute.signals.evidence import Evidence, Kind
 from kenroute.signals.registry import needs_of, raw_signal
-from kenroute.signals.signal import Key, Value
+from kenroute.signals.signal import Key, Keys, Value
 
 
 async def drive(plan: Plan, ticket: Ticket, known: Mapping[str | None, Draft] = {}) -> Walk:
@@ -78,7 +78,7 @@ def refusals(route: str, tickets: Sequence[Ticket]) -> list[Unsupported | None]:
     return [refusal(ticket.bench, ticket.bench.policy.route(route), ticket) for ticket in tickets]
 
 
-async def read(keys: tuple[Key, ...], ticket: Ticket) -> dict[Key, Reading]:
+async def read(keys: Keys, ticket: Ticket) -> dict[Key, Reading]:
     policy = ticket.bench.policy
     kinds = dict.fromkeys(needs_of(key) for key in keys)
     due = [kind for kind in kinds if kind in PROBES and (kind, None) not in ticket.measured]

@@ -8,7 +8,7 @@ from kenroute.cascades.contract import EMPTY
 from kenroute.errors import KenrouteError
 from kenroute.measures.case import Spend
 from kenroute.records import Passage, ToolCall, Usage
-from kenroute.signals.signal import Key, Value, Values
+from kenroute.signals.signal import Key, Keys, Value, Values
 
 # By unit of work. Work that several replies rest on (the shared prompt, a search) appears in each of them under
 # one name, and is paid for once.
@@ -28,7 +28,7 @@ class Admit:
 class Read:
     """The values of training-free signals."""
 
-    keys: tuple[Key, ...]
+    keys: Keys
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Draft(Done):
 class Fitted(Protocol):
     """A profile, as the loop uses it. Keys are those of calibrated signals other than the two advantages."""
 
-    def inputs(self, key: Key) -> tuple[Key, ...]:
+    def inputs(self, key: Key) -> Keys:
         """The signals that this one is computed from. Raises PolicyError if the profile cannot give it."""
 
     def predict(self, key: Key, values: Values) -> float: ...

@@ -7,9 +7,10 @@ from kenroute.capabilities import Capability
 from kenroute.cascades.needs import Fitted
 from kenroute.errors import PolicyError
 from kenroute.policies.schema import Policy, Route
+from kenroute.records import distinct
 from kenroute.signals.evidence import Assessment
 from kenroute.signals.registry import is_calibrated, needs_of
-from kenroute.signals.signal import Key, rival_key
+from kenroute.signals.signal import Key, Keys, rival_key
 
 # Reported whenever the self-assessment is read, since they cost nothing more.
 ASSESSMENT = (Key("internal_confidence"), Key("p_yes"), Key("p_yes_mean"))
@@ -34,12 +35,12 @@ class Plan:
         self.captured, self.is_expensive = cache(self._captured), cache(self._is_expensive)
         named = [(policy.key(n, r), r) for r in policy.routes for n in r.signal_names]
         self.named = frozenset(key for key, _ in named)
-        self.keys = tuple(dict.fromkeys(raw for key, _ in named for raw in self.expand(key)))
+        self.keys = distinct(raw for key, _ in named for raw in self.expand(key))
         gate = [key for key in self.keys if needs_of(key).source == "gate"]
         is_assessed = any(needs_of(key) is Assessment for key in gate)
         if is_assessed and policy.gate_gives_states:
             gate += ASSESSMENT
-        self.gate = tuple(dict.fromkeys(gate))  # all of it is one forward call
+        self.gate = distinct(gate)  # all of it is one forward call
 
     @property
     def fitted(self) -> Fitted:
@@ -60,7 +61,7 @@ class Plan:
         for one in inputs:
             yield from self.expand(one)
 
-    def read_with(self, key: Key) -> tuple[Key, ...]:
+    def read_with(self, key: Key) -> Keys:
         """The gate's signals are read all at once."""
         return self.gate if key in self.gate else (key,)
 
@@ -73,7 +74,7 @@ class Plan:
         """Whether the routes after this one are only its fallbacks, and so no rivals to those before it."""
         return not (self.policy.gate.may_abstain or route.when or route.verify)
 
-    def _captured(self, route: str) -> tuple[Key, ...]:
+    def _captured(self, route: str) -> Keys:
         """The signals that come with this route's answer at no further cost."""
         return tuple(
             key

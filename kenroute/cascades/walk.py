@@ -2,18 +2,17 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, Plan, score_keys
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
-from kenroute.records import Outcome, Step, Usage
+from kenroute.records import Outcome, Step, T, Usage
 from kenroute.signals.registry import is_calibrated
 from kenroute.signals.signal import Key, Value
 
-T = TypeVar("T")
 Needing = Generator[Need, Any, T]
 
 

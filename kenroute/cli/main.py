@@ -12,8 +12,7 @@ from typing import Annotated
 
 import typer
 
-from kenroute.cli.terminal.console import note
-from kenroute.cli.terminal.plain import print_plainly
+from kenroute.cli.terminal.console import note, print_plainly
 from kenroute.errors import InputError, KenrouteError
 
 COMMANDS = ("ask", "decide", "init", "check", "index", "import", "tune", "record", "calibrate", "sweep", "serve")

@@ -21,7 +21,7 @@ from kenroute.measures.pool import query_embedder
 from kenroute.measures.workbench import Stock, Supplied, Workbench
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
-from kenroute.records import Json
+from kenroute.records import Json, distinct
 from kenroute.router.opening import open_policy
 from kenroute.signals.registry import REGISTRY, needs_of
 from kenroute.signals.signal import Key
@@ -206,11 +206,11 @@ def _adopt(
                 "Undo the change, give the route a new name, or record into another --out"
             )
         run.routes[route.name] = now
-    checked = [key for key in dict.fromkeys([*run.signals, *keys]) if in_policy(policy, key)]
+    checked = [key for key in distinct([*run.signals, *keys]) if in_policy(policy, key)]
     prints = {key: signal_fingerprint(policy, key, identify) for key in checked}
     stale = {key: changes for key in checked if (changes := differences(run.signals.get(key, {}), prints[key]))}
     if stale:
-        why = " and ".join(dict.fromkeys(phrase for changes in stale.values() for phrase in changes.values()))
+        why = " and ".join(distinct(phrase for changes in stale.values() for phrase in changes.values()))
         note(f"{', '.join(map(str, stale))}: recorded with {why}, so the old values are dropped")
     run.forget(list(stale))
     run.policy, run.grading = policy, grading

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 
 from kenroute.errors import KenrouteError, SignalError
+from kenroute.measures.answers import retrieved
 from kenroute.measures.case import Case, Measured
 from kenroute.measures.pool import opinions, prompt_size, query_embedding
-from kenroute.measures.retrieval import retrieved
 from kenroute.measures.workbench import Workbench
 from kenroute.signals.evidence import (
     AnswerAttention,
@@ -71,13 +71,13 @@ MEASURES: Mapping[Kind, Measure] = {
     Opinions: _free(opinions),
     AnswerText: _free(_answer_text),
     ProxyReading: _later("inside.second_pass", "proxy_reading"),
-    TrueFalseLogits: _later("inside.baselines", "true_false_logits"),
-    AnswerAttention: _later("inside.baselines", "answer_attention"),
-    QueryAttention: _later("inside.baselines", "query_attention"),
-    AnswerBeliefs: _later("inside.beliefs", "answer_beliefs"),
-    AnswerBeliefProfile: _later("inside.beliefs", "answer_profile"),
-    QueryBeliefs: _later("inside.beliefs", "query_beliefs"),
-    QueryBeliefProfile: _later("inside.beliefs", "query_profile"),
+    TrueFalseLogits: _later("inside.studied", "true_false_logits"),
+    AnswerAttention: _later("inside.studied", "answer_attention"),
+    QueryAttention: _later("inside.studied", "query_attention"),
+    AnswerBeliefs: _later("inside.studied", "answer_beliefs"),
+    AnswerBeliefProfile: _later("inside.studied", "answer_profile"),
+    QueryBeliefs: _later("inside.studied", "query_beliefs"),
+    QueryBeliefProfile: _later("inside.studied", "query_profile"),
     Samples: _later("samples", "samples"),
     SampledPairs: _later("samples", "sampled_pairs"),
     Support: _later("support.measure", "support"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from kenroute.errors import SignalError
 from kenroute.measures.case import Case
-from kenroute.messages.queries import Message, Query, Settings
+from kenroute.messages.queries import Query, Settings, Turns
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
@@ -57,7 +57,7 @@ PROBES: Mapping[Kind, Probe] = {
 }
 
 
-def _messages(policy: Policy, owner: str, query: Query) -> tuple[Message, ...]:
+def _messages(policy: Policy, owner: str, query: Query) -> Turns:
     options = policy.options(owner)
     if policy.gate.layout == "paper":
         return prompts.probe_messages(options.prompt, options.examples, query.history, query.question)

@@ -14,7 +14,7 @@ from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.second_pass import SecondPass
 from kenroute.measures.metering import Metered, PaidPairs, Serve, asked, in_lockstep, serve
 from kenroute.measures.workbench import Workbench
-from kenroute.messages.queries import Message, Query
+from kenroute.messages.queries import Query, Turns
 from kenroute.models.backend import Capture, Prompt
 from kenroute.models.chat.reply import StopText
 from kenroute.models.encoders.headed import Fill, MaskedModel
@@ -66,7 +66,7 @@ class Sampler(Metered, ABC):
             return "\n" + fill(self.options.follow_up, answer=first)
         return ""
 
-    def messages(self, first: str | None) -> tuple[Message, ...]:
+    def messages(self, first: str | None) -> Turns:
         turns, at = list(self.prompt.messages), Query(self.prompt.messages).turn
         turns[at] = replace(turns[at], text=turns[at].text + self.follow_up(first))
         return tuple(turns)

@@ -66,6 +66,9 @@ class Message:
         return parts
 
 
+Turns = tuple[Message, ...]
+
+
 @dataclass(frozen=True)
 class Settings:
     """The caller's generation settings. None leaves the choice to the policy."""
@@ -101,7 +104,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Query:
-    messages: tuple[Message, ...]
+    messages: Turns
     settings: Settings = Settings()
     documents: tuple[Passage, ...] | None = None  # passages that the caller has already retrieved
 
@@ -116,7 +119,7 @@ class Query:
         return self.messages[self.turn].text
 
     @property
-    def history(self) -> tuple[Message, ...]:
+    def history(self) -> Turns:
         """What the human and the assistant said before the question, as text."""
         earlier = self.messages[: self.turn]
         return tuple(Message(m.role, m.text) for m in earlier if m.role in ("user", "assistant") and m.text)

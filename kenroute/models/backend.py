@@ -9,7 +9,7 @@ import numpy as np
 from kenroute.calls import Call
 from kenroute.concurrency import blocking, gathered, interruptible
 from kenroute.errors import KenrouteError, Unsupported
-from kenroute.messages.queries import Message, Settings
+from kenroute.messages.queries import Settings, Turns
 from kenroute.models.prices import Price
 from kenroute.records import Json, ToolCall, Usage
 
@@ -44,12 +44,12 @@ async def _no_budget(worst: Usage) -> None:
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: tuple[Message, ...]
+    messages: Turns
     settings: Settings  # the caller's over the policy's; a remote model may get no max_tokens or temperature
     call: Call = field(default_factory=Call)
     seed: int = 0  # by query and route, for local sampling
     capture: Capture = Capture()
-    fixed: tuple[Message, ...] = ()  # the policy's own opening turns, which a local model caches
+    fixed: Turns = ()  # the policy's own opening turns, which a local model caches
     resume: object = None  # the gate's reading of this prompt, which a local model continues from
     on_text: Callable[[str], None] | None = None  # if set, text goes here as it is decoded
     # Called around each attempt. `reserve` gets the most that it can use and may raise BudgetError; `settle` gets

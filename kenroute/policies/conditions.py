@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from kenroute.options import Options
+from kenroute.policies.yaml_text import KeyPath
 
 _SYNONYMS = dict.fromkeys(("at_most", "atmost", "max", "maximum", "under", "less_than", "lt", "lte", "up_to"), "below")
 _SYNONYMS |= dict.fromkeys(("above", "over", "min", "minimum", "more_than", "greater_than", "gt", "gte"), "at_least")
@@ -61,7 +62,7 @@ class Condition(Options):
     def bounds(self) -> dict[str, Bound]:
         return self.__pydantic_extra__
 
-    def terms(self, at: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], str, Bound]]:
+    def terms(self, at: KeyPath = ()) -> Iterator[tuple[KeyPath, str, Bound]]:
         """Every (place, signal, bound), those under `any` too."""
         for name, bound in self.bounds.items():
             yield (*at, name), name, bound

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from kenroute.messages.queries import Message, Query, Settings
+from kenroute.messages.queries import Message, Query, Settings, Turns
 from kenroute.policies.schema import GenerationSpec
 from kenroute.records import Passage, distinct
 from kenroute.signals.templates import Example, ProbePrompt
@@ -20,7 +20,7 @@ def fill(template: str, **texts: str) -> str:
 
 def answer_messages(
     spec: GenerationSpec, query: Query, passages: Sequence[Passage] = (), *, verbatim: bool = False
-) -> tuple[Message, ...]:
+) -> Turns:
     """The policy's system prompt and the caller's, the examples, then the conversation.
 
     Unless `verbatim`, the turns take the plain form that every chat template accepts, with one system prompt.
@@ -52,7 +52,7 @@ def _plain(turn: Message) -> Message:
     return turn
 
 
-def fixed_messages(spec: GenerationSpec, grounded: bool) -> tuple[Message, ...]:
+def fixed_messages(spec: GenerationSpec, grounded: bool) -> Turns:
     """The prompt of a blank question. What it shares with a real prompt is the same for every query."""
     passages = [Passage(BLANK)] if grounded else []
     return answer_messages(spec, Query((Message("user", BLANK),)), passages)
@@ -60,13 +60,13 @@ def fixed_messages(spec: GenerationSpec, grounded: bool) -> tuple[Message, ...]:
 
 def probe_messages(
     prompt: ProbePrompt, examples: Sequence[Example], history: Sequence[Message], question: str
-) -> tuple[Message, ...]:
+) -> Turns:
     """A probe's own prompt. The caller's system prompt stays out of it, so that it is routed on the question."""
     shots = [(fill(prompt.user, query=example.query), example.answer) for example in examples]
     return (*_opening(prompt.system, shots), *history, Message("user", fill(prompt.user, query=question)))
 
 
-def branch_messages(trunk: Sequence[Message], prompt: ProbePrompt) -> tuple[Message, ...]:
+def branch_messages(trunk: Sequence[Message], prompt: ProbePrompt) -> Turns:
     """A probe that follows the question inside the answer's own prompt."""
     after = prompt.user.partition("{query}")[2]
     instruction = f"\n\n{prompt.system}" if prompt.system else ""

@@ -18,7 +18,7 @@ from kenroute.policies.schema import Policy, Route
 from kenroute.records import Json
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, is_calibrated, needs_of
-from kenroute.signals.signal import Key, routes_of
+from kenroute.signals.signal import Key, Keys, routes_of
 
 
 def bind_profile(policy: Policy, identity: Identify) -> "BoundProfile | None":
@@ -35,7 +35,7 @@ class BoundProfile:
         self._identity = cache(identity) if identity else None
         self._checked: dict[Key, tuple[str, ...]] = {}  # the lesser changes behind each signal that is read
 
-    def inputs(self, key: Key) -> tuple[Key, ...]:
+    def inputs(self, key: Key) -> Keys:
         inputs = self._profile.inputs(key)
         if key not in self._checked:
             self._checked[key] = self._check(key, inputs)
@@ -85,7 +85,7 @@ class BoundProfile:
         phrases = dict.fromkeys(phrase for changes in found for phrase in changes.values())
         return f"it was made with {', '.join(phrases)}" if phrases else None
 
-    def _check(self, key: Key, inputs: tuple[Key, ...]) -> tuple[str, ...]:
+    def _check(self, key: Key, inputs: Keys) -> tuple[str, ...]:
         policy, found = self._policy, []
         for one in inputs:
             if not in_policy(policy, one):

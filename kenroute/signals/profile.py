@@ -13,7 +13,7 @@ from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
 from kenroute.records import Json
-from kenroute.signals.signal import Key, Values, routes_of
+from kenroute.signals.signal import Key, Keys, Values, routes_of
 from kenroute.signals.trees import Trees, sigmoid
 from kenroute.storage import replacing
 
@@ -33,7 +33,7 @@ def squash(x: np.ndarray) -> np.ndarray:
 class LinearHead:
     """Logistic regression on the inputs' values, flattened and joined in order. With no inputs, a constant."""
 
-    inputs: tuple[Key, ...]
+    inputs: Keys
     sizes: tuple[int, ...]
     limits: tuple[float | None, ...]  # by input: the mean square z-score past which a query is unlike the fitted ones
     bias: float
@@ -63,7 +63,7 @@ class LinearHead:
 class TreeHead:
     """Boosted trees on one slice of a vector feature: `kl_map` at one of its temperatures."""
 
-    inputs: tuple[Key, ...]
+    inputs: Keys
     start: int
     stop: int
     trees: Trees
@@ -85,7 +85,7 @@ class CostHead:
     length: LinearHead | None = None  # its score is the logarithm of the output tokens; `prompt_bytes` comes first
 
     @property
-    def inputs(self) -> tuple[Key, ...]:
+    def inputs(self) -> Keys:
         if self.length:
             return self.length.inputs
         return (QUERY_TOKENS,) if self.slope else ()
@@ -128,7 +128,7 @@ class Profile:
     def has(self, key: Key) -> bool:
         return key in self.heads or self.is_certain(key)
 
-    def inputs(self, key: Key) -> tuple[Key, ...]:
+    def inputs(self, key: Key) -> Keys:
         if key in self.heads:
             return self.heads[key].inputs
         if self.is_certain(key):

@@ -32,6 +32,7 @@ class Key(NamedTuple):
         return cls(name, scope or None)
 
 
+Keys = tuple[Key, ...]
 Values = Mapping[Key, Value]
 
 

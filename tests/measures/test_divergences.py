@@ -3,8 +3,8 @@ import math
 import numpy as np
 from pytest import approx
 
-from kenroute.measures.inside.beliefs import js_steps
 from kenroute.measures.inside.capture import kl_maps
+from kenroute.measures.inside.studied import js_steps
 
 
 def steps(*distributions):

@@ -21,7 +21,7 @@ from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.ticket import Ticket
 from kenroute.concurrency import blocking, gathered
 from kenroute.errors import BudgetError, Cancelled, ModelError, PolicyError, SignalError
-from kenroute.measures.inside.baselines import spellings
+from kenroute.measures.inside.studied import spellings
 from kenroute.measures.side_models import side_models
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, parse_query

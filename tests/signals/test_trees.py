@@ -20,7 +20,7 @@ def data():
 @pytest.mark.parametrize("rows", [400, 12])  # 12 rows allow no split
 def test_arrays_predict_what_lightgbm_does(data, rows):
     x, y = data
-    booster = fit_booster(x[:rows], y[:rows], 0)
+    booster = fit_booster(x[:rows], y[:rows])
     trees = Trees(**vars(trees_of(booster)))
     assert trees.predict(x) == pytest.approx(booster.predict(x), abs=1e-12)
     assert trees.predict(x[0]) == trees.predict(x)[0]
@@ -28,7 +28,7 @@ def test_arrays_predict_what_lightgbm_does(data, rows):
 
 def test_trees_learn_and_repeat(data):
     x, y = data
-    first, second = (fit_trees(x[:400], y[:400], 1).predict(x[400:]) for _ in range(2))
+    first, second = (fit_trees(x[:400], y[:400]).predict(x[400:]) for _ in range(2))
     assert (first == second).all()
     assert ((first > 0.5) == y[400:]).mean() > 0.7
 

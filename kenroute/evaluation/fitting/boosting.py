@@ -23,16 +23,17 @@ _SETTINGS = {
     "deterministic": True,
     "force_col_wise": True,
     "num_threads": 1,
+    "seed": 0,
     "verbosity": -1,
 }
 
 
-def fit_trees(features: np.ndarray, labels: np.ndarray, seed: int = 0) -> Trees:
+def fit_trees(features: np.ndarray, labels: np.ndarray) -> Trees:
     """[rows, features] and [rows] of 0 or 1 -> a classifier for label 1."""
-    return trees_of(fit_booster(features, labels, seed))
+    return trees_of(fit_booster(features, labels))
 
 
-def fit_booster(features: np.ndarray, labels: np.ndarray, seed: int) -> Any:
+def fit_booster(features: np.ndarray, labels: np.ndarray) -> Any:
     try:
         import lightgbm
     except (ImportError, OSError) as error:
@@ -41,12 +42,12 @@ def fit_booster(features: np.ndarray, labels: np.ndarray, seed: int) -> Any:
     rarer = min(y.sum(), len(y) - y.sum())
     if rarer < 2:
         raise InputError(f"kl_signature needs both right and wrong answers, and has {rarer} of one; record more rows")
-    order = np.random.default_rng(seed).permutation(len(y))
+    order = np.random.default_rng(0).permutation(len(y))
     held = np.concatenate([order[y[order] == label][::_HELD_OUT] for label in (0, 1)])
-    kept, settings = np.setdiff1d(order, held), _SETTINGS | {"seed": seed}
-    train = lightgbm.Dataset(x[kept], y[kept], params=settings)
+    kept = np.setdiff1d(order, held)
+    train = lightgbm.Dataset(x[kept], y[kept], params=_SETTINGS)
     stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
-    return lightgbm.train(settings, train, _MAX_TREES, [train.create_valid(x[held], y[held])], callbacks=[stop])
+    return lightgbm.train(_SETTINGS, train, _MAX_TREES, [train.create_valid(x[held], y[held])], callbacks=[stop])
 
 
 def trees_of(booster: Any) -> Trees:

@@ -1,6 +1,6 @@
 """Every signal's quality on rows that it was not fitted on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from kenroute.signals.signal import PROBABILITY, Key
 
 # Each score's name, the route whose grade it predicts, and its kind: "calibrated", "probe" or "raw".
 Label = tuple[str, str, str]
+Scores = dict[Label, np.ndarray]
 
 
-def raw_scores(table: Table, fitted_on: Table | None = None) -> dict[Label, np.ndarray]:
+def raw_scores(table: Table, fitted_on: Table | None = None) -> Scores:
     """Turned so that higher means more likely right. An unknown sign is learned on `fitted_on`, if that is given."""
     scores = {}
     for key, column in table.signals.items():
@@ -32,7 +33,7 @@ def raw_scores(table: Table, fitted_on: Table | None = None) -> dict[Label, np.n
     return scores
 
 
-def held_out_scores(fit: Fit, fitted_on: Table, table: Table) -> dict[Label, np.ndarray]:
+def held_out_scores(fit: Fit, fitted_on: Table, table: Table) -> Scores:
     """On `table`: the heads, a probe on each wide feature alone, the searched decision centre, and the raw signals."""
     profile = fit.profile
     scores = {(str(k), profile.targets[k], "calibrated"): predict(head, table) for k, head in profile.chances.items()}
@@ -47,20 +48,20 @@ def held_out_scores(fit: Fit, fitted_on: Table, table: Table) -> dict[Label, np.
     return scores | raw_scores(table, fitted_on)
 
 
-def pooled_scores(parts: Sequence[Mapping[Label, np.ndarray]], folds: np.ndarray) -> dict[Label, np.ndarray]:
+def pooled_scores(parts: Sequence[Scores], folds: np.ndarray) -> Scores:
     """The folds' scores as one column each. NaN where a fold has none."""
-    scores: dict[Label, np.ndarray] = {}
+    scores: Scores = {}
     for fold, part in enumerate(parts):
         for label, values in part.items():
             scores.setdefault(label, np.full(len(folds), np.nan))[folds == fold] = values
     return scores
 
 
-def calibrated(scores: Mapping[Label, np.ndarray]) -> dict[Key, np.ndarray]:
+def calibrated(scores: Scores) -> dict[Key, np.ndarray]:
     return {Key.parse(name): values for (name, _, kind), values in scores.items() if kind == "calibrated"}
 
 
-def qualities(table: Table, scores: Mapping[Label, np.ndarray], rows: np.ndarray | bool = True) -> list[Json]:
+def qualities(table: Table, scores: Scores, rows: np.ndarray | bool = True) -> list[Json]:
     found = []
     for (name, route, kind), values in scores.items():
         at = table.routes[route].graded & ~np.isnan(values) & rows

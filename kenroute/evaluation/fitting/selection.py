@@ -14,7 +14,7 @@ from kenroute.evaluation.runs.columns import Table
 from kenroute.policies.fingerprints import query_traits, signal_fingerprint
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import needs_of
-from kenroute.signals.signal import Key
+from kenroute.signals.signal import Key, Keys
 
 MIN_ROWS = 30  # distinct questions
 MIN_EACH = 5  # right answers, and wrong ones
@@ -33,7 +33,7 @@ class Fit:
     notes: list[str] = field(default_factory=list)
     fitters: dict[str, Fitter] = field(default_factory=dict)  # by route
 
-    def evidence(self, route: str | None) -> tuple[Key, ...]:
+    def evidence(self, route: str | None) -> Keys:
         """What the route's best informed head reads."""
         heads = self.profile.heads
         head = heads.get(Key("answer_confidence", route)) or heads.get(Key("route_confidence", route))

@@ -10,7 +10,7 @@ from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.heads import predict
-from kenroute.evaluation.fitting.quality import Label, held_out_scores, pooled_scores
+from kenroute.evaluation.fitting.quality import Scores, held_out_scores, pooled_scores
 from kenroute.evaluation.fitting.selection import Fit, TreeFit, fit_profile
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
@@ -48,7 +48,7 @@ class Trial:
 
     picks: Mapping[str, Tried]
     curves: Mapping[str, Sequence[Outcomes]]  # one policy for each budget
-    scores: Mapping[Label, np.ndarray]
+    scores: Scores
 
 
 class Picker:

@@ -8,7 +8,7 @@ import numpy as np
 from kenroute.capabilities import Capability
 from kenroute.models.backend import Capture
 from kenroute.models.engine.decoding import Trace
-from kenroute.models.engine.lens import log_softmax
+from kenroute.models.engine.runner import log_softmax
 from kenroute.policies.schema import Policy
 from kenroute.signals.evidence import (
     AnswerGeometry,

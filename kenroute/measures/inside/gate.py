@@ -11,12 +11,11 @@ from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.inside.capture import feature_layer
 from kenroute.measures.inside.second_pass import run_each
 from kenroute.measures.workbench import Workbench
-from kenroute.messages.queries import Message, Query
+from kenroute.messages.queries import Message, Query, Turns
 from kenroute.models.chat.chat_format import Ids, common_length
 from kenroute.models.engine.engine import Engine
-from kenroute.models.engine.lens import log_softmax
 from kenroute.models.engine.reading import Text
-from kenroute.models.engine.runner import Span
+from kenroute.models.engine.runner import Span, log_softmax
 from kenroute.models.engine.scheduler import Job
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
@@ -42,7 +41,7 @@ class Layout:
         self.feature_layer = feature_layer(engine.lens.depth)
         self.texts: dict[str, Text] = {}  # those that a signal has asked for, a trunk before its branches
 
-    def messages(self, text: str, question: str) -> tuple[Message, ...]:
+    def messages(self, text: str, question: str) -> Turns:
         if not self.shared:
             options = self.policy.options(_PROBES[text])
             return prompts.probe_messages(options.prompt, options.examples, self.query.history, question)

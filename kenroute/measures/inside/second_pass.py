@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
@@ -13,10 +13,8 @@ from kenroute.models.chat.chat_format import MAX_CHARACTERS_PER_TOKEN, ChatForma
 from kenroute.models.engine.engine import Engine, Forced
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.scheduler import Job
-from kenroute.records import Usage
+from kenroute.records import T, Usage
 from kenroute.signals.evidence import AnswerGeometry, AnswerLogprobs, Evidence, Kind, ProxyReading
-
-T = TypeVar("T")
 
 
 class _Held(Evidence):

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from llguidance import LLTokenizer
 
 from kenroute.errors import ModelError, TooLong, Unsupported
-from kenroute.messages.queries import Message, Settings
+from kenroute.messages.queries import Message, Settings, Turns
 from kenroute.messages.thinking import MARKS
 from kenroute.models.chat import tools
 from kenroute.records import Json
@@ -112,7 +112,7 @@ class ChatFormat(ABC):
     def _render(self, turns: TemplateTurns, **arguments: Any) -> str:
         """The same, as text."""
 
-    def fit(self, messages: tuple[Message, ...], room: int = 0, settings: Settings | None = None) -> Ids:
+    def fit(self, messages: Turns, room: int = 0, settings: Settings | None = None) -> Ids:
         """The prompt's ids, if `room` more tokens fit after them. `settings` may bring tools and a schema."""
         listed = ""
         if settings and (settings.has_form):
@@ -133,7 +133,7 @@ class ChatFormat(ABC):
             "shorten it, or add a route whose model has a longer context"
         )
 
-    def _encode(self, messages: tuple[Message, ...], tools_json: str = "") -> Ids:
+    def _encode(self, messages: Turns, tools_json: str = "") -> Ids:
         arguments = {"tools": json.loads(tools_json)} if tools_json else {}
         try:
             return self._apply(self._turns(messages), add_generation_prompt=True, **arguments)

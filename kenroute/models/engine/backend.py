@@ -8,7 +8,7 @@ from kenroute.concurrency import in_thread
 from kenroute.errors import KenrouteError, Unsupported
 from kenroute.models.backend import Backend, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
-from kenroute.models.chat.constraints import grammar_for
+from kenroute.models.chat.tools import grammar_for
 from kenroute.models.engine.engine import Engine
 from kenroute.models.loading.cache import shared
 from kenroute.models.specs import ModelSpec

@@ -9,11 +9,10 @@ import numpy as np
 from kenroute.messages.queries import Settings
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import Ids
-from kenroute.models.chat.constraints import Constraint
 from kenroute.models.chat.reply import ReplyText
-from kenroute.models.engine.lens import Lens, largest, log_softmax
+from kenroute.models.chat.tools import Constraint
 from kenroute.models.engine.reading import Text, read
-from kenroute.models.engine.runner import Chunk, Span
+from kenroute.models.engine.runner import Chunk, Lens, Span, largest, log_softmax
 from kenroute.models.engine.scheduler import Steps
 from kenroute.records import Usage
 

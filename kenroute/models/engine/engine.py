@@ -16,10 +16,10 @@ from llguidance import LLTokenizer
 from kenroute.calls import Call
 from kenroute.concurrency import in_thread
 from kenroute.errors import SignalError
-from kenroute.messages.queries import Message, Settings
+from kenroute.messages.queries import Message, Settings, Turns
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
-from kenroute.models.chat.constraints import Constraint, grammar_for
+from kenroute.models.chat.tools import Constraint, grammar_for
 from kenroute.models.engine.decoding import MAX_STATES, Decoding, Trace, stride
 from kenroute.models.engine.reading import Text, read
 from kenroute.models.engine.runner import Runner, Span
@@ -94,12 +94,12 @@ class Engine:
     def _grammar_tokenizer(self) -> LLTokenizer:
         return self.chat.grammar_tokenizer(self.lens.vocabulary, self.ends)
 
-    def prefix(self, fixed: tuple[Message, ...]) -> Text | None:
+    def prefix(self, fixed: Turns) -> Text | None:
         """The cache of a fixed prompt, computed once. Not for use inside a job."""
         prefix = self._prefix(fixed)
         return prefix.result() if prefix else None
 
-    def _prefix(self, fixed: tuple[Message, ...], settings: Settings | None = None) -> Future[Text] | None:
+    def _prefix(self, fixed: Turns, settings: Settings | None = None) -> Future[Text] | None:
         if not fixed or not self.runner.can_branch:
             return None
         ids = self.chat.fit(fixed, settings=settings)

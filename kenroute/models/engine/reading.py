@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from kenroute.models.chat.chat_format import Ids, common_length
-from kenroute.models.engine.lens import largest, log_softmax
-from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span
+from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span, largest, log_softmax
 from kenroute.models.engine.scheduler import STEP_TOKENS, Steps
 
 

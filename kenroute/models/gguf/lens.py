@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kenroute.errors import ModelError
-from kenroute.models.engine.lens import Finisher, Lens, fitted_finish
+from kenroute.models.engine.runner import Finisher, Lens, fitted_finish
 from kenroute.models.gguf.file import GgufFile
 
 _TOLERANCE = 0.06  # llama.cpp rounds activations to 8 bits before a quantised product, and the lens does not

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 from urllib.parse import urlsplit
 
-from kenroute.messages.queries import Message
+from kenroute.messages.queries import Message, Turns
 from kenroute.models.remote.apis import APIS, Api, completions, responses
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
@@ -123,7 +123,7 @@ class Adapter:
         return replace(message, extra=extra, tool_calls=tuple(calls), tool_call_id=answered)
 
 
-def _one_system(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+def _one_system(messages: Turns) -> Turns:
     """With the leading system messages joined, since some chat templates take only one."""
     texts = [message.text for message in takewhile(lambda message: message.role == "system", messages)]
     return (Message("system", "\n\n".join(texts)), *messages[len(texts) :]) if len(texts) > 1 else messages

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kenroute.errors import ModelError
-from kenroute.models.engine.lens import Lens, fitted_finish
+from kenroute.models.engine.runner import Lens, fitted_finish
 
 _NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "embedding_norm", "norm_f")
 _SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier")

@@ -10,7 +10,7 @@ import numpy as np
 
 from kenroute.messages.queries import Query
 from kenroute.policies.operations import Drift
-from kenroute.signals.signal import Key
+from kenroute.signals.signal import Key, Keys
 
 _FALSE_ALARMS = 1e-3  # for each signal and window, from the window's sampling noise
 _SLACK = 0.01  # a probability that moves by less has not moved, however narrow its distribution
@@ -32,7 +32,7 @@ class DriftWatch:
         self._queries = 0
         # These three describe the last full window.
         self.distances: Mapping[Key, float] = {}
-        self.drifted: tuple[Key, ...] = ()
+        self.drifted: Keys = ()
         self.warnings: tuple[str, ...] = ()
 
     def see(self, query: Query, predicted: Mapping[Key, float]) -> None:
