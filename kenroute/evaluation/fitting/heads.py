@@ -67,7 +67,7 @@ class Fitter:
         return other
 
     def linear(self, route: str, inputs: Sequence[Key]) -> FittedHead:
-        y = self._table.routes[route].correct[self._rows].astype(float)
+        y = self._grades(route).astype(float)
         parts = [self.columns(key, route) for key in inputs]
         kinds = [
             (needs_of(key).__name__, key.scope, len(p.mixing) > WIDE) for key, p in zip(inputs, parts, strict=True)
@@ -101,7 +101,7 @@ class Fitter:
 
     def trees(self, route: str, key: Key, *, left_out: bool) -> FittedHead:
         """Boosted trees on `kl_map`, at the temperature whose linear probe does best on left-out rows."""
-        signal, y = self._table.signals[key], self._table.routes[route].correct[self._rows]
+        signal, y = self._table.signals[key], self._grades(route)
         width, z = signal.values.shape[1] // signal.shape[0], self.scaled(key).z
         starts = range(0, z.shape[1], width)
         errors = [((y - y.mean() - RidgeProbe(z[:, s : s + width], self._groups).fit(y)[1]) ** 2).sum() for s in starts]
@@ -141,6 +141,9 @@ class Fitter:
             )
         return self._columns[name]
 
+    def _grades(self, route: str) -> np.ndarray:
+        return self._table.routes[route].correct[self._rows]
+
     def _probes(
         self, key: Key, targets: Sequence[np.ndarray], more: Sequence[tuple[np.ndarray, np.ndarray]] = ()
     ) -> Columns:
@@ -169,7 +172,7 @@ class Fitter:
         mixing = np.kron(*over) * scaled.scale[:, None]
         scores = scaled.z @ mixing.astype(np.float32)
         spread = _deviation(scores)
-        scores, y = scores / spread, self._table.routes[route].correct[self._rows]
+        scores, y = scores / spread, self._grades(route)
         folds, values = self._table.folds(7)[self._rows], np.zeros(len(y))
         for fold in np.unique(folds):
             rest = folds != fold

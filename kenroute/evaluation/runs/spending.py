@@ -16,7 +16,7 @@ from kenroute.measures.answers import prompt_for, refusal
 from kenroute.measures.case import Case, Spend
 from kenroute.measures.workbench import Workbench
 from kenroute.models.backend import Prompt
-from kenroute.models.remote.tokens import BYTES_PER_TOKEN, estimate_input
+from kenroute.models.remote.tokens import BYTES_PER_TOKEN, measure
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Usage
 from kenroute.telling import Note
@@ -106,7 +106,7 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
 def answer_cost(bench: Workbench, route: Route, row: RunRow, length: int) -> float:
     """A generous guess: full passages, and the longest answer, or `length` tokens where there is no limit."""
     prompt = prompt_for(bench, route, Case(row.parsed()))
-    tokens = estimate_input(prompt)
+    tokens = measure(prompt).tokens
     if route.retriever:
         retriever = bench.policy.retrievers[route.retriever]
         tokens += max(retriever.top_k * _PASSAGE_TOKENS, retriever.read_tokens or 0)
@@ -136,7 +136,7 @@ def _sample(rows: Sequence[RunRow]) -> Sequence[RunRow]:
 
 def _prompt_tokens(row: RunRow) -> int:
     query = row.parsed()
-    return estimate_input(Prompt(query.messages, query.settings)) + _INSTRUCTION_TOKENS
+    return measure(Prompt(query.messages, query.settings)).tokens + _INSTRUCTION_TOKENS
 
 
 def _probes(recorder: Recorder, rows: Sequence[RunRow]) -> list[Usage]:

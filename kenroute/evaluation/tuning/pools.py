@@ -30,8 +30,8 @@ _PRICE_SLACK = 0.02  # of the log's bill
 
 
 class Pool:
-    def __init__(self, rows: Sequence[Json], note: Note, edits: Edits | None = None) -> None:
-        self._rows, self._note, self._edits = rows, note, edits or Edits()
+    def __init__(self, rows: Sequence[Json], note: Note, edits: Edits) -> None:
+        self._rows, self._note, self._edits = rows, note, edits
         self.logged = Counter(name for row in rows for name in row.get("outcomes", ()) if name != UNNAMED)
         self.models: dict[str, Json] = {}  # by their names in the log, or else as they were given
         self.candidates: list[str] = []  # all but a judge that is only that

@@ -13,7 +13,7 @@ from kenroute.models.remote.failures import RateLimited, StatusError, scrub, sta
 from kenroute.models.remote.lessons import Lessons
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.models.remote.tokens import estimate_input
+from kenroute.models.remote.tokens import measure
 from kenroute.models.remote.transport import Transport
 from kenroute.storage import digest
 
@@ -33,7 +33,7 @@ class RemoteBackend(AttemptingBackend):
         if not spec.images and prompt.media:
             return Unsupported(f"{self.name} takes text only (images: false)")
         if spec.context_tokens:
-            needed = estimate_input(prompt) + (prompt.settings.max_tokens or 0)
+            needed = measure(prompt).tokens + (prompt.settings.max_tokens or 0)
             if needed > spec.context_tokens:
                 return TooLong(
                     f"the prompt and max_tokens come to about {needed:,} tokens, and {self.name} takes "

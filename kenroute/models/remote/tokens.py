@@ -43,10 +43,6 @@ def measure(prompt: Prompt) -> PromptGuess:
     return PromptGuess(size, math.ceil(size / BYTES_PER_TOKEN) + 4 * len(prompt.messages), len(prompt.media))
 
 
-def estimate_input(prompt: Prompt) -> int:
-    return measure(prompt).tokens
-
-
 def other_fields(prompt: Prompt) -> Json:
     """The request fields that have no setting of their own."""
     return {**(prompt.settings.extra_body or {}), **(prompt.settings.responses_body or {})}

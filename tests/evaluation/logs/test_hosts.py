@@ -7,6 +7,7 @@ import pytest
 from benchmarks.support.upstream import Upstream
 from kenroute.errors import InputError
 from kenroute.evaluation import tune
+from kenroute.evaluation.edits import Edits
 from kenroute.evaluation.runs.rows import run_rows
 from kenroute.evaluation.runs.run import Grading
 from kenroute.evaluation.tuning.pools import Pool
@@ -27,7 +28,9 @@ def call(number, model="gpt-4o", **more):
 
 
 def pool_of(tmp_path):
-    pool = Pool([json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()], lambda note: None)
+    pool = Pool(
+        [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()], lambda note: None, Edits()
+    )
     pool.add_logged(())
     return pool
 
