@@ -129,6 +129,7 @@ def _moment(days: float, section: str, epoch: datetime) -> str:
         return f"{days:.15g}"
     # Excel counts a 29 February 1900, which never was.
     moment = epoch + timedelta(days=epoch == EPOCH_1900 and days < 60, seconds=seconds)
+    section = re.sub("g*e+", "yyyy", section)  # the year of a Japanese era
     section = _FIGURES.sub("yyyy-mm-dd", section.replace(".".translate(_MASK), "."))
     hour = (moment.hour % 12 or 12) if re.search("AM/PM|A/P", section, re.I) else moment.hour
 

@@ -25,3 +25,8 @@ def test_a_long_key_gives_a_title_of_its_end(read):
 
 def test_lists_inside_a_list_stay_apart(read):
     assert read("a.json", '{"ranges": [[1, 2], [3, 4]]}')[0][0].text == "ranges: (1; 2); (3; 4)"
+
+
+def test_names_under_a_merged_cell_that_was_saved_as_csv_name_the_columns(read):
+    [row], _ = read("a.csv", "Details,,Values\nCity,Name,Amount\nMadrid,Ada,205.5\n")
+    assert row.text == "Details City: Madrid | Name: Ada | Values Amount: 205.5"

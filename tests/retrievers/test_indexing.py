@@ -15,7 +15,7 @@ from kenroute.cli.index import index
 from kenroute.errors import InputError, KenrouteError
 from kenroute.models.loading import compute
 from kenroute.retrievers.index import IndexRetriever, describe_index
-from kenroute.retrievers.store import building
+from kenroute.retrievers.store import building, vectors
 from kenroute.retrievers.store.building import build_index, cached_index
 from kenroute.storage import sole_writer
 
@@ -79,6 +79,7 @@ def test_a_full_disk_leaves_the_earlier_index(docs, out, monkeypatch):
 def test_a_killed_writer_leaves_the_earlier_index_and_no_lock(docs, out):
     def die():
         compute.run = lambda work, *_: work()  # a forked process has no compute thread
+        vectors.USE_FAISS = False  # nor FAISS's threads, for which it would wait for ever
         building.write_manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         build_index([docs], out)
 

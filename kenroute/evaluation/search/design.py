@@ -73,7 +73,8 @@ class Designer:
         for _ in range(_ROUNDS):
             self._measure(one for design in self._best(1, checked=True) for one in self._variations(design))
         best = [*self._best(_KEPT), *self._best(1, checked=True)]
-        plain = [replace(design, by_agreement=True, tail=design.tail[-1:]) for design in best if _consults(design)]
+        consulting = (design for design in best if len(design.checks) == 1 and design.checks[0].opinions)
+        plain = [replace(design, by_agreement=True, tail=design.tail[-1:]) for design in consulting]
         careful = [replace(design, abstains=True) for design in self._best(1)]
         return list(dict.fromkeys([*singles, *by_prompt, *best, *plain, *careful]))
 
@@ -204,7 +205,3 @@ class Designer:
         pooled = np.concatenate(evens)
         levels = np.linspace(0.02, 0.98, _WEIGHTS - 1)
         return np.unique([0.0, *rounded(np.quantile(pooled, levels) if len(pooled) else [])])
-
-
-def _consults(design: Design) -> bool:
-    return len(design.checks) == 1 and bool(design.checks[0].opinions)

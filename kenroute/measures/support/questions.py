@@ -37,10 +37,6 @@ def asked(question: str) -> str:
     return next((part for part in reversed(parts) if part.endswith("?")), parts[-1])[-_LONGEST:]
 
 
-def is_yes_or_no(question: str) -> bool:
-    return bool(_YES_OR_NO.match(question))
-
-
 def affirmed(question: str) -> str:
     """What "yes" says."""
     start = _YES_OR_NO.match(question)
@@ -63,7 +59,7 @@ def answered(question: str, answer: str) -> str:
 def is_fragment(answer: str, question: str) -> bool:
     """Whether the answer means nothing without its question: it is short, and does not take up the question's words."""
     said, before = (set(re.findall(r"\w{3,}", text.lower())) - {"the"} for text in (answer, question))
-    return len(answer.split()) <= _FRAGMENT and len(said & before) < 2 and not is_yes_or_no(question)
+    return len(answer.split()) <= _FRAGMENT and len(said & before) < 2 and not _YES_OR_NO.match(question)
 
 
 def lacks_amount(answer: str, new: frozenset[str], question: str) -> bool:

@@ -82,8 +82,9 @@ def _find_header(rows: list[TableRow]) -> tuple[int, int]:
             groups[at] = groups[at] or groups[at - 1]
         return start - 1, 2
     # A name may be merged over columns, such as "2027", with their own names below it and then figures.
+    # A CSV file has it only in the first of them.
     is_merged = any(name and name == following for name, following in pairwise(names))
-    if is_merged and opens_figures(below[1:3]):
+    if (is_merged or len(named) < len(set(below[1]) - {""})) and opens_figures(below[1:3]):
         return start, 2
     return start, 1
 

@@ -58,9 +58,7 @@ class Stored:
 
     def _named(self, previous: str | None, given: list[Any]) -> list[bytes]:
         """The items that are referred to, then the earlier turns from the last to the first."""
-        named = []
-        for item in filter(_is_reference, given):
-            named.append(self._get("item", str(item.get("id")), "input").data)
+        named = [self._get("item", str(item.get("id")), "input").data for item in filter(_is_reference, given)]
         while previous:
             turn = self._get("response", previous, "previous_response_id")
             named.append(turn.data)
