@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from kenroute.errors import InputError, known, unknown
 from kenroute.messages.fields import text_part
-from kenroute.records import Json, Passage, ToolCall
+from kenroute.records import Json, Passage, ToolCall, without
 from kenroute.textfiles import whole
 
 MAX_CHARACTERS = 2_000_000
@@ -179,8 +180,12 @@ def _metadata(document: Json) -> Json:
     """Its `metadata`, or else its fields that a passage lacks, as plain JSON values."""
     own = document.get("metadata")
     if not isinstance(own, Mapping):
-        own = {name: value for name, value in document.items() if name not in Passage.__dataclass_fields__}
+        own = without(document, Passage.__dataclass_fields__)
     return json.loads(json.dumps(dict(own), default=str, skipkeys=True), parse_constant=lambda _: None)
+
+
+def leading_system(messages: Sequence[Message]) -> Turns:
+    return tuple(takewhile(lambda message: message.role == "system", messages))
 
 
 def _within_limit(listed: Sequence[Any], name: str) -> tuple[Any, ...]:

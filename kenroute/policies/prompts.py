@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from kenroute.messages.queries import Message, Query, Settings, Turns
+from kenroute.messages.queries import Message, Query, Settings, Turns, leading_system
 from kenroute.policies.schema import GenerationSpec
-from kenroute.records import Passage, distinct
+from kenroute.records import Passage, distinct, without
 from kenroute.signals.templates import Example, ProbePrompt
 
 # Stands for the question where a prompt's fixed opening, or the question's place in it, is to be found.
@@ -31,7 +31,7 @@ def answer_messages(
         turns[query.turn] = replace(
             turns[query.turn], text=fill(spec.with_passages, passages=texts, query=query.question)
         )
-    leading = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    leading = len(leading_system(turns))
     system = [spec.system or "", *(turn.text for turn in turns[:leading])]
     examples = [
         (fill(spec.with_passages, passages=e.passage, query=e.query) if passages and e.passage else e.query, e.answer)
@@ -48,7 +48,7 @@ def _plain(turn: Message) -> Message:
     if turn.parts and all(part.keys() == {"type", "text"} for part in turn.parts):
         turn = replace(turn, parts=())
     if turn.extra.get("role") == "developer":
-        turn = replace(turn, extra={key: value for key, value in turn.extra.items() if key != "role"})
+        turn = replace(turn, extra=without(turn.extra, {"role"}))
     return turn
 
 

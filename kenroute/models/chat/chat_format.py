@@ -115,7 +115,7 @@ class ChatFormat(ABC):
     def fit(self, messages: Turns, room: int = 0, settings: Settings | None = None) -> Ids:
         """The prompt's ids, if `room` more tokens fit after them. `settings` may bring tools and a schema."""
         listed = ""
-        if settings and (settings.has_form):
+        if settings and settings.has_form:
             messages = tools.instructed(messages, settings, list_tools=not self._lists_tools)
             if self._lists_tools and tools.offered(settings):
                 listed = json.dumps(tools.offered(settings))

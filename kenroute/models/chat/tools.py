@@ -14,7 +14,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from kenroute.errors import Unsupported
-from kenroute.messages.queries import Message, Settings, Turns
+from kenroute.messages.queries import Message, Settings, Turns, leading_system
 from kenroute.records import Json, ToolCall, as_text
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
@@ -84,7 +84,7 @@ def instructed(messages: Sequence[Message], settings: Settings, *, list_tools: b
     # The grammar holds a model to these forms. One that sets out to write "19 May" would be bent into the year 1905.
     schemas = as_text([schema, tools])
     told += [hint for name, hint in _FORMATS.items() if f'"format": "{name}"' in schemas]
-    at = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
+    at = len(leading_system(messages))
     return (*messages[:at], *(Message("system", text) for text in told), *messages[at:])
 
 

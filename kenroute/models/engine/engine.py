@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
-from itertools import takewhile
 from typing import NamedTuple, TypeVar
 from weakref import WeakSet
 
@@ -16,7 +15,7 @@ from llguidance import LLTokenizer
 from kenroute.calls import Call
 from kenroute.concurrency import in_thread
 from kenroute.errors import SignalError
-from kenroute.messages.queries import Message, Settings, Turns
+from kenroute.messages.queries import Message, Settings, Turns, leading_system
 from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.tools import Constraint, grammar_for
@@ -70,7 +69,7 @@ class Engine:
         if settings.has_form:
             constraint = await in_thread(self._constraint, settings)
             # An agent sends the same long opening on every turn.
-            fixed = (*takewhile(lambda message: message.role == "system", prompt.messages), Message("user", "?"))
+            fixed = (*leading_system(prompt.messages), Message("user", "?"))
             prefix = await in_thread(self._prefix, fixed, settings)  # it tokenises the caller's text
         else:
             prefix = self._prefix(fixed, settings)

@@ -6,10 +6,9 @@ other setting goes out as it is, and its refusal fails the route.
 
 import re
 from dataclasses import replace
-from itertools import takewhile
 from urllib.parse import urlsplit
 
-from kenroute.messages.queries import Message, Turns
+from kenroute.messages.queries import Message, Turns, leading_system
 from kenroute.models.remote.apis import APIS, Api, completions, responses
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
@@ -125,7 +124,7 @@ class Adapter:
 
 def _one_system(messages: Turns) -> Turns:
     """With the leading system messages joined, since some chat templates take only one."""
-    texts = [message.text for message in takewhile(lambda message: message.role == "system", messages)]
+    texts = [message.text for message in leading_system(messages)]
     return (Message("system", "\n\n".join(texts)), *messages[len(texts) :]) if len(texts) > 1 else messages
 
 

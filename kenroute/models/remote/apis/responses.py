@@ -7,7 +7,7 @@ from kenroute.messages.queries import Message
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.records import Json
+from kenroute.records import Json, not_null, without
 
 PATH = "/responses"
 ENCRYPTED = "reasoning.encrypted_content"
@@ -51,7 +51,7 @@ def _flat(block: Json) -> Json:
     kind = block.get("type")
     if not isinstance(block.get(str(kind)), Mapping):
         return dict(block)
-    return {**{key: value for key, value in block.items() if key != kind}, **block[str(kind)]}
+    return {**without(block, {str(kind)}), **block[str(kind)]}
 
 
 def _tool(tool: Json) -> Json:
@@ -129,7 +129,7 @@ def _read_item(reply: Reply, item: Json, has_thinking: bool, has_text: bool) -> 
         reply.calls.add(call | own, is_whole=True)
     elif item["type"] == "reasoning":
         if item.get("encrypted_content") or item.get("content"):  # an id alone names something that was not stored
-            kept = {key: value for key, value in item.items() if key != "status" and value is not None}
+            kept = not_null(without(item, {"status"}))
             reply.state.setdefault("reasoning_items", []).append(kept)
         if not has_thinking:
             reply.thinking += "\n\n".join(part["text"] for part in item.get("content") or item.get("summary") or ())
