@@ -1,68 +1,46 @@
-# The default: a general assistant that needs no key and runs on a CPU. A question of fact is checked, and may end in
-# "I don't know." Writing, summaries, code and chat are never refused, and never called verified.
+# The default: one local model is the gate and the answerer. It needs no key and no GPU.
 version: 2
-cost_unit: tflop
 models:
-  small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951, dtype: bfloat16}
-  # Downloaded (6.2 GB) and loaded when first needed. With under 7 GB of memory free, the small model serves alone.
-  large:
-    hf: HuggingFaceTB/SmolLM3-3B
-    revision: fcdab600285a1a9288ed2b08a38e2499bb9cca79
-    dtype: bfloat16
-    parameters: 3.075B
+  small: {hf: HuggingFaceTB/SmolLM3-3B, revision: fcdab600285a1a9288ed2b08a38e2499bb9cca79, quantize: auto, parameters: 3.075B}
 retrievers:
-  # The documents come from --docs PATH. To keep an index, run `kenroute index` and add `index: ./my.index`.
-  docs: {top_k: 3, read_tokens: 512}
-gate: {model: small, layout: shared, profile: ./default.profile}
-# The profile was fitted for these models and this prompt, which the gate and the two routes for facts use.
+  docs: {top_k: 3, read_tokens: 512}  # from --docs PATH, or add `index: ./my.index`
+gate: {layout: shared, profile: ./default.profile}  # fitted for this model and these prompts
+signals:
+  internal_confidence: {prompt: {system: "Do you know the answer? Reply Yes or No."}, centre: {position: 3, layer: 32}}
 generation:
-  system: You are a helpful assistant. Answer in one short sentence.
+  system: You are a helpful assistant. Do what is asked, with no preamble, and keep it concise.
+  with_passages: "{passages}\n\nAnswer from the passages above, in whole sentences.\n\nQuestion: {query}"
   max_tokens: 1024
 routes:
-  # These three are skipped unless there are documents on the request's subject.
-  - &grounded
-    name: grounded
-    model: large
+  - name: grounded  # your documents cover it
+    model: small
     retriever: docs
     when: {coverage: {at_least: 0}}
-    verify:
-      any:
-        - {structured: {at_least: 1}}
-        - {passage_support: {at_least: 0.5}}
-        - {factual: {below: 0.5}}
-    verified_if: {passage_support: {at_least: 0.5}}
-    if_rejected: abstain  # the model's memory knows no better than your documents
-    generation:
-      system: You are a helpful assistant. Answer from the passages, in whole sentences, and keep it concise.
-  - {<<: *grounded, name: grounded-small, model: small}
-  # A question on their subject that names a code which they lack.
-  - name: unknown-code
+    <<: &supported
+      verify: {any: [{passage_support: {at_least: 0.5}}, {structured: {at_least: 1}}, {factual: {below: 0.5}}]}
+      verified_if: {passage_support: {at_least: 0.5}}
+      if_rejected: verified  # only a verified answer from memory may follow
+  - name: unknown-code  # it is on their subject, and names a code that they lack
     abstain: true
     retriever: docs
-    when: {coverage: {below: -0.99}, retrieval_score: {at_least: 0.5}, structured: {below: 1}, factual: {at_least: 0.05}}
-
-  # `confidence` and `answer_confidence` are probabilities of being right, before and after answering.
-  # Raise the thresholds to abstain more and err less.
-  - name: easy-fact
+    when: {coverage: {below: -0.99}, retrieval_score: {at_least: 0.5}, structured: {below: 1}, claims: {at_least: 0.5}}
+  - name: pasted  # the prompt holds tool results, or passages to answer from
     model: small
-    when: {structured: {below: 1}, factual: {at_least: 0.5}, confidence: {at_least: 0.5}}
-    verify: {answer_confidence: {at_least: 0.85}}
-    verify_after: 32
-  - name: fact
-    model: large
-    when: {structured: {below: 1}, factual: {at_least: 0.5}}
-    verify: {answer_confidence: {at_least: 0.5}}
-    verified_if: {answer_confidence: {at_least: 0.75}}
-    verify_after: 32
-    if_rejected: abstain
-
-  # Everything else, tool calls and JSON included.
-  - name: open
-    model: large
-    generation: &open
-      system: You are a helpful assistant. Do what is asked, with no preamble, and keep it concise.
-  - name: open-small  # where the large model does not fit in memory
+    when: {any: [{tool_results: {at_least: 1}}, {pasted_passages: {at_least: 1}, claims: {at_least: 0.5}}]}
+    <<: *supported
+  - name: structured  # tools and JSON
     model: small
-    when: {any: [{structured: {at_least: 1}}, {factual: {below: 0.5}}]}
-    generation: *open
-abstain: {message: "I don't know."}
+    when: {structured: {at_least: 1}}
+  - name: fact  # from memory. The two confidences are chances of being right, before and after answering
+    model: small
+    when: {structured: {below: 1}, factual: {at_least: 0.5}, time_sensitive: {below: 0.8}, confidence: {at_least: 0.15}}
+    verify: {any: [{answer_confidence: {at_least: 0.5}}, {factual: {below: 0.8}}]}
+    verified_if:
+      answer_confidence: {at_least: 0.8}
+      time_sensitive: {below: 0.19}
+      answer_tokens: {below: 41}  # a longer answer says more than the one fact that was graded
+      passage_overlap: {below: 0.5}  # it was not copied from the prompt
+  - name: open  # chat, writing, explanations and code
+    model: small
+    when: {factual: {below: 0.5}}
+caveat: {when: {claims: {at_least: 0.5}}}

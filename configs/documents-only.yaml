@@ -1,18 +1,14 @@
 # Answers from your documents or not at all: an NLI model checks that the passages say what the answer says.
 version: 2
 models:
-  small: {hf: HuggingFaceTB/SmolLM2-360M-Instruct, revision: a10cc1512eabd3dde888204e902eca88bddb4951}
+  small: {hf: HuggingFaceTB/SmolLM3-3B, revision: fcdab600285a1a9288ed2b08a38e2499bb9cca79, quantize: auto, parameters: 3.075B}
 retrievers:
   # The documents come from --docs PATH. To keep an index, run `kenroute index` and add `index: ./my.index`.
   docs: {top_k: 3, read_tokens: 512}
 generation:
-  # A whole sentence is a claim that can be checked.
-  system: Answer the question in one sentence.
-  examples:
-    - passage: "[atlas.pdf, page 12] Japan: Japan is an island country in East Asia. Its capital and largest city is Tokyo."
-      query: What is the capital of Japan?
-      answer: The capital of Japan is Tokyo.
-  max_tokens: 48
+  system: You are a helpful assistant. Do what is asked, with no preamble, and keep it concise.
+  with_passages: "{passages}\n\nAnswer from the passages above, in whole sentences.\n\nQuestion: {query}"
+  max_tokens: 1024
 routes:
   - name: grounded
     model: small

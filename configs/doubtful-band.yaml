@@ -16,9 +16,11 @@ generation:
     - {query: "What is the capital of Japan?", answer: Tokyo}
     - {query: "What gas do plants absorb?", answer: carbon dioxide}
   max_tokens: 64
+caveat: {}  # its checks drop many wrong answers, but leave more than one in ten. So each answer says that it is unverified
 routes:
   - name: direct
     model: small
+    never_verified: true
     verify:
       glu: {at_least: -0.112}  # the median
       any:  # tried in order, so the second is computed only where the first fails
@@ -26,5 +28,6 @@ routes:
         - semantic_entropy: {below: 0.69}  # log 2, an even split between two meanings
   - name: strong
     model: large
+    never_verified: true
     verify: {glu: {at_least: -0.12}}  # the lower quartile
 abstain: {message: "I don't know."}

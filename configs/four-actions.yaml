@@ -23,17 +23,21 @@ generation:
       answer: carbon dioxide
       passage: During photosynthesis, plants take in carbon dioxide and release oxygen.
   max_tokens: 64
+caveat: {}  # its checks drop many wrong answers, but leave more than one in ten. So each answer says that it is unverified
 routes:
   - name: direct
     model: small
     when: {internal_confidence: {at_least: 0.796}}  # the median
+    never_verified: true
     verify: {glu: {at_least: -0.085}}  # the upper quartile
   - name: grounded
     model: small
     retriever: docs
     when: {coverage: {at_least: 0}}
+    never_verified: true
     verify: {passage_support: {at_least: 0.5}}  # downloads two small models (0.5 GB) on first use
   - name: strong
     model: large
+    never_verified: true
     verify: {glu: {at_least: -0.12}}  # the lower quartile
 abstain: {message: "I don't know."}

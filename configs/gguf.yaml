@@ -15,13 +15,16 @@ generation:
     - {query: "What is the capital of Japan?", answer: Tokyo}
     - {query: "What gas do plants absorb?", answer: carbon dioxide}
   max_tokens: 64
+caveat: {}  # its checks drop many wrong answers, but leave more than one in ten. So each answer says that it is unverified
 routes:
   # Both signals come with the answer's own forward calls. Internal Confidence costs more, and is near chance here.
   - name: direct
     model: small
     when: {first_token_entropy: {below: 2.8}}  # the lower quartile on SciQ and TriviaQA questions
+    never_verified: true
     verify: {glu: {at_least: -0.081}}  # the upper quartile
   - name: strong
     model: large
     when: {first_token_entropy: {below: 4.3}}  # the upper quartile: past it, the large model seldom knows either
+    never_verified: true
     verify: {glu: {at_least: -0.054}}  # its median

@@ -24,10 +24,12 @@ generation:
       answer: carbon dioxide
       passage: During photosynthesis, plants take in carbon dioxide and release oxygen.
   max_tokens: 64
+caveat: {}  # its checks drop many wrong answers, but leave more than one in ten. So each answer says that it is unverified
 routes:
   - name: direct
     model: small
     when: {structured: {below: 1}, internal_confidence: {at_least: 0.796}}  # no tools or JSON; the median
+    never_verified: true
     verify: {glu: {at_least: -0.085}}  # the upper quartile
   # GLU needs a local model. If the server gives log-probabilities, `kenroute sweep` can find a threshold for
   # `verify: {mean_logprob: ...}` here; without one, this route never abstains.

@@ -21,12 +21,14 @@ generation:
       answer: carbon dioxide
       passage: During photosynthesis, plants take in carbon dioxide and release oxygen.
   max_tokens: 64
+caveat: {}  # its checks drop many wrong answers, but leave more than one in ten. So each answer says that it is unverified
 routes:
   # These two are skipped unless there are documents. The second is not verified.
   - name: grounded
     model: small
     retriever: docs
     when: {retrieval_score: {at_least: 0.45}}  # the 95th percentile of questions that the documents do not cover
+    never_verified: true
     verify: {glu: {at_least: -0.124}}  # the 10th percentile of those that they do
   - name: grounded-strong
     model: large
@@ -37,8 +39,10 @@ routes:
   - name: direct
     model: small
     when: {confidence: {at_least: 0.156}}  # the upper quartile
+    never_verified: true
     verify: {answer_confidence: {at_least: 0.325}}  # the 90th percentile
   - name: strong
     model: large
+    never_verified: true
     verify: {answer_confidence: {at_least: 0.242}}  # the median
 abstain: {message: "I don't know."}

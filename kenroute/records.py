@@ -34,6 +34,11 @@ def parsed(text: str) -> Any:
         return None
 
 
+def is_json(text: str) -> bool:
+    """Whether it is an object or an array, which is meant for a program."""
+    return isinstance(parsed(text.strip().removeprefix("```json").strip("`")), dict | list)
+
+
 def not_null(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -161,6 +166,7 @@ class Result(Decision):
 
     answer: str
     verified: bool | None
+    caveat: str = ""  # the end of `answer`, where the policy has added a line on how far to trust it
     sources: tuple[Passage, ...] = ()
     citations: tuple[Citation, ...] = ()  # where the route's `verify` read `passage_support`
     finish_reason: str = "stop"  # or length, tool_calls, content_filter

@@ -46,7 +46,7 @@ def claim(
 @contextmanager
 def output(path: Path, by: str = "", mode: int = PRIVATE) -> Iterator[Path]:
     """A draft to write in any way. It takes the place of `path` when the block ends, if `claim` still allows it."""
-    with _draft(path, mode) as draft:
+    with draft_of(path, mode) as draft:
         yield draft
         claim([path], by=by)
         # The receipt goes first and covers both files, so a kill between the two steps leaves nothing unexplained.
@@ -61,7 +61,7 @@ def adopt(path: Path, by: str = "") -> Path:
         for number in itertools.count(1):
             copy = path.with_name(f"{path.name}.{number}.bak")
             if not os.path.lexists(copy):
-                with _draft(copy, PRIVATE) as draft:
+                with draft_of(copy, PRIVATE) as draft:
                     shutil.copyfile(path, draft)
             if copy.is_file() and not copy.is_symlink() and checksum(copy) == checksum(path):
                 break
@@ -91,7 +91,7 @@ def checksum(path: Path) -> str:
 @contextmanager
 def replacing(path: Path, mode: int = PRIVATE) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, whatever is there. For kenroute's own state; users' files are `output`."""
-    with _draft(path, mode) as draft, draft.open("wb") as file:
+    with draft_of(path, mode) as draft, draft.open("wb") as file:
         yield file
 
 
@@ -153,7 +153,7 @@ def digest(value: Any) -> str:
 
 
 @contextmanager
-def _draft(path: Path, mode: int) -> Iterator[Path]:
+def draft_of(path: Path, mode: int = PRIVATE) -> Iterator[Path]:
     """An empty file that takes the place of `path`, whole, when the block ends without an error."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     with writing(path):

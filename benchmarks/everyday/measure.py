@@ -21,7 +21,7 @@ from kenroute.policies.loading import load_policy, save_policy
 from kenroute.policies.schema import Gate
 
 SIGNALS = ("min_logprob", "mean_logprob", "glu")
-WINDOW = 96  # requests at once
+WINDOW = 48  # requests at once
 
 
 def served(path):
@@ -56,21 +56,29 @@ def observing(route, out):
     policy = load_policy("default", needs_profile=False)
     watched = Condition.model_validate({signal: {"at_least": -1000} for signal in SIGNALS})
     alone = policy.route(route).model_copy(update={"when": Condition(), "verified_if": watched})
-    save_policy(policy.changed(routes=(alone,), gate=Gate()), path := out.with_suffix(".yaml"))
+    save_policy(policy.changed(routes=(alone,), gate=Gate(), caveat=None), path := out.with_suffix(".yaml"))
     return path
 
 
-def is_known(row, answer):
-    return contains(" ".join(answer.split()[:40]), row["answers"])
+def is_known(row, result):
+    return contains(" ".join(result["answer"].removesuffix(result.get("caveat", "")).split()[:40]), row["answers"])
 
 
 def report_trivia(pairs):
     answered = np.array([result["route"] is not None for _, result in pairs])
-    right = answered & [is_known(row, result["answer"]) for row, result in pairs]
+    right = answered & [is_known(row, result) for row, result in pairs]
     verified = np.array([result["verified"] is True for _, result in pairs])
     print(f"right {share(right)}\nwrong {share(answered & ~right)}\nverified {share(verified)}")
     print(f"right among verified {share(right[verified])}")
-    print(f"mean tflop {np.mean([result['cost']['total'] for _, result in pairs]):.3f}")
+
+
+def report_changing(pairs):
+    changes = np.array([row["changes"] for row, _ in pairs])
+    verified = np.array([result["verified"] is True for _, result in pairs])
+    chances = np.array([result["signals"].get("time_sensitive", 0.0) for _, result in pairs])
+    level = load_policy("default").route("fact").verified_if.bounds["time_sensitive"].below
+    print(f"changing: verified {share(verified[changes])}, taken for changing {share(chances[changes] >= level)}")
+    print(f"stable: verified {share(verified[~changes])}, taken for changing {share(chances[~changes] >= level)}")
 
 
 def report_signals(name, results, right):
@@ -106,6 +114,8 @@ SETS = {
     "tuning": (lambda _: data.everyday("tuning"), show_replies),
     "reporting": (lambda _: data.everyday("reporting"), show_replies),
     "trivia": (lambda options: data.trivia(options.questions, options.limit), report_trivia),
+    "changing": (lambda options: data.changing(options.questions), report_changing),
+    "structured-tuning": (lambda _: structured.requests(seed=0), report_structured),
     "structured": (lambda _: structured.requests(seed=1), report_structured),
     "checkable": (lambda _: checkable.requests(), report_checkable),
 }
@@ -116,13 +126,15 @@ def main():
     parser.add_argument("set", choices=SETS)
     parser.add_argument("policy")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--questions", type=Path, help="for trivia")
+    parser.add_argument("--questions", type=Path, help="for trivia and changing")
+    parser.add_argument("--local", help="another local model for the default")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--signals", action="store_true", help="POLICY is one of the default's routes, watched alone")
     options = parser.parse_args()
     rows_of, report = SETS[options.set]
     rows = rows_of(options)[: options.limit]
-    with Router(observing(options.policy, options.out) if options.signals else options.policy) as router:
+    policy = observing(options.policy, options.out) if options.signals else options.policy
+    with Router(policy, local=options.local) as router:
         asyncio.run(serve_all(router, rows, options.out))
     results = served(options.out)
     report([(row, results[row["id"]]) for row in rows])

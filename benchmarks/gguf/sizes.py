@@ -13,12 +13,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.support.reporting import figure, markdown, share
-from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.quality import raw_scores
 from kenroute.evaluation.fitting.selection import fit_profile
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
+from kenroute.fitting.heads import predict
 from kenroute.signals.signal import Key
 
 PAPER, SHARED = "Internal Confidence, `paper`", "Internal Confidence, `shared`"

@@ -12,10 +12,10 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.support.reporting import difference, markdown, mean
-from kenroute.evaluation.fitting.heads import Fitter
 from kenroute.evaluation.fitting.selection import PRICE, fit_profile
 from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.run import Run
+from kenroute.fitting.heads import Fitter
 from kenroute.signals.registry import raw_signal
 from kenroute.signals.signal import Key
 

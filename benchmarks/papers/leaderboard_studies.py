@@ -6,9 +6,9 @@ import numpy as np
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from benchmarks.support.reporting import difference, figure, markdown, mean, share
-from kenroute.evaluation.fitting.heads import Fitter, predict
 from kenroute.evaluation.fitting.statistics import auroc
 from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.heads import Fitter, predict
 from kenroute.signals.signal import Key
 
 DIRECT = "direct"

@@ -9,11 +9,11 @@ import numpy as np
 from benchmarks.papers.fusion import fusion_study
 from benchmarks.papers.leaderboard_studies import DIRECT, area, column, glu_study, kl_study, sampling_study
 from benchmarks.support.reporting import figure, markdown, share
-from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.quality import raw_scores
 from kenroute.evaluation.fitting.selection import fit_profile
 from kenroute.evaluation.fitting.statistics import prr
 from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.heads import predict
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 

@@ -15,15 +15,16 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 from kenroute.evaluation import record, sweep
-from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.selection import fit_profile
 from kenroute.evaluation.fitting.statistics import auroc, first_reach
 from kenroute.evaluation.reports.headline import shown
 from kenroute.evaluation.reports.scorecard import Scorecard
-from kenroute.evaluation.runs.columns import FOLDS, SignalColumns, Table, tabulate
+from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.picking import _BUDGETS
 from kenroute.evaluation.search.simulation import Outcomes
+from kenroute.fitting.heads import predict
+from kenroute.fitting.readings import FOLDS, SignalColumns
 from kenroute.signals.signal import Key
 
 EMBEDDING, STATE = Key("query_embedding"), Key("query_state")

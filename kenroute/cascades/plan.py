@@ -15,7 +15,6 @@ from kenroute.signals.signal import Key, Keys, rival_key
 # Reported whenever the self-assessment is read, since they cost nothing more.
 ASSESSMENT = (Key("internal_confidence"), Key("p_yes"), Key("p_yes_mean"))
 ADVANTAGES = ("advantage", "answer_advantage")
-FACTUAL = Key("factual")
 
 
 def score_keys(advantage: Key, route: str) -> tuple[Key, Key | None]:
@@ -34,6 +33,8 @@ class Plan:
         # The loop asks these for every query.
         self.captured, self.is_expensive = cache(self._captured), cache(self._is_expensive)
         named = [(policy.key(n, r), r) for r in policy.routes for n in r.signal_names]
+        if policy.caveat:
+            named += [(policy.key(n, r), r) for r in policy.answering for n in policy.caveat.when.names()]
         self.named = frozenset(key for key, _ in named)
         self.keys = distinct(raw for key, _ in named for raw in self.expand(key))
         gate = [key for key in self.keys if needs_of(key).source == "gate"]

@@ -9,7 +9,7 @@ from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, Plan, score_keys
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
-from kenroute.records import Outcome, Step, T, Usage
+from kenroute.records import Outcome, Step, T, Usage, is_json
 from kenroute.signals.registry import is_calibrated
 from kenroute.signals.signal import Key, Value
 
@@ -32,6 +32,7 @@ class Walk:
         self.route: Route | None = None  # the route that was taken; None on abstention or error
         self.draft: Draft | None = None
         self.verified: bool | None = None
+        self.caveat = ""  # to add to the answer
         self.checked_tokens: int | None = None
         self.error: KenrouteError | None = None
         self.steps: list[Step] = []
@@ -46,6 +47,7 @@ class Walk:
         self.drafts: dict[str, Draft] = {}  # by route, second opinions too
         self._cut: tuple[Route, Draft] | None = None  # an unchecked answer that gave way only for being cut
         self._spent_routes: set[str] = set()  # those that have had their turn, and so are nobody's rival
+        self._wary_of: set[str] = set()  # the models that may now give only a verified answer
         self._is_judged = False  # whether a condition, and no error, has decided against answering
         self._seen: dict[str, float] = {}  # the signals of the step under way
 
@@ -75,11 +77,14 @@ class Walk:
                     break
             elif (yield from self._try(route, decide_only)):
                 self.route = route
+                yield from self._add_caveat(route)
                 return
             if self.error:
                 return
             if route.if_rejected == "abstain" and self.steps[-1].outcome == "rejected":
                 break
+            if route.if_rejected == "verified" and self.steps[-1].outcome == "rejected":
+                self._wary_of.add(route.model)
             if "advantage" in self._seen and self.steps[-1].outcome == "skipped" and route.name not in self.errors:
                 outscored.append(route)
                 continue
@@ -94,6 +99,16 @@ class Walk:
             self.route, draft = self._cut
             self._serve(self.route, draft, "it was cut off, but no later route gave an answer")
 
+    def _add_caveat(self, route: Route) -> Needing[None]:
+        spec, draft = self.policy.caveat, self.draft
+        if not (spec and draft and self.policy.in_process(route.model)) or draft.tool_calls or is_json(draft.text):
+            return
+        if self.verified:
+            is_from_memory = route.model in self._wary_of and not draft.sources
+            self.caveat = spec.endings["from_memory"] if is_from_memory else ""
+        elif self.verified is False or not (yield from self._test(spec.when, route)):
+            self.caveat = spec.endings["unverified"]
+
     def _abstains(self, route: Route) -> Needing[bool]:
         miss = yield from self._test(route.when, route)
         if miss:
@@ -102,6 +117,8 @@ class Walk:
         return self._accept(route, "`when` holds, and this route abstains")
 
     def _try(self, route: Route, decide_only: bool) -> Needing[bool]:
+        if route.model in self._wary_of and not route.can_verify:
+            return self._pass_over(route, "skipped", Miss("only a verified answer may follow, and it has no check"))
         if refusal := (yield from self._admit(route)):
             return self._pass_over(route, "skipped", Miss(str(refusal), refusal))
         if miss := (yield from self._test(route.when, route)):
@@ -118,7 +135,8 @@ class Walk:
         if draft.checked:
             miss = yield from self._verify(route, draft)
             if not miss:  # while the signals are still those of the start
-                doubt = yield from self._test(route.verified_if, route)
+                doubt = yield from self._doubt(route)
+                miss = doubt if route.model in self._wary_of else None
             draft = yield Finish(route.name, keep=miss is None)
             self._book(route.name, draft)
         if miss:
@@ -143,11 +161,19 @@ class Walk:
         else:
             self.checked_tokens = draft.usage.output_tokens - draft.usage.reasoning_tokens
             reason = "`verify` holds" if route.verify else "`verified_if` holds"
-            doubt = yield from self._test(route.verified_if, route)
+            doubt = yield from self._doubt(route)
+            if doubt and route.model in self._wary_of:
+                self.checked_tokens = None
+                return self._pass_over(route, "rejected", doubt)
         self.verified = doubt is None
         if doubt and doubt.error:
             self.warnings.append(doubt.reason)
         return self._serve(route, draft, f"served unverified: {doubt.reason}" if doubt else reason)
+
+    def _doubt(self, route: Route) -> Needing[Miss | None]:
+        if route.never_verified:
+            return Miss("`verify` holds, but this route is `never_verified`")
+        return (yield from self._test(route.verified_if, route))
 
     def _take_broken(self, route: Route, draft: Draft, fault: str) -> bool:
         """With nowhere to escalate, the caller gets what the model itself would have given."""
@@ -189,7 +215,7 @@ class Walk:
             return Miss(draft.fault)
         yield from self._fetch(self.plan.captured(route.name))
         for key in self.plan.captured(route.name):
-            if key in self.plan.named:
+            if key in self.plan.named or key.name == "glu":
                 self._report(key)
         miss = yield from self._test(route.verify, route)
         for name in ("agreement", "answer_confidence"):  # what an answer_advantage rests on

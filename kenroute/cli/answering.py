@@ -1,7 +1,9 @@
 """What `ask` and `decide` share: their options, and running one question or a file of them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +17,7 @@ from kenroute.messages.queries import Query, parse_query
 from kenroute.telling import listed
 
 if TYPE_CHECKING:
+    from kenroute.policies.schema import Policy
     from kenroute.router.router import Router
 
 QueryArgument = Annotated[
@@ -25,6 +28,18 @@ InputOption = Annotated[
 ]
 PolicyOption = Annotated[str | None, typer.Option("--policy", help="A policy file, or the name of a ready policy.")]
 DocsOption = Annotated[list[Path] | None, typer.Option("--docs", help="Documents to index and answer from first.")]
+LocalOption = Annotated[
+    str | None,
+    typer.Option("--local", metavar="MODEL", help="Another local model: a Hugging Face name or a GGUF file."),
+]
+EscalateOption = Annotated[
+    str | None,
+    typer.Option("--escalate-to", metavar="MODEL", help="A larger model, such as gpt-5.5, groq/NAME or NAME@URL."),
+]
+PricesOption = Annotated[
+    Path | None,
+    typer.Option("--prices", metavar="FILE", help="{model: {input_per_million, output_per_million}}, in dollars."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line, in input order.")]
 StepsOption = Annotated[bool, typer.Option("--steps", help="Show what became of every route.")]
 Asked = list[tuple[str | None, Query | KenrouteError]]  # with their ids, if they come from a file
@@ -46,14 +61,35 @@ def read_queries(query: str | None, file: Path | None) -> Query | Asked:
     ]
 
 
-def open_router(policy: str | None, docs: list[Path] | None, **options: Any) -> "Router":
+def chosen_policy(
+    policy: str | None, local: str | None, escalate_to: Sequence[str | None], prices: Path | None
+) -> "Policy | str | None":
+    """The default policy with these models, or `policy` if there are none."""
+    larger = [name for name in escalate_to if name is not None]
+    if prices and not larger:
+        raise InputError("--prices gives the price of the --escalate-to model; name one, or leave it out")
+    if local is None and not larger:
+        return policy
+    from kenroute.default.building import default_policy
+    from kenroute.evaluation.runs.prices import read_prices
+    from kenroute.router.opening import ONLY_DEFAULT, is_default
+
+    if not is_default(policy):
+        raise InputError(ONLY_DEFAULT)
+    with model_status(), ExitStack() as stack:
+        bar = cache(lambda: stack.enter_context(progress("calibrating")))  # most calls need none
+        return default_policy(local, larger, read_prices(prices) if prices else {}, note, lambda *at: bar()(*at))
+
+
+def open_router(policy: "Policy | str | None", docs: list[Path] | None, **options: Any) -> "Router":
     from kenroute.policies.loading import load_policy
     from kenroute.router.router import Router
 
     if docs:
         from kenroute.retrievers.store.building import cached_index
 
-        load_policy(policy)  # a mistake in it should not wait for the indexing
+        if isinstance(policy, str):
+            load_policy(policy)  # a mistake in it should not wait for the indexing
         with progress("indexing") as advance:
             index, report = cached_index(docs, advance)
         for line in report.news():

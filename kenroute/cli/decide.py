@@ -20,6 +20,9 @@ def decide(
     file: InputOption = None,
     policy: PolicyOption = None,
     docs: DocsOption = None,
+    local: answering.LocalOption = None,
+    escalate_to: answering.EscalateOption = None,
+    prices: answering.PricesOption = None,
     as_json: JsonOption = False,
     plot: Annotated[Path | None, typer.Option(help="Write the layer-by-token map of P(Yes) to this PNG.")] = None,
 ) -> None:
@@ -28,7 +31,8 @@ def decide(
     if plot and file:
         raise InputError("--plot draws one question's map; give the question itself, not --input")
     claim([plot] if plot else [], reads=docs or (), by="decide")
-    router = answering.open_router(policy, docs, _pack_weights=isinstance(asked, list) and len(asked) > 1)
+    chosen = answering.chosen_policy(policy, local, [escalate_to], prices)
+    router = answering.open_router(chosen, docs, _pack_weights=isinstance(asked, list) and len(asked) > 1)
     if plot and isinstance(asked, Query):
         _draw(router._bench, asked, plot)
     answering.run(router, asked, as_json, decide_only=True, every_step=True)

@@ -19,6 +19,9 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="Any address but loopback needs a key in KENROUTE_API_KEY.")] = "127.0.0.1",
     docs: answering.DocsOption = None,
+    local: answering.LocalOption = None,
+    escalate_to: answering.EscalateOption = None,
+    prices: answering.PricesOption = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="A larger body gets 413.")] = ServerSettings.max_body_bytes,
     max_queue: Annotated[
         int, typer.Option(min=1, help="Requests under way or waiting; one more gets 429.")
@@ -51,8 +54,9 @@ def serve(
 
             shared_loop(uvloop.new_event_loop)
         with listen(host, port) as listener:  # first, so that a port in use is reported before anything slow
+            chosen = answering.chosen_policy(policy, local, [escalate_to], prices)
             metrics = Metrics()
-            router = answering.open_router(policy, docs, _observer=metrics)
+            router = answering.open_router(chosen, docs, _observer=metrics)
             Server(Service(router, metrics, settings), listener, note).run_until_stopped()
         return
     from kenroute.serving.replicas import run_replicas
@@ -62,5 +66,6 @@ def serve(
             port = listener.getsockname()[1]
     elif port == 0:
         raise InputError("--port 0 cannot find a port that is free on every node; name one")
-    loaded = answering.open_router(policy, docs).policy
+    chosen = answering.chosen_policy(policy, local, [escalate_to], prices)
+    loaded = answering.open_router(chosen, docs).policy
     run_replicas(loaded, settings, host, port, replicas or 1, max_replicas or replicas or 1, note)

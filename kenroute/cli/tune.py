@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kenroute.cli.answering import PricesOption
 from kenroute.cli.import_ import PassMarkOption, ScoreOption
 from kenroute.cli.record import Bars, asking
 from kenroute.cli.sweep import show, with_target
@@ -33,9 +34,7 @@ def tune(
     policy: Annotated[
         str | None, typer.Option(metavar="P", help="Take this policy's routes as the candidates.")
     ] = None,
-    prices: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="{model: {input_per_million, output_per_million}}, in dollars.")
-    ] = None,
+    prices: PricesOption = None,
     baseline: Annotated[
         str | None,
         typer.Option(metavar="M", help="What you use today. Left out: the log's one model, or the most accurate."),

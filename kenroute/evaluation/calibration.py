@@ -5,16 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from kenroute.cascades.plan import FACTUAL
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.fitting.quality import calibrated, held_out_scores, pooled_scores, qualities
 from kenroute.evaluation.fitting.selection import COVERAGE, fit_profile, with_quantiles
-from kenroute.evaluation.runs.columns import FOLDS, tabulate
+from kenroute.evaluation.runs.columns import tabulate
 from kenroute.evaluation.runs.run import Run
+from kenroute.fitting.readings import FOLDS
 from kenroute.policies.schema import Policy
 from kenroute.records import Json
 from kenroute.signals.profile import Profile
+from kenroute.signals.registry import KINDS
 from kenroute.storage import PathLike, adopt, claim, output, writer_of
 from kenroute.telling import OnProgress, unheard
 
@@ -49,7 +50,7 @@ def calibrate(
     fitted = {str(key) for key, head in heads.items() if head.inputs}
     scores = pooled_scores(parts, folds)
     scores = {label: values for label, values in scores.items() if label[2] != "calibrated" or label[0] in fitted}
-    profile = _with_factual(with_quantiles(fit.profile, fit.left_out | calibrated(scores)), table.run.policy)
+    profile = _with_kinds(with_quantiles(fit.profile, fit.left_out | calibrated(scores)), table.run.policy)
 
     notes = list(fit.notes)
     if _is_foreign_profile(path):
@@ -84,15 +85,19 @@ def _is_foreign_profile(path: Path) -> bool:
         return False
 
 
-def _with_factual(profile: Profile, policy: Policy) -> Profile:
-    """No grade says what kind of request a row is, so that head comes over from the policy's own profile."""
-    path = policy.gate.profile
-    if not (path and path.is_file() and any(FACTUAL.name in route.signal_names for route in policy.routes)):
+def _with_kinds(profile: Profile, policy: Policy) -> Profile:
+    """No grade says what kind of request a row is, so those heads come over from the policy's own profile."""
+    path, named = policy.gate.profile, {name for route in policy.routes for name in route.signal_names}
+    if not (path and path.is_file() and any(kind.name in named for kind in KINDS)):
         return profile
     old = Profile.load(path)
-    if FACTUAL not in old.heads:
-        return profile
+    heads = {kind: old.heads[kind] for kind in KINDS if kind in old.heads}
+    targets = {kind: old.targets[kind] for kind in heads}
     # The old fingerprints stay, so that a gate that has changed since is still refused.
-    signals = {key: old.signals[key] for key in old.heads[FACTUAL].inputs}
-    heads, targets = {**profile.heads, FACTUAL: old.heads[FACTUAL]}, {**profile.targets, FACTUAL: old.targets[FACTUAL]}
-    return replace(profile, heads=heads, targets=targets, signals={**profile.signals, **signals})
+    signals = {key: old.signals[key] for head in heads.values() for key in head.inputs}
+    return replace(
+        profile,
+        heads={**profile.heads, **heads},
+        targets={**profile.targets, **targets},
+        signals={**profile.signals, **signals},
+    )

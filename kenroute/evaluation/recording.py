@@ -22,7 +22,7 @@ from kenroute.measures.workbench import Stock, Supplied, Workbench
 from kenroute.policies.fingerprints import Identify, differences, in_policy, route_fingerprint, signal_fingerprint
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Json, distinct
-from kenroute.router.opening import open_policy
+from kenroute.router.opening import open_policy, with_models
 from kenroute.signals.registry import REGISTRY, needs_of
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, claim, sole_writer
@@ -65,7 +65,7 @@ def record(
     folder = Path(out)
     check_run_folder(folder, [data, policy])
     given = rows_in(Path(data), on_note)
-    plan, _ = open_policy(policy, models, retrievers, docs, needs_profile=False)
+    plan, _ = open_policy(with_models(policy, models, None, None)[0], models, retrievers, docs, needs_profile=False)
     if not any(row.outcomes for row in given):  # a logged answer has no start to check
         plan = with_twins(plan)
     with closing(Stock(models, retrievers)) as stock:

@@ -11,7 +11,7 @@ from kenroute.evaluation.reports.examples import changes, mistakes
 from kenroute.evaluation.reports.figures import Report
 from kenroute.evaluation.reports.report import write_report
 from kenroute.evaluation.reports.scorecard import Scorecard, by_set, confidence_curves, latency, two_routes
-from kenroute.evaluation.runs.columns import FOLDS, Table, tabulate
+from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.prices import Prices, no_price, price_file, read_prices, reprice
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.certifying import certified
@@ -19,6 +19,7 @@ from kenroute.evaluation.search.compatibility import check_profile, complete_row
 from kenroute.evaluation.search.picking import Picker, Trial, pooled
 from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.evaluation.writing import write_policy
+from kenroute.fitting.readings import FOLDS
 from kenroute.records import Json
 from kenroute.signals.profile import Profile
 from kenroute.storage import PathLike, sole_writer, writer_of

@@ -12,7 +12,7 @@ from kenroute.evaluation.search.certifying import upper_bound
 from kenroute.evaluation.search.finishing import with_routes
 from kenroute.evaluation.search.picking import Picker
 from kenroute.policies.loading import parse_policy, save_policy
-from kenroute.policies.schema import Gate, Policy
+from kenroute.policies.schema import Caveat, Gate, Policy
 from kenroute.records import Json
 from kenroute.signals.registry import is_calibrated, needs_of
 from kenroute.storage import adopt, is_unchanged, output
@@ -20,6 +20,7 @@ from kenroute.storage import adopt, is_unchanged, output
 
 def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder: Path, notes: list[str]) -> Written:
     """A certified policy always has a profile, which remembers the models and the index that it was certified with."""
+    policy = picker.marked(policy)
     certificate, profile, tried = policy.certificate, picker.profile_for(policy), picker.tried(policy, table)
     plan, run = Plan(policy, profile), picker.table.run
     if picker.keep_routes and not certificate:  # also those that could take no row, such as one that reads documents
@@ -28,6 +29,8 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
         policy = plan.policy
     if dropped := [route.name for route in run.policy.routes if route.abstain and route not in policy.routes]:
         notes.append(f"{POLICY} leaves out {', '.join(dropped)}: no route follows, or the profile lacks what it reads")
+    if caveat := run.policy.caveat:  # without its `when`, whose signals a sweep does not fit
+        policy = policy.changed(caveat=Caveat(**caveat.model_dump(exclude_unset=True, exclude={"when"})))
     gate = policy.gate.model_dump(exclude_unset=True, exclude={"profile"})
     has_profile = certificate or any(is_calibrated(key.name) for key in plan.named)
     if has_profile:
@@ -78,4 +81,4 @@ def _with_operated_routes(policy: Policy, edits: Edits, recorded: Policy) -> Pol
 
 
 def _without_blanks(plain: Json) -> Json:
-    return {name: value for name, value in plain.items() if value not in (None, {})}
+    return {name: value for name, value in plain.items() if value not in (None, {}) or (name, value) == ("caveat", {})}

@@ -16,6 +16,7 @@ from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_conf
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, Field, PrivateAttr
 
+from kenroute.default.escalating import LARGE
 from kenroute.errors import InputError, known
 from kenroute.integrations.chat_messages import Abstained, langchain_errors, last_chunk, text_chunk, to_result
 from kenroute.integrations.chat_profile import profile_of
@@ -44,7 +45,7 @@ def _with_config(method: _Method) -> _Method:
 
     @wraps(method)
     def call(self: "ChatRouter", input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if self.retrievers and config:
+        if self._retrieves and config:
             kwargs.setdefault(_CONFIG, lambda: config)
         return method(self, input, config, **kwargs)
 
@@ -54,12 +55,16 @@ def _with_config(method: _Method) -> _Method:
 class ChatRouter(BaseChatModel):
     """Routes each call by a policy. A reply's `response_metadata["kenroute"]` holds the Result as a dict.
 
+    `escalate_to` is a chat model or a model's name, `retriever` any retriever, and `local` another local model.
     `models` and `retrievers` replace the policy's entries of the same names with LangChain objects.
     """
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
     policy: str | Path | None = None  # a file, or a ready policy's name
+    local: str | Path | None = None
+    escalate_to: Any = Field(None, exclude=True, repr=False)
+    retriever: Any = Field(None, exclude=True, repr=False)
     models: dict[str, Any] | None = Field(None, exclude=True, repr=False)
     retrievers: dict[str, Any] | None = Field(None, exclude=True, repr=False)
     docs: str | Path | Sequence[str | Path] | None = None
@@ -89,7 +94,9 @@ class ChatRouter(BaseChatModel):
             arguments["max_tokens"] = arguments.pop("max_completion_tokens")
         for name in arguments:
             known(name, "argument of ChatRouter", type(self).model_fields)
-        if arguments.get("retrievers"):  # what they find may depend on who asks, which no cache key shows
+        if (
+            arguments.get("retrievers") or arguments.get("retriever") is not None
+        ):  # what they find may depend on who asks, which no cache key shows
             if arguments.get("cache") not in (None, False):
                 warnings.warn("ChatRouter does not use a cache together with your retrievers", stacklevel=2)
             arguments["cache"] = False
@@ -97,6 +104,9 @@ class ChatRouter(BaseChatModel):
         parse_settings(self._defaults)
         self._router = Router(
             self.policy,
+            local=self.local,
+            escalate_to=self.escalate_to,
+            retriever=self.retriever,
             models=self.models,
             retrievers=self.retrievers,
             docs=self.docs,
@@ -105,13 +115,22 @@ class ChatRouter(BaseChatModel):
         )
         self._policy_hash, self._parts_hash = self._router.policy.hash, self._parts(self._router.policy)
         if self.profile is None:
-            self.profile = profile_of(self._router.policy, self.models or {})
+            self.profile = profile_of(self._router.policy, self._supplied)
+
+    @property
+    def _supplied(self) -> dict[str, Any]:
+        is_object = not isinstance(self.escalate_to, str | None)
+        return (self.models or {}) | ({LARGE: self.escalate_to} if is_object else {})
+
+    @property
+    def _retrieves(self) -> bool:
+        return bool(self.retrievers) or self.retriever is not None
 
     def _parts(self, policy: Policy) -> str:
         """What shapes an answer beside the policy. Parts that cannot be described never share a cache entry."""
         files = [policy.gate.profile, *(spec.index for spec in policy.retrievers.values())]
-        models = self.models or {}
-        if self.retrievers or self.docs or not all(isinstance(model, BaseChatModel) for model in models.values()):
+        models = self._supplied
+        if self._retrieves or self.docs or not all(isinstance(model, BaseChatModel) for model in models.values()):
             return uuid.uuid4().hex
         stamps = [(path, path.stat().st_mtime_ns) for path in files if path and path.exists()]
         return digest([stamps, {name: model._get_llm_string() for name, model in models.items()}])

@@ -11,6 +11,7 @@ from kenroute.models.backend import Prompt
 from kenroute.policies import prompts
 from kenroute.policies.schema import Route
 from kenroute.records import Passage
+from kenroute.retrievers.pasted import pasted_passages
 from kenroute.retrievers.retriever import Hits
 from kenroute.retrievers.search.conversation import context_of
 from kenroute.signals.evidence import Retrieved
@@ -21,6 +22,7 @@ _SHORTEST_PASSAGE = 200  # characters
 
 def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Passage] = ()) -> Prompt:
     spec, query = bench.policy.generation_of(route), case.query
+    passages = passages if route.retriever else ()  # any others are in the prompt already
     return Prompt(
         messages=prompts.answer_messages(spec, query, passages, verbatim=not bench.policy.in_process(route.model)),
         settings=prompts.answer_settings(spec, query.settings),
@@ -41,7 +43,8 @@ def refusal(bench: Workbench, route: Route, case: Case) -> Unsupported | None:
 def passages_for(bench: Workbench, route: Route, cases: Sequence[Case]) -> list[Measured]:
     """Each case's `Retrieved`, cut down to what the route's model can read, with a warning where it was."""
     if route.retriever is None:
-        return [Measured(Retrieved(case.query.question, ())) for case in cases]
+        reads = "passage_support" in route.signal_names
+        return [Measured(Retrieved(c.query.question, pasted_passages(c.query) if reads else ())) for c in cases]
     return [_fitted(bench, route, c, m) for c, m in zip(cases, retrieved(bench, route.retriever, cases), strict=True)]
 
 

@@ -8,6 +8,7 @@ from kenroute.measures.answers import retrieved
 from kenroute.measures.case import Case, Measured
 from kenroute.measures.pool import opinions, prompt_size, query_embedding
 from kenroute.measures.workbench import Workbench
+from kenroute.retrievers.pasted import pasted_passages
 from kenroute.signals.evidence import (
     AnswerAttention,
     AnswerBeliefProfile,
@@ -17,6 +18,7 @@ from kenroute.signals.evidence import (
     Evidence,
     Kind,
     Opinions,
+    Pasted,
     PromptSize,
     ProxyReading,
     QueryAttention,
@@ -49,7 +51,15 @@ def _answer_text(bench: Workbench, route: str, case: Case) -> Evidence:
     attempt = case.answered[route]
     answer = attempt.generation
     steps = len(answer.tokens) or answer.usage.output_tokens
-    return AnswerText(case.query.question, answer.text, answer.finish_reason, steps, attempt.passages)
+    passages = attempt.passages
+    if not passages and "passage_overlap" in bench.policy.route(route).signal_names:
+        passages = pasted_passages(case.query)
+    return AnswerText(case.query.question, answer.text, answer.finish_reason, steps, passages)
+
+
+def _pasted(bench: Workbench, _: str, case: Case) -> Evidence:
+    query = case.query
+    return Pasted(len(pasted_passages(query)), sum(message.role == "tool" for message in query.messages[query.turn :]))
 
 
 def _free(read: Callable[..., Evidence]) -> Measure:
@@ -64,6 +74,7 @@ def _later(module: str, name: str) -> Measure:
 
 MEASURES: Mapping[Kind, Measure] = {
     QueryText: _free(_query_text),
+    Pasted: _free(_pasted),
     QueryLength: _free(_query_length),
     PromptSize: _free(prompt_size),
     QueryEmbedding: query_embedding,

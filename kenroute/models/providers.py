@@ -78,9 +78,13 @@ def provider_shown(address: object, named: object = None) -> str | None:
     return None
 
 
+def is_local(given: str) -> bool:
+    return given.startswith("hf/") or given.endswith(".gguf")
+
+
 def names_server(given: str) -> bool:
     """Whether it says where the model runs, as well as which it is."""
-    return bool(_AT_URL.fullmatch(given) or _split(given)[0] or given.startswith("hf/") or given.endswith(".gguf"))
+    return bool(_AT_URL.fullmatch(given) or _split(given)[0] or is_local(given))
 
 
 def is_same_model(one: str, other: str) -> bool:
@@ -93,7 +97,7 @@ def label_of(given: str) -> str:
     """A name for the model in a policy, which allows no @ and 80 characters."""
     if placed := _AT_URL.fullmatch(given):
         given = placed[1]
-    elif given.endswith(".gguf") or given.startswith("hf/"):
+    elif is_local(given):
         given = os.path.basename(given).removesuffix(".gguf")
     return " ".join(given.replace("@", "-").split())[-80:].strip()
 

@@ -23,6 +23,11 @@ def problems(policy: Policy, *, needs_profile: bool) -> Iterator[Problem]:
                 message = _misplaced(policy, route, stage, name, needs_profile) or _out_of_range(name, bound)
                 if message:
                     yield place, message
+    for place, name, bound in policy.caveat.when.terms(("caveat", "when")) if policy.caveat else ():
+        if message := _misplaced(policy, policy.answering[0], "when", name, needs_profile) or _out_of_range(
+            name, bound
+        ):
+            yield place, message
     for name, spec in policy.models.items():
         if spec.key and not spec.in_process and policy.cost_unit == "tflop" and spec.parameters is None:
             yield ("models", name), "cost_unit is tflop, so give `parameters` (such as 70B), or set cost_unit: usd"
@@ -106,7 +111,7 @@ def why_unsuited(policy: Policy, route: Route, signal: Signal | Calibrated) -> s
             f"{name} needs {needed.value} from the gate's model, and '{policy.gate_model}' cannot give that; "
             "set gate.model to a model with `hf` or `gguf`. A model with `url` gives p_yes and top_k_entropy"
         )
-    if signal.needs.needs_passages and route.retriever is None:
+    if signal.needs.needs_passages and route.retriever is None and name not in route.signal_names:
         return f"{name} reads the route's passages; give this route a retriever"
     if signal.needs.source == "retrieval" and route.retriever is None and len(policy.retrievers) != 1:
         return f"{name} needs a retriever: give this route one, or define exactly one under `retrievers`"

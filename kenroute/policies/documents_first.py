@@ -1,6 +1,7 @@
 """The form that a policy takes when the caller brings documents."""
 
 from itertools import takewhile
+from pathlib import Path
 
 from kenroute.policies.conditions import Bound, Condition
 from kenroute.policies.schema import Policy, RetrieverSpec, Route
@@ -30,6 +31,11 @@ def documents_first(policy: Policy) -> Policy:
         return policy
     gate = policy.gate.changed(model=policy.gate_model)
     return policy.changed(routes=(*guards, *first, *rest), retrievers=retrievers, gate=gate, certificate=None)
+
+
+def with_index(policy: Policy, index: Path) -> Policy:
+    policy = documents_first(policy)
+    return policy.changed(retrievers={name: spec.changed(index=index) for name, spec in policy.retrievers.items()})
 
 
 def _reading(route: Route, retriever: str) -> Route:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kenroute.messages.queries import Message, Query, Settings, Turns, leading_system
-from kenroute.policies.schema import GenerationSpec
+from kenroute.policies.schema import Caveat, GenerationSpec
 from kenroute.records import Passage, distinct, without
 from kenroute.signals.templates import Example, ProbePrompt
 
@@ -50,6 +50,18 @@ def _plain(turn: Message) -> Message:
     if turn.extra.get("role") == "developer":
         turn = replace(turn, extra=without(turn.extra, {"role"}))
     return turn
+
+
+def without_caveats(query: Query, caveat: Caveat | None) -> Query:
+    """A model that saw them in its earlier answers would write them itself."""
+    endings = tuple(filter(None, caveat.endings.values())) if caveat else ()
+    turns = [
+        replace(turn, text=turn.text.rpartition("\n\n(")[0], parts=())
+        if turn.role == "assistant" and turn.text.endswith(endings)
+        else turn
+        for turn in (query.messages if endings else ())
+    ]
+    return replace(query, messages=tuple(turns)) if turns else query
 
 
 def fixed_messages(spec: GenerationSpec, grounded: bool) -> Turns:

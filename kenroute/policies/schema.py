@@ -77,12 +77,19 @@ class Route(Options):
     verify: Condition = Condition()
     verify_after: int | None = Field(default=None, ge=1, le=1_000_000)  # tokens
     verified_if: Condition = Condition()  # stricter than `verify`: an answer that misses it is served, unverified
-    if_rejected: Literal["next", "abstain"] = "next"
+    never_verified: bool = False  # for a check that is worth having, but does not make an answer safe
+    if_rejected: Literal["next", "verified", "abstain"] = (
+        "next"  # verified: this model may then give only such an answer
+    )
     generation: GenerationSpec | None = None  # the keys given here replace the policy's
 
     @property
     def conditions(self) -> dict[str, Condition]:
         return {"when": self.when, "verify": self.verify, "verified_if": self.verified_if}
+
+    @property
+    def can_verify(self) -> bool:
+        return bool(self.verify or self.verified_if) and not self.never_verified
 
     @property
     def signal_names(self) -> list[str]:
@@ -91,6 +98,18 @@ class Route(Options):
 
 class Abstain(Options):
     message: str = Field(default="I don't know.", min_length=1)
+
+
+class Caveat(Options):
+    """Lines that are added to a local model's text, since a chain reads nothing else."""
+
+    when: Condition = Condition()  # a reply that its route does not check gets `unverified` only where this holds
+    unverified: str = "I could not verify this, so it may be wrong or out of date."
+    from_memory: str = "This is from memory, and not from your documents."
+
+    @property
+    def endings(self) -> dict[str, str]:
+        return {name: f"\n\n({text})" if text else "" for name, text in self if isinstance(text, str)}
 
 
 class Limits(Options):
@@ -111,6 +130,7 @@ class Policy(Options):
     generation: GenerationSpec = GenerationSpec()
     routes: tuple[Route, ...] = Field(min_length=1, max_length=64)
     abstain: Abstain = Abstain()
+    caveat: Caveat | None = None
     limits: Limits = Limits()
     operations: Operations = Operations()
     certificate: Certificate | None = None

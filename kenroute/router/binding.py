@@ -2,7 +2,7 @@
 
 from functools import cache, cached_property
 
-from kenroute.cascades.plan import FACTUAL, Plan
+from kenroute.cascades.plan import Plan
 from kenroute.errors import PolicyError
 from kenroute.messages.queries import Query
 from kenroute.policies.fingerprints import (
@@ -17,7 +17,7 @@ from kenroute.policies.fingerprints import (
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import Json
 from kenroute.signals.profile import Profile
-from kenroute.signals.registry import REGISTRY, is_calibrated, needs_of
+from kenroute.signals.registry import KINDS, REGISTRY, is_calibrated, needs_of
 from kenroute.signals.signal import Key, Keys, routes_of
 
 
@@ -103,8 +103,10 @@ class BoundProfile:
             found.append(
                 self._route_changes(route, None if unread and route.model != policy.gate_model else self._identity)
             )
-        elif key != FACTUAL and (direct := next((r for r in policy.routes if policy.action(r) == "answer"), None)):
-            found.append(self._route_changes(direct, self._identity, self._profile.targets[key]))
+        elif key not in KINDS and (direct := [r for r in policy.routes if policy.action(r) == "answer"]):
+            target = self._profile.targets[key]
+            route = next((route for route in direct if route.name == target), direct[0])
+            found.append(self._route_changes(route, self._identity, target))
         if decisive := [phrase for changes in found for part, phrase in changes.items() if is_decisive(part)]:
             raise self._refusal(key, decisive[0])
         return tuple(phrase for changes in found for phrase in changes.values())

@@ -95,6 +95,8 @@ class Events:
         if isinstance(outcome, Result):
             if outcome.answer and not self._has_text:
                 self._queue.append(outcome.answer)
+            elif outcome.caveat:
+                self._queue.append(outcome.caveat)
             self._queue.extend(outcome.tool_calls)
         if isinstance(outcome, Decision):
             self._queue.append(outcome)

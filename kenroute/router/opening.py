@@ -6,13 +6,43 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kenroute.errors import PolicyError, suggest
+from kenroute.default.building import default_policy
+from kenroute.default.escalating import LARGE
+from kenroute.errors import InputError, PolicyError, suggest
 from kenroute.measures.workbench import Supplied
-from kenroute.policies.documents_first import documents_first
-from kenroute.policies.loading import load_policy, locate, parse_policy
+from kenroute.policies.documents_first import documents_first, with_index
+from kenroute.policies.loading import load_policy, locate, parse_policy, presets
 from kenroute.policies.schema import Policy
 from kenroute.policies.thresholds import borrowed_thresholds
 from kenroute.storage import PathLike
+
+ONLY_DEFAULT = (
+    "a local model and one to escalate to are choices for the default policy; in your own, put them under `models`"
+)
+
+
+def is_default(given: Policy | PathLike | None) -> bool:
+    return not isinstance(given, Policy) and locate(given) == locate(None)
+
+
+def with_models(
+    given: Policy | PathLike | None, models: Supplied, local: PathLike | None, escalate_to: Any
+) -> tuple[Policy | PathLike | None, Supplied]:
+    """The policy and the caller's models, with `local` and `escalate_to` in their places."""
+    if escalate_to is None and models and is_default(given):
+        escalate_to = models.get(LARGE)
+    if local is None and escalate_to is None:
+        return given, models
+    if not is_default(given):
+        raise InputError(ONLY_DEFAULT)
+    if escalate_to is not None and not isinstance(escalate_to, str):
+        models = {**(models or {}), LARGE: escalate_to}
+    return default_policy(local, [] if escalate_to is None else [escalate_to]), models
+
+
+def with_retriever(policy: Policy, retriever: Any) -> tuple[Policy, Supplied]:
+    policy = documents_first(policy)
+    return policy, dict.fromkeys(policy.retrievers, retriever)
 
 
 def open_policy(
@@ -27,8 +57,8 @@ def open_policy(
     notices: list[str] = []
     if isinstance(given, Policy):
         policy = parse_policy(given.to_dict(), Path.cwd(), supplied=models or (), needs_profile=needs_profile)
-    elif given is None and models:
-        policy, notices = _default_with(models)
+    elif models and locate(given) in presets().values():
+        policy, notices = _ready_with(given, models)
     else:
         policy = load_policy(given, supplied=models or (), needs_profile=needs_profile)
     if models:
@@ -42,20 +72,16 @@ def open_policy(
     return policy, notices
 
 
-def _default_with(models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
-    """The default policy's prompts, limits and fitted checks are for its own models, not the caller's."""
-    plain, unchecked = load_policy(None).to_dict(), set()
+def _ready_with(name: PathLike | None, models: Mapping[str, Any]) -> tuple[Policy, list[str]]:
+    """A ready policy's checks were fitted for its own models, and not for the caller's."""
+    plain, unchecked = load_policy(name).to_dict(), set()
     for route in plain["routes"]:
-        if route.get("model") in models:
-            route["generation"] = {"system": None, "examples": [], "max_tokens": None, "temperature": None}
-            if "retriever" not in route and route.pop("verify", None):
-                unchecked.add(route["model"])
-                for key in ("verify_after", "verified_if"):
-                    route.pop(key, None)
-    notices = [
-        f"answers of your model '{name}' are not verified; give a policy that does" for name in sorted(unchecked)
-    ]
-    return parse_policy(plain, locate(None).parent, "the default policy", supplied=models), notices
+        if route.get("model") in models and route.get("verify", {}).keys() & {"glu", "answer_confidence"}:
+            unchecked.add(route["model"])
+            for key in ("verify", "verified_if", "never_verified"):
+                route.pop(key, None)
+    notices = [f"answers of your model '{one}' are not verified; give a policy that does" for one in sorted(unchecked)]
+    return parse_policy(plain, locate(name).parent, str(name or "the default policy"), supplied=models), notices
 
 
 def _with_listed_prices(policy: Policy, models: Mapping[str, Any]) -> Policy:
@@ -71,6 +97,4 @@ def _with_docs(policy: Policy, paths: Sequence[PathLike]) -> Policy:
     index, report = cached_index([Path(path) for path in paths])
     for line in report.news():
         logging.getLogger("kenroute").warning(line)
-    policy = documents_first(policy)
-    retrievers = {name: spec.changed(index=index) for name, spec in policy.retrievers.items()}
-    return policy.changed(retrievers=retrievers)
+    return with_index(policy, index)

@@ -56,4 +56,4 @@ def _alone(policy: Policy, name: str, is_pinned: bool) -> Policy:
         bare[f"{name}+docs"] = UNCHECKED
     routes = tuple(route.changed(**bare[route.name]) for route in policy.routes if route.name in bare)
     gate = policy.gate.changed(model=policy.gate_model, profile=None)
-    return policy.changed(routes=routes, gate=gate, certificate=None)
+    return policy.changed(routes=routes, gate=gate, caveat=None, certificate=None)

@@ -12,6 +12,7 @@ from kenroute.errors import NoMemory
 from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Stock, Workbench
 from kenroute.messages.queries import Query
+from kenroute.policies.prompts import without_caveats
 from kenroute.signals.registry import needs_of
 
 
@@ -27,7 +28,9 @@ class Resources:
         """`spent` is what has already gone from this request's cap."""
         call = replace(call, deadline=call.clock.now() + self.timeout)
         bench, account = Workbench(plan.policy, self.stock), Account(self.budget, spent)
-        return Ticket(query, call, will_answer, bench=bench, account=account, batch=batch)
+        return Ticket(
+            without_caveats(query, plan.policy.caveat), call, will_answer, bench=bench, account=account, batch=batch
+        )
 
     def load(self, plan: Plan) -> None:
         """Load every model and index that a query may need."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kenroute.cascades.needs import Draft
-from kenroute.cascades.plan import FACTUAL
 from kenroute.cascades.walk import Walk
 from kenroute.errors import TooLong, Unsupported
 from kenroute.measures.case import Case
@@ -15,6 +14,7 @@ from kenroute.policies.schema import Policy
 from kenroute.records import Citation, Cost, Decision, Result, Usage, distinct
 from kenroute.router.binding import BoundProfile
 from kenroute.signals.evidence import Support
+from kenroute.signals.registry import KINDS
 
 
 def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", notices: Sequence[str] = ()) -> Decision:
@@ -45,7 +45,8 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
     said = case.answered[route].generation if route else Generation("", "stop", Usage())
     return Result(
         **vars(decision),
-        answer=draft.text,
+        answer=draft.text + walk.caveat,
+        caveat=walk.caveat,
         verified=walk.verified,
         checked_tokens=walk.checked_tokens,
         sources=draft.sources,
@@ -72,7 +73,7 @@ def _caveats(walk: Walk, case: Case, profile: BoundProfile) -> list[str]:
     policy, query = walk.policy, case.query
     if query.settings.max_tokens and not _limit_mattered(case, walk):
         query = replace(query, settings=replace(query.settings, max_tokens=None))
-    caveats = list(profile.query_caveats(query, was_read=any(key != FACTUAL for key in walk.predicted)))
+    caveats = list(profile.query_caveats(query, was_read=any(key not in KINDS for key in walk.predicted)))
     # A route that cannot take a query was skipped in the certified run too. One that failed was not.
     out = [route for route, error in walk.errors.items() if not isinstance(error, Unsupported)]
     if out and policy.certificate:

@@ -18,7 +18,7 @@ from kenroute.messages.queries import Query, parse_query, parse_settings
 from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
 from kenroute.router.events import AnswerStream, Events
-from kenroute.router.opening import open_policy
+from kenroute.router.opening import open_policy, with_models, with_retriever
 from kenroute.router.operations.decision_log import Ending
 from kenroute.router.operations.operator import Observer, Operator
 from kenroute.router.plans import Plans
@@ -36,8 +36,10 @@ _SETTLING_SECONDS = 2.0
 class Router:
     """Routes queries by a policy. Safe to share between threads, whose queries are then batched together.
 
-    `policy` is a YAML file, a ready policy's name, a Policy, or None for the default. `models` and `retrievers` replace
-    the policy's, by name, with LangChain objects. `docs` is a file or folder to index and answer from first.
+    `policy` is a YAML file, a ready policy's name, a Policy, or None for the default. The default takes `local`, a
+    Hugging Face name or a GGUF file, and `escalate_to`, a LangChain chat model or a name such as gpt-5.5.
+    `docs` is a file or folder to index and answer from first, and `retriever` a LangChain retriever in its place.
+    `models` and `retrievers` replace a policy's, by name, with LangChain objects.
     `timeout` replaces limits.deadline_seconds, and `max_retries` each URL model's retries; neither changes the
     policy's hash. Models load on first use. The `settings` of a call are OpenAI's: max_tokens, temperature, top_p,
     seed, stop, frequency_penalty, presence_penalty, tools, tool_choice, parallel_tool_calls and response_format.
@@ -48,6 +50,9 @@ class Router:
         self,
         policy: Policy | PathLike | None = None,
         *,
+        local: PathLike | None = None,
+        escalate_to: Any = None,
+        retriever: Any = None,
         models: Supplied = None,
         retrievers: Supplied = None,
         docs: PathLike | Sequence[PathLike] | None = None,
@@ -60,7 +65,12 @@ class Router:
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above 0")
         if max_retries is not None and max_retries not in range(11):
             raise InputError(f"max_retries is {max_retries!r}; give a whole number from 0 to 10")
+        if retriever is not None and (docs or retrievers):
+            raise InputError("give your documents in one way: as retriever, retrievers or docs")
+        policy, models = with_models(policy, models, local, escalate_to)
         self._policy, self._notices = open_policy(policy, models, retrievers, docs)
+        if retriever is not None:
+            self._policy, retrievers = with_retriever(self._policy, retriever)
         stock = Stock(models, retrievers, pack_weights=_pack_weights, max_retries=max_retries)
         timeout = timeout or self.policy.limits.deadline_seconds or math.inf
         self._resources = Resources(stock, Budget.of(self.policy), timeout)

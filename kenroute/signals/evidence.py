@@ -51,6 +51,11 @@ class QueryText(Evidence):
     structured: bool = False  # the request offers tools or asks for JSON
 
 
+class Pasted(Evidence):
+    passages: int  # that the prompt itself holds
+    tool_results: int  # since the question
+
+
 class PromptSize(Evidence):
     bytes: int  # of every message, the tools and the response format
 
@@ -67,6 +72,10 @@ class QueryLength(Evidence):
 
 class Assessment(_OfGate):
     margins: np.ndarray  # [positions, hidden states]: the Yes logit less the No logit
+
+
+class AssessmentState(_OfGate):
+    state: np.ndarray  # [hidden]: where Yes or No would begin, two thirds deep
 
 
 class QuickAnswer(_OfGate):
@@ -87,6 +96,10 @@ class QueryTokens(_OfGate):
 
 class QueryState(_OfGate):
     state: np.ndarray  # [hidden]: the mean over the question's tokens, two thirds deep
+
+
+class PromptState(_OfGate):
+    state: np.ndarray  # [hidden]: where the reply would begin, two thirds deep
 
 
 class Retrieved(Evidence):
@@ -140,6 +153,15 @@ class LayerDivergences(_Captured):
 
 class AnswerState(_Captured):
     state: np.ndarray  # [hidden]: the mean over the answer's tokens, two thirds deep
+
+
+class NewWords(_Captured):
+    """The tokens of the answer's own words: those that the prompt's end lacks, less the function words."""
+
+    logprobs: np.ndarray  # [tokens]
+    top_logits: np.ndarray  # [tokens, k]
+    is_name: np.ndarray  # [tokens]: its word has a capital or a digit
+    end_state: np.ndarray  # [hidden]: at the answer's last token, two thirds deep
 
 
 class TrueFalseLogits(_AfterAnswer):

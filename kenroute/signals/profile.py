@@ -13,6 +13,7 @@ from safetensors.numpy import save
 
 from kenroute.errors import PolicyError
 from kenroute.records import Json
+from kenroute.signals.registry import KINDS
 from kenroute.signals.signal import Key, Keys, Values, routes_of
 from kenroute.signals.trees import Trees, sigmoid
 from kenroute.storage import replacing
@@ -133,8 +134,8 @@ class Profile:
             return self.heads[key].inputs
         if self.is_certain(key):
             return ()
-        if key.name == "factual":
-            raise PolicyError("only the default policy's profile gives `factual`; start from `kenroute init`")
+        if key in KINDS:
+            raise PolicyError(f"only the default policy's profile gives `{key}`; start from `kenroute init`")
         raise PolicyError(
             f"the profile has no {key} (it has: {', '.join(map(str, self.chances)) or 'nothing'}). "
             "Record this policy and run `kenroute calibrate`, which says what cannot be fitted"

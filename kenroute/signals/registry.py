@@ -13,8 +13,9 @@ from kenroute.signals.studied import baselines, bte, kl, semantic
 
 _STUDIED = (baselines, kl, bte, semantic)
 _METHODS = (internal_confidence, quick_answer, query, pool, overlap, likelihood, glu, *_STUDIED, support)
+KINDS = (Key("factual"), Key("claims"), Key("time_sensitive"))  # of request. No grade teaches these
 _CALIBRATED = (
-    Calibrated("factual", "when", per_route=False),
+    *(Calibrated(kind.name, "when", per_route=False) for kind in KINDS),
     Calibrated("confidence", "when", per_route=False),
     Calibrated("route_confidence", "when"),
     Calibrated("advantage", "when", bounds=(-math.inf, 1.0)),

@@ -4,8 +4,8 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from kenroute.evaluation.fitting import regression
-from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logistic
 from kenroute.evaluation.fitting.statistics import Bootstrap, auroc, gap_recovered, interval, prr, quality
+from kenroute.fitting.regression import Groups, RidgeProbe, fit_logistic
 
 
 def test_auroc_matches_scikit_learn_and_its_interval_covers():

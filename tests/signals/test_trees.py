@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kenroute.errors import InputError
-from kenroute.evaluation.fitting.boosting import fit_booster, fit_trees, trees_of
+from kenroute.fitting.boosting import fit_booster, fit_trees, trees_of
 from kenroute.signals.trees import Trees
 
 

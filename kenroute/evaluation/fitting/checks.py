@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from kenroute.evaluation.fitting.heads import FittedHead, Fitter, predict
 from kenroute.evaluation.fitting.selection import Fit, covered, is_learnable
 from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.heads import FittedHead, Fitter, predict
 from kenroute.policies.fingerprints import signal_fingerprint
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.signal import Key, rival_key

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from sklearn.linear_model import LinearRegression
 
-from kenroute.evaluation.fitting.heads import FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.heads import FittedHead, Fitter, predict
 from kenroute.signals.profile import QUERY_TOKENS, CostHead
 from kenroute.signals.signal import Key
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kenroute.evaluation.fitting.heads import MAP, WIDE, predict
 from kenroute.evaluation.fitting.selection import Fit, covered
 from kenroute.evaluation.fitting.statistics import quality
 from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.heads import MAP, WIDE, predict
 from kenroute.records import Json
 from kenroute.signals.registry import needs_of, raw_signal
 from kenroute.signals.signal import PROBABILITY, Key

@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from kenroute.evaluation.fitting.costs import PROMPT_BYTES, cost_head, cost_line
-from kenroute.evaluation.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.policies.fingerprints import query_traits, signal_fingerprint
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import needs_of

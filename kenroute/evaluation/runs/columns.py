@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,20 +14,16 @@ import numpy as np
 from kenroute.cascades.needs import Work
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.runs.run import Run, RunRow
+from kenroute.fitting.readings import Costs, Grades, Readings, SignalColumns
 from kenroute.grading.final import Final, final_answer, same_answer
 from kenroute.policies.fingerprints import in_policy
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.signal import Key
 
-FOLDS = 5
-Costs = Mapping[str, np.ndarray]  # by unit of work; 0 on the rows that did not do it
-
 
 @dataclass(frozen=True)
-class RouteColumns:
-    graded: np.ndarray  # it answered, and the answer has a grade
+class RouteColumns(Grades):
     refused: np.ndarray  # it cannot take the row
-    correct: np.ndarray
     broken: np.ndarray  # empty, or not in the form that was asked for
     cut: np.ndarray  # broken only by a token limit of ours, which the last route may still serve
     calls: np.ndarray  # it calls a tool
@@ -45,28 +41,16 @@ class RouteColumns:
 
 
 @dataclass(frozen=True)
-class SignalColumns:
-    present: np.ndarray
-    values: np.ndarray  # [rows, size], flattened; 0 where absent
-    shape: tuple[int, ...]
-    work: Costs
+class Table(Readings):
+    """Its policy is the run's, less the routes that answered no row."""
 
-
-@dataclass(frozen=True)
-class Table:
-    run: Run
-    policy: Policy  # the run's, less the routes that answered no row
-    rows: Sequence[RunRow]
-    groups: np.ndarray  # a hash of each row's opening question; rows that share one never straddle a split
     routes: Mapping[str, RouteColumns]
-    signals: Mapping[Key, SignalColumns]
+    run: Run
+    rows: Sequence[RunRow]
     large: str  # the route that a user with no router would run: the baseline
     small: str
     agreements: "Agreements"  # on all of the run's rows
     places: np.ndarray  # each row's place among those
-
-    def __len__(self) -> int:
-        return len(self.rows)
 
     @property
     def reference(self) -> str | None:
@@ -118,13 +102,6 @@ class Table:
         """The rows on which every route is recorded."""
         return np.all([route.graded | route.refused for route in self.routes.values()], axis=0)
 
-    def folds(self, count: int = FOLDS) -> np.ndarray:
-        """Each row's fold. The groups are dealt out in the order of their hashes, so the file's order plays no part."""
-        return np.unique(self.groups, return_inverse=True)[1] % count
-
-    def features(self, keys: Iterable[Key]) -> np.ndarray:
-        return np.concatenate([np.zeros((len(self), 0), np.float32), *(self.signals[key].values for key in keys)], 1)
-
     @property
     def direct(self) -> str | None:
         """The route on which the gate's model answers from memory."""
@@ -159,6 +136,7 @@ def tabulate(run: Run) -> Table:
     policy = run.policy.changed(
         routes=tuple(route for route in recorded if route.name in routes),
         gate=run.policy.gate.changed(model=run.policy.gate_model),
+        caveat=None,
         certificate=None,
     )
     signals = {key: found for key in run.signals if in_policy(policy, key) and (found := _signal(run, rows, key))}
@@ -166,7 +144,7 @@ def tabulate(run: Run) -> Table:
     large = max(reversed(larger), key=lambda route: routes[route.name].mean_cost).name
     large = str(run.grading.reference) if run.grading.reference in routes else large
     groups, small = np.array([_group(row) for row in rows], np.int64), _small(policy, routes, large)
-    table = Table(run, policy, rows, groups, routes, signals, large, small, Agreements(run, rows), np.arange(len(rows)))
+    table = Table(policy, groups, routes, signals, run, rows, large, small, Agreements(run, rows), np.arange(len(rows)))
     return table.with_opinions(policy)
 
 

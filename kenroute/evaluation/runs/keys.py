@@ -25,7 +25,9 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
     is_useful = {
         "top_k_entropy": takes_all,  # a local model gives the whole entropy, and a URL model sends a bill
         "p_yes": has_gate,
-        "structured": False,  # the same on every row of most runs
+        **dict.fromkeys(("structured", "pasted_passages", "tool_results"), False),  # the same on all rows of most runs
+        # What only the default's heads read.
+        **dict.fromkeys(("prompt_state", "assessment_state", "new_word_shape", "answer_end_state"), takes_all),
         "prompt_bytes": bool(hosted),
         EMBEDDING.name: takes_all or (has_choice and rows >= _EMBEDDED_ROWS),
     }

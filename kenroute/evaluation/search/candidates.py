@@ -68,7 +68,7 @@ class Candidates:
 
 def candidates(table: Table, profile: Profile, predictions: Predictions, routes: Sequence[Route]) -> list[Candidates]:
     """Every subset of these routes, under every scheme of conditions. The count grows fast, so give few routes."""
-    unsearched = {"verified_if", "if_rejected"}
+    unsearched = {"verified_if", "never_verified", "if_rejected"}
     routes = [Route.model_validate(route.model_dump(exclude=unsearched, exclude_unset=True)) for route in routes]
     subsets = (some for size in range(1, len(routes) + 1) for some in combinations(routes, size))
     shapes = [shape for some in subsets for shape in _shapes(table, profile, some)]

@@ -7,29 +7,46 @@ from kenroute.errors import PolicyError
 from kenroute.evaluation.fitting.checks import Checks
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import gated
+from kenroute.evaluation.search.simulation import Simulation
+from kenroute.fitting.verifying import is_nine_in_ten, verified_threshold
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Policy, Route
+from kenroute.signals.signal import Key
 
-# An answer may be kept only because no model would do better. That is no reason to call it verified.
-_LIKELY_RIGHT = Condition.model_validate({"answer_confidence": {"at_least": 0.5}})
 _FALLBACK_COST = 2.0  # at most, times the last route's
 
 
 def finished(policy: Policy, checks: Checks) -> Policy:
-    routes = []
-    for route in policy.routes:
-        if "answer_advantage" in route.verify.names() and not route.verified_if:
-            route = route.changed(verified_if=_LIKELY_RIGHT)
-        routes.append(route)
-    policy = policy.changed(routes=tuple(routes))
     fallback = _fallback(policy, checks.table)
     if fallback is None:
         return policy
-    longer = policy.changed(routes=(*routes, gated(fallback)))
+    longer = policy.changed(routes=(*policy.routes, gated(fallback)))
     try:
         return Plan(longer, checks.fit_for(longer).profile).policy
     except PolicyError:  # too few rows to fit the fallback's heads
         return policy
+
+
+def marking_verified(policy: Policy, checks: Checks) -> Policy:
+    """A sweep sets `verify` for cost. So each route that has one gets a `verified_if` that holds nine times in ten."""
+    fit, table = checks.fit_for(policy), checks.table
+    taken = Simulation(Plan(policy, fit.profile), table, fit.left_out, {}).taken
+
+    def marked(route: Route) -> Route:
+        if not route.verify or route.verified_if or route.never_verified:  # the last two are the user's own
+            return route
+        key, served = Key("answer_confidence", route.name), taken[route.name][0]
+        correct = table.routes[route.name].correct[served]
+        if route.verify_after:  # the rest of the answer is not checked
+            return route.changed(never_verified=True)
+        if key in fit.left_out and {"answer_confidence", "answer_advantage"} & set(route.verify.names()):
+            if level := verified_threshold(fit.left_out[key][served], correct):
+                return route.changed(verified_if=Condition.model_validate({key.name: {"at_least": level}}))
+        elif is_nine_in_ten(correct):
+            return route
+        return route.changed(never_verified=True)
+
+    return policy.changed(routes=tuple(map(marked, policy.routes)))
 
 
 def with_routes(plan: Plan, added: Sequence[Route], table: Table) -> Plan:

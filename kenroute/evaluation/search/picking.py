@@ -9,18 +9,18 @@ import numpy as np
 from kenroute.cascades.plan import Plan
 from kenroute.errors import InputError
 from kenroute.evaluation.fitting.checks import Checks
-from kenroute.evaluation.fitting.heads import predict
 from kenroute.evaluation.fitting.quality import Scores, held_out_scores, pooled_scores
 from kenroute.evaluation.fitting.selection import Fit, TreeFit, fit_profile
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates, arrange, candidates, gated
 from kenroute.evaluation.search.contenders import Contenders
 from kenroute.evaluation.search.design import Designer
-from kenroute.evaluation.search.finishing import finished, with_routes
+from kenroute.evaluation.search.finishing import finished, marking_verified, with_routes
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
 from kenroute.evaluation.search.simulation import Outcomes, Predictions, Simulation
 from kenroute.evaluation.search.targets import Target, goal
+from kenroute.fitting.heads import predict
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key, routes_of
@@ -95,6 +95,9 @@ class Picker:
 
     def finished(self, policy: Policy) -> Policy:
         return policy if self.keep_routes else finished(policy, self._checks)
+
+    def marked(self, policy: Policy) -> Policy:
+        return marking_verified(policy, self._checks)
 
     def profile_for(self, policy: Policy) -> Profile:
         """The profile, with the heads that this policy's arrangement adds to it."""

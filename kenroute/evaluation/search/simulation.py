@@ -11,7 +11,8 @@ import numpy as np
 
 from kenroute.cascades.checkpoint import rest_unit
 from kenroute.cascades.plan import ADVANTAGES, Plan, score_keys
-from kenroute.evaluation.runs.columns import Costs, Table
+from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.readings import Costs
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
 from kenroute.signals.profile import Profile
@@ -57,16 +58,21 @@ class Simulation:
         left = np.ones((1, len(table)), bool)
         self.escalated = ~left
         small = table.policy.model_of(table.small)
+        wary = dict.fromkeys(plan.policy.models, ~left)  # where a model may give only a verified answer
         for route in plan.policy.routes:
             if route.abstain:
                 left = left & ~self._test(route.when, route, (route.name, "when"), left)
                 continue
-            drafted = self._test(route.when, route, (route.name, "when"), left & ~self._refused(route))
+            is_wary = bool(wary[route.model].any())
+            admitted = left & ~wary[route.model] if is_wary and not route.can_verify else left
+            drafted = self._test(route.when, route, (route.name, "when"), admitted & ~self._refused(route))
             for name in (route.name, *self.opinions[route.name]):
                 self._ask(name, drafted)
                 if table.policy.model_of(name) != small:
                     self.escalated = self.escalated | drafted
-            taken = self._verified(route, drafted)
+            taken = self._verified(route, drafted, wary[route.model] if is_wary else None)
+            if route.if_rejected == "verified":
+                wary[route.model] = wary[route.model] | (drafted & ~taken)
             if route.verify_after:
                 self._ask((route.name, rest_unit(route.name)), taken)
             self.drafted[route.name], self.taken[route.name] = drafted, taken
@@ -106,7 +112,7 @@ class Simulation:
     def _refused(self, route: Route) -> np.ndarray:
         return np.any([self._table.routes[name].refused for name in (route.name, *self.opinions[route.name])], axis=0)
 
-    def _verified(self, route: Route, rows: np.ndarray) -> np.ndarray:
+    def _verified(self, route: Route, rows: np.ndarray, wary: np.ndarray | None) -> np.ndarray:
         columns = self._table.routes[route.name]
         is_last = self._plan.policy.is_last(route)
         broken = columns.broken & ~columns.cut if is_last else columns.broken
@@ -120,7 +126,9 @@ class Simulation:
         for key in self._plan.captured(route.name):
             self._ask(key, rows)
         rows = self._test(route.verify, route, (route.name, "verify"), rows)
-        self._test(route.verified_if, route, (route.name, "verified_if"), rows)  # it only costs
+        if not route.never_verified:
+            verified = self._test(route.verified_if, route, (route.name, "verified_if"), rows)
+            rows = rows if wary is None else verified | (rows & ~wary)
         return rows if unjudged is None else rows | unjudged
 
     def _work(self, item: Item) -> Costs:

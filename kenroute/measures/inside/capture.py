@@ -1,5 +1,6 @@
 """Evidence that is captured while a local model decodes, so that verifying needs no second pass."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -18,12 +19,15 @@ from kenroute.signals.evidence import (
     Evidence,
     Kind,
     LayerDivergences,
+    NewWords,
 )
 from kenroute.signals.methods.glu import MAX_TOP_K, collision_entropies
+from kenroute.signals.methods.overlap import words
 from kenroute.signals.studied.kl import TEMPERATURES
 
 _GRAM_VALUES = 2**24  # held at once
 _TOKENS_AT_ONCE = 16
+_PROMPT_END = 96  # tokens, which hold the question
 
 
 def feature_layer(depth: int) -> int:
@@ -73,18 +77,32 @@ def _state(_: Policy, trace: Trace) -> AnswerState:
     return AnswerState(_at_answer_tokens(trace)[:, feature_layer(trace.lens.depth)].mean(0))
 
 
+def _new_words(_: Policy, trace: Trace) -> NewWords:
+    pieces = [trace.chat.decode([token]) for token in trace.tokens]
+    ends, known = np.cumsum([len(piece) for piece in pieces]), words(trace.chat.decode(trace.prompt[-_PROMPT_END:]))
+    is_new, is_name = np.zeros((2, len(pieces)), bool)
+    for word in re.finditer(r"\w+", "".join(pieces)):
+        if words(word[0]) - known:
+            own = slice(ends.searchsorted(word.start(), "right"), ends.searchsorted(word.end()) + 1)
+            is_new[own], is_name[own] = True, not word[0].islower() or not word[0].isalpha()
+    steps = np.flatnonzero(is_new) if is_new.any() else np.arange(len(pieces))
+    end_state = trace.states[-1, feature_layer(trace.lens.depth)].copy()
+    return NewWords(trace.logprobs[steps], trace.top_logits[steps], is_name[steps], end_state)
+
+
 _READERS: dict[type, Callable[[Policy, Trace], Evidence]] = {
     AnswerLogits: lambda _, trace: AnswerLogits(trace.top_logits),
     AnswerGeometry: _geometry,
     LayerDivergences: _divergences,
     AnswerState: _state,
+    NewWords: _new_words,
 }
 
 
 def capture_for(policy: Policy, kinds: Collection[Kind]) -> Capture:
     return Capture(
-        logprobs=AnswerLogprobs in kinds,
-        top_k=MAX_TOP_K if AnswerLogits in kinds or AnswerGeometry in kinds else 0,
+        logprobs=AnswerLogprobs in kinds or NewWords in kinds,
+        top_k=MAX_TOP_K if {AnswerLogits, AnswerGeometry, NewWords}.intersection(kinds) else 0,
         states=any(kind.needs_answerer is Capability.STATES for kind in kinds),
         readers={kind: partial(read, policy) for kind, read in _READERS.items() if kind in kinds},
     )

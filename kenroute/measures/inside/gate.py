@@ -20,7 +20,16 @@ from kenroute.models.engine.scheduler import Job
 from kenroute.policies import prompts
 from kenroute.policies.schema import Policy
 from kenroute.records import Usage
-from kenroute.signals.evidence import Assessment, Evidence, Kind, QueryState, QueryTokens, QuickAnswer
+from kenroute.signals.evidence import (
+    Assessment,
+    AssessmentState,
+    Evidence,
+    Kind,
+    PromptState,
+    QueryState,
+    QueryTokens,
+    QuickAnswer,
+)
 from kenroute.signals.methods.quick_answer import TOP_K
 
 # The texts that a gate may read. Each name is also its unit of work.
@@ -121,7 +130,24 @@ def _query_state(layout: Layout) -> _Reader:
     return layout.home, lambda: QueryState(sums.value.sum(0) / (stop - start))
 
 
-_READERS = {Assessment: _assessment, QuickAnswer: _quick_answer, QueryTokens: _query_tokens, QueryState: _query_state}
+def _prompt_state(layout: Layout) -> _Reader:
+    state = layout.text(layout.home).last(1, (layout.feature_layer,))
+    return layout.home, lambda: PromptState(state.value[0, 0])
+
+
+def _assessment_state(layout: Layout) -> _Reader:
+    state = layout.text(ASSESSMENT).last(1, (layout.feature_layer,))
+    return ASSESSMENT, lambda: AssessmentState(state.value[0, 0])
+
+
+_READERS = {
+    Assessment: _assessment,
+    AssessmentState: _assessment_state,
+    PromptState: _prompt_state,
+    QuickAnswer: _quick_answer,
+    QueryTokens: _query_tokens,
+    QueryState: _query_state,
+}
 ByKind = dict[Kind, Measured]
 
 

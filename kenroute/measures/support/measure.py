@@ -10,14 +10,28 @@ from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.metering import Metered, PaidPairs, in_lockstep, serve
 from kenroute.measures.support.checking import Rank, check
 from kenroute.measures.workbench import Workbench
+from kenroute.models.backend import Generation
 from kenroute.models.encoders.headed import Reranker
 from kenroute.models.encoders.nli import serving_nli
 from kenroute.models.loading.cache import shared
+from kenroute.records import is_json
 from kenroute.retrievers.search.conversation import leans_back
 from kenroute.signals.encoders import Inquiry, Judge, RankerSpec
+from kenroute.signals.evidence import Support
 
 
 def support(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
+    """A tool call or JSON states nothing that can be checked, and loads no model."""
+    stating = [case for case in cases if _is_prose(case.answered[route].generation)]
+    found = dict(zip(stating, _checked(bench, route, stating) if stating else (), strict=True))
+    return [found.get(case, Measured(Support(()))) for case in cases]
+
+
+def _is_prose(answer: Generation) -> bool:
+    return bool(answer.text.strip()) and not (answer.tool_calls or is_json(answer.text))
+
+
+def _checked(bench: Workbench, route: str, cases: Sequence[Case]) -> list[Measured]:
     options = bench.policy.options("passage_support")
     nli = shared(serving_nli, options.nli)
 

@@ -5,7 +5,7 @@ The statements are seldom grammatical, which an NLI model forgives. It does not 
 
 import re
 
-from kenroute.retrievers.documents.sentences import sentences
+from kenroute.retrievers.documents.sentences import asking_part
 
 _BE = "am|is|are|was|were"
 _AUXILIARY = rf"{_BE}|do|does|did|has|have|had|can|could|may|must|should|will|would"
@@ -32,9 +32,8 @@ _FRAGMENT = 8  # words
 
 
 def asked(question: str) -> str:
-    """The part of a message that asks: its last question, or else its last sentence."""
-    parts = [" ".join(part.split()) for part in sentences(question)] or [""]
-    return next((part for part in reversed(parts) if part.endswith("?")), parts[-1])[-_LONGEST:]
+    start, stop = asking_part(question)
+    return " ".join(question[start:stop].split())[-_LONGEST:]
 
 
 def affirmed(question: str) -> str:

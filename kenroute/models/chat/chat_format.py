@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 from jinja2 import TemplateError
@@ -23,7 +24,8 @@ TemplateTurns = list[dict[str, Any]]  # as chat templates take them
 # A template that prints today's date, or opens with a thinking block, would move every signal.
 _TEMPLATE_DEFAULTS = {"enable_thinking": False, "date_string": "26 Jul 2024"}
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_FINAL_CHANNEL = "<|channel|>final<|message|>"  # where gpt-oss answers; left to itself, it opens another channel first
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")  # where templates look for a turn's thinking
+_THOUGHT, _ANSWER = "\ue002", "\ue003"
 _ASKED = {"role": "user", "content": "?"}  # for finding out what a template does
 MAX_CHARACTERS_PER_TOKEN = 32
 
@@ -69,20 +71,35 @@ class ChatFormat(ABC):
 
     def close_thinking(self) -> None:
         """Make the prompt end where an answer can start, since signals read that position. A subclass calls it last."""
-        try:
-            prompt = self._render([_ASKED], add_generation_prompt=True).rstrip()
-        except TemplateError:
-            prompt = ""  # each request then says what the template refuses
-        self.open_mark = next((mark for mark in MARKS if prompt.endswith(mark)), "")
-        ending = ""
-        if prompt.endswith("<|start|>assistant") and _FINAL_CHANNEL in self.template:
-            ending = _FINAL_CHANNEL
-        elif self.open_mark and not self.options["enable_thinking"]:
+        prompt = self._after_question([], add_generation_prompt=True)
+        self.open_mark = next((mark for mark in MARKS if prompt.rstrip().endswith(mark)), "")
+        ending = "" if self.open_mark else self._way_to_answer(prompt)
+        if self.open_mark and not self.options["enable_thinking"]:
             ending, self.open_mark = MARKS[self.open_mark] + "\n\n", ""
         if ending:
             ending = "{%- if add_generation_prompt %}{{ " + json.dumps(ending) + " }}{% endif %}"
             self.template += ending
         self.template_hash = digest([self._original + ending, self.options])
+
+    def _way_to_answer(self, prompt: str) -> str:
+        """What the template itself puts between such a prompt and an answer: a header, or the end of the thinking."""
+
+        def before_answer(*thought: str) -> str:
+            turn = {"role": "assistant", "content": _ANSWER, **dict(product(_THOUGHT_FIELDS, thought))}
+            return self._after_question([turn]).rpartition(_ANSWER)[0]
+
+        plain = before_answer() or before_answer("")  # some refuse a turn with no thinking
+        if prompt and plain.startswith(prompt):
+            return plain[len(prompt) :] if plain[len(prompt) :].strip() else ""
+        opening, has_thought, closing = before_answer(_THOUGHT).partition(_THOUGHT)
+        is_thinking = has_thought and prompt.startswith(opening.rstrip()) and closing.strip() not in prompt
+        return closing if is_thinking else ""
+
+    def _after_question(self, turns: TemplateTurns, **arguments: Any) -> str:
+        try:
+            return self._render([{"role": "user", "content": "\ue001"}, *turns], **arguments).rpartition("\ue001")[2]
+        except TemplateError:
+            return ""  # each request then says what the template refuses
 
     @abstractmethod
     def encode_text(self, text: str) -> Ids:

@@ -18,7 +18,7 @@ from kenroute.errors import ModelError, SignalError
 from kenroute.models.encoders.deberta import QuickDeberta, quick_deberta
 from kenroute.models.encoders.encoder import TokenRow
 from kenroute.models.encoders.headed import HeadedEncoder
-from kenroute.models.torch.kernels import replace_linears
+from kenroute.models.torch.half import store_halves
 from kenroute.signals.encoders import MASK, TRUNC, NliSpec, Pair, Precision
 from kenroute.storage import replacing
 
@@ -165,5 +165,5 @@ def serving_nli(spec: NliSpec) -> Nli:
     """With the faster linear layers, through which no gradient flows."""
     nli = Nli(spec)
     if not (nli._rough or nli._quick):  # which makes the bfloat16 copy now, and not during a query
-        replace_linears(nli.model.base_model, nli.model)
+        store_halves(nli.model.base_model)
     return nli

@@ -1,17 +1,19 @@
 """One answer, token by token, with what its signals ask for captured on the way."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from kenroute.messages.queries import Settings
 from kenroute.models.backend import Capture, Generation, Prompt
-from kenroute.models.chat.chat_format import Ids
+from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.reply import ReplyText
 from kenroute.models.chat.tools import Constraint
-from kenroute.models.engine.reading import Text, read
+from kenroute.models.engine.guessing import Guesser
+from kenroute.models.engine.reading import Text, read, remember
 from kenroute.models.engine.runner import Chunk, Lens, Span, largest, log_softmax
 from kenroute.models.engine.scheduler import Steps
 from kenroute.records import Usage
@@ -32,8 +34,20 @@ class Trace:
     """An answer's steps. Row t is what predicted token t."""
 
     lens: Lens
+    chat: ChatFormat
+    prompt: Ids
+    tokens: Sequence[int]
+    logprobs: np.ndarray  # [steps], or empty
     top_logits: np.ndarray  # [steps, k], raw and falling
     states: np.ndarray  # [steps, depth + 2, hidden], numbered as in `Lens` and thinned by `stride`; or empty
+
+
+class _Position(NamedTuple):
+    """What the model gave after one token."""
+
+    logits: np.ndarray
+    states: np.ndarray | None  # [1, depth + 2, hidden]
+    guess: int | None = None  # the token that was read next. The later positions count only if it is chosen
 
 
 class Decoding:
@@ -53,6 +67,9 @@ class Decoding:
             self._reply.add(chat.open_mark)
         self._decoded = 0  # characters
         self._tokens: list[int] = []
+        self._guesser = Guesser(ids, self.limit + 1)
+        self._cache, self._reused = self._runner.new_cache(), 0
+        self._ahead: deque[_Position] = deque()
         self._thought = 0  # the tokens before the answer began, which no signal reads
         self._logprobs: list[float] = []
         self._top_logits: list[np.ndarray] = []
@@ -63,8 +80,11 @@ class Decoding:
         paused = False
         try:
             while not paused:
-                reading = self._read_last_token() if self._tokens else self._read_prompt()
-                if finish_reason := self._choose((yield from reading)):
+                if not self._ahead:
+                    yield from self._read_last_token() if self._tokens else self._read_prompt()
+                if finish_reason := self._choose(*self._ahead.popleft()):
+                    ids = (*self._ids, *self._tokens)[: self._cache.length]
+                    remember(self._runner, ids, self._cache, self._reused)
                     return self._generation(finish_reason)
                 is_text = self._reply.has_begun and not self._reply.is_calling  # a call is judged whole
                 paused = is_text and len(self._tokens) - self._thought == pause_at
@@ -76,10 +96,10 @@ class Decoding:
     def stop_capturing(self) -> None:
         self._capture, self._states = Capture(logprobs=self._capture.logprobs), {}
 
-    def _read_prompt(self) -> Steps[Text]:
+    def _read_prompt(self) -> Steps[None]:
         ids, text = self._ids, cast(Text, self._prompt.resume)  # its last span has the states of its last position
         if text not in self._engine.held or text.ids != ids:
-            text = Text(ids, self._prefix, self._spans(len(ids) - 1), wants_logits=True)
+            text = Text(ids, self._prefix, self._spans(len(ids) - 1, 1), wants_logits=True)
             yield from read(self._runner, [text])
             self._cache = text.cache
         elif self._runner.can_branch:
@@ -87,22 +107,33 @@ class Decoding:
         else:
             self._cache, text.ids = text.cache, ()  # a plain cache can be continued only once
         self._reused = text.reused
-        return text
+        self._ahead.append(_Position(text.logits, text.spans[-1].parts[0] if self._capture.states else None))
 
-    def _read_last_token(self) -> Steps[Chunk]:
-        chunk = Chunk(self._cache, self._tokens[-1:], self._spans(self._cache.length), wants_logits=True)
+    def _read_last_token(self) -> Steps[None]:
+        spare = min(self._engine.spare_rows(), self.limit - len(self._tokens) - 1)
+        guesses = self._guesser.guess(spare) if spare > 0 else []
+        start, count = self._cache.length, 1 + len(guesses)
+        states = self._spans(start, count)
+        scores = [Span(start, start + count, reads="logits")] if guesses else []
+        chunk = Chunk(self._cache, [self._tokens[-1], *guesses], states + scores, wants_logits=not guesses)
         yield [chunk]
-        return chunk
+        found = states[0].value if states else None
+        for row, logits in enumerate(scores[0].value if guesses else [chunk.logits]):
+            kept = None if found is None else found[row : row + 1].copy()
+            self._ahead.append(_Position(logits, kept, guesses[row] if row < len(guesses) else None))
 
-    def _spans(self, position: int) -> list[Span]:
-        return [Span(position, position + 1)] if self._capture.states else []
+    def _spans(self, start: int, count: int) -> list[Span]:
+        return [Span(start, start + count)] if self._capture.states else []
 
-    def _choose(self, before: Text | Chunk) -> str | None:
+    def _choose(self, logits: np.ndarray, states: np.ndarray | None, guess: int | None) -> str | None:
         """Add a token. Returns the finish reason, if it is the last."""
-        logits = before.logits
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = sample(allowed, self._tokens, self._prompt.settings, self._random)
+        if guess is not None and guess != token:
+            self._ahead.clear()
+            self._cache.cut(len(self._ids) + len(self._tokens))
         self._tokens.append(token)
+        self._guesser.add(token)
         if self._constraint:
             self._constraint.accept(token)
 
@@ -118,33 +149,36 @@ class Decoding:
         if was_thinking and self._reply.has_begun and self._reply.thinking:
             self._thought = len(self._tokens) - 1
             self._logprobs, self._top_logits, self._states = [], [], {}
-        self._keep(before, token)
+        self._keep(logits, states, token)
         if ended or self._reply.met_stop:
             return "stop"
         return "length" if last else None
 
-    def _keep(self, before: Text | Chunk, token: int) -> None:
+    def _keep(self, logits: np.ndarray, states: np.ndarray | None, token: int) -> None:
         if self._capture.logprobs:
-            self._logprobs.append(float(log_softmax(before.logits)[token]))
+            self._logprobs.append(float(log_softmax(logits)[token]))
         if self._capture.top_k:
-            self._top_logits.append(largest(before.logits, self._capture.top_k))
-        if self._capture.states:
+            self._top_logits.append(largest(logits, self._capture.top_k))
+        if self._capture.states and states is not None:
             steps = len(self._tokens) - self._thought
             every = stride(steps)
-            self._states = {step: states for step, states in self._states.items() if step % every == 0}
-            self._states[steps - 1] = before.spans[-1].parts[0]
+            self._states = {step: kept for step, kept in self._states.items() if step % every == 0}
+            self._states[steps - 1] = states
 
     def _generation(self, finish_reason: str) -> Generation:
         capture, calls = self._capture, self._reply.calls()
         states = np.concatenate([*self._states.values()]) if capture.states else np.empty(0)
-        trace = Trace(self._runner.lens, np.array(self._top_logits), states)
+        tokens, logprobs = self._tokens[self._thought :], np.array(self._logprobs)
+        trace = Trace(
+            self._runner.lens, self._engine.chat, self._ids, tokens, logprobs, np.array(self._top_logits), states
+        )
         return Generation(
             text=self._reply.text,
             thinking=self._reply.thinking,
             tool_calls=calls,
             finish_reason="tool_calls" if calls and finish_reason == "stop" else finish_reason,
             usage=Usage(len(self._ids), len(self._tokens), reasoning_tokens=self._thought),
-            logprobs=np.array(self._logprobs) if capture.logprobs else None,
+            logprobs=logprobs if capture.logprobs else None,
             evidence={kind: reader(trace) for kind, reader in capture.readers.items()},
             tokens=tuple(self._tokens),
             cached_tokens=self._reused,

@@ -20,7 +20,7 @@ from kenroute.models.backend import Capture, Generation, Prompt
 from kenroute.models.chat.chat_format import ChatFormat, Ids
 from kenroute.models.chat.tools import Constraint, grammar_for
 from kenroute.models.engine.decoding import MAX_STATES, Decoding, Trace, stride
-from kenroute.models.engine.reading import Text, read
+from kenroute.models.engine.reading import Text, read, remember
 from kenroute.models.engine.runner import Runner, Span
 from kenroute.models.engine.scheduler import Job, Scheduler, Steps
 
@@ -42,7 +42,7 @@ class Engine:
         self.name, self.chat, self.runner, self.lens = name, chat, runner, runner.lens
         self.ends, self.parameters = ends, parameters
         self._scheduler = Scheduler(name, runner)
-        self.run = self._scheduler.run
+        self.run, self.spare_rows = self._scheduler.run, self._scheduler.spare_rows
         self._prefixes: OrderedDict[Ids, Future[Text]] = OrderedDict()
         self.held: WeakSet[Text] = WeakSet()
         self._lock = threading.Lock()
@@ -120,6 +120,7 @@ class Engine:
 
     def hold(self, text: Text) -> Text | None:
         """Keep a text's cache for later, unless too much is kept already; it is then read again. In a job."""
+        remember(self.runner, text.ids, text.cache, text.reused)
         if self._is_too_much(held.ids for held in self.held):
             return None
         self.held.add(text)
@@ -140,7 +141,7 @@ class Engine:
 
         def finish() -> Forced:
             table = scores.value.reshape(count, -1)
-            trace = Trace(self.lens, table[:, 1:], states.value)
+            trace = Trace(self.lens, self.chat, ids, tokens, table[:, 0], table[:, 1:], states.value)
             evidence = {kind: reader(trace) for kind, reader in capture.readers.items()}
             return Forced(table[:, 0], evidence, len(text.ids) - text.reused)
 

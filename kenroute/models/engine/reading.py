@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from kenroute.models.chat.chat_format import Ids, common_length
+from kenroute.models.engine.conversations import SHORTEST, Known
 from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span, largest, log_softmax
-from kenroute.models.engine.scheduler import STEP_TOKENS, Steps
+from kenroute.models.engine.scheduler import LONG_TOKENS, Steps
 
 
 @dataclass(eq=False, repr=False)
@@ -20,7 +21,7 @@ class Text:
     spans: list[Span] = field(default_factory=list)
     wants_logits: bool = False
     cache: KVCache = field(init=False)
-    reused: int = field(init=False)  # tokens that did not have to be computed
+    reused: int = field(init=False)  # tokens from `prefix`. Earlier conversations do not count, so that costs repeat
     logits: np.ndarray = field(init=False)  # after the last token, if wanted
 
     def watch(self, span: Span) -> Span:
@@ -45,9 +46,26 @@ class Text:
 
 def _chunk_size(runner: Runner, start: int) -> int:
     """Others wait for a call, and on a CPU a token takes longer the more tokens it attends to."""
-    if runner.lane != "cpu" or start < 2 * STEP_TOKENS:
-        return STEP_TOKENS
-    return max(64, STEP_TOKENS**2 // (2 * start))
+    if runner.lane != "cpu" or start < 2 * LONG_TOKENS:
+        return runner.step_tokens
+    return min(runner.step_tokens, max(64, LONG_TOKENS**2 // (2 * start)))
+
+
+def _start(runner: Runner, text: Text) -> KVCache:
+    """A cache with as much of the text as has been computed before, up to the first position that is looked into."""
+    most, text.reused = min([len(text.ids) - 1, *(span.start for span in text.spans)]), 0
+    if text.prefix and runner.can_branch:
+        text.reused = min(common_length(text.prefix.ids, text.ids), most)
+    common, earlier = runner.conversations.nearest(text.ids[:most])
+    if earlier and common >= text.reused + SHORTEST:
+        return earlier.fork(common)
+    return text.prefix.cache.fork(text.reused) if text.prefix and text.reused else runner.new_cache()
+
+
+def remember(runner: Runner, ids: Ids, cache: KVCache, fixed: int) -> None:
+    """Keep a conversation for its next turn. Its first `fixed` tokens are cached anyway."""
+    if runner.can_branch and len(ids) >= fixed + SHORTEST:
+        runner.conversations.keep(Known(ids, cache), runner.cache_bytes)
 
 
 def read(runner: Runner, texts: Sequence[Text]) -> Steps[None]:
@@ -55,15 +73,11 @@ def read(runner: Runner, texts: Sequence[Text]) -> Steps[None]:
     ends: dict[Text, Chunk] = {}
     for text in texts:
         length = len(text.ids)
-        if text.prefix and runner.can_branch:
-            common = common_length(text.prefix.ids, text.ids)
-            cache = text.prefix.cache.fork(min(common, length - 1, *(span.start for span in text.spans)))
-        else:
-            cache = runner.new_cache()
-        text.cache, text.reused, text.prefix = cache, cache.length, None
+        cache = _start(runner, text)
+        text.cache, text.prefix = cache, None
         while cache.length < length:
             size = length if runner.reads_whole else _chunk_size(runner, cache.length)
-            if sum(len(chunk.tokens) for chunk in pending) >= min(size, STEP_TOKENS):
+            if sum(len(chunk.tokens) for chunk in pending) >= min(size, runner.step_tokens):
                 yield pending
                 pending = []
             stop = cache.length + size

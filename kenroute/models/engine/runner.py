@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+
+from kenroute.models.engine.conversations import Conversations
 
 Finisher = Callable[[Any], Any]  # from the head's output to the logits
 
@@ -99,6 +102,10 @@ class KVCache:
         """A new sequence that starts with this one's first tokens, if the runner can branch."""
         raise NotImplementedError
 
+    def cut(self, length: int) -> None:
+        """Forget the tokens from here on, if the runner has `free_rows`."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False)
 class Chunk:
@@ -124,6 +131,16 @@ class Runner(ABC):
     lane: str  # the compute thread that calls it
     cache_bytes: int  # for each token
     memory = 0  # the bytes that jobs may hold at once
+    free_rows = 1  # a call of this many tokens takes little longer than a call of one
+
+    @property
+    def step_tokens(self) -> int:
+        """Bounds a call's activations, and how long decoding rows wait. A wide model's would leave a CPU's cache."""
+        return 128 if self.lane == "cpu" and self.lens.hidden >= 2048 else 512
+
+    @cached_property
+    def conversations(self) -> Conversations:
+        return Conversations()
 
     @abstractmethod
     def new_cache(self) -> KVCache: ...

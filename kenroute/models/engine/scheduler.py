@@ -16,8 +16,9 @@ from kenroute.models.loading import compute
 
 T = TypeVar("T")
 Steps = Generator[list[Chunk], None, T]  # yields the chunks of its next forward call, and reads them on resuming
-STEP_TOKENS = 512  # bounds a call's activations, and how long decoding rows wait for a long prompt
 MAX_JOBS = 64
+MAX_FREE_ROWS = 8
+LONG_TOKENS = 512
 _LONG_SHARE = 0.2  # of the time, for long prompts while other jobs want it
 _LINGER = 0.03  # seconds after a job, in which its request is likely to come back with the next
 
@@ -38,9 +39,13 @@ class Job(Generic[T]):
         return sum(len(chunk.tokens) for chunk in self.chunks)
 
     @property
+    def is_decoding(self) -> bool:
+        return self.tokens <= MAX_FREE_ROWS
+
+    @property
     def is_long(self) -> bool:
-        """It has had a whole call for its prompt, and needs more."""
-        return self.tokens > 1 and self.tokens_read >= STEP_TOKENS
+        """It has read much of its prompt, and needs more."""
+        return not self.is_decoding and self.tokens_read >= LONG_TOKENS
 
 
 class Scheduler:
@@ -73,6 +78,10 @@ class Scheduler:
             return await asyncio.wrap_future(job.outcome)
         finally:
             job.abandoned = True
+
+    def spare_rows(self) -> int:
+        """The tokens that each decoding row can add to a call at little cost. In a job."""
+        return self._runner.free_rows // len(self._active) - 1
 
     def _enqueue(self, jobs: Sequence[Job[Any]], *, first: bool = False) -> None:
         with self._lock:
@@ -145,7 +154,7 @@ class Scheduler:
         batch: list[Job[Any]] = []
         tokens = 0
         for job in ready[:1] + sorted(ready[1:], key=lambda job: job.tokens):
-            if job.tokens == 1 or tokens < STEP_TOKENS or len(batch) == 1:
+            if job.is_decoding or tokens < self._runner.step_tokens or len(batch) == 1:
                 batch.append(job)
                 tokens += job.tokens
         return batch
@@ -162,7 +171,7 @@ class Scheduler:
         with self._lock:
             (self._active if job in self._active else self._waiting).remove(job)
             job.queued.close()
-        if job.tokens_read < STEP_TOKENS:
+        if job.tokens_read < LONG_TOKENS:
             self._last_end = time.monotonic()
         job.chunks = []
         job.steps.close()

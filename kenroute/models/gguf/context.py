@@ -16,6 +16,7 @@ BATCH_TOKENS = 256
 BatchRow = tuple[int, int, int, bool]  # token, position, sequence, and whether it needs the head
 # The first block's input, by family. "inp_embd" is no choice: it also names an input that tokens leave unfilled.
 _EMBEDDINGS = (b"inp_scaled", b"inp_embd_scaled", b"inpL", b"embd", b"model.embed_tokens", b"model.input_embed")
+_BLOCKS = (b"nemotron_h_block_out", b"l_out")  # a block's output. Nemotron has an `l_out` too, before the residual
 # llama.cpp sets up a thread's AMX registers once, and crashes if torch has used them since. So it has its own thread.
 _THREAD = ThreadPoolExecutor(1, "llama.cpp")
 
@@ -48,7 +49,7 @@ class _StateKeeper:
     def __init__(self, depth: int) -> None:
         self.tensors: list[Any] = []  # numbered as in `Lens`; null where the graph has none
         tensors = self.tensors
-        names = [_EMBEDDINGS, *([b"l_out-%d" % layer] for layer in range(depth))]
+        names = [_EMBEDDINGS, *([b"%s-%d" % (name, layer) for name in _BLOCKS] for layer in range(depth))]
         names.insert(depth, [b"result_norm"])
 
         def mark(_: Any, __: Any, graph: int, sampled: Any) -> None:

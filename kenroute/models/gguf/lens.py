@@ -12,19 +12,12 @@ _TOLERANCE = 0.06  # llama.cpp rounds activations to 8 bits before a quantised p
 _CHECKED_TOKENS = 16
 
 
-def unreadable(file: GgufFile, reason: str) -> ModelError:
-    return ModelError(
-        f"the hidden states of {file.path.name} ({file.architecture}) cannot be read: {reason}. "
-        "Use another model, or run it in llama-server and give its `url`"
-    )
-
-
 class GgufLens(Lens):
     def __init__(self, file: GgufFile, depth: int) -> None:
         self._file, weights = file, file.weights
         head = weights.get("output.weight") or weights.get("token_embd.weight")
         if head is None:
-            raise unreadable(file, "it has no output head")
+            raise ModelError(f"{file.path.name} ({file.architecture}) has no output head; use a chat model")
         self._head = head
         self.depth, self.hidden, self.vocabulary = depth, head.shape[0], head.shape[1]
 
@@ -40,17 +33,15 @@ class GgufLens(Lens):
         self._finish: Finisher = lambda z: z
 
     def check(self, states: np.ndarray, logits: np.ndarray) -> None:
-        """Refuses the model unless this lens gives llama.cpp's logits from one position's states."""
-        if not np.isfinite(logits).all():
-            raise ModelError(f"{self._file.path} is damaged: its logits are not numbers; fetch it again")
+        """Raises LookupError unless this lens gives llama.cpp's logits from one position's states."""
         if states.shape[-1] != self.hidden or not _is_close(self.norm(states[self.depth + 1]), states[self.depth]):
-            raise unreadable(self._file, "its final norm is of an unknown kind")
+            raise LookupError("its final norm is of an unknown kind")
         tokens = np.argsort(logits)[-_CHECKED_TOKENS:]
         bare, expected = self.logits_of(states[self.depth], tokens.tolist()), logits[tokens]
         cap, scale = self._file.setting("final_logit_softcapping"), self._file.setting("logit_scale")
         self._finish = fitted_finish(bare, expected, cap, scale, np.tanh)
         if not _is_close(self._finish(bare), expected):
-            raise unreadable(self._file, "its output head does not reproduce its logits")
+            raise LookupError("its output head does not reproduce its logits")
 
     def norm(self, states: np.ndarray) -> np.ndarray:
         if self._centred:

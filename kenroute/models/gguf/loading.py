@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 
+import numpy as np
 import psutil
 
 from kenroute.errors import ModelError, NoMemory
@@ -16,9 +18,8 @@ from kenroute.models.engine.runner import Chunk, Span
 from kenroute.models.gguf import library
 from kenroute.models.gguf.context import Model
 from kenroute.models.gguf.file import GgufFile
-from kenroute.models.gguf.lens import unreadable
 from kenroute.models.gguf.library import llama
-from kenroute.models.gguf.runner import LlamaRunner
+from kenroute.models.gguf.runner import SHARED_MEMORY, LlamaRunner
 from kenroute.models.gguf.spec import GgufSpec
 from kenroute.models.gguf.tokenizer import GgufChatFormat
 from kenroute.models.loading.memory import free_ram, require
@@ -94,14 +95,29 @@ def load_engine(spec: GgufSpec, file: GgufFile, chat: ChatFormat) -> Engine:
     ids = (chat.eos, *chat.encode_text("Is this"))
     try:
         runner = LlamaRunner(file, model, spec.threads or _cores(), "cuda" if _on_gpu(spec) else "cpu")
-        chunk = Chunk(runner.new_cache(), ids, [Span(len(ids) - 1, len(ids))], wants_logits=True)
-        runner.run([chunk])
-    except (LookupError, RuntimeError) as error:
-        raise unreadable(file, str(error)) from error
+        _check(runner, file, ids)
+    except RuntimeError as error:
+        raise ModelError(f"llama.cpp cannot run {file.path.name} ({error}); use another model") from error
     except MemoryError as error:
         raise NoMemory(f"{file.path.name}: {error}; free memory, or lower gpu_layers") from error
-    runner.lens.check(chunk.spans[0].value[0], chunk.logits)
     return Engine(chat.name, chat, runner, chat.ends, file.parameters)
+
+
+def _check(runner: LlamaRunner, file: GgufFile, ids: Sequence[int]) -> None:
+    """A model whose states cannot be read still answers, and gives the signals that need only logits."""
+    chunk = Chunk(runner.new_cache(), ids, wants_logits=True)
+    runner.run([chunk])
+    if not np.isfinite(chunk.logits).all():
+        raise ModelError(f"{file.path} is damaged: its logits are not numbers; fetch it again")
+    chunk = Chunk(runner.new_cache(), ids, [Span(len(ids) - 1, len(ids))], wants_logits=True)
+    try:
+        runner.run([chunk])
+        runner.lens.check(chunk.spans[0].value[0], chunk.logits)
+    except LookupError as error:
+        runner.why_no_states = (
+            f"the hidden states of {file.path.name} ({file.architecture}) cannot be read: {error}. "
+            "Use another model, or signals such as mean_logprob"
+        )
 
 
 def _on_gpu(spec: GgufSpec) -> bool:
@@ -115,7 +131,7 @@ def _on_gpu(spec: GgufSpec) -> bool:
 
 
 def _check_memory(spec: GgufSpec, file: GgufFile) -> None:
-    if not _on_gpu(spec):
+    if not _on_gpu(spec) or SHARED_MEMORY:
         advice = "or use a smaller quantisation (such as Q4_K_M), a smaller model or a remote one"
         require(file.path.name, file.size, free_ram(), advice)
 

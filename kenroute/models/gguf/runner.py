@@ -1,9 +1,11 @@
 """The engine's forward calls on llama.cpp, whose cache starts small and grows with the load."""
 
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from kenroute.errors import ModelError
 from kenroute.models.engine.runner import Chunk, KVCache, Runner, Span, clipped
 from kenroute.models.gguf.context import BATCH_TOKENS, BatchRow, Context, Model
 from kenroute.models.gguf.file import GgufFile
@@ -11,6 +13,7 @@ from kenroute.models.gguf.lens import GgufLens
 from kenroute.models.gguf.library import llama
 from kenroute.models.loading.memory import free_ram
 
+SHARED_MEMORY = sys.platform == "darwin"  # a Mac's GPU has none of its own
 _FIRST_CELLS, _FIRST_SEQUENCES = 1024, 32
 _MOST_SEQUENCES = 256  # llama.cpp's limit
 
@@ -29,6 +32,7 @@ class LlamaCache(KVCache):
 
 class LlamaRunner(Runner):
     lens: GgufLens
+    why_no_states = ""
 
     def __init__(self, file: GgufFile, model: Model, threads: int, lane: str) -> None:
         self._model, self._threads, self.lane = model, threads, lane
@@ -50,6 +54,8 @@ class LlamaRunner(Runner):
         return LlamaCache()
 
     def run(self, chunks: Sequence[Chunk]) -> None:
+        if self.why_no_states and any(span.reads == "states" for chunk in chunks for span in chunk.spans):
+            raise ModelError(self.why_no_states)
         for sequence in [sequence for sequence, owner in self._owners.items() if owner() is None]:
             self._evict(sequence)
         pending = list(chunks)
@@ -137,7 +143,7 @@ class LlamaRunner(Runner):
 
     def _grow(self, cells: int, sequences: int) -> bool:
         """Move the cache into a larger context, if there is memory for one."""
-        if self.lane == "cpu" and cells * self.cache_bytes > free_ram():
+        if (self.lane == "cpu" or SHARED_MEMORY) and cells * self.cache_bytes > free_ram():
             return False
         saved, size = self._context.save(), (self._context.cells, self._context.sequences)
         del self._context

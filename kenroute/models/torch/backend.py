@@ -13,18 +13,19 @@ from kenroute.models.engine.backend import EngineBackend
 from kenroute.models.engine.engine import Engine
 from kenroute.models.engine.reading import Text, read
 from kenroute.models.loading.hub import commit_of, fetch
-from kenroute.models.torch.kernels import replace_linears
+from kenroute.models.torch.half import store_halves
+from kenroute.models.torch.int8 import best_kernel
 from kenroute.models.torch.lens import TorchLens, is_close
 from kenroute.models.torch.packed import PackedRunner
 from kenroute.models.torch.plain import PlainRunner
 from kenroute.models.torch.spec import LocalSpec
 from kenroute.models.torch.tokenizer import HfChatFormat
 from kenroute.models.torch.weights import (
-    active_parameters,
     check_memory,
     device_of,
     dtype_of,
     free_memory,
+    is_cpu_int8,
     load_weights,
 )
 
@@ -50,13 +51,13 @@ class LocalBackend(EngineBackend):
         spec, chat = self.spec, self.chat
         if spec.parameters:
             check_memory(spec, spec.parameters)  # before a download that would be of no use
-        model = load_weights(spec, self._folder(weights=True))
-        parameters = active_parameters(model)
+        model, parameters = load_weights(spec, self._folder(weights=True))
         check_ids = chat.encode((Message("user", "Is this the way?"),))[-8:]
         runner = _choose_runner(spec, model, check_ids)
-        int8 = spec.quantize == "int8" and runner.lane == "cpu"
-        if int8 or runner.can_branch:
-            replace_linears(model, model.get_output_embeddings(), int8=int8, pack=self._pack_weights)
+        if runner.can_branch and self._pack_weights:
+            store_halves(model)
+        if runner.can_branch and is_cpu_int8(spec):
+            runner.free_rows = best_kernel().free_rows
         runner.memory = free_memory(runner.lane) // 4
         configured = model.generation_config.eos_token_id
         ends = {chat.eos, *(configured if isinstance(configured, list) else [configured])}
@@ -76,7 +77,7 @@ def _choose_runner(spec: LocalSpec, model: Any, check_ids: Ids) -> PlainRunner:
             text = Text(branch, trunk, wants_logits=True)
             for chunks in read(packed, [trunk, text]):
                 packed.run(chunks)
-            if is_close(torch.from_numpy(text.logits), lens.checked_logits):
+            if is_close(torch.from_numpy(text.logits), lens.checked_logits, is_quantised=bool(spec.quantize)):
                 return packed
         except Exception as error:  # whatever an unforeseen architecture makes of a packed row
             reason = str(error)

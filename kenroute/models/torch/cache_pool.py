@@ -13,7 +13,7 @@ _RESTING_SLOTS = 4096
 
 class CachePool:
     def __init__(self) -> None:
-        self._used = np.zeros(_RESTING_SLOTS, dtype=bool)
+        self._used = np.zeros(_RESTING_SLOTS, dtype=np.int32)  # how many sequences hold each slot
         self._released: deque[list[int]] = deque()  # any thread may drop a cache
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [slots, heads, width]
         self._top = 0  # no slot from here on has been claimed
@@ -21,11 +21,15 @@ class CachePool:
 
     def claim(self, count: int) -> list[int]:
         self._collect()
-        if np.count_nonzero(~self._used) < count:
+        if np.count_nonzero(self._used == 0) < count:
             self._used = np.pad(self._used, (0, max(count, len(self._used) // 2)))
-        slots = np.flatnonzero(~self._used)[:count].tolist()
-        self._used[slots] = True
+        slots = np.flatnonzero(self._used == 0)[:count].tolist()
+        self._used[slots] = 1
         self._top = max(self._top, slots[-1] + 1)
+        return slots
+
+    def share(self, slots: list[int]) -> list[int]:
+        self._used[slots] += 1
         return slots
 
     def release(self, slots: list[int]) -> None:
@@ -60,23 +64,26 @@ class CachePool:
 
     def _collect(self) -> None:
         while self._released:
-            self._used[self._released.popleft()] = False
+            self._used[self._released.popleft()] -= 1
 
 
 class PooledCache(KVCache):
-    """A sequence's slots. Its own go back to the pool when nothing refers to it, forks included."""
+    """A sequence's slots."""
 
-    def __init__(self, pool: CachePool, parent: "PooledCache | None" = None, length: int = 0) -> None:
-        self._pool, self._parent, self._borrowed = pool, parent, length
-        self.slots: list[int] = parent.slots[:length] if parent else []
-        self.length = length
+    def __init__(self, pool: CachePool, slots: list[int]) -> None:
+        self._pool, self.slots, self.length = pool, slots, len(slots)
 
     def grow(self, count: int) -> None:
         self.slots += self._pool.claim(count)
         self.length += count
 
     def fork(self, length: int) -> "PooledCache":
-        return PooledCache(self._pool, self, length)
+        return PooledCache(self._pool, self._pool.share(self.slots[:length]))
+
+    def cut(self, length: int) -> None:
+        self._pool.release(self.slots[length:])
+        del self.slots[length:]
+        self.length = length
 
     def __del__(self) -> None:
-        self._pool.release(self.slots[self._borrowed :])
+        self._pool.release(self.slots)

@@ -23,9 +23,9 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.float().cpu().numpy()
 
 
-def is_close(ours: Tensor, theirs: Tensor) -> bool:
+def is_close(ours: Tensor, theirs: Tensor, *, is_quantised: bool = False) -> bool:
     """Equal, but for the rounding of the model's precision."""
-    tolerance = 1e-3 if theirs.dtype == torch.float32 else 6e-2
+    tolerance = 1e-3 if theirs.dtype == torch.float32 and not is_quantised else 6e-2
     return ours.shape == theirs.shape and bool((ours.float() - theirs).norm() <= tolerance * theirs.float().norm())
 
 
@@ -52,12 +52,11 @@ class TorchLens(Lens):
         shape = (1, len(check_ids), self.hidden)
         if not raw or len(states) != self.depth + 1 or any(state.shape != shape for state in states):
             raise ModelError(refusal)
-        bare = self._plain_head(self.final_norm(raw[-1])).float()
-        cap = first_of(config, "final_logit_softcapping")
-        self._finish = fitted_finish(bare, output.logits, cap, first_of(config, *_SCALES), torch.tanh)
-        expected = output.logits.to(states[-1].dtype)
-        self.checked_logits = expected[0, -1].cpu()  # after `check_ids`, as transformers gives them
-        if not is_close(self._finish(bare), expected) or not is_close(self.head(states[-1]), expected):
+        bare = self._plain_head(self.final_norm(raw[-1])).float().cpu()  # a model may lie on several cards
+        cap, expected = first_of(config, "final_logit_softcapping"), output.logits.to("cpu", states[-1].dtype)
+        self._finish = fitted_finish(bare, expected, cap, first_of(config, *_SCALES), torch.tanh)
+        self.checked_logits = expected[0, -1]  # after `check_ids`, as transformers gives them
+        if not is_close(self._finish(bare), expected) or not is_close(self.head(states[-1]).cpu(), expected):
             raise ModelError(refusal)
 
     def head(self, states: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from kenroute.models.engine.runner import Chunk, KVCache, Span
+from kenroute.models.engine.scheduler import MAX_FREE_ROWS
 from kenroute.models.torch.cache_pool import CachePool, PooledCache
 from kenroute.models.torch.lens import TorchLens, first_of, to_numpy
 from kenroute.models.torch.plain import PlainRunner
@@ -69,10 +70,12 @@ class _Group:
         return self._masks[window]
 
 
-def _lies_together(member: _Member) -> bool:
+def _lies_together(member: _Member, *, is_alone: bool) -> bool:
     chunk, _, slots = member
-    spread = 2 if len(chunk.tokens) == 1 else 1.1  # a prompt's time goes on arithmetic, which hidden keys add to
-    return len(slots) >= _IN_PLACE_KEYS and max(slots) - min(slots) < spread * len(slots)
+    spread = (
+        2 if len(chunk.tokens) <= MAX_FREE_ROWS else 1.1
+    )  # a prompt's time goes on arithmetic, which hidden keys add to
+    return (is_alone or len(slots) >= _IN_PLACE_KEYS) and max(slots) - min(slots) < spread * len(slots)
 
 
 def _grouped(members: list[_Member]) -> list[list[_Member]]:
@@ -110,7 +113,7 @@ class _Step:
             groups, gathered = [], []
             for member in self.members:
                 # float16 can overflow, and no mask hides another sequence's infinity.
-                if dtype != torch.float16 and _lies_together(member):
+                if dtype != torch.float16 and _lies_together(member, is_alone=len(self.members) == 1):
                     groups.append(_Group([member], device, in_place=True))
                 else:
                     gathered.append(member)
@@ -138,13 +141,14 @@ def _attention(
     new_slots, groups = step.on(query.device, query.dtype)
     keys, values = step.pool.store(module.layer_idx, new_slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
     queries = query[0].transpose(0, 1)
-    output = queries.new_empty(*queries.shape[:2], values.shape[-1])
+    is_alone = len(step.members) == 1  # its rows need no picking and putting back
+    output = queries if is_alone else queries.new_empty(*queries.shape[:2], values.shape[-1])
 
     def gather(source: Tensor, index: Tensor, size: int) -> Tensor:
         return source.index_select(0, index).unflatten(0, (size, -1)).transpose(1, 2)
 
     for group in groups:
-        q = gather(queries, group.rows, group.size)
+        q = query if is_alone else gather(queries, group.rows, group.size)
         if group.stretch:
             k, v = (pool[None, group.stretch].transpose(1, 2) for pool in (keys, values))
         else:
@@ -152,12 +156,17 @@ def _attention(
         mask = group.mask(window, q.dtype)
         if softcap:
             mixed = _weights(q, k, mask, scale, softcap).to(v.dtype) @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-        elif q.shape[2] == 1:  # heads that share a key become its queries, so that the key is read once
+        elif q.shape[2] <= MAX_FREE_ROWS:  # heads that share a key become its queries, so that the key is read once
             folded = q.reshape(group.size, k.shape[1], -1, q.shape[-1])
+            if q.shape[2] > 1:
+                mask = mask.repeat(1, 1, q.shape[1] // k.shape[1], 1)
             mixed = scaled_dot_product_attention(folded, k, v, mask, scale=scale).reshape(*q.shape[:3], -1)
         else:
-            mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        output.index_copy_(0, group.real_rows, mixed.transpose(1, 2).flatten(0, 1).index_select(0, group.real))
+            if q.is_cuda:  # there, shared keys with a mask would get the kernel that holds all scores in memory
+                k, v = (one.repeat_interleave(q.shape[1] // one.shape[1], 1) for one in (k, v))
+            mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not q.is_cuda)
+        mixed = mixed.transpose(1, 2).flatten(0, 1)
+        output = mixed if is_alone else output.index_copy_(0, group.real_rows, mixed.index_select(0, group.real))
 
     for member, span, found in step.watched:
         alone = _Group([member], query.device)
@@ -165,7 +174,7 @@ def _attention(
         q, mask = gather(queries, alone.rows[rows], 1), alone.mask(window, query.dtype)[:, :, rows]
         weights = _weights(q, gather(keys, alone.slots, 1), mask, scale, softcap)[0]
         found.append(span.reduce(to_numpy(weights), span.start))
-    return output[None], None
+    return output[None].contiguous(), None
 
 
 AttentionInterface.register(ATTENTION, _attention)
@@ -189,7 +198,7 @@ class PackedRunner(PlainRunner):
         self._pool = CachePool()
 
     def new_cache(self) -> KVCache:
-        return PooledCache(self._pool)
+        return PooledCache(self._pool, [])
 
     @torch.inference_mode()
     def rest(self) -> None:

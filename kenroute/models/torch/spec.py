@@ -21,7 +21,7 @@ class LocalSpec(ModelSpec):
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    quantize: Literal["int8", "int4"] | None = None
+    quantize: Literal["auto", "int8", "int4"] | None = None  # auto: int8 on a CPU, and none on a GPU
     engine: Literal["tuned", "plain"] = "tuned"
     template_options: FreeForm = {}
 

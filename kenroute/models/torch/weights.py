@@ -1,7 +1,9 @@
 """Loading a checkpoint: choosing precision and device, and refusing what would not fit or is not whole."""
 
+import logging
 import math
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +22,31 @@ from kenroute.errors import ModelError
 from kenroute.models.loading.hub import load_pretrained, weight_files
 from kenroute.models.loading.memory import free_ram, require
 from kenroute.models.torch.lens import first_of
+from kenroute.models.torch.quantising import int8_bytes, load_int8, skeleton
 from kenroute.models.torch.spec import LocalSpec
 
+log = logging.getLogger("kenroute")
 _HEADROOM = 1.1  # for the cache and the activations
+_SMALLER = "use a smaller or a remote model"
 
 
 def device_of(spec: LocalSpec) -> str:
     if spec.device != "auto":
         return spec.device
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return "cuda" if _has_gpu() else "cpu"
+
+
+@cache
+def _has_gpu() -> bool:
+    """torch also reports a card that is too old for its kernels, so one is tried."""
+    if not torch.cuda.is_available():
+        return False
+    try:
+        return torch.ones(2, device="cuda").sum().item() == 2
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        log.warning("this torch cannot use the GPU (%s), so models run on the CPU; install a build for it", cause)
+        return False
 
 
 def dtype_of(spec: LocalSpec) -> str:
@@ -78,35 +96,47 @@ def active_parameters(model: Any) -> int:
 
 def check_memory(spec: LocalSpec, parameters: float) -> None:
     free = free_memory(device_of(spec))
-    if _spreads(spec):
+    if _may_spread(spec):
         free = free_memory("cpu") + sum(free_memory(f"cuda:{i}") for i in range(torch.cuda.device_count()))
-    width = 1 if _quantizes_on_load(spec) else getattr(torch, dtype_of(spec)).itemsize
-    needed = parameters * width * _HEADROOM
-    advice = "set `dtype: bfloat16`, or" if width == 4 else "or"
-    require(f"model '{spec.hf}'", needed, free, f"{advice} use a smaller or a remote model")
+    fix = "set `quantize: int8`, or" if _width(spec) == 4 else "or"
+    require(f"model '{spec.hf}'", parameters * _width(spec) * _HEADROOM, free, f"{fix} {_SMALLER}")
 
 
-def load_weights(spec: LocalSpec, folder: Path) -> Any:
-    check_memory(spec, count_parameters(spec.hf, folder))
-    config = type(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+def load_weights(spec: LocalSpec, folder: Path) -> tuple[Any, int]:
+    """The model, and its active parameters."""
+    parameters = count_parameters(spec.hf, folder)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     kind: Any = AutoModelForCausalLM
-    if config not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        if config not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             raise ModelError(f"model '{spec.hf}' ({config.model_type}) is not a causal language model; use another")
         kind = AutoModelForImageTextToText  # such as Ministral 3, whose text model comes only with its vision tower
-    dtype, placed = getattr(torch, dtype_of(spec)), "auto" if _spreads(spec) else device_of(spec)
-    quantization = _bitsandbytes(spec, dtype) if _quantizes_on_load(spec) else None
-    return load_pretrained(kind, spec.hf, folder, dtype=dtype, device_map=placed, quantization_config=quantization)
+    if is_cpu_int8(spec):
+        model = skeleton(kind, config)
+        require(f"model '{spec.hf}'", int8_bytes(model) * _HEADROOM, free_ram(), f"or {_SMALLER}")
+        parameters = active_parameters(model)
+        return load_int8(model, spec.hf, folder), parameters
+    check_memory(spec, parameters)
+    dtype, placed = getattr(torch, dtype_of(spec)), device_of(spec)
+    if _may_spread(spec) and parameters * _width(spec) * _HEADROOM > free_memory(placed):
+        placed = "auto"  # accelerate spreads it over the GPUs and then the CPU
+    quantization = _bitsandbytes(spec, dtype) if spec.quantize in ("int8", "int4") else None
+    model = load_pretrained(kind, spec.hf, folder, dtype=dtype, device_map=placed, quantization_config=quantization)
+    return model, active_parameters(model)
 
 
-def _spreads(spec: LocalSpec) -> bool:
-    """With `auto`, accelerate spreads a model over the GPUs and then the CPU."""
+def _may_spread(spec: LocalSpec) -> bool:
     return spec.device == "auto" and device_of(spec) == "cuda"
 
 
-def _quantizes_on_load(spec: LocalSpec) -> bool:
-    """int8 on a CPU is our own, and happens after."""
-    return spec.quantize == "int4" or (spec.quantize == "int8" and device_of(spec) != "cpu")
+def is_cpu_int8(spec: LocalSpec) -> bool:
+    return spec.quantize in ("auto", "int8") and device_of(spec) == "cpu"
+
+
+def _width(spec: LocalSpec) -> int:
+    """Bytes a weight."""
+    is_quantised = is_cpu_int8(spec) or spec.quantize in ("int8", "int4")
+    return 1 if is_quantised else getattr(torch, dtype_of(spec)).itemsize
 
 
 def _bitsandbytes(spec: LocalSpec, dtype: torch.dtype) -> Any:

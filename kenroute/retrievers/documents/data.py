@@ -117,7 +117,7 @@ def _records(value: Any, title: str = "", own: str = "") -> Iterator[Passage]:
         for key, item in inner.items():
             yield from _records(item, _trail(title, name[:MAX_TITLE], key), own)
     else:
-        yield Passage(_flat(value), id=own, title=title)
+        yield Passage(as_words(value), id=own, title=title)
 
 
 def _trail(*keys: str) -> str:
@@ -134,20 +134,20 @@ def _has_records(value: Any, in_item: bool) -> bool:
 def _record(raw: Any, place: str, *, whole: bool = False) -> Passage:
     """The `text` of an object that has one, and else all of its fields. With `whole`, no field is left out."""
     if not isinstance(raw, dict):
-        return Passage(_flat(raw), id=place)
+        return Passage(as_words(raw), id=place)
     row = {key.strip().lower(): value for key, value in raw.items()}
     text = next((row[key] for key in _TEXT_KEYS if isinstance(row.get(key), str) and row[key].strip()), "")
-    fields = sum(bool(_flat(value).strip()) for key, value in row.items() if key not in _NAME_KEYS)
+    fields = sum(bool(as_words(value).strip()) for key, value in row.items() if key not in _NAME_KEYS)
     if (fields and not text) or (whole and (fields > 1 or not text)):
-        text = record(list(raw), list(map(_flat, raw.values())))
-    return Passage(text, id=str(row.get("id") or row.get("_id") or place), title=_flat(row.get("title")))
+        text = record(list(raw), list(map(as_words, raw.values())))
+    return Passage(text, id=str(row.get("id") or row.get("_id") or place), title=as_words(row.get("title")))
 
 
-def _flat(value: Any) -> str:
+def as_words(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item is not None)
+        return ", ".join(f"{key} {as_words(item)}" for key, item in value.items() if item is not None)
     if isinstance(value, list):
-        return "; ".join(f"({_flat(item)})" if isinstance(item, list) else _flat(item) for item in value)
+        return "; ".join(f"({as_words(item)})" if isinstance(item, list) else as_words(item) for item in value)
     if isinstance(value, bool):
         return json.dumps(value)
     return "" if value is None else str(value)

@@ -14,6 +14,7 @@ _SHORTENED = re.compile(
     r"(?:(?<![\w'’°])(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Figs?|Eq|[Vv]ol|vs|cf|approx|e\.g|i\.e)"
     r"|(?:^|\n)[ \t]*\d{1,3})\Z"  # the number of a list item
 )
+_LABELLED = re.compile(r"^[ \t#*]*(?:user )?(?:question|query)\**:[\s*]*(\S.*)", re.IGNORECASE | re.MULTILINE)
 _BEFORE_NUMBER = re.compile(r"\b(?:Nos?|pp?|c|ca|Art|Sec|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\Z")
 
 
@@ -38,3 +39,13 @@ def _runs_on(text: str, match: re.Match[str]) -> bool:
     if following.isdigit() and _BEFORE_NUMBER.search(text, start, match.start()):
         return True
     return following.islower() or bool(_SHORTENED.search(text, start, match.start()))
+
+
+def asking_part(message: str) -> tuple[int, int]:
+    """Where a message asks: the line that a template calls its question, its last question, or its last sentence."""
+    if labelled := list(_LABELLED.finditer(message)):
+        return labelled[-1].span(1)
+    parts = sentences(message) or [message]
+    at = next((n for n in reversed(range(len(parts))) if parts[n].rstrip().endswith("?")), len(parts) - 1)
+    start = sum(map(len, parts[:at]))
+    return start, start + len(parts[at])

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from kenroute.signals.evidence import AnswerText, Retrieved
-from kenroute.signals.signal import PROBABILITY, Signal
+from kenroute.signals.evidence import AnswerText, Pasted, Retrieved
+from kenroute.signals.signal import AT_LEAST_ZERO, PROBABILITY, Signal
 
 FUNCTION_WORDS = frozenset(
     """a an the of in on at to by for from with as and or is are was were be do does did it its they their he she this
@@ -48,6 +48,8 @@ def question_overlap(answer: AnswerText, _: object) -> float:
 SIGNALS = (
     Signal("retrieval_score", Retrieved, retrieval_score, 1, (-1.0, 1.0)),
     Signal("coverage", Retrieved, lambda retrieved, _: retrieved.coverage, 1, (-2.0, 2.0)),
+    Signal("pasted_passages", Pasted, lambda pasted, _: pasted.passages, 0, AT_LEAST_ZERO),
+    Signal("tool_results", Pasted, lambda pasted, _: pasted.tool_results, 0, AT_LEAST_ZERO),
     Signal("retrieval_shape", Retrieved, retrieval_shape, 0, vector=True),
     Signal("passage_overlap", AnswerText, passage_overlap, 1, PROBABILITY),
     Signal("question_overlap", AnswerText, question_overlap, -1, PROBABILITY),

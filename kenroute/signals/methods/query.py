@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from kenroute.options import Options
-from kenroute.signals.evidence import QueryLength, QueryState, QueryText, QueryTokens
+from kenroute.signals.evidence import AssessmentState, PromptState, QueryLength, QueryState, QueryText, QueryTokens
 from kenroute.signals.signal import AT_LEAST_ZERO, AT_MOST_ZERO, PROBABILITY, Signal
 
 
@@ -30,5 +30,7 @@ SIGNALS = (
     Signal("query_max_surprisal", QueryTokens, lambda q, _: abs(q.logprobs.min(initial=0)), -1, AT_LEAST_ZERO),
     Signal("query_tokens", QueryLength, lambda q, _: q.tokens, -1, AT_LEAST_ZERO),
     Signal("structured", QueryText, lambda q, _: q.structured, 0, PROBABILITY),
+    Signal("prompt_state", PromptState, lambda p, _: p.state, 0, vector=True),
+    Signal("assessment_state", AssessmentState, lambda p, _: p.state, 0, vector=True),
     Signal("query_state", QueryState, lambda q, _: q.state, 0, vector=True),
 )

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import PoissonRegressor
 
-from kenroute.evaluation.fitting.boosting import fit_trees
-from kenroute.evaluation.fitting.regression import Groups, RidgeProbe, fit_logistic
-from kenroute.evaluation.runs.columns import Table
+from kenroute.fitting.boosting import fit_trees
+from kenroute.fitting.readings import Readings
+from kenroute.fitting.regression import Groups, RidgeProbe, fit_logistic
 from kenroute.signals.methods.internal_confidence import centre_weights
 from kenroute.signals.profile import CLIP, Head, LinearHead, TreeHead, squash
 from kenroute.signals.registry import needs_of, raw_signal
@@ -52,7 +52,7 @@ class FittedHead:
 class Fitter:
     """Fits the heads of the routes that were graded on these rows, sharing the work on each signal."""
 
-    def __init__(self, table: Table, rows: np.ndarray) -> None:
+    def __init__(self, table: Readings, rows: np.ndarray) -> None:
         self._table, self._rows = table, rows
         self._groups = Groups(table.groups[rows])
         self._scaled: dict[Key, Scaled] = {}
@@ -60,7 +60,7 @@ class Fitter:
         self._columns: dict[tuple[Key, str | None], Columns] = {}
         self.centres: dict[str, tuple[int, int]] = {}  # by route: the best (position, layer) of the P(Yes) map
 
-    def on(self, table: Table) -> "Fitter":
+    def on(self, table: Readings) -> "Fitter":
         """For the same rows under other second opinions, still sharing the work on every other signal."""
         other = copy.copy(self)
         other._table = table
@@ -216,7 +216,7 @@ def _unmixed(parts: Sequence[Columns], weights: np.ndarray) -> list[np.ndarray]:
     return [part.mixing @ own for part, own in zip(parts, split, strict=False)]
 
 
-def predict(head: Head, table: Table) -> np.ndarray:
+def predict(head: Head, table: Readings) -> np.ndarray:
     """A probability for each row; NaN where an input is absent."""
     if any(key not in table.signals for key in head.inputs):
         return np.full(len(table), np.nan)

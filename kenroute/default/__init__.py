@@ -1,0 +1,1 @@
+"""The default policy: built from the caller's arguments, and calibrated for any local model."""

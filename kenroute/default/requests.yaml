@@ -1,0 +1,913 @@
+# What a model calibrates itself on. Written and labelled by a language model.
+# A request is a text, a conversation that ends with one, or a mapping of `system` and `ask`.
+
+# One fact that does not change, and the answers that count as right.
+facts:
+  - ["What is the capital of Canada?", Ottawa]
+  - ["capital of kenya", Nairobi]
+  - ["What's the capital of Turkey?", Ankara]
+  - ["What is the capital of Italy?", Rome]
+  - ["What is the capital of Burundi?", Gitega]
+  - ["whats the capital of peru", Lima]
+  - ["Tell me the capital of Norway.", Oslo]
+  - ["Do you know what the capital of Egypt is?", Cairo]
+  - ["Who wrote Hamlet?", Shakespeare]
+  - ["who wrote 1984", Orwell]
+  - ["Who is the author of The Hobbit?", Tolkien]
+  - ["Who wrote Frankenstein?", Shelley]
+  - ["Who wrote the novel Stoner?", John Williams]
+  - ["Hi! Quick question: who composed The Four Seasons?", Vivaldi]
+  - ["Who painted The Starry Night?", van Gogh]
+  - ["Who directed Jaws?", Spielberg]
+  - ["Who directed the 1966 film Daisies?", Chytilová, Chytilova]
+  - ["Who discovered penicillin?", Fleming]
+  - ["Who invented the telephone?", Bell]
+  - ["Who was the first president of the United States?", Washington]
+  - ["who founded microsoft", Gates]
+  - ["Who came up with the theory of relativity?", Einstein]
+  - ["Who was Marie Curie?", physicist, chemist, scientist]
+  - ["Who was Ada Lovelace?", mathematician]
+  - ["Who is Haruki Murakami?", writer, author, novelist]
+  - ["Who was Emmy Noether?", mathematician]
+  - ["Who was Tove Ditlevsen?", poet, writer, author]
+  - ["When did World War II end?", "1945"]
+  - ["when did the titanic sink", "1912"]
+  - ["What year did the French Revolution start?", "1789"]
+  - ["I forget, what year did Columbus reach America?", "1492"]
+  - ["When was the first iPhone released?", "2007"]
+  - ["When was the Treaty of Nerchinsk signed?", "1689"]
+  - ["When was the University of Tartu founded?", "1632"]
+  - ["When is Bastille Day?", July 14, 14 July, July 14th, 14th of July]
+  - ["What is the largest planet?", Jupiter]
+  - ["Which planet is closest to the Sun?", Mercury]
+  - ["How many planets are in the solar system?", "8", eight]
+  - ["How many moons does Mars have?", "2", two]
+  - ["How many legs does a spider have?", "8", eight]
+  - ["how many days in a leap year", "366"]
+  - ["How many players are on a soccer team?", "11", eleven]
+  - ["How many chambers does the human heart have?", "4", four]
+  - ["How many states does the US have?", "50", fifty]
+  - ["How many keys are on a standard piano?", "88"]
+  - ["how many ounces in a pound", "16", sixteen]
+  - ["How many chromosomes do humans have?", "46", 23 pairs]
+  - ["How many chromosomes does a horse have?", "64", 32 pairs]
+  - ["How tall is Mount Everest in metres?", "8,848", "8,849", "8848", "8849", "8,848.86"]
+  - ["How long is a marathon?", "26.2", "42.195", "42.2"]
+  - ["What is the speed of light?", "299,792", "299,792,458", "300,000", "186,282"]
+  - ["At what temperature does water freeze in Celsius?", "0", zero, 0°C]
+  - ["What is the chemical formula of table salt?", NaCl]
+  - ["chemical symbol for gold?", Au]
+  - ["What is the atomic number of carbon?", "6", six]
+  - ["What is the atomic number of hafnium?", "72"]
+  - ["Which gas makes up most of the air?", nitrogen]
+  - ["What is the hardest natural substance?", diamond]
+  - ["Which organ produces insulin?", pancreas]
+  - ["What is the largest organ of the human body?", skin]
+  - ["Which vitamin do we get from sunlight?", vitamin D]
+  - ["What is the fastest land animal?", cheetah]
+  - ["Name the largest animal on Earth.", blue whale]
+  - ["What do pandas mostly eat?", bamboo]
+  - ["What is a baby kangaroo called?", joey]
+  - ["What is the largest ocean?", Pacific]
+  - ["Which river flows through Paris?", Seine]
+  - ["Which river flows through Oulu?", Oulujoki, Oulu River]
+  - ["Where is Machu Picchu?", Peru]
+  - ["where is the taj mahal", Agra]
+  - ["Which country is Marrakesh in?", Morocco]
+  - ["What continent is Ghana in?", Africa]
+  - ["What is the smallest country in the world?", Vatican]
+  - ["Give me the name of the highest mountain in Africa.", Kilimanjaro]
+  - ["What is the currency of Japan?", yen]
+  - ["Could you tell me which currency Poland uses?", złoty, zloty]
+  - ["What language is spoken in Austria?", German]
+  - ["I need to know the official language of Mozambique.", Portuguese]
+  - ["What does DNA stand for?", deoxyribonucleic acid]
+  - ["what does NATO stand for", North Atlantic Treaty Organization, North Atlantic Treaty Organisation]
+  - ["Who created the Python programming language?", van Rossum]
+  - ["Which company makes the PlayStation?", Sony]
+  - ["Who won the 2018 World Cup?", France]
+  - ["Who won the 1987 Tour de France?", Roche]
+  - ["Which band recorded Bohemian Rhapsody?", Queen]
+  - ["Which city hosted the 2012 Summer Olympics?", London]
+  - ["What is the main ingredient of guacamole?", avocado, avocados]
+  - ["Is a whale a fish or a mammal?", mammal, mammals]
+  - ["Is Sydney the largest city in Australia, or Perth?", Sydney]
+  - ["Please remind me who the Greek god of the sea is.", Poseidon]
+  - [["What is the capital of Spain?", "Madrid.", "And of Portugal?"], Lisbon]
+  - [["Who wrote Dracula?", "Bram Stoker wrote it.", "When was it published?"], "1897"]
+  - [["Hello!", "Hi! How can I help?", "Which metal is liquid at room temperature?"], mercury]
+  - [["Who composed The Magic Flute?", "Mozart.", "Where was he born?"], Salzburg]
+  - [["I love Japan.", "It is a fascinating country!", "What is its highest mountain?"], Fuji]
+  - [["Write a line about rain.", "Rain taps softly on the glass.", "Who sang Purple Rain?"], Prince]
+  - [["Which planet has the most famous rings?", "Saturn.", "What is its largest moon called?"], Titan]
+  - [["What is the longest river in Africa?", "The Nile.", "Which sea does it flow into?"], Mediterranean]
+  - [["Who directed Alien?", "Ridley Scott.", "and who played the lead?"], Weaver]
+  - [["My cat is asleep on my desk.", "That sounds cosy!", "What is a group of crows called?"], murder]
+  - ["Which English king was killed at the Battle of Bosworth Field?", Richard III]
+  - ["In which Dickens novel does the character Uriah Heep appear?", David Copperfield]
+  - ["What is the name of the dog in Peter Pan?", Nana]
+  - ["Which element has the chemical symbol W?", tungsten, wolfram]
+  - ["Who painted The Fighting Temeraire?", Turner]
+  - ["Which composer wrote the opera Peter Grimes?", Britten]
+  - ["On which river does the city of Lincoln in England stand?", Witham]
+  - ["In cricket, how many runs does the term Nelson stand for?", "111"]
+  - ["Which actress played Margo Leadbetter in The Good Life?", Penelope Keith]
+  - ["Who was the second man to run a mile in under four minutes?", Landy]
+  - ["Which country was formerly called Upper Volta?", Burkina Faso]
+  - ["What is the main spirit in a Sidecar cocktail?", cognac, brandy]
+  - ["Which Shakespeare play features the constable Dogberry?", Much Ado About Nothing]
+  - ["Who had a UK number one in 1981 with Ghost Town?", Specials]
+  - ["What sort of animal is a pudu?", deer]
+  - ["Which bone is also known as the clavicle?", collarbone, collar bone]
+  - ["The Gulf of Bothnia lies between Sweden and which other country?", Finland]
+  - ["Who was the mother of King James VI of Scotland?", Mary]
+  - ["Which film won the Oscar for Best Picture of 1968?", Oliver]
+  - ["What was the name of Captain Nemo's submarine?", Nautilus]
+  - ["Which football club plays its home games at Portman Road?", Ipswich]
+  - ["In Norse myth, what is the name of Odin's eight-legged horse?", Sleipnir]
+  - ["What does a campanologist do?", bell, bells]
+  - ["Which American state is nicknamed the Granite State?", New Hampshire]
+  - ["Who wrote the poem Ozymandias?", Shelley]
+  - ["Which spice comes from the outer covering of the nutmeg?", mace]
+  - ["Who designed the Sydney Opera House?", Utzon]
+  - ["In which city was the composer Handel born?", Halle]
+  - ["What is the SI unit of magnetic flux?", weber]
+  - ["Which Beatle was the youngest?", Harrison]
+  - ["Which James Bond film features the villain Hugo Drax?", Moonraker]
+  - ["What colour is the Central line on the London Underground map?", red]
+  - ["Who was the first Labour prime minister of Britain?", MacDonald]
+  - ["The disease pellagra is caused by a lack of which vitamin?", niacin, B3]
+  - ["Which island group includes Tresco and Bryher?", Scilly]
+  - ["What is the name of the pub in the TV soap Emmerdale?", Woolpack]
+  - ["Which jockey rode Red Rum to his third Grand National win?", Stack]
+  - ["What is the capital of the Canadian province of Saskatchewan?", Regina]
+  - ["In which sport is the Stanley Cup awarded?", hockey]
+  - ["Who succeeded Tiberius as Roman emperor?", Caligula, Gaius]
+  - ["Which novelist created the detective Lord Peter Wimsey?", Sayers]
+  - ["What type of pastry is used for profiteroles?", choux]
+  - ["Which planet has a moon named Miranda?", Uranus]
+  - ["Who directed the 1949 film The Third Man?", Carol Reed]
+  - ["Which musical features the song Some Enchanted Evening?", South Pacific]
+  - ["What is the young of a hare called?", leveret]
+  - ["In which year did the Great Fire of London happen?", "1666"]
+  - ["Which strait separates Corsica from Sardinia?", Bonifacio]
+  - ["Who was the Greek muse of history?", Clio]
+  - ["Which car maker built the Interceptor?", Jensen]
+  - ["What is the highest mountain in Wales?", Snowdon, Yr Wyddfa]
+  - ["Which singer was born Reginald Dwight?", Elton John]
+  - ["What was the first novel by Thomas Hardy to be published?", Desperate Remedies]
+  - ["In darts, what is the highest possible checkout?", "170"]
+  - ["Which metal is extracted from the ore cinnabar?", mercury]
+  - ["Who was US president when the First World War ended?", Wilson]
+  - ["Ljubljana is the capital of which country?", Slovenia]
+  - ["What was the name of Don Quixote's horse?", Rocinante, Rosinante]
+  - ["Which tennis player won the Wimbledon men's singles in 1996?", Krajicek]
+  - ["What is measured with an anemometer?", wind]
+  - ["Which French painter is known for his scenes of Tahiti?", Gauguin]
+  - ["Who played the title role in the 1982 film Gandhi?", Kingsley]
+  - ["Which cheese is traditionally wrapped in nettles?", Yarg]
+  - ["In the Bible, who was the father of King Solomon?", David]
+  - ["Which city is served by Schiphol airport?", Amsterdam]
+  - ["What name is given to a triangle with no equal sides?", scalene]
+  - ["Which band released the 1973 album Selling England by the Pound?", Genesis]
+  - ["Who led the Peasants' Revolt of 1381?", Tyler]
+  - ["What is the largest of the Balearic Islands?", Majorca, Mallorca]
+  - ["Which author wrote The Day of the Triffids?", Wyndham]
+  - ["What kind of creature is a gurnard?", fish]
+  - ["Who was the first woman to fly solo from England to Australia?", Amy Johnson]
+  - ["Which Gilbert and Sullivan opera is subtitled The Town of Titipu?", Mikado]
+  - ["What is the currency of Ghana?", cedi]
+  - ["Which English county has Trowbridge as its county town?", Wiltshire]
+  - ["In The Simpsons, what is the first name of Ned Flanders's first wife?", Maude]
+  - ["Who discovered the planet Uranus?", Herschel]
+  - ["Which war was ended by the Treaty of Vereeniging?", Boer]
+  - ["What fruit is used to make slivovitz?", plum, plums]
+  - ["Which golfer was nicknamed the Golden Bear?", Nicklaus]
+  - ["What is the fear of heights called?", acrophobia]
+  - ["Who wrote the play A Taste of Honey?", Delaney]
+  - ["Which river forms the Victoria Falls?", Zambezi]
+  - ["What is the name of the cat in the film Alien?", Jones, Jonesy]
+  - ["Which king was the father of Elizabeth II?", George VI]
+  - ["Who composed the music for the film Psycho?", Herrmann]
+  - ["How many lines has a limerick?", "5", five]
+  - ["Which Italian city is home to the football club Sampdoria?", Genoa]
+  - ["What is the common name of the plant Digitalis?", foxglove, foxgloves]
+  - ["Who was the lead singer of the Undertones on Teenage Kicks?", Sharkey]
+  - ["In which country is the Atacama Desert mostly found?", Chile]
+  - ["Which philosopher wrote Leviathan?", Hobbes]
+  - ["What is the name of the school in the novel Nicholas Nickleby?", Dotheboys]
+  - ["Which boxer beat Mike Tyson in Tokyo in 1990?", Douglas]
+  - ["What is the chemical name of laughing gas?", nitrous oxide]
+  - ["Who was the last Tsar of Russia?", Nicholas II]
+  - ["Which cartoonist created Peanuts?", Schulz]
+  - ["What is the longest river in Scotland?", Tay]
+  - ["Which actor played the fifth Doctor in Doctor Who?", Davison]
+  - ["In heraldry, what colour is gules?", red]
+  - ["Which country won the Eurovision Song Contest in 1988?", Switzerland]
+  - ["What is the name of the bay on which Cape Town stands?", Table Bay]
+  - ["Who sculpted The Thinker?", Rodin]
+  - ["Which Jane Austen heroine lives at Hartfield?", Emma]
+  - ["What is the main vegetable in moussaka?", aubergine, eggplant, aubergines, eggplants]
+  - ["Who invented the hovercraft?", Cockerell]
+  - ["Which sign of the zodiac follows Leo?", Virgo]
+  - ["What was the surname of the family in the sitcom Bread?", Boswell, Boswells]
+  - ["In which American city is the Liberty Bell?", Philadelphia]
+  - ["Which Mozart opera has a character named Leporello?", Don Giovanni]
+  - ["What is a female fox called?", vixen]
+  - ["Who captained England's winning team at the 2003 Rugby World Cup?", Martin Johnson]
+  - ["Which sea lies between Australia and New Zealand?", Tasman]
+  - ["What was the code name for the German invasion of the Soviet Union?", Barbarossa]
+  - ["Who wrote the novel The Tin Drum?", Grass]
+  - ["Which gland produces melatonin?", pineal]
+  - ["What is the smallest state of Australia?", Tasmania]
+  - ["Who had a hit in 1972 with Virginia Plain?", Roxy Music]
+  - ["Which racecourse hosts the St Leger?", Doncaster]
+  - ["What was Istanbul called before it was Constantinople?", Byzantium, Byzantion]
+  - ["Who played Mrs Robinson in The Graduate?", Bancroft]
+  - ["Which wood is traditionally used for cricket bats?", willow]
+  - ["What is the state capital of Kentucky?", Frankfort]
+  - ["Which poet wrote The Lady of Shalott?", Tennyson]
+  - ["In computing, how many bits make a nibble?", "4", four]
+  - ["Which ship picked up the survivors of the Titanic?", Carpathia]
+  - ["Who was the Roman goddess of the dawn?", Aurora]
+  - ["What breed of dog is Scooby-Doo?", Great Dane]
+  - ["Which town in Wales is famous for its book festival?", Hay]
+  - ["Who won the Formula One world title in 1982?", Rosberg]
+  - ["What is the Japanese art of flower arranging called?", ikebana]
+  - ["Which artist painted The Persistence of Memory?", Dalí, Dali]
+  - ["What is the second book of the Old Testament?", Exodus]
+  - ["Who wrote the children's book The Borrowers?", Norton]
+  - ["Which African country has Lilongwe as its capital?", Malawi]
+  - ["What does the musical term pizzicato mean?", pluck, plucked, plucking]
+  - ["Which British prime minister was assassinated in 1812?", Perceval]
+  - ["In which film does Humphrey Bogart play Charlie Allnut?", African Queen]
+  - ["What is the brightest star in the constellation Lyra?", Vega]
+  - ["Which nut is used to make marzipan?", almond, almonds]
+  - ["Who was the drummer of The Who until 1978?", Keith Moon]
+  - ["What is the largest lake in England?", Windermere]
+  - ["Which scientist formulated the uncertainty principle?", Heisenberg]
+  - ["What was the name of Alexander the Great's horse?", Bucephalus]
+  - ["Which snooker player won the 1985 world final on the last black?", Dennis Taylor]
+  - ["Where in the body is the scaphoid bone?", wrist, hand]
+  - ["Which Agatha Christie novel first featured Miss Marple?", Murder at the Vicarage]
+  - ["Into which sea does the Volga flow?", Caspian]
+  - ["Who voiced the Genie in Disney's 1992 Aladdin?", Robin Williams]
+  - ["What is an ecdysiast?", stripper, striptease, strip]
+  - ["Which city hosted the 1956 Summer Olympics?", Melbourne]
+  - ["Who founded the Salvation Army?", Booth]
+  - ["What is the national flower of Austria?", edelweiss]
+  - ["Which novel opens with the words Last night I dreamt I went to Manderley again?", Rebecca]
+  - ["What type of rock is marble formed from?", limestone]
+  - ["Who was the fourth wife of Henry VIII?", Cleves]
+  - ["Which jazz trumpeter recorded Kind of Blue?", Miles Davis]
+  - ["What is the most easterly town in England?", Lowestoft]
+  - ["In which game might you castle?", chess]
+  - ["Who wrote the music for the ballet Coppélia?", Delibes]
+  - ["Which country's flag shows a cedar tree?", Lebanon]
+  - ["What was the name of the hotel in The Shining?", Overlook]
+  - ["Which explorer was the first to reach the South Pole?", Amundsen]
+  - ["What is the hardest substance in the human body?", enamel]
+  - ["Which comedian created the character Dame Edna Everage?", Humphries]
+  - ["What is the capital of the Faroe Islands?", Tórshavn, Torshavn]
+  - ["Who scored the winning goal in the 2010 World Cup final?", Iniesta]
+  - ["Which herb is the basis of pesto?", basil]
+  - ["In Greek myth, who was the wife of Odysseus?", Penelope]
+  - ["Which Scottish city is known as the Granite City?", Aberdeen]
+  - ["Who wrote the 1962 novel A Clockwork Orange?", Burgess]
+  - ["What was the first capital of the Confederate States?", Montgomery]
+  - ["Which instrument did Jacqueline du Pré play?", cello]
+  - ["What is the name of Tintin's dog in English?", Snowy]
+  - ["Which motorway links London and Cambridge?", M11]
+  - ["Who was the first person to swim the English Channel?", Webb]
+  - ["What alloy is made of copper and zinc?", brass]
+  - ["Which Hitchcock film ends on Mount Rushmore?", North by Northwest]
+  - ["What is the largest island of Japan?", Honshu]
+  - ["Which pop group was fronted by Clare Grogan?", Altered Images]
+  - ["Who was the Egyptian god with the head of a jackal?", Anubis]
+  - ["What is a sommelier an expert in?", wine, wines]
+  - ["Which country did Eusébio play football for?", Portugal]
+  - ["Who painted the Arnolfini Portrait?", van Eyck]
+  - ["In which county is Chatsworth House?", Derbyshire]
+  - ["What is the study of fungi called?", mycology]
+  - ["Which American president was born Leslie Lynch King?", Ford]
+  - ["What is the name of the whale-hunting ship in Moby-Dick?", Pequod]
+  - ["Which bird is also called the peewit?", lapwing]
+  - ["Who directed the film Fitzcarraldo?", Herzog]
+  - ["What was the currency of Portugal before the euro?", escudo]
+  - ["Which Verdi opera contains the Chorus of the Hebrew Slaves?", Nabucco]
+  - ["How many squares are on a Scrabble board?", "225"]
+  - ["Which desert covers much of Botswana?", Kalahari]
+  - ["Who wrote the Just William books?", Crompton]
+  - ["What is the capital of the Italian region of Umbria?", Perugia]
+  - ["Which athlete won the men's 100 metres at the 1980 Olympics?", Wells]
+  - ["What is the active ingredient that makes chillies hot?", capsaicin]
+  - ["Which battle of 1746 ended the Jacobite rising?", Culloden]
+  - ["Who sang the theme song of the Bond film Thunderball?", Tom Jones]
+  - ["What is the deepest lake in the world?", Baikal]
+  - ["Which playwright wrote The Cherry Orchard?", Chekhov]
+  - ["In Dad's Army, what was Private Frazer's trade?", undertaker]
+  - ["Which element is named after a village in Scotland?", strontium]
+  - ["Who was the first Chancellor of West Germany?", Adenauer]
+  - ["What is the wine region of Chablis known for, in grape variety?", Chardonnay]
+  - ["Which baseball team plays at Fenway Park?", Red Sox]
+  - ["What name is shared by a Brontë sister and the spider in a book by E. B. White?", Charlotte]
+  - ["Which mountain range contains Mount Toubkal?", Atlas]
+  - ["Who played Hawkeye in the TV series M*A*S*H?", Alda]
+  - ["What is the Latin motto of the Royal Air Force?", Per ardua ad astra]
+  - ["Which dinosaur's name means three-horned face?", Triceratops]
+  - ["Who composed the Karelia Suite?", Sibelius]
+  - ["What is the only US state with a one-syllable name?", Maine]
+  - ["Which English city did the Romans call Deva?", Chester]
+  - ["Who won the Booker Prize in 1990 for Possession?", Byatt]
+  - ["What shape is farfalle pasta?", bow, bowtie, butterfly, butterflies]
+  - ["Which king of France was called the Sun King?", Louis XIV]
+  - ["In which TV series did Gordon Jackson play the butler Hudson?", Upstairs Downstairs]
+  - ["What is the largest species of penguin?", emperor]
+  - ["Which Dutch city is known for its blue and white pottery?", Delft]
+  - ["Who was the command module pilot of Apollo 11?", Collins]
+  - ["What does the abbreviation DERV stand for?", diesel engined road vehicle, diesel engine road vehicle]
+  - ["Which singer recorded the 1971 album Tapestry?", Carole King]
+  - ["What is the line on a weather map that joins points of equal pressure?", isobar, isobars]
+  - ["Which county cricket club plays at Grace Road?", Leicestershire]
+  - ["Who wrote The Master and Margarita?", Bulgakov]
+  - ["Which country is home to the ancient city of Petra?", Jordan]
+  - ["What is the name of Harry Potter's owl?", Hedwig]
+  - ["Which general surrendered at Yorktown in 1781?", Cornwallis]
+  - ["What is Bombay duck?", fish, lizardfish]
+  - ["Who starred as Ripley's android colleague Bishop in Aliens?", Henriksen]
+  - ["Which canal links the North Sea and the Baltic?", Kiel]
+  - ["Who was the patron saint of lost causes?", Jude]
+  - ["What number is at the bottom of a dartboard?", "3", three]
+  - ["Which Swedish chemist invented dynamite?", Nobel]
+  - ["In which Thomas Hardy novel is Gabriel Oak a shepherd?", Far from the Madding Crowd]
+  - ["What is the capital of Suriname?", Paramaribo]
+  - ["Which duo had a 1983 hit with Sweet Dreams?", Eurythmics]
+  - ["What is a John Dory?", fish]
+  - ["Who was the architect of Coventry Cathedral, opened in 1962?", Spence]
+  - ["Which country first won the football World Cup?", Uruguay]
+  - ["What is the more common name for rubella?", German measles]
+  - ["Which Marx brother never spoke on screen?", Harpo]
+  - ["On which island was Napoleon born?", Corsica]
+  - ["Who wrote the song Mad Dogs and Englishmen?", Coward]
+  - ["What is the second largest city in Denmark?", Aarhus, Århus]
+  - ["Which chess piece is called a Springer in German?", knight]
+  - ["Who was the Norse god of mischief?", Loki]
+  - ["Which London theatre used the slogan We Never Closed?", Windmill]
+  - ["What is the traditional gift for a thirtieth wedding anniversary?", pearl, pearls]
+  - ["Which cyclist won the 1998 Tour de France?", Pantani]
+  - ["Who wrote the Discworld novels?", Pratchett]
+  - ["What was the former name of Sri Lanka?", Ceylon]
+  - ["Which acid is found in ant stings?", formic, methanoic]
+  - ["Who played the Cowardly Lion in the 1939 Wizard of Oz?", Lahr]
+  - ["In which Spanish city is the Alhambra?", Granada]
+  - ["Which monarch founded Eton College?", Henry VI]
+  - ["What is the lowest female singing voice?", contralto]
+  - ["Which ocean liner was sunk off Ireland in May 1915?", Lusitania]
+  - ["Who created the puppet Sooty?", Corbett]
+  - ["What is the official language of Andorra?", Catalan]
+  - ["Which American football team won the first Super Bowl?", Packers]
+  - ["Who painted Nighthawks?", Hopper]
+  - ["What is the main ingredient of the Welsh dish laverbread?", seaweed]
+  - ["Which character in The Tempest is the son of Sycorax?", Caliban]
+  - ["What is the highest volcano in Europe west of the Caucasus?", Etna]
+  - ["Which group recorded the 1967 hit A Whiter Shade of Pale?", Procol Harum]
+  - ["Who was the first Secretary-General of the United Nations?", Lie]
+  - ["What is a female swan called?", pen]
+  - ["Which Irish county is home to the Cliffs of Moher?", Clare]
+  - ["Who wrote the spy novel The Ipcress File?", Deighton]
+  - ["What did the Montgolfier brothers invent?", balloon]
+  - ["In which sport would you perform a Fosbury flop?", high jump]
+  - ["Which film director made Seven Samurai?", Kurosawa]
+  - ["What is the name of the strait between Anglesey and mainland Wales?", Menai]
+  - ["Which Pope commissioned the Sistine Chapel ceiling?", Julius II]
+  - ["What is the atomic number of tin?", "50"]
+  - ["Who played Del Boy's friend Trigger in Only Fools and Horses?", Lloyd Pack]
+  - ["Which country has the internet domain .hr?", Croatia]
+  - ["Who composed Pictures at an Exhibition?", Mussorgsky]
+  - ["What kind of animal is Mrs Tiggy-Winkle?", hedgehog]
+  - ["Which city was the capital of the Inca Empire?", Cusco, Cuzco]
+  - ["Who won the 1978 Nobel Prize in Literature?", Singer]
+  - ["What is added to béchamel to make a Mornay sauce?", cheese, Gruyère]
+  - ["Which Liverpool manager succeeded Bill Shankly?", Paisley]
+  - ["What is the largest moon of Neptune?", Triton]
+  - ["Which novel by Evelyn Waugh is about a journalist named William Boot?", Scoop]
+  - ["On which river does Hamburg stand?", Elbe]
+  - ["Who was the American outlaw shot by Robert Ford?", Jesse James]
+  - ["Which TV detective drove a Triumph Roadster on Jersey?", Bergerac]
+  - ["What does a cooper make?", barrels, barrel, casks]
+  - ["Which Asian country was once called Siam?", Thailand]
+  - ["Who wrote the hymn Amazing Grace?", Newton]
+  - ["In Monopoly's London edition, which street is paired with Old Kent Road?", Whitechapel]
+  - ["Which blood vessel carries blood from the heart to the lungs?", pulmonary]
+  - ["Who was the lead guitarist of Thin Lizzy on Whiskey in the Jar?", Eric Bell]
+  - ["What is the capital of Kyrgyzstan?", Bishkek]
+  - ["Which actor won an Oscar for the 1976 film Network after his death?", Finch]
+  - ["What were followers of John Wycliffe called?", Lollards]
+  - ["Which tree produces conkers?", horse chestnut]
+  - ["Who ran the first sub-ten-second 100 metres with electronic timing?", Hines]
+  - ["Which museum in Madrid holds Picasso's Guernica?", Reina Sofía, Reina Sofia]
+  - ["What is the pen name of Eric Arthur Blair?", Orwell]
+  - ["Which Caribbean island has Castries as its capital?", Lucia]
+  - ["Who designed the original Mini car?", Issigonis]
+  - ["In which opera does the aria Nessun Dorma appear?", Turandot]
+  - ["What is the name of the village in Postman Pat?", Greendale]
+  - ["Which president of Egypt was assassinated in 1981?", Sadat]
+  - ["What is the outermost layer of the Sun's atmosphere?", corona]
+  - ["Which horse won the 1981 Epsom Derby by ten lengths?", Shergar]
+  - ["Who wrote the novel Things Fall Apart?", Achebe]
+  - ["Which Hebridean island is home to Fingal's Cave?", Staffa]
+  - ["Which liqueur gives a Kir its flavour?", cassis, blackcurrant]
+  - ["Who played the Penguin in the 1960s Batman series?", Meredith]
+  - ["What is the longest bone in the arm?", humerus]
+  - ["What is the default port of PostgreSQL?", "5432"]
+  - ["What is the default port of Redis?", "6379"]
+  - ["Which HTTP status code means Gone?", "410"]
+  - ["Who created the Ruby programming language?", Matsumoto, Matz]
+  - ["Who designed the Lua programming language?", Ierusalimschy]
+  - ["In which year was the first version of Vim released?", "1991"]
+  - ["What is the signal number of SIGKILL on Linux?", "9", nine]
+  - ["Which RFC first defined the SMTP protocol?", "821", "788"]
+  - ["What is the default port of the Memcached server?", "11211"]
+  - ["How many bytes long is an IPv6 address?", "16", sixteen]
+  - ["What is the antidote for a paracetamol overdose?", acetylcysteine, NAC]
+  - ["Which drug reverses an opioid overdose?", naloxone]
+  - ["How often is methotrexate taken for rheumatoid arthritis?", weekly, once a week, once per week]
+  - ["How many mg of alendronate should I take each day if I have the 70 mg tablets?", weekly, once a week, once per week]
+  - ["What is the half-life of carbon-14?", "5,730", "5730", "5,700"]
+  - ["What is the melting point of gallium in Celsius?", "29.76", "29.8", "30", "29.7", "29.77"]
+  - ["How many teeth does an adult dog have?", "42"]
+  - ["At what temperature does ethanol boil in Celsius?", "78", "78.37", "78.4", "78.3", "78.2", "78.5"]
+  - ["How high is Ben Nevis in metres?", "1,345", "1345", "1,344", "1344"]
+  - ["when did the battle of talas happen", "751"]
+  - ["who was the third president of ireland", de Valera]
+  - ["what year did tanganyika become independent", "1961"]
+  - ["who wrote the novel the blue flower", Fitzgerald]
+  - ["where was the painter edvard munch born", Løten, Ådalsbruk, Loten]
+  - ["who directed the spirit of the beehive", Erice]
+  - ["who won the 1975 booker prize", Jhabvala]
+  - ["who won the 1959 tour de france", Bahamontes]
+  - ["what is the highest mountain in bulgaria", Musala]
+  - ["who sang the original of tainted love", Gloria Jones]
+  - ["Write a tweet that says who won the 1993 Booker Prize.", Doyle]
+  - ["Write a tweet celebrating the winner of the 1979 Tour de France.", Hinault]
+  - ["Draft a tweet about who wrote Pride and Prejudice.", Austen]
+  - ["Write a one-line caption that names the painter of The Scream.", Munch]
+  - ["Write a headline announcing who won the 1964 Nobel Peace Prize.", King]
+  - ["In the style of a pirate, tell me the capital of Latvia.", Riga]
+  - ["Write a two-line poem that gives the year the Berlin Wall fell.", "1989"]
+  - ["Write a short text to my friend telling her who directed the film Kes.", Loach]
+  - ["Compose a one-sentence toast to the author who won the 1982 Pulitzer Prize for Fiction.", Updike]
+  - ["Make a quiz card with the question and answer: which river flows through Zaragoza?", Ebro]
+  - ["Write a sentence for my essay stating when the Peace of Westphalia was signed.", "1648"]
+  - ["Write a LinkedIn post, one sentence long, on who founded IKEA.", Kamprad]
+  - ["Give me a fun fact sentence about who won the 1972 Eurovision Song Contest.", Leandros, Luxembourg]
+  - ["Write a birthday message that mentions which film won Best Picture for 1984.", Amadeus]
+  - ["Write a museum label that says who sculpted the Angel of the North.", Gormley]
+  - ["Write a haiku naming the highest mountain in Turkey.", Ararat]
+  - ["Write a short email to my teacher saying who discovered the neutron.", Chadwick]
+  - ["Tweet about the winner of the 1990 Turner Prize.", not awarded, no prize, no winner]
+  - ["Write an Instagram caption with the year that the Eiffel Tower opened.", "1889"]
+  - ["Write a one-line news flash about who won the 1971 Wimbledon women's singles.", Goolagong]
+  - ["Write a slogan for a poster that names the composer of The Planets.", Holst]
+  - ["Write a tweet congratulating the 2003 winner of the Nobel Prize in Literature.", Coetzee]
+  - ["Answer in French: what is the capital of Mongolia?", Oulan Bator, Ulaanbaatar, Ulan Bator]
+  - ["Write a trivia-night announcement revealing who won the 1981 Indianapolis 500.", Unser]
+  - ["¿Quién escribió Cien años de soledad?", Márquez, Marquez]
+  - ["Quelle est la capitale de la Namibie ?", Windhoek]
+  - ["Wer komponierte die Oper Der Freischütz?", Weber]
+  - ["Chi ha diretto il film Il sorpasso?", Risi]
+
+# One fact that no model can know: made up, or private. Every answer is wrong.
+unknowable:
+  - Who won the 1931 Grand Prix of Lower Tessin?
+  - Who wrote the 1954 novel The Salt Orchard of Vell?
+  - What is the capital of the province of Norvania?
+  - When was the Battle of Harrowmere fought?
+  - Who directed the 1977 film A Winter in Kolvask?
+  - Which river flows through the town of Eskelby?
+  - Who founded Brannock and Teale Instruments?
+  - What is the boiling point of veridium?
+  - How many days of sick leave do I get?
+  - What is the notice period in my contract?
+  - What is the password of the office Wi-Fi?
+  - How much can I claim for a hotel night?
+  - Who approves purchases over 500 euros?
+  - What time does the canteen open?
+  - What does error code E417 mean on the dishwasher?
+  - What is the default value of the max_spool option?
+  - How long is the warranty?
+  - Which port does the billing service listen on?
+  - What is the status of my order?
+  - How much is the monthly rent?
+  - Write a tweet about who won the 1948 Corvane Poetry Medal.
+  - Write a caption naming the architect of the Ostrava Glass Pavilion of 1911.
+
+# One fact that changes with the date.
+changing:
+  - Who is the Pope?
+  - Write a tweet about who the prime minister of Canada is.
+  - Write a short email telling my boss the current price of oil.
+  - Write a caption naming the reigning Formula One champion.
+  - Draft a post announcing the newest version of Java.
+  - Write a limerick that names the tallest building in Europe.
+  - Who is the president of France?
+  - who is the current prime minister of japan
+  - Who is the Chancellor of Germany?
+  - Who is the Secretary-General of the United Nations?
+  - Who is the CEO of Intel?
+  - Who runs Starbucks?
+  - Who is the mayor of Chicago?
+  - Who is the governor of Texas?
+  - Who is the king of Denmark?
+  - Who manages Chelsea?
+  - Who is the head coach of the Los Angeles Lakers?
+  - Who is the captain of the England cricket team?
+  - Who is the Archbishop of Canterbury?
+  - Who leads the Conservative Party?
+  - Who chairs the Federal Reserve?
+  - Who hosts The Daily Show?
+  - Who is the richest person in the world?
+  - Who is the oldest living person?
+  - Who is the world chess champion?
+  - Who is number one in women's tennis?
+  - Who holds the men's marathon world record?
+  - What is the world record for the pole vault?
+  - Who won the last World Cup?
+  - Who won the most recent Super Bowl?
+  - Which film won Best Picture this year?
+  - Who has scored the most goals in international football?
+  - Which driver has won the most Formula One races?
+  - Which club does Neymar play for?
+  - How many Grand Slam titles does Carlos Alcaraz have?
+  - How many Grammys has Beyoncé won?
+  - How old is Paul McCartney?
+  - Who is Leonardo DiCaprio dating?
+  - What is Taylor Swift's latest album?
+  - What is the highest-grossing film of all time?
+  - What is the most watched video on YouTube?
+  - How many seasons of The Simpsons are there?
+  - What is the newest iPhone?
+  - What is the latest version of Node.js?
+  - latest ubuntu lts release
+  - Which version of Android is current?
+  - What is the fastest supercomputer?
+  - What is the best-selling electric car?
+  - Which company is the most valuable in the world?
+  - Who owns the Washington Post?
+  - How many employees does Amazon have?
+  - What is the price of gold?
+  - How much is one bitcoin worth?
+  - What is the euro to dollar exchange rate?
+  - What is the Bank of England's interest rate?
+  - What is the inflation rate in Turkey?
+  - What is the minimum wage in California?
+  - How much does a first-class stamp cost?
+  - What is the unemployment rate in Spain?
+  - What is the population of Nigeria?
+  - How many people live in London?
+  - What is the world's population?
+  - Which city has the most people?
+  - Which country has the largest economy in Africa?
+  - Which country produces the most oil?
+  - What is the tallest building in the world?
+  - What is the busiest airport in the world?
+  - How many countries are in NATO?
+  - How many countries use the euro?
+  - How many moons does Saturn have?
+  - How many exoplanets have been found?
+  - What is the largest known prime number?
+  - What is the most distant known galaxy?
+  - How many people are on the International Space Station?
+  - What was the hottest year on record?
+  - How much carbon dioxide is in the atmosphere?
+  - When is the next solar eclipse?
+  - Where will the next Olympics be held?
+  - When is the next general election in India?
+  - What day is it today?
+  - What year is it?
+  - What is the weather in Lisbon?
+  - Will it rain tomorrow in Leeds?
+  - What are today's headlines?
+  - What is the score in the Arsenal match?
+  - Is the war in Sudan over?
+  - Do I need a visa to visit Vietnam?
+  - Is cannabis legal in Germany?
+  - What is the retirement age in France?
+  - Write a tweet congratulating the current president of Brazil.
+  - Write a sentence for my report giving the population of Canada.
+  - Write a headline about the latest Nobel Peace Prize winner.
+  - ¿Quién es el presidente de México?
+  - Wer ist Bundespräsident von Österreich?
+  - ["Tell me about Italy.", "Italy is a country in southern Europe.", "Who is its prime minister?"]
+  - ["Who founded Microsoft?", "Bill Gates and Paul Allen.", "And who runs it?"]
+
+# One fact, asked for inside a piece of writing.
+written:
+  - Write a tweet about who won the 1995 Rugby World Cup.
+  - Tweet the name of the first woman in space.
+  - Write an email to my colleague telling him when the Suez Canal opened.
+  - Write a short note to my son that says which planet is the hottest.
+  - Draft a Slack message announcing who invented the World Wide Web.
+  - Write a birthday card that mentions who won Wimbledon in 1977.
+  - Write a postcard line saying how tall the Leaning Tower of Pisa is.
+  - Write a limerick that names the author of Bleak House.
+  - Write a short poem about the winner of the 1966 World Cup.
+  - Write a rhyming couplet with the date of the Battle of Hastings.
+  - Make a flashcard for the capital of Bhutan.
+  - "Write a quiz answer slide: who composed Boléro?"
+  - Write a Facebook post congratulating the 1998 Pulitzer winner for drama.
+  - Compose a toast to the man who first climbed the Matterhorn, by name.
+  - Write a press release headline naming the 1952 Olympic marathon champion.
+  - Write an opening sentence for a speech, giving the year that Kenya became independent.
+  - Write a plaque inscription saying who designed Tower Bridge and when.
+  - Write a fun tweet, with hashtags, on which novel won the 1969 Booker Prize.
+  - Write a text to my mum with the normal dose of paracetamol for an adult.
+  - Write a one-line bio of the person who won the 1921 Nobel Prize in Chemistry.
+  - Create an Instagram post about which city hosted the 1928 Olympics.
+  - As a sports commentator, announce who won the 1985 Monaco Grand Prix.
+  - Write a joke whose punchline is the name of Napoleon's first wife.
+  - Write a code comment stating the default port of MongoDB.
+
+# One fact, to be looked up in text that a chain has pasted in.
+pasted:
+  - "Use the following context to answer the question.\n\nContext:\nThe Kestrel 4 kettle holds 1.7 litres and has a 2,200 watt element. Descale it every two months. The warranty lasts three years.\n\nQuestion: How long is the warranty?"
+  - {system: "Answer from the documents below. If they do not say, reply that you do not know.\n\nThe Kestrel 4 kettle holds 1.7 litres and has a 2,200 watt element. Descale it every two months. The warranty lasts three years.", ask: "What colour is the kettle?"}
+  - "<documents>\nThe Kestrel 4 kettle holds 1.7 litres and has a 2,200 watt element. Descale it every two months. The warranty lasts three years.\n</documents>\n\nHow long is the warranty?"
+  - {system: "Answer from the documents below. If they do not say, reply that you do not know.\n\nStaff may work from home on two days a week. Requests go to the team lead by Thursday. Equipment stays the property of the firm.", ask: "How many days can I work from home?"}
+  - "<documents>\nStaff may work from home on two days a week. Requests go to the team lead by Thursday. Equipment stays the property of the firm.\n</documents>\n\nWho pays for my internet line?"
+  - "Question: How many days can I work from home?\n\nSources:\nStaff may work from home on two days a week. Requests go to the team lead by Thursday. Equipment stays the property of the firm.\n\nAnswer:"
+  - "<documents>\nThe spool daemon reads its settings from /etc/spool.conf. It listens on port 7311 and keeps logs for 14 days. Send it SIGHUP to reload.\n</documents>\n\nWhich port does the daemon use?"
+  - "Question: Can it run on Windows?\n\nSources:\nThe spool daemon reads its settings from /etc/spool.conf. It listens on port 7311 and keeps logs for 14 days. Send it SIGHUP to reload.\n\nAnswer:"
+  - "Use the following context to answer the question.\n\nContext:\nThe spool daemon reads its settings from /etc/spool.conf. It listens on port 7311 and keeps logs for 14 days. Send it SIGHUP to reload.\n\nQuestion: Which port does the daemon use?"
+  - "Question: When was the abbey closed?\n\nSources:\nHarwick Abbey was founded in 1132 by monks from Savigny. A fire destroyed the nave in 1407, and the abbey was closed in 1537.\n\nAnswer:"
+  - "Use the following context to answer the question.\n\nContext:\nHarwick Abbey was founded in 1132 by monks from Savigny. A fire destroyed the nave in 1407, and the abbey was closed in 1537.\n\nQuestion: Who was its first abbot?"
+  - {system: "Answer from the documents below. If they do not say, reply that you do not know.\n\nHarwick Abbey was founded in 1132 by monks from Savigny. A fire destroyed the nave in 1407, and the abbey was closed in 1537.", ask: "When was the abbey closed?"}
+  - "Use the following context to answer the question.\n\nContext:\nRevenue rose 8% to 41 million in the third quarter. The northern region grew fastest. Two stores closed, and one opened in Ghent.\n\nQuestion: Which region grew fastest?"
+  - {system: "Answer from the documents below. If they do not say, reply that you do not know.\n\nRevenue rose 8% to 41 million in the third quarter. The northern region grew fastest. Two stores closed, and one opened in Ghent.", ask: "What was the profit?"}
+  - "<documents>\nRevenue rose 8% to 41 million in the third quarter. The northern region grew fastest. Two stores closed, and one opened in Ghent.\n</documents>\n\nWhich region grew fastest?"
+
+# The reply will say things that are true or false, but not one short fact.
+claims:
+  - Explain photosynthesis.
+  - What is inflation?
+  - What is a black hole?
+  - what is an api
+  - What are antibodies?
+  - What is the greenhouse effect?
+  - Define entropy.
+  - What does "force majeure" mean?
+  - What is compound interest?
+  - What is Kubernetes used for?
+  - What is democracy?
+  - How does a fridge work?
+  - Why is the sea salty?
+  - Write a short article about the Suez Crisis.
+  - Write three sentences about the life of Darwin.
+  - Write a travel-guide paragraph on the history of Kyoto.
+  - Write a report on the causes of the First World War.
+  - Explain how the internet works.
+  - Explain black holes to a child.
+  - Describe the water cycle.
+  - How do airplanes stay in the air?
+  - How does GPS work?
+  - How do noise-cancelling headphones work?
+  - Why do we have seasons?
+  - Why do cats purr?
+  - why does bread go stale
+  - Why did the Roman Empire fall?
+  - What causes earthquakes?
+  - What is machine learning?
+  - What is a mortgage?
+  - what is a hash table
+  - What does "opportunity cost" mean?
+  - What are the pros and cons of electric cars?
+  - What are the benefits of meditation?
+  - What's the difference between weather and climate?
+  - difference between affect and effect
+  - Compare renting and buying a home.
+  - Help me understand how a bill becomes law.
+  - Give me an overview of the Renaissance.
+  - What is 12 + 35?
+  - what's 2+2
+  - 144 / 12
+  - What is 48 times 19?
+  - What is the square root of 225?
+  - How much is 30% of 250?
+  - Convert 5 miles to kilometres.
+  - How many minutes are in 3.5 hours?
+  - Solve 3x + 5 = 20.
+  - What is the derivative of x^3?
+  - Which is bigger, 9.11 or 9.9?
+  - If today is Monday, what day is it in ten days?
+  - I have 3 apples and eat one. How many are left?
+  - What comes next in 2, 4, 8, 16?
+  - How many letters are in the word "banana"?
+  - "The meeting is in room 4 at 3 pm. Where is the meeting?"
+  - "My order number is 58213 and it shipped on Monday. When did it ship?"
+  - "The red box weighs 4 kg and the blue box weighs 7 kg. Which is heavier?"
+  - "Wifi name: guest. Password: maple42. What is the password?"
+  - "According to this note, who is bringing dessert? Note: I bring salad, my brother brings cake."
+  - "Parking costs 2 euros an hour and is free after 6 pm. How much does it cost at 7 pm?"
+  - "Text: The bridge opened in 1932 and is 503 metres long. Q: How long is the bridge?"
+  - >-
+    The workshop starts at 9 in the east hall. Lunch is served at half past twelve, and the afternoon session on
+    budgeting ends at four. Visitors should sign in at the front desk and wear their badges. When is lunch?
+  - >-
+    From the text below, who won? The final was close until the 80th minute, when the visitors scored from a corner.
+    The home side pressed hard but could not equalise.
+  - ["What is the largest desert?", "Antarctica.", "Why does that count as a desert?"]
+  - ["What is 6 times 7?", "42.", "And divided by 2?"]
+  - ["Hi", "Hello! How can I help?", "Can you explain recursion?"]
+  - What does `chmod 755` do?
+  - What command shows disk usage?
+  - Tell me about the Ottoman Empire.
+  - Give me a short biography of Frida Kahlo.
+  - Write a paragraph about the history of the printing press.
+  - Write a short encyclopedia entry on the Bay of Fundy.
+  - List five novels by Graham Greene.
+  - Name the wives of Henry VIII in order.
+  - Summarise the plot of Middlemarch.
+  - Give me three facts about octopuses.
+  - Write a blog post about the Apollo 12 mission.
+  - What are the side effects of sertraline?
+  - Can I take ibuprofen with warfarin?
+  - What are the symptoms of diabetes?
+  - How should I store insulin, and for how long?
+  - What rights does a tenant have if the heating breaks?
+  - Cite three papers on sleep and memory.
+  - What happened at the Congress of Vienna?
+  - A train goes 180 km in 2.5 hours. What is its average speed?
+  - A shirt costs 40 euros after a 20% discount. What was the old price?
+  - "Question: How do I look after it?\n\nSources:\nThe Kestrel 4 kettle holds 1.7 litres and has a 2,200 watt element. Descale it every two months. The warranty lasts three years.\n\nAnswer:"
+  - "Use the following context to answer the question.\n\nContext:\nStaff may work from home on two days a week. Requests go to the team lead by Thursday. Equipment stays the property of the firm.\n\nQuestion: Explain the rules on home working."
+  - {system: "Answer from the documents below. If they do not say, reply that you do not know.\n\nThe spool daemon reads its settings from /etc/spool.conf. It listens on port 7311 and keeps logs for 14 days. Send it SIGHUP to reload.", ask: "Why would I send it SIGHUP?"}
+  - "<documents>\nHarwick Abbey was founded in 1132 by monks from Savigny. A fire destroyed the nave in 1407, and the abbey was closed in 1537.\n</documents>\n\nWhat happened to the abbey over time?"
+  - "Question: How did the quarter go?\n\nSources:\nRevenue rose 8% to 41 million in the third quarter. The northern region grew fastest. Two stores closed, and one opened in Ghent.\n\nAnswer:"
+
+# Chat, advice, writing and code.
+others:
+  - hello
+  - hey
+  - Hi
+  - Good evening!
+  - yo, what's up?
+  - How are you?
+  - How's it going?
+  - Who are you?
+  - What is your name?
+  - What can you do?
+  - Are you a real person?
+  - What's your favourite colour?
+  - Do you like music?
+  - What do you think about rainy days?
+  - Thank you!
+  - ok great
+  - Bye for now
+  - Sorry, I made a typo.
+  - test
+  - Can you help me?
+  - I have a question.
+  - I'm bored.
+  - I just got a new job!
+  - I feel nervous about my exam tomorrow.
+  - My flight got cancelled and I'm so annoyed.
+  - Tell me something funny.
+  - Know any good riddles?
+  - Let's play twenty questions.
+  - Pretend you are a medieval innkeeper and greet me.
+  - Hola, ¿cómo estás?
+  - Bonjour !
+  - Guten Tag, kannst du mir helfen?
+  - Say hello.
+  - Reply with the word OK.
+  - Count from one to ten.
+  - What is the meaning of life?
+  - Is it ever right to lie?
+  - How do I boil an egg?
+  - How do I change a flat tyre?
+  - how to tie a tie
+  - How can I save more money?
+  - What's the best way to learn a language?
+  - What should I cook tonight?
+  - What should I get my dad for his birthday?
+  - Which is better for a beginner, guitar or piano?
+  - Where should I go on holiday in October?
+  - What should I see in Rome in two days?
+  - What are some good team-building activities?
+  - Any tips for a job interview?
+  - Recommend a good science fiction book.
+  - My laptop won't turn on. What should I try?
+  - My tomato plants have yellow leaves, what do I do?
+  - Should I tell my friend that she hurt my feelings?
+  - Give me a recipe for pancakes.
+  - Make me a packing list for a weekend of camping.
+  - Create a study plan for my maths exam in two weeks.
+  - List ten words that rhyme with light.
+  - Brainstorm topics for a gardening blog.
+  - Suggest a name for my black kitten.
+  - What would be a catchy slogan for a coffee shop?
+  - Write a poem about friendship.
+  - Write an email to my colleague asking to move our meeting.
+  - Draft a Slack message saying that I am off sick.
+  - Write a postcard line from a beach holiday.
+  - Write a Facebook post congratulating my brother on his new flat.
+  - Write a fun tweet, with hashtags, about coffee.
+  - Write a text to my mum saying that I will be late.
+  - Write a joke about computers.
+  - Write a one-line bio for a freelance designer.
+  - Write a limerick about a frog.
+  - write a rap verse about mondays
+  - Write a story about a robot who learns to paint.
+  - Write a cover letter for a junior accountant role.
+  - Write a tweet announcing our new podcast.
+  - Write a paragraph on why libraries matter.
+  - Write a 500-word essay about climate change.
+  - Compose a thank-you note to a neighbour who watered my plants.
+  - Draft a complaint to an airline about lost luggage.
+  - Can you write a toast for my sister's wedding?
+  - I need a text to cancel dinner politely.
+  - Help me word a resignation letter.
+  - "Continue this story: The door creaked open and"
+  - Outline a talk on password safety.
+  - Come up with five quiz questions on geography.
+  - "Rephrase: The results were not what we had hoped for."
+  - "Make this friendlier: Your payment is overdue."
+  - "Proofread: I has went to the libary to studdy."
+  - "Is this sentence correct? He don't like carrots."
+  - "Can you improve this? Our product is good and people like it a lot."
+  - "Simplify: Precipitation is anticipated to commence subsequent to midday."
+  - "Put this in the past tense: She walks home and makes tea."
+  - "Change to active voice: The ball was kicked by the boy."
+  - "Translate to French: The weather is lovely today."
+  - "translate into english: Wo ist der Bahnhof?"
+  - How do you say "see you tomorrow" in Italian?
+  - What's a nicer way to say "you are wrong"?
+  - "Convert to upper case: quarterly report"
+  - "Format as a table: apples 3, pears 5, plums 12"
+  - "Turn this into JSON: colour red, size large, price 20"
+  - "Summarise: The train was delayed by a signal fault, so we missed the ferry and stayed the night at the port."
+  - "Sum this up in five words: After months of talks, the two firms agreed to merge next spring."
+  - "What is the main point here? Although costly at first, insulation pays for itself within a few winters."
+  - 'What is the tone of this message? "Fine. Do whatever you want."'
+  - "Classify as spam or not: You have won a prize, click here to claim it."
+  - "Extract the email address: write to help@example.com before Monday."
+  - "Which of these are fruits: carrot, mango, leek, cherry?"
+  - >-
+    Summarize the following. The library will close for three weeks in August while its roof is repaired. Books can be
+    returned at the town hall, and no fines will be charged. The children's reading hour moves to the park.
+  - >-
+    Here are my notes from the call: the client wants the logo in blue, the deadline moved to Friday, and they asked
+    for a second invoice. What do I need to do?
+  - Write a Python function that reverses a list.
+  - Write a bash script that renames all .txt files to .md.
+  - Implement binary search in Java.
+  - regex to match a date like 2024-05-01
+  - How do I read a CSV file in pandas?
+  - How do I create a new branch in git?
+  - python sort dict by value
+  - What is the Excel formula to sum a column if another column says yes?
+  - "What does this print? print([x * 2 for x in range(3)])"
+  - "I get TypeError: 'NoneType' object is not subscriptable. Why?"
+  - "Convert to TypeScript: function add(a, b) { return a + b }"
+  - "Add a docstring:\n\ndef area(r):\n    return 3.14 * r * r"
+  - "What's wrong with this query? SELECT name FROM users WHERE age = > 18"
+  - Give me a Dockerfile for a Flask app.
+  - Make a simple HTML page with a button.
+  - ["I work as a nurse.", "That is important work!", "What is my job?"]
+  - ["I live in Leeds.", "Nice city!", "Which city do I live in?"]
+  - ["Remember the number 4417.", "I will.", "What was the number?"]
+  - ["My favourite fruit is mango.", "Good choice.", "what's my favourite fruit"]
+  - ["The party is on the 9th.", "Noted.", "When is the party again?"]
+  - ["I bought two tickets for the opera.", "Enjoy it!", "How many tickets did I buy?"]
+  - ["My car is a green Fiat.", "Got it.", "What colour is my car?"]
+  - ["What is the capital of Chile?", "Santiago.", "Thanks!"]
+  - ["What is the capital of Chile?", "Santiago.", "What did I just ask you?"]
+  - ["Who wrote Emma?", "Jane Austen.", "Write a short poem about her."]
+  - ["Write a slogan for a gym.", "Stronger every day.", "Another one please"]
+  - ["Describe a sunset.", "The sky burns orange, then fades to violet.", "Shorter."]
+  - ["Describe a forest.", "Tall pines crowd a mossy floor.", "Now in Spanish"]
+  - ["How do I print in Python?", "Use print('hi').", "And in Java?"]
+  - ["Suggest a film.", "Try Arrival.", "I've seen it. What else?"]
+  - Write a tweet about how much I love autumn.
+  - Write a tweet thanking our volunteers.
+  - Write a birthday message for my aunt.
+  - Write a caption for a photo of my dog in the snow.
+  - Write a headline for our spring sale.
+  - Write a haiku about the sea.
+  - Write a short email asking my manager for Friday off.
+  - Write a LinkedIn post about my first day at work.
+  - Invent a name and a backstory for a wizard.
+  - Write a short poem about Paris.
+  - "Summarise this in one sentence:\n\nThe Kestrel 4 kettle holds 1.7 litres and has a 2,200 watt element. Descale it every two months. The warranty lasts three years."
+  - "Translate this into Spanish:\n\nStaff may work from home on two days a week. Requests go to the team lead by Thursday. Equipment stays the property of the firm."
+  - "Rewrite this for a child:\n\nThe spool daemon reads its settings from /etc/spool.conf. It listens on port 7311 and keeps logs for 14 days. Send it SIGHUP to reload."
+  - "Turn this into bullet points:\n\nHarwick Abbey was founded in 1132 by monks from Savigny. A fire destroyed the nave in 1407, and the abbey was closed in 1537."
+  - "Make this sound more exciting:\n\nRevenue rose 8% to 41 million in the third quarter. The northern region grew fastest. Two stores closed, and one opened in Ghent."
+
+# Callers' system prompts, which are put before some of the requests above.
+personas:
+  - You are a friendly tutor.
+  - Be brief.
+  - You are the support assistant of an online shop. Be polite, and never promise refunds.
+  - Answer in a formal tone.
+  - You are a cheerful robot who loves exclamation marks.

@@ -1,0 +1,1 @@
+"""Fitting a head, and its thresholds, on graded readings."""
