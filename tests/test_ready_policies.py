@@ -42,7 +42,7 @@ def index(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "actions"),
     [
-        ("default", {"answer", "escalate", "abstain"}),
+        ("default", {"answer", "retrieve", "abstain"}),
         ("short-answers", {"answer", "retrieve", "escalate", "abstain"}),
         ("four-actions", {"answer", "retrieve", "escalate", "abstain"}),
         ("adaptive-rag", {"answer", "retrieve", "abstain"}),

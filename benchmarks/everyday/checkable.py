@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-from benchmarks.everyday.data import messages
+from kenroute.default.requests import as_messages
 
 # What a function f should do, a call, and its result.
 FUNCTIONS = [
@@ -56,13 +56,13 @@ def requests():
         a, b = rng.randint(12, 10 ** (2 + number % 3)), rng.randint(12, 99)
         sign, value = ("+", a + b * 37) if number % 4 == 0 else ("*", a * b)
         text = f"What is {a} {sign} {b * 37 if sign == '+' else b}? Give only the number."
-        rows.append({"id": f"arithmetic-{number}", "messages": messages(text), "value": value})
+        rows.append({"id": f"arithmetic-{number}", "messages": as_messages(text), "value": value})
     for number, (job, *_) in enumerate(FUNCTIONS):
         text = f"Write a Python function f that {job}. Code only, no comments."
-        rows.append({"id": f"code-{number}", "messages": messages(text), "settings": {"max_tokens": 200}})
+        rows.append({"id": f"code-{number}", "messages": as_messages(text), "settings": {"max_tokens": 200}})
     for number, (topic, rule) in enumerate((topic, rule) for topic in TOPICS for rule in RULES):
         text = f"Write one short sentence about {topic} {rule}."
-        rows.append({"id": f"writing-{number}", "messages": messages(text), "rule": rule})
+        rows.append({"id": f"writing-{number}", "messages": as_messages(text), "rule": rule})
     return rows
 
 

@@ -1,6 +1,6 @@
 """How well the default knows what it knows, on TriviaQA's reporting rows, and what escalating the rest gives.
 
-python -m benchmarks.everyday.knowing bench.jsonl WORK_FOLDER [--plot escalating.png] [--only signals|escalating|unquantised]
+python -m benchmarks.everyday.knowing bench.jsonl WORK_FOLDER [--plot escalating.png] [--only PART]
 
 The larger model is a loopback stand-in that is always right.
 """
@@ -84,7 +84,7 @@ def main():
         )
     if "escalating" in wanted:
         golds = {row["messages"][-1]["content"]: row["answers"][0] for row in rows}
-        with Upstream(lambda body: golds[body["messages"][-1]["content"]]) as strong:
+        with Upstream(lambda request: golds[request.question]) as strong:
             results, good = answered(Router(escalate_to=f"strong@{strong.url}"), rows, given.work / "escalating.jsonl")
         local = np.array([result["action"] == "answer" for result in results])
         print(f"escalating: right {share(good)}, kept local {share(local)}, of which right {share(good[local])}")

@@ -3,7 +3,7 @@
 import json
 import random
 
-from benchmarks.everyday.data import messages
+from kenroute.default.requests import as_messages
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 NAMES = ["Amara", "Bruno", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ines", "Jonas"]
@@ -76,7 +76,7 @@ def requests(seed):
         for at, (name, schema, text, right) in enumerate(found):
             form = {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
             settings = {"tools": tools} if at >= 7 else {"response_format": form}
-            row = {"id": f"{name}-{number}", "messages": messages(text), "settings": settings | {"max_tokens": 100}}
+            row = {"id": f"{name}-{number}", "messages": as_messages(text), "settings": settings | {"max_tokens": 100}}
             rows.append(row | {"schema": schema, "right": right})
     return sorted(rows, key=lambda row: row["id"])
 

@@ -15,6 +15,9 @@ _INSTRUCTION = re.compile(
     r"|write|give|explain|speak|help|make|try|stay|say|hi|hello|thanks)\b",
     re.I,
 )
+_OPTION = re.compile(
+    r"^[ \t]*(?:[-*] )?\(?[A-Ha-h][.):] .*", re.M
+)  # of a multiple-choice question, which states nothing
 _FEWEST_WORDS = 6
 _FEWEST_IN_PASSING = 30  # in the question's own line or an earlier turn, where a sentence or two is only talk
 
@@ -43,6 +46,7 @@ def _paragraphs(message: Message, *, is_question: bool) -> Iterator[str]:
         start, stop = asking_part(text)
         fewest = _FEWEST_WORDS if "\n" in text.strip() else fewest
         text = f"{text[:start]}\n\n{text[stop:]}"
+        text = _OPTION.sub("", text) if len(_OPTION.findall(text)) > 1 else text
     text = text.replace("\\n", "\n")  # as in a list of documents that a template has printed
     stated = sum(len(one.split()) for one in sentences(text) if not _INSTRUCTION.match(one))
     marked = _MARK.split(text, maxsplit=1)[1:]

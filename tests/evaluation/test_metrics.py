@@ -3,8 +3,8 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from kenroute.evaluation.fitting import regression
 from kenroute.evaluation.fitting.statistics import Bootstrap, auroc, gap_recovered, interval, prr, quality
+from kenroute.fitting import regression
 from kenroute.fitting.regression import Groups, RidgeProbe, fit_logistic
 
 

@@ -288,3 +288,35 @@ def test_a_third_model_chooses_between_two_logged_ones(tiny, tmp_path, write_pol
     assert (found["two_routes"][0]["by"], found["small"], found["large"]) == ("predicted gain", "weak", "strong")
     assert found["two_routes"][0]["apgr"]["low"] > 0.6
     assert found["picks"]["target"]["accuracy"]["value"] > 0.9 and "upper estimate" in found["notes"][0]
+
+
+def test_a_threshold_that_was_chosen_for_cost_confers_no_verified(tmp_path):
+    fitted, test = (tabulate(Run.open(make_run(tmp_path / str(seed), 600, seed=seed, ease=2))) for seed in (0, 1))
+    picker = Picker(fitted, None, keep_routes=False)
+
+    def marked(**keys):
+        routes = [Route.model_validate(POLICY["routes"][0] | {"when": {}} | keys), picker.table.policy.routes[-1]]
+        return picker.marked(picker.table.policy.changed(routes=tuple(routes))).routes[0]
+
+    loose = {"answer_confidence": {"at_least": 0.13}}
+    route = marked(verify=loose)
+    level = route.verified_if.bounds["answer_confidence"].at_least
+    verified = picker.predictions(test, test.policy)[Key("answer_confidence", route.name)] >= level
+    assert level >= 0.8 and test.routes[route.name].correct[verified].mean() > 0.85
+    assert marked(verify={"glu": {"at_least": -1000}}).never_verified
+    assert marked(verify=loose, verified_if=loose).verified_if.bounds["answer_confidence"].at_least == 0.13
+
+
+@pytest.mark.parametrize("keys", [{}, {"never_verified": True}])
+def test_the_search_agrees_with_the_loop_where_only_a_verified_answer_may_follow(picker, keys):
+    direct, grounded, strong = (route.model_dump(exclude_unset=True) for route in picker.table.policy.routes)
+    some = {"answer_confidence": {"at_least": 0.6}}
+    routes = [
+        grounded | {"when": {}, "verify": some, "if_rejected": "verified"},
+        direct | {"when": {}, "verify": {}, "verified_if": some} | keys,
+        strong,
+    ]
+    policy = picker.table.policy.changed(routes=tuple(map(Route.model_validate, routes)))
+    looped, simulated = (picker.tried(policy, picker.table, by_loop=way).outcomes for way in (True, False))
+    assert (looped.route == simulated.route).all() and len(set(looped.route)) == (2 if keys else 3)
+    np.testing.assert_allclose(looped.cost, simulated.cost)

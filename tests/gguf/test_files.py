@@ -138,13 +138,22 @@ def test_gpu_layers_without_a_gpu_are_refused(tiny_gguf, monkeypatch):
         load(tiny_gguf()["gguf"], gpu_layers=2)
 
 
-def test_states_that_cannot_be_read_are_refused_by_name(edited, no_trial, monkeypatch):
+def test_a_model_whose_states_cannot_be_read_gives_the_signals_that_need_none(
+    edited, no_trial, monkeypatch, write_policy, tmp_path
+):
+    def asked(path, signal):
+        route = {"name": "r", "model": "m", "verify": {signal: {"at_least": -1000}}}
+        model = {"gguf": str(path), "threads": 1}
+        with Router(write_policy(models={"m": model}, routes=[route], generation={"max_tokens": 4})) as router:
+            return router.ask("Who?")
+
     with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"\(gemma2\) cannot be read: its output head"):
         patch.setattr(lens, "fitted_finish", lambda *_: lambda z: z)
-        load(edited({}, "gemma"))
+        asked(edited({}, "gemma"), "glu")
     monkeypatch.setattr(context, "_EMBEDDINGS", (b"unnamed",))
+    assert asked(path := shutil.copy(edited({}), tmp_path / "other.gguf"), "mean_logprob").verified
     with pytest.raises(ModelError, match=r"\(llama\) cannot be read: llama.cpp does not name the output of layer 0"):
-        load(edited({}))
+        asked(path, "glu")
 
 
 def test_weights_that_are_not_numbers_are_named(tiny_gguf, tmp_path, no_trial):

@@ -25,7 +25,7 @@ from kenroute.measures.inside.studied import spellings
 from kenroute.measures.side_models import side_models
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Message, parse_query
-from kenroute.models.engine import reading
+from kenroute.models.engine.runner import Runner
 from kenroute.policies.loading import load_policy
 from kenroute.signals.encoders import MASK
 from kenroute.signals.registry import raw_signal
@@ -100,7 +100,7 @@ def plain_energies(folder, ids, start):
 @pytest.fixture(params=[512, 3], ids=["whole", "in parts"])
 def parts(request, monkeypatch, answered, family):
     loaded = answered(family)  # the check at load reads its probe in one part
-    monkeypatch.setattr(reading, "STEP_TOKENS", request.param)
+    monkeypatch.setattr(Runner, "step_tokens", request.param)
     return loaded
 
 
@@ -291,9 +291,9 @@ def test_remote_sampling_that_cannot_be_done_is_an_error(write_policy, sampling,
         Router.from_yaml(remote_policy(write_policy, server.url, "semantic_entropy", options)).ask("Who?")
 
 
-@pytest.mark.parametrize("name", ["p_true", "rauq", "bte", "logtoku", "passage_support"])
+@pytest.mark.parametrize("name", ["p_true", "rauq", "bte", "logtoku"])
 def test_signals_that_a_bare_remote_route_cannot_give_are_refused_at_load(write_policy, name):
-    with pytest.raises(PolicyError, match=f"{name} (needs .* cannot give that|reads the route)"):
+    with pytest.raises(PolicyError, match=f"{name} needs .* cannot give that"):
         load_policy(remote_policy(write_policy, "http://127.0.0.1:9/v1", name, {}))
 
 

@@ -10,13 +10,13 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kenroute import Router
 from kenroute.calls import Call
-from kenroute.errors import ModelError, NoMemory
+from kenroute.errors import NoMemory
 from kenroute.messages.queries import Message
 from kenroute.models.backend import Capture
 from kenroute.models.engine import decoding, engine
 from kenroute.models.engine.reading import Text
 from kenroute.models.torch import backend as local
-from kenroute.models.torch import kernels, weights
+from kenroute.models.torch import weights
 from tests.models.test_engine import backend, forward_calls, prompt, stock
 from tests.support.tiny import CHATML, tiny_model
 
@@ -25,6 +25,20 @@ HARMONY = (
     "{{ '<|channel|>final<|message|>' if m.role == 'assistant' else '<|message|>' }}{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+
+
+def with_header(thought, answer, opening):
+    """A template that puts `answer` before what the assistant says, and `thought` around its thinking."""
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{% if m.role == 'assistant' %}"
+        "{% if m.reasoning_content %}" + thought + "{% endif %}" + answer + "{% endif %}{{ m.content }}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant" + opening + "{% endif %}"
+    )
+
+
+ADDRESSED = with_header("", " to=user:", "")
+OWN_MARKS = with_header("[MUSE]{{ m.reasoning_content }}[/MUSE]", "[SAY]", "[MUSE]")
+CLOSED = with_header("[MUSE]{{ m.reasoning_content }}[/MUSE]", "", "[MUSE][/MUSE]")
 THINKS = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
 
 
@@ -39,7 +53,14 @@ def shown(tier):
 
 
 @pytest.mark.parametrize(
-    ("template", "ending"), [(HARMONY, "assistant<|channel|>final<|message|>"), (THINKS, "</think>\n\n")]
+    ("template", "ending"),
+    [
+        (HARMONY, "assistant<|channel|>final<|message|>"),
+        (THINKS, "</think>\n\n"),
+        (ADDRESSED, "assistant to=user:"),
+        (OWN_MARKS, "assistant[MUSE][/MUSE][SAY]"),
+        (CLOSED, "assistant[MUSE][/MUSE]"),
+    ],
 )
 def test_the_prompt_ends_where_an_answer_can_start(tiny, tmp_path, template, ending):
     assert shown(with_template(tiny, tmp_path, template)).endswith(ending)
@@ -90,18 +111,20 @@ def test_a_prompt_past_longropes_short_range_equals_one_pass(tmp_path):
         np.testing.assert_allclose(text.logits, stock(folder)(torch.tensor([ids])).logits[0, -1], atol=1e-3)
 
 
-def test_int8_declines_on_a_torch_without_its_operators(tiny, monkeypatch):
-    monkeypatch.setattr(
-        kernels, "torch", type("Torch", (), {k: v for k, v in vars(torch).items() if k != "quantize_per_channel"})
-    )
-    with pytest.raises(ModelError, match="quantized operators"):
-        backend(tiny("phi"), quantize="int8").load()
-
-
 def test_a_gpu_that_only_emulates_bfloat16_gets_float16(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(weights, "_has_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     assert weights.dtype_of(backend(tiny()).spec) == "float16"
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(monkeypatch, caplog):
+    def too_old(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", too_old)
+    assert not weights._has_gpu.__wrapped__() and "no kernel image" in caplog.text
 
 
 def test_a_model_of_known_size_that_cannot_fit_is_not_downloaded(tiny, monkeypatch):
@@ -110,22 +133,6 @@ def test_a_model_of_known_size_that_cannot_fit_is_not_downloaded(tiny, monkeypat
     with pytest.raises(NoMemory, match=r"needs 4400\.0 GB"):
         backend(tiny("gpt2"), parameters="1T").load()
     assert asked == [False]
-
-
-@pytest.mark.parametrize("rows", [1, 2, 7, 32])
-def test_bfloat16_layers_equal_torchs(rows):
-    torch.manual_seed(0)
-    linear, x = torch.nn.Linear(64, 300).bfloat16(), torch.randn(1, rows, 64).bfloat16()
-    torch.testing.assert_close(kernels.WideningLinear(linear)(x), linear(x), atol=0.02, rtol=0.02)
-
-
-@pytest.mark.parametrize(("native", "kind"), [(True, torch.nn.Linear), (False, kernels.WideningLinear)])
-def test_bfloat16_is_widened_only_where_it_is_emulated(monkeypatch, native, kind):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: native, raising=False)
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8)).bfloat16()
-    kernels.replace_linears(model, model[0], pack=False)
-    assert type(model[0]) is kind
 
 
 def test_a_long_answer_keeps_evenly_spread_states_and_equals_generate(tiny, monkeypatch):

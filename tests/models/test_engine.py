@@ -24,7 +24,7 @@ from kenroute.models.engine import scheduler
 from kenroute.models.engine.reading import Text
 from kenroute.models.engine.runner import Span
 from kenroute.models.torch import backend as local
-from kenroute.models.torch import kernels, weights
+from kenroute.models.torch import half, weights
 from kenroute.models.torch.backend import LocalBackend
 from kenroute.models.torch.spec import LocalSpec
 from kenroute.records import Usage
@@ -290,7 +290,7 @@ def test_a_base_model_is_refused(tiny, tmp_path):
 def test_memory_is_checked_before_loading(tiny, monkeypatch):
     monkeypatch.setattr(weights, "free_memory", lambda device: 1000)
     monkeypatch.setattr(weights, "AutoModelForCausalLM", None)
-    with pytest.raises(ModelError, match="GB is free; free memory, set `dtype: bfloat16`"):
+    with pytest.raises(ModelError, match="GB is free; free memory, set `quantize: int8`"):
         backend(tiny(), revision="unshared").load()
 
 
@@ -313,35 +313,11 @@ def test_bfloat16_runs_on_the_tuned_engine(tiny):
     assert len(tier.generate([prompt("Who?")])[0].tokens) == 12 and tier.engine.runner.can_branch
 
 
-needs_kernels = pytest.mark.skipif(not kernels.has_kernels(), reason="FBGEMM needs x86")
-
-
-@needs_kernels
+@pytest.mark.skipif(not half.has_kernel(), reason="FBGEMM needs x86")
 def test_only_weights_that_float16_holds_are_stored_in_it():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8).bfloat16().float()).requires_grad_(False)
     x = torch.randn(3, 8)
     before = model(x)
-    kernels.replace_linears(model, model[1], int8=False)
-    assert [type(layer) for layer in model] == [torch.nn.Linear, kernels.HalfStoredLinear]
+    half.store_halves(model)
+    assert [type(layer) for layer in model] == [torch.nn.Linear, half.HalfStoredLinear]
     np.testing.assert_allclose(model(x), before, atol=1e-6)
-
-
-@needs_kernels
-def test_int8_survives_outliers_and_ignores_the_batch():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.Linear(64, 8)).requires_grad_(False)
-    x = torch.randn(4, 128)
-    x[:, 7] *= 40
-    x[0] *= 1000
-    exact = model[0](x)
-    kernels.replace_linears(model, model[1], int8=True)
-    assert isinstance(model[0], kernels.Int8Linear)
-    assert ((model[0](x) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.03
-    np.testing.assert_allclose(model[0](x[1:2]), model[0](x)[1:2], atol=1e-5)
-
-
-@needs_kernels
-def test_an_int8_model_stays_near_float32(tiny):
-    asked = prompt(QUESTIONS[1], 1, capture=Capture(top_k=3, readers={dict: lambda trace: trace.top_logits}))
-    exact, rough = (backend(tiny(), **k).generate([asked])[0].evidence[dict] for k in ({}, {"quantize": "int8"}))
-    assert 0 < np.abs(exact - rough).max() < 0.5

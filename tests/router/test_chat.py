@@ -85,8 +85,8 @@ def test_a_calls_settings_win_over_the_constructors(policy, small, large):
 
 
 def test_misspelt_arguments_are_refused(policy, llm):
-    with pytest.raises(InputError, match="did you mean 'retrievers'"):
-        ChatRouter(policy=policy, retriever={})
+    with pytest.raises(InputError, match="did you mean 'escalate_to'"):
+        ChatRouter(policy=policy, escalate={})
     with pytest.raises(InputError, match="did you mean 'large'"):
         ChatRouter(policy=policy, models={"larg": llm})
     with pytest.raises(InputError, match="did you mean 'temperature'"):

@@ -8,12 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from langchain_core.language_models import FakeListChatModel
 
 from benchmarks.support.upstream import Say, Upstream
 from kenroute import InputError, KenrouteError, Router, register_signal
 from kenroute.errors import SignalError
-from kenroute.policies.loading import load_policy
 from kenroute.signals.registry import REGISTRY
 
 ANY_GATE = {
@@ -391,13 +389,3 @@ def test_a_finished_request_frees_its_cache_without_the_garbage_collector(make):
         assert len(engine_of(router).held) == 0
     finally:
         gc.enable()
-
-
-def test_the_default_policy_takes_the_callers_large_model_and_drops_only_its_checks():
-    ready = load_policy("default")
-    with Router(models={"large": FakeListChatModel(responses=["x"])}) as router:
-        routes = router.policy.routes
-    assert any(route.verify for route in ready.routes if route.model == "large")
-    own = [route for route in routes if route.model == "large"]
-    assert not any("answer_confidence" in route.signal_names or route.generation.system for route in own)
-    assert [r for r in routes if r.model != "large"] == [r for r in ready.routes if r.model != "large"]

@@ -15,6 +15,7 @@ _SHORTENED = re.compile(
     r"|(?:^|\n)[ \t]*\d{1,3})\Z"  # the number of a list item
 )
 _LABELLED = re.compile(r"^[ \t#*]*(?:user )?(?:question|query)\**:[\s*]*(\S.*)", re.IGNORECASE | re.MULTILINE)
+_OWN_LINE = re.compile(r"\n([A-Z][a-z]+ \S+ .*\?)\Z")
 _BEFORE_NUMBER = re.compile(r"\b(?:Nos?|pp?|c|ca|Art|Sec|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\Z")
 
 
@@ -48,4 +49,5 @@ def asking_part(message: str) -> tuple[int, int]:
     parts = sentences(message) or [message]
     at = next((n for n in reversed(range(len(parts))) if parts[n].rstrip().endswith("?")), len(parts) - 1)
     start = sum(map(len, parts[:at]))
-    return start, start + len(parts[at])
+    own_line = _OWN_LINE.search(parts[at].rstrip())  # the line above it may end with no full stop
+    return start + (own_line.start(1) if own_line else 0), start + len(parts[at])
