@@ -180,3 +180,8 @@ class Result(Decision):
     usage: Usage = Usage()  # of every draft, the rejected ones too
     certificate: Mapping[str, Any] | None = None  # the policy's error guarantee, where it covers this query
     checked_tokens: int | None = None  # of the answer, that `verify` saw: all, or the first under `verify_after`
+
+    @property
+    def said(self) -> str:
+        """The model's own text: `answer` without the caveat."""
+        return self.answer.removesuffix(self.caveat)

@@ -8,7 +8,7 @@ from kenroute.models.providers import FORMS, is_same_model, model_entry
 from kenroute.records import Json, without
 
 LARGE = "large"
-_SURE_FORM = {"min_logprob": {"at_least": -0.7}}  # of a tool call or JSON: no token was less likely than not
+_SURE_FORM = {"min_logprob": {"at_least": -2.3}}  # of a tool call or JSON: no token had under one chance in ten
 _WORTH_TRYING = {"at_least": 0.3}  # `confidence` below this seldom ends in a verified answer
 
 

@@ -89,9 +89,11 @@ def test_a_model_is_quantised_once_and_again_when_its_file_changes(tiny, monkeyp
     backend(folder, quantize="int8").load()
     [after] = cache_folder().glob("int8/*/*")
     assert after != before
-    (after / "lm_head").write_bytes(b"cut")
-    with pytest.raises(ModelError, match="quantised copy .* is damaged .* delete"):
-        backend(folder, quantize="int8").load()
+    whole = (after / "lm_head").read_bytes()
+    for damaged in (b"cut", whole[:-9000] + bytes(9000)):
+        (after / "lm_head").write_bytes(damaged)
+        with pytest.raises(ModelError, match="quantised copy .* is damaged .* delete"):
+            backend(folder, quantize="int8").load()
 
 
 def test_a_guess_is_what_followed_the_longest_match():

@@ -18,7 +18,7 @@ from kenroute.errors import ModelError, SignalError
 from kenroute.models.encoders.deberta import QuickDeberta, quick_deberta
 from kenroute.models.encoders.encoder import TokenRow
 from kenroute.models.encoders.headed import HeadedEncoder
-from kenroute.models.torch.half import store_halves
+from kenroute.models.torch.half import store_half_table, store_halves
 from kenroute.signals.encoders import MASK, TRUNC, NliSpec, Pair, Precision
 from kenroute.storage import replacing
 
@@ -164,6 +164,7 @@ class Nli(HeadedEncoder):
 def serving_nli(spec: NliSpec) -> Nli:
     """With the faster linear layers, through which no gradient flows."""
     nli = Nli(spec)
+    store_half_table(nli.model.get_input_embeddings())
     if not (nli._rough or nli._quick):  # which makes the bfloat16 copy now, and not during a query
         store_halves(nli.model.base_model)
     return nli

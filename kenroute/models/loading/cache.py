@@ -1,5 +1,7 @@
 """The process's one copy of each model."""
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,4 +28,6 @@ def shared(build: Callable[..., T], *args: Any, key: Hashable = None, keep: bool
             model = _models[key] = pool.submit(build, *args).result()
             if keep:
                 _kept.append(model)
+            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+                trim(0)  # glibc would keep the pages of all that loading has converted and replaced
     return model

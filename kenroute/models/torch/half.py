@@ -1,7 +1,5 @@
 """float32 layers on x86 whose weights are stored as float16, where that loses nothing. Decoding is bound by memory."""
 
-import ctypes
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -38,8 +36,19 @@ def store_halves(model: nn.Module) -> None:
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
         list(pool.map(replace, [path for path, layer in model.named_modules() if type(layer) is nn.Linear]))
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)  # glibc would keep the replaced weights' pages
+
+
+def store_half_table(table: nn.Module) -> None:
+    """The table of embeddings is half of a small encoder."""
+    if isinstance(table, nn.Embedding) and _survives_half(table.weight):
+        use_narrow_rows(table, table.weight.data.half())
+
+
+def use_narrow_rows(table: nn.Embedding, rows: Tensor) -> None:
+    """Give the table these narrow rows, which it widens to float32 as they are looked up."""
+    del table.weight  # as a parameter, it would decide the model's dtype
+    table.weight = rows
+    table.register_forward_hook(lambda _, __, found: found.float())
 
 
 def _survives_half(weight: Tensor) -> bool:

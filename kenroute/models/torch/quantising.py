@@ -15,11 +15,13 @@ from transformers import GenerationConfig
 
 from kenroute.errors import ModelError
 from kenroute.models.loading.hub import load_pretrained, weight_files
-from kenroute.models.torch.int8 import Int8Linear, Joined, best_kernel, quantised
+from kenroute.models.torch.half import use_narrow_rows
+from kenroute.models.torch.int8 import Int8Linear, Joined, Kernel, best_kernel, quantised
+from kenroute.models.torch.lens import is_close
 from kenroute.storage import cache_folder, digest, draft_of
 
 log = logging.getLogger(__name__)
-_VERSION = 1  # of the kept files
+_VERSION = 2  # of the kept files
 _SAME_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 _REST = "rest"  # the file of all that is not quantised. It is written last
 
@@ -52,7 +54,7 @@ def load_int8(model: Any, name: str, folder: Path) -> Any:
     log.info("loading %s", name)
     try:
         _fill(model, groups, kept)
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, ValueError) as error:
         raise ModelError(f"the quantised copy of '{name}' is damaged ({error}); delete {kept}") from error
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -97,12 +99,18 @@ def _quantise(model: Any, groups: dict[str, list[str]], read: Callable[[str], Te
 
     for first, paths in groups.items():
         if not (kept / first).exists():
-            weights, scales = zip(*(quantised(read(f"{path}.weight")) for path in paths), strict=True)
-            keep(first, {"weight": best_kernel().stored(torch.cat(weights)), "scales": torch.cat(scales)})
+            weight, scales = map(torch.cat, zip(*(quantised(read(f"{path}.weight")) for path in paths), strict=True))
+            expected = Kernel().product(weight, scales, weight.shape[1])(_probe(weight.shape[1]))
+            keep(first, {"weight": best_kernel().stored(weight), "scales": scales, "expected": expected})
     head = model.get_output_embeddings()
     linear = {id(layer.weight) for layer in model.modules() if type(layer) is nn.Linear and layer is not head}
     rest = {id(weight): key for key, weight in model.state_dict(keep_vars=True).items() if id(weight) not in linear}
     keep(_REST, {key: read(key).contiguous() for key in rest.values()})
+
+
+def _probe(width: int) -> Tensor:
+    """An input that no kernel rounds. The kept bytes are in a kernel's own order, which nothing else vouches for."""
+    return torch.where(torch.arange(width) % 3 == 0, -1.0, 1.0)[None]
 
 
 def _fill(model: Any, groups: dict[str, list[str]], kept: Path) -> None:
@@ -113,13 +121,13 @@ def _fill(model: Any, groups: dict[str, list[str]], kept: Path) -> None:
         layers = [model.get_submodule(path) for path in paths]
         stored = load_file(kept / first)
         product = best_kernel().product(stored["weight"], stored["scales"].clone(), layers[0].in_features)
+        if not is_close(product(_probe(layers[0].in_features)), stored["expected"]):
+            raise ValueError(f"{first} gives another product than it did")
         joined = Joined(product, [layer.out_features for layer in layers])
         for number, (path, layer) in enumerate(zip(paths, layers, strict=True)):
             weight, bias = found.pop(f"{path}.weight", layer.weight.data), found.pop(f"{path}.bias", None)
             model.set_submodule(path, Int8Linear(joined, number, weight, bias if bias is None else bias.float()))
     for path, layer in model.named_modules():
         if isinstance(layer, nn.Embedding):
-            del layer.weight  # as a parameter, it would decide the model's dtype
-            layer.weight = found.pop(f"{path}.weight")
-            layer.register_forward_hook(lambda _, __, rows: rows.float())
+            use_narrow_rows(layer, found.pop(f"{path}.weight"))
     model.load_state_dict({k: v.float() if v.is_floating_point() else v for k, v in found.items()}, False, assign=True)

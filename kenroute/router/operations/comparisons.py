@@ -70,7 +70,7 @@ class Comparer:
     def _agree(self, query: Query, cheap: Result, large: Result) -> bool | None:
         if any(result.route is None or result.tool_calls or not result.answer.strip() for result in (cheap, large)):
             return None
-        ours, theirs = (final_answer(one.answer, question=query.question) for one in (cheap, large))
+        ours, theirs = (final_answer(one.said, question=query.question) for one in (cheap, large))
         return same_answer(ours, theirs, self._options.grader)
 
 
@@ -83,5 +83,5 @@ def _unchecked(plan: Plan, served: str | None) -> Plan:
 def _as_draft(served: Result) -> Draft:
     spent = fixed({f"answer:{served.route}": 0.0, **served.cost.parts})
     return Draft(
-        served.answer, served.finish_reason, served.tool_calls, served.sources, served.model, served.usage, spent=spent
+        served.said, served.finish_reason, served.tool_calls, served.sources, served.model, served.usage, spent=spent
     )

@@ -84,7 +84,7 @@ class DecisionLog:
         if route and not (route.verify or self._policy.gives(route.model, Capability.LOGITS) or shaped):
             cost = outcome.cost.parts.get(f"answer:{route.name}", 0.0)
             model = self._policy.models[route.model].model_name or outcome.model
-            entry.setdefault("outcomes", {})[route.name] = {"answer": outcome.answer, "cost": cost, "model": model}
+            entry.setdefault("outcomes", {})[route.name] = {"answer": outcome.said, "cost": cost, "model": model}
 
     def write(self, entry: Json) -> None:
         """Never raises: the answer is paid for, and a full disk should not cost the caller that too."""
