@@ -37,7 +37,7 @@ routes:
     verify: {any: [{answer_confidence: {at_least: 0.5}}, {factual: {below: 0.8}}]}
     verified_if:
       answer_confidence: {at_least: 0.8}
-      time_sensitive: {below: 0.19}
+      time_sensitive: {below: 0.5}
       answer_tokens: {below: 41}  # a longer answer says more than the one fact that was graded
       passage_overlap: {below: 0.5}  # it was not copied from the prompt
   - name: open  # chat, writing, explanations and code

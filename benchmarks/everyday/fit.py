@@ -68,8 +68,7 @@ def main():
         if (rows := grades.graded & (names == name)).any():
             print(f"{name}: verified {share(verified[rows])}, of which right {share(grades.correct[rows & verified])}")
     for kind in KINDS:
-        labels, level = table.routes[kind.name], thresholds.changing if kind.name == "time_sensitive" else 0.5
-        taken = fitted[kind].left_out >= level
+        labels, taken = table.routes[kind.name], fitted[kind].left_out >= 0.5
         others = labels.graded & ~labels.correct
         print(f"{kind}: finds {share(taken[labels.correct])}, and takes {share(taken[others])} of the others")
 

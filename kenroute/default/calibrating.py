@@ -22,13 +22,11 @@ from kenroute.telling import OnProgress
 
 CONFIDENCE, ANSWER_CONFIDENCE = Key("confidence"), Key("answer_confidence", ROUTE)
 _FEWEST_ANSWERS = 140
-_FALSE_ALARMS = 0.06  # the share of stable facts that are taken for changing
 
 
 @dataclass(frozen=True)
 class Thresholds:
     verified: float | None  # of answer_confidence. None for a model that is never right nine times in ten
-    changing: float  # of time_sensitive
     centre: tuple[int, int]  # Internal Confidence's position and layer
 
 
@@ -73,11 +71,9 @@ def fit(bench: Workbench, table: Readings) -> tuple[Profile, Thresholds, dict[Ke
     fitted[CONFIDENCE] = answers.linear(ROUTE, BEFORE)
     fitted[ANSWER_CONFIDENCE] = answers.linear(ROUTE, AFTER)
 
-    graded, changes = table.routes[ROUTE], table.routes["time_sensitive"]
-    stable = fitted[Key("time_sensitive")].left_out[changes.graded & ~changes.correct]
+    graded = table.routes[ROUTE]
     thresholds = Thresholds(
         verified_threshold(fitted[ANSWER_CONFIDENCE].left_out[graded.graded], graded.correct[graded.graded]),
-        round(float(np.clip(np.quantile(stable, 1 - _FALSE_ALARMS), 0.1, 0.5)), 2),
         answers.centres[ROUTE],
     )
     # `factual` has already said whether a request is of the fitted kind, so no head warns of an unfamiliar one.

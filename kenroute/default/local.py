@@ -62,7 +62,6 @@ def calibrated(plain: Json, on_note: Note, on_progress: OnProgress) -> None:
 
 def set_thresholds(plain: Json, thresholds: Thresholds) -> None:
     route = next(route for route in plain["routes"] if route["name"] == ROUTE)
-    route["verified_if"]["time_sensitive"] = {"below": thresholds.changing}
     if thresholds.verified is None:
         route["never_verified"] = True
     else:

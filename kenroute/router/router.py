@@ -15,6 +15,7 @@ from kenroute.concurrency import blocking, gathered, running_loop, shared_loop
 from kenroute.errors import InputError, KenrouteError
 from kenroute.measures.workbench import Stock, Supplied, Workbench
 from kenroute.messages.queries import Query, parse_query, parse_settings
+from kenroute.models.loading.compute import dismiss_callers_team
 from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
 from kenroute.router.events import AnswerStream, Events
@@ -172,6 +173,7 @@ class Router:
         parsed = parse_query(query, documents, **settings)
         if route is not None and all(one.name != route for one in self.policy.answering):
             raise InputError(self.policy.why_not_answering(str(route)))
+        dismiss_callers_team()
         return Events(partial(self._serve, parsed, {}, decide_only, route), stream=stream)
 
     async def _serve(
@@ -205,6 +207,7 @@ class Router:
         if isinstance(queries, str):
             raise InputError("give a list of queries, not one string; for one query use ask or decide")
         parse_settings(settings)
+        dismiss_callers_team()
         outcomes: list[Ending] = []
         remaining, cancel = iter(queries), CancelEvent()
         batch: Batch = {}

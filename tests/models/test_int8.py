@@ -142,3 +142,19 @@ def test_kept_conversations_are_bounded_and_free_their_slots(tiny, monkeypatch):
     pool = tier.engine.runner._pool
     pool._collect()
     assert lengths[0] < np.count_nonzero(pool._used) < 3 * lengths[0] + 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP slows down beside an idle team")
+def test_a_callers_idle_openmp_threads_are_ended_and_come_back():
+    program = """
+import os, time, torch
+from kenroute.models.loading import compute
+threads = lambda: time.sleep(0.2) or len(os.listdir("/proc/self/task"))
+compute.run(threads)
+torch.set_num_threads(3)
+torch.ones(2**22).exp()
+before = threads()
+compute.dismiss_callers_team()
+print(before - threads(), int(torch.ones(2**22).sum()), threads() - before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["2", str(2**22), "0"]

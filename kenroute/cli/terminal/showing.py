@@ -55,13 +55,13 @@ def summary(outcome: Decision) -> str:
 
 
 def _deciding_step(outcome: Decision) -> Step | None:
-    """The last route that was tried in vain; else the last that was judged and skipped; else none."""
+    """The last route that was tried in vain; else the one whose conditions got furthest."""
     if isinstance(outcome, Result) and outcome.verified is False:
         return outcome.steps[-1]
-    tried = [step for step in outcome.steps if step.outcome in ("rejected", "failed")]
-    judged = [step for step in outcome.steps if step.outcome == "skipped" and step.signals]
-    steps = tried or judged or outcome.steps
-    return steps[-1] if steps else None
+    if tried := [step for step in outcome.steps if step.outcome in ("rejected", "failed")]:
+        return tried[-1]
+    judged = [step for step in outcome.steps if step.signals] or outcome.steps
+    return max(reversed(judged), key=lambda step: len(step.signals), default=None)
 
 
 def _details(outcome: Decision) -> list[str]:
