@@ -104,6 +104,10 @@ def test_each_figure_in_the_readme_stands_where_it_links_to():
     assert [(shown, link) for shown, link in linked if shown not in section(link)] == []
 
 
+def test_the_readme_prints_the_default_policy():
+    assert yaml.safe_load(*blocks(PAGES[0], "yaml")) == yaml.safe_load((ROOT / "configs/default.yaml").read_bytes())
+
+
 def test_the_readme_quotes_what_its_example_prints(tmp_path):
     quoted = " ".join(re.findall(r"^> (.*)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE))
     done = kenroute("tune", ROOT / "examples/logs", "--out", tmp_path / "tuned")
