@@ -40,6 +40,7 @@ class Say:
     tool_calls: tuple = ()  # (name, arguments) pairs
     finish: str | None = None
     usage: tuple | None = (10, 5)
+    cache: tuple | None = None  # of the input tokens: those read from a cache, and those written to it
     delay: float = 0  # seconds before the reply
     gap: float = 0  # seconds between a stream's events
     cut_after: int | None = None  # drop the connection after this many of a stream's events
@@ -206,6 +207,11 @@ class _Handler(BaseHTTPRequestHandler):
         if say.usage:
             read, written = say.usage
             usage["usage"] = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        if say.cache:
+            usage["usage"]["prompt_tokens_details"] = {
+                "cached_tokens": say.cache[0],
+                "cache_write_tokens": say.cache[1],
+            }
         calls = [
             {"id": f"call_{self.upstream.count}_{n}", "type": "function"}
             | {"function": {"name": name, "arguments": given if isinstance(given, str) else json.dumps(given)}}

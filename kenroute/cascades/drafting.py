@@ -60,7 +60,7 @@ class Drafting:
         self._search: Spent = {}
         is_judged_whole = ticket.query.settings.has_form  # as a tool call or a JSON reply is
         self._checkpoint = Checkpoint() if spec.verify_after and not is_judged_whole else None
-        self._streams = share is None and not spec.verify and (self._policy.is_last(spec) or not is_judged_whole)
+        self._streams = share is None and not spec.verify and (self._policy.is_final(spec) or not is_judged_whole)
         self._meter = Meter(ticket, spec.model, ticket.account.room / 2 if self._checkpoint else share)
         self._rest: asyncio.Task[Draft] | None = None
 

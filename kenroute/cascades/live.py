@@ -11,6 +11,7 @@ from kenroute.cascades.drafting import Drafting, restore
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.plan import Plan
 from kenroute.cascades.spending.meter import Meter
+from kenroute.cascades.staying import Stay
 from kenroute.cascades.ticket import Ticket
 from kenroute.cascades.walk import Walk
 from kenroute.concurrency import interruptible
@@ -26,9 +27,9 @@ from kenroute.signals.registry import needs_of, raw_signal
 from kenroute.signals.signal import Key, Keys, Value
 
 
-async def drive(plan: Plan, ticket: Ticket, known: Mapping[str | None, Draft] = {}) -> Walk:
+async def drive(plan: Plan, ticket: Ticket, known: Mapping[str | None, Draft] = {}, stay: Stay | None = None) -> Walk:
     """Take one query down the routes. Those in `known` have answered it already."""
-    walk = Walk(plan)
+    walk = Walk(plan, stay)
     draftings: dict[str, Drafting] = {}
 
     async def answer(route: str, share: float | None = None) -> Draft:

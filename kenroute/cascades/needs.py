@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from kenroute.cascades.contract import EMPTY
 from kenroute.errors import KenrouteError
@@ -120,6 +120,9 @@ class Fitted(Protocol):
         """The signals that this one is computed from. Raises PolicyError if the profile cannot give it."""
 
     def predict(self, key: Key, values: Values) -> float: ...
+
+    def prompt_cost(self, route: str, size: Any) -> Any:
+        """The part of the route's `expected_cost` that is for a prompt of so many bytes."""
 
     def caveats(self, key: Key, values: Values) -> tuple[str, ...]:
         """Reasons to trust this prediction less, such as a query unlike those that it was fitted on."""

@@ -1,15 +1,18 @@
 """A policy with its profile, and the signals that it can come to read. A plan never changes."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
+from itertools import takewhile
+from typing import Any
 
 from kenroute.capabilities import Capability
 from kenroute.cascades.needs import Fitted
+from kenroute.cascades.staying import Rates
 from kenroute.errors import PolicyError
 from kenroute.policies.schema import Policy, Route
 from kenroute.records import distinct
 from kenroute.signals.evidence import Assessment
-from kenroute.signals.registry import is_calibrated, needs_of
+from kenroute.signals.registry import BUILT_IN, is_calibrated, needs_of
 from kenroute.signals.signal import Key, Keys, rival_key
 
 # Reported whenever the self-assessment is read, since they cost nothing more.
@@ -48,6 +51,32 @@ class Plan:
         if self.profile is None:
             raise PolicyError("the policy reads calibrated signals; run `kenroute calibrate` and set gate.profile")
         return self.profile
+
+    @cached_property
+    def rates(self) -> dict[str, Rates]:
+        """Of the routes whose models are paid by the token. Empty where caches can change no choice."""
+        policy = self.policy
+        hosted = [route for route in policy.all_routes if not policy.in_process(route.model)]
+        if len(hosted) < 2 or policy.cost_unit != "usd":
+            return {}
+        found = {route.name: Rates.of(price) for route in hosted if (price := policy.models[route.model].rates)}
+        return found if any(rates.warm < rates.cold for rates in found.values()) else {}
+
+    def saved(self, route: str, size: Any, warm_share: Any) -> Any:
+        """What the route's cache takes off its `expected_cost`."""
+        return self.fitted.prompt_cost(route, size) * self.rates[route].saved(warm_share)
+
+    def holders(self, route: Route) -> list[Route]:
+        """The later routes on which a conversation may stay, though this one would take it.
+
+        A route that reads documents or a user's own signal is not there for its price. An `advantage` weighs the
+        cache itself.
+        """
+        names = route.when.names()
+        if route.name not in self.rates or route.retriever or "advantage" in names or not BUILT_IN.issuperset(names):
+            return []
+        later = takewhile(lambda one: not one.abstain, self.policy.routes[self.policy.routes.index(route) + 1 :])
+        return [one for one in later if one.name in self.rates and not (one.when or one.verify)]
 
     def expand(self, key: Key) -> Iterator[Key]:
         """The training-free signals behind a signal."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, Plan, score_keys
+from kenroute.cascades.staying import Stay, is_false_thrift
 from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
@@ -27,8 +28,8 @@ class Miss:
 class Walk:
     """One query's way down the routes. Run `go` to its end, then read the attributes."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.policy = plan, plan.policy
+    def __init__(self, plan: Plan, stay: Stay | None = None) -> None:
+        self.plan, self.policy, self._stay = plan, plan.policy, stay
         self.route: Route | None = None  # the route that was taken; None on abstention or error
         self.draft: Draft | None = None
         self.verified: bool | None = None
@@ -75,6 +76,9 @@ class Walk:
             if route.abstain:
                 if (yield from self._abstains(route)):
                     break
+            elif (yield from self._stays_elsewhere(route)):
+                outscored.append(route)
+                continue
             elif (yield from self._try(route, decide_only)):
                 self.route = route
                 yield from self._add_caveat(route)
@@ -116,6 +120,21 @@ class Walk:
         self._is_judged = True
         return self._accept(route, "`when` holds, and this route abstains")
 
+    def _stays_elsewhere(self, route: Route) -> Needing[bool]:
+        stay = self._stay
+        if not stay or stay.holder in self._spent_routes:
+            return False
+        holder = next((one for one in self.plan.holders(route) if one.name == stay.holder), None)
+        if not holder:
+            return False
+        own, held = ((self.plan.rates[one.name], stay.warm.get(one.name, 0.0)) for one in (route, holder))
+        is_dearer = is_false_thrift(own, held, stay.size, stay.output_tokens)
+        if not is_dearer or (yield from self._admit(holder)):
+            return False
+        reason = f"route {holder.name} has this conversation in its cache, and so costs less"
+        self.steps.append(Step(route.name, "skipped", reason, {}))
+        return True
+
     def _try(self, route: Route, decide_only: bool) -> Needing[bool]:
         if route.model in self._wary_of and not route.can_verify:
             return self._pass_over(route, "skipped", Miss("only a verified answer may follow, and it has no check"))
@@ -127,7 +146,7 @@ class Walk:
             return self._accept(route, "`when` holds" if route.when else "it has no `when`")
 
         draft = yield from self._answer(route)
-        if draft.is_only_cut and (draft.released or self.policy.is_last(route)):
+        if draft.is_only_cut and (draft.released or self.policy.is_final(route)):
             draft = replace(draft, broken=None)
         elif draft.is_only_cut and not route.verify:
             self._cut = route, draft
@@ -178,7 +197,7 @@ class Walk:
     def _take_broken(self, route: Route, draft: Draft, fault: str) -> bool:
         """With nowhere to escalate, the caller gets what the model itself would have given."""
         is_cut_call = draft.tool_calls and draft.finish_reason == "length"
-        if not (draft.released or (self.policy.is_last(route) and (is_cut_call or not route.verify))):
+        if not (draft.released or (self.policy.is_final(route) and (is_cut_call or not route.verify))):
             return self._pass_over(route, "rejected", Miss(fault))
         self.warnings.append(fault if fault.startswith("the ") else f"the answer is not as asked: {fault}")
         return self._serve(route, draft, f"no route follows, though {fault}")
@@ -342,6 +361,8 @@ class Walk:
                 if isinstance(value, KenrouteError):
                     return value
                 parts.append(float(value))
+            if self._stay and route.name in self._stay.warm and score_keys(key, route.name)[1]:
+                parts[1] -= self.plan.saved(route.name, self._stay.size, self._stay.warm[route.name])
             scores.append(parts[0] - gate.cost_weight * parts[1])
             if self.plan.ends_walk(route):
                 break

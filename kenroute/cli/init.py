@@ -110,7 +110,7 @@ def _is_copy(path: Path, source: Path) -> bool:
 
 
 def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
-    from kenroute.models.providers import FORMS, label_of, model_entry
+    from kenroute.models.providers import FORMS, label_of, model_entry, price_of
     from kenroute.policies.loading import parse_policy, save_policy
 
     models = {}
@@ -127,7 +127,7 @@ def _for_models(names: list[str], out: Path, force: bool) -> list[Path]:
     with output(out, "init") as draft:
         save_policy(policy, draft, _HEADER.format(out=out.name))
     for name, entry in models.items():
-        if "url" in entry and "price" not in entry:
+        if "url" in entry and not price_of(entry):
             note(f"no price is known for {name}; add price: {{input_per_million: ..., output_per_million: ...}}")
     keys = dict.fromkeys(entry.get("api_key_env") for entry in models.values())
     if unset := [key for key in keys if key and not os.environ.get(key)]:

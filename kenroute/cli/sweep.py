@@ -12,6 +12,12 @@ from kenroute.cli.terminal.console import note, progress
 
 def _target(
     *,
+    max_loss: Annotated[
+        float | None, typer.Option(metavar="POINTS", help="Target: give up at most this much quality, to spend less.")
+    ] = None,
+    must_stream: Annotated[
+        bool, typer.Option("--must-stream", help="Only policies that check no answer, and so stream at once.")
+    ] = False,
     min_accuracy: Annotated[
         float | None, typer.Option(metavar="A", help="Target: right answers, as a share of all queries.")
     ] = None,
@@ -96,8 +102,15 @@ def show(found: dict[str, Any], out: Path) -> None:
         return
     measure, held = found["measure"], found["picks"]["target"]
     print(f"Policy: {out / 'policy.yaml'}. Held out:")
-    print(f"  {measure} {shown(held[measure], '.3f')}; abstains on {held['abstained']['value']:.1%}")
+    changes = found["changes"]
+    quality = f"{measure} {shown(held[measure], '.3f')}"
+    if found["counts_wins"]:
+        quality = f"{changes['better']:,} answers better and {changes['worse']:,} worse, of {changes['rows']:,}"
+    print(f"  {quality}; abstains on {held['abstained']['value']:.1%}")
+    if changes["conversations"] < changes["rows"]:
+        print(f"  {changes['conversations_worse']:,} of {changes['conversations']:,} conversations hold a worse step")
     print(f"  {shown(held['cost'], '.3g')} {found['unit']} a query; escalates {held['escalated']['value']:.1%}")
+    print(f"  {held['waits']['value']:.1%} of the requests wait for a second call")
     if certificate := found["policy"]["certificate"]:
         print(
             f"  certified: error at most {certificate['max_error']:g} at delta {certificate['delta']:g} "

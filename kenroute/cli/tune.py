@@ -49,7 +49,9 @@ def tune(
         float | None,
         typer.Option(metavar="USD", help="The most to spend; left out, it asks. 0 only estimates."),
     ] = None,
-    limit: Annotated[int, typer.Option(metavar="N", help="Use at most N rows, drawn at random.")] = 30_000,
+    limit: Annotated[
+        int, typer.Option(metavar="N", help="Use at most N rows, as whole conversations drawn at random.")
+    ] = 30_000,
     **target: Any,
 ) -> None:
     """Go from logs or questions to the cheapest policy that is as good as your model, and a report. It resumes."""

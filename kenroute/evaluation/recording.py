@@ -1,18 +1,20 @@
 """`record`: every route on every question, into a run that can be resumed and extended."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError, KenrouteError, ModelError, known
 from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
-from kenroute.evaluation.runs.keys import EMBEDDING, read_by, recorded_keys
+from kenroute.evaluation.runs.keys import EMBEDDING, read_by, recorded_keys, varying_context
 from kenroute.evaluation.runs.recorder import BATCH, Recorder
 from kenroute.evaluation.runs.rows import run_rows, with_costs
-from kenroute.evaluation.runs.run import Grading, Run, RunRow
+from kenroute.evaluation.runs.run import Grading, Run, RunRow, conversations_of
 from kenroute.evaluation.runs.spending import Confirm, allowed, batch_size, check_budget, estimate
 from kenroute.evaluation.runs.twins import with_twins
 from kenroute.evaluation.sources.logs.importing import rows_in
@@ -27,6 +29,9 @@ from kenroute.signals.registry import REGISTRY, needs_of
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, claim, sole_writer
 from kenroute.telling import Note, OnProgress, counted, unheard
+
+Screen = Callable[[Run, Sequence[str]], Mapping[str, str]]  # which of these routes to drop, and why
+_MOST_ROWS = 512  # in a batch of conversations
 
 
 def record(
@@ -48,6 +53,7 @@ def record(
     ray_workers: int | None = None,
     on_note: Note = unheard,
     on_progress: OnProgress = unheard,
+    _screen: Screen | None = None,
 ) -> Json:
     """Run the routes on a file of questions and keep signals, answers, grades and costs in the folder `out`.
 
@@ -79,7 +85,9 @@ def record(
             grading = _grading(run.grading, plan, bench.identity, grader, judge, reference)
             every = run_rows(given, plan, grading, on_note)
             del given  # a large log is held once
-            rows = every[:limit]
+            rows = [*chain(*conversations_of(every))][:limit] if limit else every
+            if len(chosen) > 1:
+                keys = list(distinct([*keys, *varying_context(rows)]))
             generated = [route for route in chosen if any(route.name not in row.outcomes for row in rows)]
             answers = {route.name for route in generated}
             keys = [k for k in keys if REGISTRY[k.name].stage == "when" or k.scope in answers or k.name in LOGGED]
@@ -95,6 +103,8 @@ def record(
             run.set_rows(file, rows, [key for key in run.files.get(file, ()) if key in still])
             grades = Grader(recorder)
             grades.check(rows)
+            screen = partial(_drop_hopeless, recorder, _screen, rows, on_note)
+            screen()  # an earlier call may have ruled some out
             needed = estimate(recorder, rows)
             on_note(needed.line)
             recorder.budget = allowed(plan, needed, budget, confirm, on_note)
@@ -103,7 +113,7 @@ def record(
 
                 record_sharded(recorder, grades, rows, ray_workers, on_progress)
             else:
-                _fill(recorder, grades, rows, on_progress)
+                _fill(recorder, grades, rows, screen, on_progress)
             grades.grade(run.rows)  # another grader applies to the earlier files' rows too
             still_to_spend = estimate(recorder, rows).cost if recorder.refusal else 0.0
     for line in grades.notes():
@@ -111,7 +121,8 @@ def record(
     # The budget also counts the attempts that were billed and gave nothing to store.
     spent, unfinished = max(recorder.spent, recorder.budget.spent()), 0
     if recorder.refusal:
-        unfinished = sum(any(_is_open(run, row, route.name) for route in chosen) for row in rows)
+        kept = [route for route in chosen if route in run.policy.all_routes]
+        unfinished = sum(any(_is_open(run, row, route.name) for route in kept) for row in rows)
         on_note(
             f"there is no room for another call ({spent:.3g} {plan.cost_unit} is spent), so {unfinished:,} of "
             f"{len(rows):,} rows are unfinished: {recorder.refusal}. Run it again to go on"
@@ -120,20 +131,42 @@ def record(
     return _summary(run, spent) | {"unfinished": unfinished, "estimate": still_to_spend}
 
 
-def _fill(recorder: Recorder, grades: Grader, rows: Sequence[RunRow], on_progress: OnProgress) -> None:
+def _fill(
+    recorder: Recorder, grades: Grader, rows: Sequence[RunRow], screen: Callable[[], None], on_progress: OnProgress
+) -> None:
     """Once the money is gone, the rows that need none are still finished."""
-    budget, done, bought = recorder.budget.per_period, 0, 0
-    while done < len(rows):
+    budget, waiting = recorder.budget.per_period, deque(conversations_of(rows))
+    done = screened = bought = 0
+    while waiting:
         spent, size = recorder.spent, BATCH
         if budget is not None and not recorder.refusal and (recorder.routes or recorder.run.grading.judge):
             size = batch_size(budget - spent, spent, bought)
-        batch = rows[done : done + size]
+        batch: list[RunRow] = []
+        count = 0
+        while waiting and count < size and len(batch) < _MOST_ROWS:
+            batch += waiting.popleft()
+            count += 1
         recorder.record(batch)
         grades.grade(batch)
         done += len(batch)
         if recorder.spent > spent:
-            bought += len(batch)
+            bought += count
+            if waiting and done >= 1.5 * screened:
+                screen()
+                screened = done
         on_progress(done, len(rows))
+
+
+def _drop_hopeless(recorder: Recorder, screen: Screen | None, rows: Sequence[RunRow], note: Note) -> None:
+    run = recorder.run
+    while screen and len(run.policy.routes) > 2:
+        paid = [route.name for route in run.policy.routes] if run.grading.judge else recorder.routes
+        unfinished = [route for route in paid if any(_is_open(run, row, route) for row in reversed(rows))]
+        if not (unfinished and (reasons := screen(run, unfinished))):
+            return
+        route = next(iter(reasons))  # one at a time, so that a candidate is always left
+        note(f"{route} is dropped, since {reasons[route]}")
+        recorder.drop([route])
 
 
 def _is_open(run: Run, row: RunRow, route: str) -> bool:
@@ -179,7 +212,8 @@ def _grading(
     if reference is True:
         reference = policy.answering[-1].name
     route = old.reference if reference is None else reference or None
-    return Grading(grader, judge, model, route and known(route, "reference route", [r.name for r in policy.answering]))
+    route = route and known(route, "reference route", [one.name for one in policy.answering])
+    return Grading(grader, judge, model, route, counts_wins=bool(route) and grader == PAIRWISE)
 
 
 def _adopt(

@@ -1,5 +1,7 @@
 """`sweep`: cost against accuracy on held-out rows, and the policy that meets a target. It loads no model."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from kenroute.cascades.costs import unpriced
@@ -10,12 +12,13 @@ from kenroute.evaluation.folders import POLICY, POLICY_FILES, REPORT_FILES, SWEE
 from kenroute.evaluation.reports.examples import changes, mistakes
 from kenroute.evaluation.reports.figures import Report
 from kenroute.evaluation.reports.report import write_report
-from kenroute.evaluation.reports.scorecard import Scorecard, by_set, confidence_curves, latency, two_routes
+from kenroute.evaluation.reports.scorecard import Scorecard, by_application, confidence_curves, latency, two_routes
 from kenroute.evaluation.runs.columns import Table, tabulate
 from kenroute.evaluation.runs.prices import Prices, no_price, price_file, read_prices, reprice
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.search.certifying import certified
 from kenroute.evaluation.search.compatibility import check_profile, complete_rows, paired
+from kenroute.evaluation.search.losses import usual_loss
 from kenroute.evaluation.search.picking import Picker, Trial, pooled
 from kenroute.evaluation.search.targets import Target, Unmet
 from kenroute.evaluation.writing import write_policy
@@ -37,6 +40,8 @@ def sweep(
     escalate_share: float | None = None,
     max_abstain: float | None = None,
     max_error: float | None = None,
+    max_loss: float | None = None,
+    must_stream: bool = False,
     delta: float = 0.1,
     keep_routes: bool = False,
     baseline: str | None = None,
@@ -49,12 +54,13 @@ def sweep(
     `max_cost` is the mean cost of a query, or a share of the baseline's such as "60%". `baseline` names a route or
     its model. `prices` is a file or a mapping that replaces the run's. With `match`, no policy abstains unless
     `max_abstain` says so, the baseline defaults to the most accurate route, and with no target the policy is the
-    cheapest that is as good as the baseline.
+    cheapest that is as good as the baseline, or within `max_loss` points of it.
 
     Returns what sweep.json holds. If no policy meets the target, the report is written and a KenrouteError says why;
     with `match`, so is a policy of the one model that comes nearest.
     """
-    target = Target.parse(min_accuracy, max_cost, escalate_share, max_abstain, max_error, delta, keep_routes, match)
+    bounds = (min_accuracy, max_cost, escalate_share, max_abstain, max_error)
+    target = Target.parse(*bounds, delta, keep_routes, match, max_loss, must_stream)
     folder, gives_a_policy = Path(out), match or target.given()
     notes: list[str] = []
     table = swept_rows(run, prices, baseline, match, notes)
@@ -67,8 +73,16 @@ def sweep(
         return sweep_into(folder, table, target, notes, on_progress, profile, held)
 
 
-def swept_rows(run: PathLike, prices: Prices | None, baseline: str | None, match: bool, notes: list[str]) -> Table:
-    return _against(complete_rows(_table(run, prices, notes), notes), baseline, match)
+def swept_rows(
+    run: PathLike,
+    prices: Prices | None,
+    baseline: str | None,
+    match: bool,
+    notes: list[str],
+    outdated: Collection[str] = (),
+) -> Table:
+    """`outdated` are the models whose logged costs give way to today's price."""
+    return _against(complete_rows(_table(run, prices, notes, outdated), notes), baseline, match)
 
 
 def sweep_into(
@@ -82,6 +96,8 @@ def sweep_into(
 ) -> Json:
     """The caller has locked and claimed the folder."""
     target = target.for_run(table)
+    if target.must_stream:
+        table = _streaming(table, target.keep_routes)
     given = Profile.load(Path(profile)) if profile else None
     held = table
     if test:
@@ -107,19 +123,24 @@ def sweep_into(
             rows = held if test else certifying
             tried, scores = picker.tried(policy, rows), picker.predictions(rows, policy)
         elif target.only_matches:
-            policy, aim = policies["match"], f"the {table.run.grading.measure} of {table.large}, at the least cost"
+            less = f" less {target.max_loss:g} points" if target.max_loss else ""
+            policy, aim = policies["match"], f"the quality of {table.large}{less}, at the least cost"
         elif target.given():
             policy = picker.finished(target.meeting(picker.search))
     except Unmet as error:
         unmet, aim = str(error), f"one model, since no policy reaches {target}"
     is_needless = target.only_matches and not (target.keep_routes or picks["match"].pays)
+    folds: Json = {}
     if is_needless or (unmet and target.match):  # a router would only be one more thing to run
         policy = picker.alone(one_model)
         tried = picker.tried(policy, held)
+    elif policy and not (test or target.max_error):
+        tried = picker.promised(policy, tried)
+        folds = {"over_mixing": picks[target.leading].over_mixing}  # at one cost, and so of the same policies
 
     written, earlier = None, ""
     if policy:
-        summary.picks["target"] = Scorecard(rows).of_pick(policy, tried)
+        summary.picks["target"] = replace(Scorecard(rows).of_pick(policy, tried), **folds)
         written = write_policy(policy, picker, rows, aim, folder, notes)
     elif writer_of(folder / POLICY) == SWEEP and (folder / POLICY).exists():
         notes.append(f"{POLICY} and predictions.csv are from an earlier sweep, and this report is not about them")
@@ -128,6 +149,8 @@ def sweep_into(
     report = Report(
         **vars(summary),
         measure=table.run.grading.measure,
+        counts_wins=table.run.grading.counts_wins,
+        usual_loss=usual_loss(table),
         grader=str(table.run.grading),
         logged_grades=_logged_grades(held),
         unit=table.policy.cost_unit,
@@ -138,7 +161,8 @@ def sweep_into(
         large=table.large,
         actions={route.name: table.policy.action(route) for route in table.policy.routes},
         target=target.given(),
-        sets=by_set(held, trial),
+        sets={name: part.summary(trial) for name, part in by_application(held).items()},
+        applications={name: part.of(tried.outcomes) for name, part in by_application(rows).items()},
         frontier={name: card.points(curve) for name, curve in trial.curves.items()},
         two_routes=two_routes(held, trial, card.draws),
         reliability=reliability,
@@ -160,6 +184,13 @@ def sweep_into(
     return found
 
 
+def _streaming(table: Table, keep_routes: bool) -> Table:
+    if keep_routes and (checked := [route.name for route in table.policy.routes if route.verify]):
+        raise InputError(f"route {checked[0]} waits for its `verify`; leave out --keep-routes or --must-stream")
+    routes = tuple(route.changed(stream=True, verify_after=None) for route in table.policy.routes)
+    return replace(table, policy=table.policy.changed(routes=routes))
+
+
 def _cross_fitted(table: Table, profile: Profile | None, target: Target, on_progress: OnProgress) -> Trial:
     folds, trials = table.folds(), []
     for fold in range(FOLDS):
@@ -169,8 +200,10 @@ def _cross_fitted(table: Table, profile: Profile | None, target: Target, on_prog
     return pooled(trials, folds)
 
 
-def _table(run: PathLike, prices: Prices | None, notes: list[str]) -> Table:
+def _table(run: PathLike, prices: Prices | None, notes: list[str], outdated: Collection[str] = ()) -> Table:
     opened = Run.open(run)
+    if outdated:
+        opened.use(opened.policy, outdated)
     if prices is not None:
         reprice(opened, read_prices(prices), notes)
     table = tabulate(opened)
@@ -186,8 +219,7 @@ def _against(table: Table, baseline: str | None, match: bool) -> Table:
     if baseline is None:
         if reference or not match:
             return table
-        routes = table.routes
-        return table.against(max(routes, key=lambda name: (routes[name].correct.mean(), -routes[name].mean_cost)))
+        return table.against(table.best)
     of_model = [r.name for r in policy.routes if baseline in (r.model, policy.models[r.model].model_name)]
     if baseline not in table.routes and not of_model:
         raise InputError(f"the run has no answers of the baseline '{baseline}'; {suggest(baseline, table.routes)}")

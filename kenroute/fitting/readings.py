@@ -29,7 +29,7 @@ class SignalColumns:
 @dataclass(frozen=True)
 class Readings:
     policy: Policy
-    groups: np.ndarray  # a hash of each row's opening question; rows that share one never straddle a split
+    groups: np.ndarray  # a hash of each row's conversation; rows that share one never straddle a split
     routes: Mapping[str, Grades]
     signals: Mapping[Key, SignalColumns]
 

@@ -17,6 +17,7 @@ _COMPONENTS = 384
 _RIDGES = np.array([1, 3, 10, 30, 100.0])  # times the block's width
 _PRIOR_PENALTY, _PRIOR_STRENGTH = 25.0, 1.0  # each block's penalty is drawn towards this, as if by one feature
 _MAX_LEVERAGE = 0.95
+_LEAST_EXPLAINED = 0.002  # of the variance
 
 
 class Groups:
@@ -63,7 +64,11 @@ class RidgeProbe:
         along = self._u.T @ y.astype(np.float32)
         fitted = self._u @ (self._shrink * along).T
         left_out = [f - self._within(r, y - f) / (1 - self._leverage[r]) for r, f in enumerate(fitted.T)]
-        best = int(np.argmin([((y - scores) ** 2).sum() for scores in left_out]))
+        errors = [((y - scores) ** 2).sum() for scores in left_out]
+        best = int(np.argmin(errors))
+        # With nothing to learn, a score only mirrors the row that was left out, and a head would read its grade there.
+        if errors[best] >= (1 - _LEAST_EXPLAINED) * (y**2).sum():
+            return np.zeros(self._z.shape[1]), np.zeros(len(y))
         weights = self._z.T @ (self._u @ (along / (self._power + self._ridges[best])).astype(np.float32))
         return weights.astype(np.float64), left_out[best] / self._root
 

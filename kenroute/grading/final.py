@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
-from kenroute.grading.words import GRADERS, NEGATIONS, is_denied, words_of
-from kenroute.records import ToolCall, parsed
+from kenroute.grading.words import GRADERS, NEGATIONS, is_denied, too_long_to_match, words_of
+from kenroute.records import ToolCall, is_json, parsed
 
-Form = Literal["call", "value", "words", "prose"]
+Form = Literal["call", "data", "value", "words", "prose"]
 MAX_WORDS = 40  # past this, a sentence is an explanation
 _BRIEF_WORDS = 120
 _ENDS = 2000  # characters at each end of a reply in which a final answer is looked for
 _FIELD = re.compile(r"""["'](?:final[_ ]?)?(?:answer|result)["']\s*:\s*""", re.I)
+_RESULT = re.compile(r"(?:final[_ ]?)?(?:answer|result)", re.I)
+_JSON_BLOCK = re.compile(r"```(?:json)?\s*+([\[{].*?)```", re.S | re.I)
 _EXPLANATIONS = {"reasoning", "reason", "rationale", "explanation", "thought", "thoughts", "steps", "confidence"}
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
 _STATED = re.compile(r"(?:\banswer(?:\s+is\b[\s*]*:?|[\s*]*:)|^####(?=\s*[-$]?[\d.,/]+\s*$))[\s*]*(.+)", re.I | re.M)
@@ -41,14 +43,20 @@ class Final:
     said: str  # what the reply marks as its answer, or else all of it
     kind: Form
     text: str  # in one spelling; for `words`, those of a sentence that the question did not hold
+    is_json: bool = False  # and so for a program, which needs it exactly
 
 
 def final_answer(reply: str, tool_calls: Sequence[ToolCall] = (), question: str = "") -> Final:
-    """The first of: tool calls, a JSON field, a tagged, boxed or stated result, an option, a sentence, a number."""
+    """The first of: tool calls, JSON, a tagged, boxed or stated result, an option, a sentence, a number."""
     reply = reply.strip()
     if tool_calls:
         calls = sorted([call.name, _canonical(call.arguments)] for call in tool_calls)
         return Final(reply, reply, "call", json.dumps(calls))
+    if (data := _data(reply)) is not None:
+        if isinstance(data, dict) and len(data) == 1 and _RESULT.fullmatch(name := next(iter(data))):
+            said = data[name] if isinstance(data[name], str) else _spelt(data[name])
+            return Final(reply, said, *_value(said or "''"), is_json=True)
+        return Final(reply, _spelt(data), "data", _spelt(data), is_json=True)
     for find in (_json_field, _tagged, _boxed):
         found = find(reply)
         if found is not None:
@@ -62,6 +70,10 @@ def final_answer(reply: str, tool_calls: Sequence[ToolCall] = (), question: str 
 
 def same_answer(ours: Final, theirs: Final, grader: str | None = None) -> bool:
     """Whether two models gave the same answer, in either order. A grader compares them in its own way."""
+    if ours.is_json and theirs.is_json:
+        return ours.text == theirs.text and (ours.kind == "data") == (theirs.kind == "data")
+    if "data" in (ours.kind, theirs.kind):  # a list may also be stated in a sentence
+        return _value(ours.said) == _value(theirs.said)
     if grader is None or "call" in (ours.kind, theirs.kind):
         return _same_result(ours, theirs)
     if grader == "contains" and _same_result(ours, theirs):
@@ -78,6 +90,26 @@ def same_answer(ours: Final, theirs: Final, grader: str | None = None) -> bool:
     if grader == "contains":
         return any(found) or Counter(one) == Counter(other)
     return all(found)
+
+
+def agrees(ours: Final, reference: Final, grader: str) -> bool | None:
+    """None where the two differ but only a judge could say whether that matters, as with two paragraphs."""
+    is_same = same_answer(ours, reference, grader)
+    return None if not is_same and needs_a_judge(reference, grader) else is_same
+
+
+def needs_a_judge(reference: Final, grader: str) -> bool:
+    return not (reference.kind == "call" or reference.is_json) and too_long_to_match(grader, reference.said)
+
+
+def is_right(answer: str, golds: Sequence[str], grader: str) -> bool:
+    """A gold answer that is JSON is compared field by field, whatever the grader."""
+    if not any(map(is_json, golds)):
+        return GRADERS[grader](answer, golds)
+    ours = final_answer(answer)
+    exact = [gold for gold in golds if is_json(gold) and (ours.is_json or "{" in gold)]
+    others = [gold for gold in golds if gold not in exact]
+    return any(same_answer(ours, final_answer(gold)) for gold in exact) or GRADERS[grader](answer, others)
 
 
 def _same_result(ours: Final, theirs: Final) -> bool:
@@ -123,11 +155,32 @@ def _json_field(text: str) -> str | None:
             return json.dumps(json.JSONDecoder().raw_decode(rest)[0], sort_keys=True, ensure_ascii=False)
         except (ValueError, RecursionError):
             return rest.partition("\n")[0].rstrip(" ,}")
-    whole = parsed(text.removeprefix("```json").strip("`"))
-    if not isinstance(whole, dict):
-        return None
-    kept = {name: value for name, value in whole.items() if name.lower() not in _EXPLANATIONS}
-    return json.dumps(kept, sort_keys=True, ensure_ascii=False) if kept else None
+    return None
+
+
+def _data(text: str) -> Any:
+    """The JSON that a reply is, ends in or holds in its one code block, less its explanations. Else None."""
+    blocks = _JSON_BLOCK.findall(text) if "```" in text else []
+    found = parsed(blocks[0]) if len(blocks) == 1 else parsed(text)
+    if found is None and text.endswith("}") and '{"' in "".join(text.split()):
+        found = parsed(text[text.find("{") :])
+    if not isinstance(found, dict):
+        return found if isinstance(found, list) else None
+    has_result = any(map(_RESULT.fullmatch, found))
+
+    def explains(name: str, value: Any) -> bool:
+        is_label = isinstance(value, str) and len(value.split()) < 2  # "reason": "fraud"
+        if has_result or name.lower() == "confidence":
+            return name.lower() in _EXPLANATIONS and not (is_label and name.lower() == "reason")
+        return name.lower() in _EXPLANATIONS and isinstance(value, str) and not is_label
+
+    return {name: value for name, value in found.items() if not explains(name, value)} or found
+
+
+def _spelt(value: Any) -> str:
+    """With its keys in order, and 10.0 as 10."""
+    numbers = json.loads(json.dumps(value), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n)
+    return json.dumps(numbers, sort_keys=True, ensure_ascii=False)
 
 
 def _tagged(text: str) -> str | None:
@@ -216,4 +269,4 @@ def _is_number(word: str) -> bool:
 
 def _canonical(arguments: str) -> str:
     value = parsed(arguments)
-    return arguments.strip() if value is None else json.dumps(value, sort_keys=True)
+    return arguments.strip() if value is None else _spelt(value)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
 from kenroute.errors import known
+from kenroute.records import is_json
 
 F1_CUTOFF = 0.5
 MAX_GOLD_WORDS = 12  # for contains and exact: a right answer hardly ever repeats a longer reference word for word
@@ -87,7 +88,7 @@ def ungradable(grader: str, golds: Sequence[str]) -> str | None:
         known(grader, "grader", GRADERS)
     if not any(gold.strip() for gold in golds):
         return "there is no gold answer; add one under `answer`, or grade by agreement with --reference"
-    if grader == "judge":
+    if grader == "judge" or any(map(is_json, golds)):
         return None
     if grader == "number":
         found = any(_final_number(gold) is not None for gold in golds)

@@ -6,7 +6,7 @@ from importlib import import_module
 from kenroute.errors import KenrouteError, SignalError
 from kenroute.measures.answers import retrieved
 from kenroute.measures.case import Case, Measured
-from kenroute.measures.pool import opinions, prompt_size, query_embedding
+from kenroute.measures.pool import context_of, opinions, prompt_size, query_embedding
 from kenroute.measures.workbench import Workbench
 from kenroute.retrievers.pasted import pasted_passages
 from kenroute.signals.evidence import (
@@ -15,6 +15,7 @@ from kenroute.signals.evidence import (
     AnswerBeliefs,
     AnswerLogprobs,
     AnswerText,
+    Context,
     Evidence,
     Kind,
     Opinions,
@@ -77,6 +78,7 @@ MEASURES: Mapping[Kind, Measure] = {
     Pasted: _free(_pasted),
     QueryLength: _free(_query_length),
     PromptSize: _free(prompt_size),
+    Context: _free(lambda bench, _, case: context_of(case.query)),
     QueryEmbedding: query_embedding,
     Retrieved: retrieved,
     Opinions: _free(opinions),

@@ -1,26 +1,36 @@
 """Evidence for choosing among hosted models: the prompt's size, its embedding, and other models' answers."""
 
-import json
+import hashlib
+import threading
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
+from kenroute.messages.conversation import frame_of, prompt_bytes
+from kenroute.messages.queries import Query
 from kenroute.policies.schema import Policy
-from kenroute.signals.evidence import Opinions, PromptSize, QueryEmbedding
+from kenroute.recent import Recent
+from kenroute.signals.evidence import Context, Opinions, PromptSize, QueryEmbedding
 
 if TYPE_CHECKING:
     from kenroute.models.encoders.embedder import Embedder
 
+_embedded, _lock = Recent[Measured](16 * 2**20), threading.Lock()
+_LAST_CALLS = 3
 _CHARACTERS_A_TOKEN = 8  # more than any ordinary text has, so that a long prompt need not be tokenised whole
 
 
 def prompt_size(bench: Workbench, _: str, case: Case) -> PromptSize:
-    messages, settings = case.query.messages, case.query.settings
-    texts = [message.text for message in messages]
-    texts += [call.arguments for message in messages for call in message.tool_calls]
-    texts += [json.dumps(schema, default=str) for schema in (*settings.tools, settings.response_format) if schema]
-    return PromptSize(len("".join(texts).encode(errors="replace")))
+    return PromptSize(prompt_bytes(case.query))
+
+
+def context_of(query: Query) -> Context:
+    results = takewhile(lambda message: message.role == "tool", reversed(query.messages))
+    called = [call.name for message in query.messages[query.turn :] for call in message.tool_calls]
+    history = [*(turn.text for turn in query.history), *called[-_LAST_CALLS:]]
+    return Context(frame_of(query), "\n".join(message.text for message in results), "\n".join(history))
 
 
 def query_embedder(policy: Policy) -> "Embedder":
@@ -32,11 +42,18 @@ def query_embedder(policy: Policy) -> "Embedder":
 
 def query_embedding(bench: Workbench, _: str | None, cases: Sequence[Case]) -> list[Measured]:
     embedder = query_embedder(bench.policy)
-    texts = [_ends(embedder, case.query.question) for case in cases]
-    return [
-        Measured(QueryEmbedding(vector), {"embedding": Spend(tflop=embedder.tflop_of([text], "query"))})
-        for text, vector in zip(texts, embedder.embed(texts, "query"), strict=True)
-    ]
+    # Each step of an agent's turn has the same question.
+    names = [(embedder.folder, hashlib.sha256(case.query.question.encode()).digest()) for case in cases]
+    with _lock:
+        found = {name: known for name in names if (known := _embedded.get(name))}
+    texts = {name: case.query.question for name, case in zip(names, cases, strict=True) if name not in found}
+    texts = {name: _ends(embedder, text) for name, text in texts.items()}
+    for (name, text), vector in zip(texts.items(), embedder.embed(list(texts.values()), "query"), strict=True):
+        work = {"embedding": Spend(tflop=embedder.tflop_of([text], "query"))}
+        found[name] = Measured(QueryEmbedding(vector.copy()), work)
+        with _lock:
+            _embedded.put(name, found[name], 2 * vector.nbytes)
+    return [found[name] for name in names]
 
 
 def opinions(bench: Workbench, route: str, case: Case) -> Opinions:

@@ -24,7 +24,7 @@ RESERVED_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_comple
 # Request fields that cannot change what the answer says.
 BOOKKEEPING_FIELDS = (
     *("user", "metadata", "safety_identifier", "service_tier", "store", "prediction", "client_metadata"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
 )
 
 

@@ -17,6 +17,7 @@ _TABLE_KEYS = {
     "cached_per_million": "cache_read_mtok",
     "cache_write_per_million": "cache_write_mtok",
 }
+_HOUR_CACHE = 2  # times the input's rate
 # Anyone can serve these weights, so the name alone does not say who is paid. Ollama's form is name:tag.
 _OPEN_WEIGHTS = re.compile(r"(?i:gpt-oss|gemma|\.gguf)|^(?!ft:).*:")
 
@@ -26,6 +27,7 @@ class Price(Options):
     output_per_million: float = Field(ge=0)
     cached_per_million: float | None = Field(default=None, ge=0)  # both default to the input's rate
     cache_write_per_million: float | None = Field(default=None, ge=0)
+    cache_seconds: float | None = Field(default=None, gt=0)  # for which an unused prompt is kept; usually 300
     long_context: "LongContext | None" = None
 
     def at(self, input_tokens: int) -> "Price":
@@ -33,6 +35,12 @@ class Price(Options):
         if self.long_context and input_tokens > self.long_context.above_tokens:
             return self.long_context.at(input_tokens)
         return self
+
+    def for_an_hour(self) -> "Price":
+        """With the rate for writing to a cache that lasts so long."""
+        longer = self.long_context and self.long_context.for_an_hour()
+        rate = max(_HOUR_CACHE * self.input_per_million, self.cache_write_per_million or 0)
+        return self.changed(cache_write_per_million=rate, long_context=longer)
 
     def of(self, usage: Usage) -> float:
         """Of one call, in dollars."""
@@ -60,8 +68,13 @@ class Listing(NamedTuple):
 
     def price(self, service_tier: str | None = None) -> Price | None:
         """At this moment."""
-        rates = self._rates(service_tier)
-        return _price(tuple(_steps(getattr(rates, key, None)) for key in _TABLE_KEYS.values()))
+        return _as_price(self._rates(service_tier))
+
+    def prices(self) -> list[Price]:
+        """Of every date and hour."""
+        listed = self.entry.prices if self.entry else []
+        dated = [one.prices for one in listed] if isinstance(listed, list) else [listed]
+        return list(filter(None, map(_as_price, dated)))
 
     def fee(self, key: str) -> float:
         """The highest rate under one of the table's other keys, or 0."""
@@ -106,6 +119,10 @@ def listing_of(name: str, url: str | None = None) -> Listing:
             seller, entry = table.find_provider_model(model, None, provider, address)
             return Listing(seller.id, entry.context_window, entry)
     return Listing()
+
+
+def _as_price(rates: Any) -> Price | None:
+    return _price(tuple(_steps(getattr(rates, key, None)) for key in _TABLE_KEYS.values()))
 
 
 def _steps(rate: Any) -> tuple[tuple[int, float], ...]:

@@ -4,8 +4,8 @@ import os
 import re
 from urllib.parse import urlsplit
 
-from kenroute.models.prices import listed_price, listing_of
-from kenroute.records import Json, filled
+from kenroute.models.prices import Price, listed_price, listing_of
+from kenroute.records import Json, filled, without
 
 # By the price table's id: the OpenAI-compatible endpoint, and the variable in which its own SDK looks for the key.
 PROVIDERS: dict[str, tuple[str, str | None]] = {
@@ -39,7 +39,7 @@ _DATE = re.compile(r"(?:[-@]20\d\d-?\d\d-?\d\d|-latest)$")
 
 
 def model_entry(given: str) -> Json:
-    """For a name that the user gave. It has a `url` if the provider is known, and a `price` if the table has one."""
+    """For a name that the user gave. It has a `url` if the provider is known. Its price stays in the table."""
     if given.endswith(".gguf"):
         return {"gguf": os.path.abspath(given)}
     if given.startswith("hf/"):
@@ -61,10 +61,21 @@ def logged_entry(logged: str, shown: str | None) -> Json:
     prefix, name = _split(logged)
     if shown and shown in PROVIDERS and shown != "ollama":
         entry = _hosted(shown, name if prefix == shown else logged)
-        if shown != "openai" or "price" in entry:  # to a gateway, openai stands for any compatible server
+        if shown != "openai" or price_of(entry):  # to a gateway, openai stands for any compatible server
             return entry
-    price = _hosted(prefix, name).get("price") if prefix else None
-    return _entry(logged) | ({"price": price} if price else {})
+    return priced_at(_entry(logged), price_of(_hosted(prefix, name)) if prefix else None)
+
+
+def price_of(entry: Json) -> Price | None:
+    if "price" in entry:
+        return Price.model_validate(entry["price"])
+    return listed_price(entry["name"], entry.get("url")) if "name" in entry else None
+
+
+def priced_at(entry: Json, price: Price | None) -> Json:
+    """The price is written only where the table would give another, since a written one never changes."""
+    bare = without(entry, ["price"])
+    return bare if price in (None, price_of(bare)) else bare | {"price": price and price.model_dump(exclude_none=True)}
 
 
 def provider_shown(address: object, named: object = None) -> str | None:
@@ -119,13 +130,10 @@ def _hosted(provider: str, name: str) -> Json:
     url, key = PROVIDERS[provider]
     if provider == "ollama":
         return {"url": url, "name": name, "price": FREE}
-    entry = _entry(name, url, key)
     if provider == "openai":
-        entry["url"] = os.environ.get("OPENAI_BASE_URL") or url
-    return entry
+        url = os.environ.get("OPENAI_BASE_URL") or url
+    return _entry(name, url, key)
 
 
 def _entry(name: str, url: str | None = None, key: str | None = None) -> Json:
-    price = listed_price(name, url)
-    entry = {"url": url, "name": name, "api_key_env": key, "price": price and price.model_dump(exclude_none=True)}
-    return filled(entry)
+    return filled({"url": url, "name": name, "api_key_env": key})

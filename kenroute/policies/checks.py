@@ -67,6 +67,11 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
                 yield place, unknown("model", model, policy.models)
             elif [route.model, *route.second_opinions].count(model) > 1:
                 yield place, f"'{model}' would be asked twice for one answer; name each other model once"
+        if route.stream and (route.verify or route.verify_after):
+            yield (
+                ("routes", number, "stream"),
+                "an answer waits for `verify`, so it cannot stream; remove one of the two",
+            )
         if route.second_opinions and route.verify_after:
             yield ("routes", number, "verify_after"), "second opinions need the whole answer; remove one of the two"
         if route.retriever is not None and route.retriever not in policy.retrievers:

@@ -81,6 +81,7 @@ class Route(Options):
     if_rejected: Literal["next", "verified", "abstain"] = (
         "next"  # verified: this model may then give only such an answer
     )
+    stream: bool = False  # even a tool call or JSON goes out as it is written, and so cannot give way if it is broken
     generation: GenerationSpec | None = None  # the keys given here replace the policy's
 
     @property
@@ -174,8 +175,9 @@ class Policy(Options):
         """The routes that have a model."""
         return tuple(route for route in self.routes if not route.abstain)
 
-    def is_last(self, route: Route) -> bool:
-        return route.name == self.answering[-1].name
+    def is_final(self, route: Route) -> bool:
+        """Whether no other route steps in for a broken draft of this one."""
+        return route.stream or route.name == self.answering[-1].name
 
     def why_not_answering(self, name: str) -> str:
         """The complaint about a name that is none of `answering`."""

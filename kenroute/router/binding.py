@@ -32,6 +32,7 @@ class BoundProfile:
     def __init__(self, policy: Policy, profile: Profile, identity: Identify) -> None:
         self._policy, self._profile = policy, profile
         self.predict, self.caveats, self.quantiles = profile.predict, profile.caveats, profile.quantiles
+        self.prompt_cost = profile.prompt_cost
         self._identity = cache(identity) if identity else None
         self._checked: dict[Key, tuple[str, ...]] = {}  # the lesser changes behind each signal that is read
 

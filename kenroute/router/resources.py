@@ -1,7 +1,7 @@
 """What every plan of a router shares: its models, its retrievers and its budget."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kenroute.calls import Call
 from kenroute.cascades.plan import Plan
@@ -13,6 +13,7 @@ from kenroute.measures.side_models import load_side_models
 from kenroute.measures.workbench import Stock, Workbench
 from kenroute.messages.queries import Query
 from kenroute.policies.prompts import without_caveats
+from kenroute.router.warmth import Warmth
 from kenroute.signals.registry import needs_of
 
 
@@ -21,6 +22,7 @@ class Resources:
     stock: Stock
     budget: Budget
     timeout: float  # seconds for a request
+    warmth: Warmth = field(default_factory=Warmth)
 
     def ticket(
         self, plan: Plan, query: Query, call: Call, batch: Batch, will_answer: bool, spent: float = 0.0

@@ -25,6 +25,7 @@ from kenroute.router.operations.operator import Observer, Operator
 from kenroute.router.plans import Plans
 from kenroute.router.resources import Resources
 from kenroute.router.results import outcome_of
+from kenroute.router.warmth import Visit
 from kenroute.storage import PathLike
 
 Question = str | Sequence[Any] | Query  # a question, or chat messages
@@ -188,7 +189,9 @@ class Router:
         try:
             plan = await self._plans.for_query(query, only, bool(pinned))
             ticket = self._resources.ticket(plan, query, call, batch, not decide_only)
-            walk = await drive(plan, ticket)
+            visit = Visit(self._resources.warmth, plan, ticket.query)
+            walk = await drive(plan, ticket, stay=visit.stay)
+            visit.end(walk)
             if self._drift and not only:
                 self._drift.see(query, walk.predicted)
             outcome = outcome_of(walk, ticket, started, self.policy.hash, self._notices)

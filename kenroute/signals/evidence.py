@@ -60,6 +60,12 @@ class PromptSize(Evidence):
     bytes: int  # of every message, the tools and the response format
 
 
+class Context(Evidence):
+    frame: str  # the system prompt, the tools and the schema
+    tool_results: str  # those that end the request
+    history: str  # the turns before the question, and the tools that were called since
+
+
 class QueryEmbedding(Evidence):
     source = "embedder"
     vector: np.ndarray

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -145,6 +146,10 @@ class Profile:
         if key not in self.heads:
             return 1.0
         return float(self.heads[key].predict(self._features(key, values)))
+
+    def prompt_cost(self, route: str, size: Any) -> Any:
+        head = self.heads.get(Key("expected_cost", route))
+        return np.maximum(head.fixed + head.slope * size, 0.0) if isinstance(head, CostHead) and head.length else 0.0
 
     def caveats(self, key: Key, values: Values) -> tuple[str, ...]:
         head = self.heads.get(key)

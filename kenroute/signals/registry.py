@@ -7,12 +7,22 @@ from typing import Any, Literal
 from kenroute.capabilities import Capability
 from kenroute.errors import InputError, suggest
 from kenroute.signals.evidence import AnswerLogprobs, AnswerText, Kind, QueryText, Retrieved
-from kenroute.signals.methods import glu, internal_confidence, likelihood, overlap, pool, query, quick_answer, support
+from kenroute.signals.methods import (
+    context,
+    glu,
+    internal_confidence,
+    likelihood,
+    overlap,
+    pool,
+    query,
+    quick_answer,
+    support,
+)
 from kenroute.signals.signal import AT_LEAST_ZERO, Calibrated, Key, Signal
 from kenroute.signals.studied import baselines, bte, kl, semantic
 
 _STUDIED = (baselines, kl, bte, semantic)
-_METHODS = (internal_confidence, quick_answer, query, pool, overlap, likelihood, glu, *_STUDIED, support)
+_METHODS = (internal_confidence, quick_answer, query, pool, context, overlap, likelihood, glu, *_STUDIED, support)
 KINDS = (Key("factual"), Key("claims"), Key("time_sensitive"))  # of request. No grade teaches these
 _CALIBRATED = (
     *(Calibrated(kind.name, "when", per_route=False) for kind in KINDS),
@@ -53,7 +63,7 @@ _NEEDS: dict[str, Kind] = {
     "answer": AnswerText,
     "logprobs": AnswerLogprobs,
 }
-_BUILT_IN = frozenset(REGISTRY) | {"any"}
+BUILT_IN = frozenset(REGISTRY) | {"any"}
 
 
 def register_signal(
@@ -65,7 +75,7 @@ def register_signal(
     (`.question`, `.passages`). Under `verify`: "answer" (`.question`, `.text`, `.finish_reason`, `.passages`) or
     "logprobs" (`.logprobs`). `direction` is 1 if higher is better, -1 if lower is, and 0 if unknown.
     """
-    if name in _BUILT_IN or not name.isidentifier():
+    if name in BUILT_IN or not name.isidentifier():
         raise InputError(f"'{name}' cannot name a signal: it is built in, or not an identifier. Choose another")
     if needs not in _NEEDS:
         raise InputError(f"a signal cannot need '{needs}'; {suggest(needs, _NEEDS)}")

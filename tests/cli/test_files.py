@@ -57,7 +57,7 @@ def server():
 @pytest.fixture
 def command(request, tmp_path, server, write_policy, tiny, counter):  # noqa: F811
     """`run(source, out)` gives the exit status. `source` is its input, and `names` are what it writes under `out`."""
-    name, source = request.param, log(tmp_path, 10)
+    name, source = request.param, log(tmp_path, 30)
     model = {"url": server.url, "name": "small", "price": PRICES["small"], "concurrency": 1}
     routes = [{"name": "m", "model": "m"}]
 

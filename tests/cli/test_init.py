@@ -18,8 +18,9 @@ def test_known_models_get_their_url_key_and_price(tmp_path):
     assert done.code == 0 and "set OPENAI_API_KEY and ANTHROPIC_API_KEY" in done.err
     policy = load_policy(tmp_path / "p.yaml")
     cheap, strong = (policy.models[route.model] for route in policy.routes)
-    assert (policy.version, cheap.url, cheap.price.input_per_million) == (2, "https://api.openai.com/v1", 0.15)
-    assert (strong.api_key_env, strong.price.output_per_million) == ("ANTHROPIC_API_KEY", 15)
+    assert (policy.version, cheap.url, cheap.rates.input_per_million) == (2, "https://api.openai.com/v1", 0.15)
+    assert (strong.api_key_env, strong.rates.output_per_million) == ("ANTHROPIC_API_KEY", 15)
+    assert cheap.price is strong.price is None
 
 
 def test_the_policy_answers_and_falls_back(tmp_path):

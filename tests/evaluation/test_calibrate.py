@@ -174,6 +174,6 @@ def test_a_missing_damaged_or_newer_run_is_refused_by_name(tmp_path):
     (run / "journal.jsonl").write_text("[1\n" + (run / "journal.jsonl").read_text())
     with pytest.raises(InputError, match="line 1 of journal.jsonl"):
         Run.open(run)
-    (run / "run.json").write_text(json.dumps({"format": "kenroute-run", "version": 3}))
-    with pytest.raises(InputError, match="format version 3"):
+    (run / "run.json").write_text(json.dumps({"format": "kenroute-run", "version": 4}))
+    with pytest.raises(InputError, match="format version 4"):
         Run.open(run)

@@ -90,23 +90,23 @@ def test_an_edited_url_and_price_come_before_the_placeholder_and_the_logs_costs(
         tune(tmp_path / "q.json", out=tmp_path / "out", budget=9, **options)
         return load_policy(tmp_path / "out/policy.yaml").models["big"]
 
-    again(12, 12, url="http://127.0.0.1:9/staging/v1")
+    again(30, 30, url="http://127.0.0.1:9/staging/v1")
     with Upstream(lambda request: str(2 * number(request))) as mine:
         edit(tmp_path / "out", {"url": mine.url, "price": PRICES["big"]})
-        for logged in (14, 13):
-            model = again(14, logged)
+        for logged in (32, 31):
+            model = again(32, logged)
             assert (model.url, model.price.input_per_million) == (mine.url, 100)
     assert mine.count == 1
 
 
 def test_an_edited_url_comes_before_the_logs_maker(tmp_path):
-    rows = graded_rows(tmp_path, {"gpt-4o": lambda n: True, "gpt-4o-mini": lambda n: False}, 12)
+    rows = graded_rows(tmp_path, {"gpt-5.5": lambda n: True, "gpt-5.6-luna": lambda n: False}, 12)
     tune(rows, out=tmp_path / "out", url="http://127.0.0.1:9/staging/v1")
     path = tmp_path / "out/policy.yaml"
     path.write_text(path.read_text().replace("staging", "mine"))
     for _ in range(2):
         tune(rows, out=tmp_path / "out")
-        model = load_policy(path).models["gpt-4o"]
+        model = load_policy(path).models["gpt-5.5"]
         assert (model.url, model.api_key_env) == (URL, None)
 
 
@@ -116,11 +116,11 @@ def test_new_prompts_go_to_the_edited_url(tmp_path):
 
     with Upstream(doubled) as first, Upstream(doubled) as second:
         options = {"out": tmp_path / "out", "models": ["small"], "url": first.url, "prices": PRICES, "budget": 9}
-        tune(log(tmp_path, 12), **options)
+        tune(log(tmp_path, 30), **options)
         path = tmp_path / "out/policy.yaml"
         path.write_text(path.read_text().replace(first.url, second.url))
-        tune(log(tmp_path, 14), **options)
-    assert (first.count, second.count) == (12, 2)
+        tune(log(tmp_path, 32), **options)
+    assert (first.count, second.count) == (30, 2)
 
 
 def test_the_route_that_shadow_mode_serves_stays(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from kenroute.grading.final import final_answer, same_answer
+from kenroute.grading.final import final_answer, is_right, same_answer
 
 WHO = "Who wrote the novel Dracula?"
 ESSAY = "Bees matter to farms in many ways. " * 10
@@ -65,3 +65,24 @@ def test_another_result_or_none_does_not(ours, theirs, question):
 def test_a_long_odd_reply_gives_a_short_result_or_stays_prose(piece):
     final = final_answer(piece * 50_000 + "x")
     assert final.kind == "prose" or len(final.text) <= 4000
+
+
+@pytest.mark.parametrize("grader", [None, "contains", "exact", "f1", "number"])
+@pytest.mark.parametrize(
+    "ours, theirs, is_same",
+    [
+        ('{"approve": false, "fraud": true}', '{"approve": true, "fraud": false}', False),
+        ('{"entities": []}', '{"entities": ["Ada", "Paris"]}', False),
+        ('{"result": "refund", "amount": 10}', '{"result": "refund", "amount": 9000}', False),
+        ('{"result": "refund"}', '{"result": "refund denied"}', False),
+        ('{"ok": false, "reason": "fraud"}', '{"ok": false, "reason": "late"}', False),
+        ("[1, 2]", "[2, 1]", False),
+        ('{"a": 1, "b": 2}', "a 1 b 2", False),
+        ('{"b": [10.0], "a": "x"}', 'Here:\n```json\n{"a":"x","b":[10]}\n```', True),
+        ('{"ok": true, "reasoning": "It is fine."}', '{"reasoning": "All is well.", "ok": true}', True),
+    ],
+)
+def test_json_is_equal_field_by_field_under_any_grader(ours, theirs, is_same, grader):
+    one, other = final_answer(ours), final_answer(theirs)
+    assert same_answer(one, other, grader) == same_answer(other, one, grader) == is_same
+    assert is_right(theirs, [ours], grader or "contains") == is_same

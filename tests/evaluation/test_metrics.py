@@ -49,6 +49,7 @@ def test_apgr_and_cpt_by_hand():
 @pytest.mark.parametrize("width", [10, 90])
 def test_a_probe_leaves_out_whole_groups(monkeypatch, width):
     monkeypatch.setattr(regression, "_RIDGES", np.array([1.0]))
+    monkeypatch.setattr(regression, "_LEAST_EXPLAINED", -1)
     rng = np.random.default_rng(2)
     x, y = rng.normal(size=(40, width)), rng.normal(size=40)
     x, y, groups = x - x.mean(0), y - y.mean(), np.r_[np.arange(40), 0, 0, 1]
@@ -59,6 +60,11 @@ def test_a_probe_leaves_out_whole_groups(monkeypatch, width):
 
     assert weights == pytest.approx(ridge(np.arange(40)).coef_, abs=1e-4)
     assert left_out == pytest.approx([ridge(np.arange(40) != g).predict(x[[g]])[0] for g in groups], abs=1e-3)
+
+
+def test_a_probe_with_nothing_to_learn_gives_away_no_grade():
+    x, y = np.repeat(np.eye(2), 50, axis=0), np.arange(100) % 2.0
+    assert not RidgeProbe(x, Groups(np.arange(100))).fit(y)[1].any()
 
 
 def test_logistic_left_out_scores_are_those_of_refitting():

@@ -156,7 +156,7 @@ def test_a_version_1_run_is_priced_anew_where_it_kept_the_tokens(serve):
     setup.models["large"]["price"] = {"input_per_million": 1, "output_per_million": 1}
     setup.record(rows(2))
     assert sorted(tabulate(Run.open(setup.out)).routes["strong"].cost) == pytest.approx([15e-6, 300e-6])
-    assert json.loads((setup.out / "run.json").read_text())["version"] == 2 and setup.calls == (2, 2)
+    assert json.loads((setup.out / "run.json").read_text())["version"] == 3 and setup.calls == (2, 2)
     assert any("route strong has answers that were stored without their tokens" in note for note in setup.notes)
 
 

@@ -92,3 +92,12 @@ def test_a_version_2_run():
     assert all(run.grade(row, route) for route in run.routes)
     for route in run.policy.all_routes:
         assert route_fingerprint(run.policy, route, None).items() <= run.routes[route.name].items()
+
+
+def test_a_version_3_run():
+    run = Run.open(FORMATS / "run-v3")
+    first, second = run.rows
+    assert [message["content"] for message in second.messages] == ["What colour is a zib?", "Red", "Are you sure?"]
+    assert (first.conversation, second.time, second.settings) == ("zibs", 30, {"temperature": 0.5})
+    assert run.draft(second, "strong").usage.cached_tokens == 1800
+    assert run.grading.counts_wins and {run.grade_key(row, "cheap") for row in run.rows} == run.wins

@@ -184,7 +184,7 @@ def test_few_rows_or_equal_grades_say_what_cannot_be_done(tmp_path, rows, ease):
     assert done.code == 1 and "cannot be certified" in done.err and "rows" in done.err
     found = json.loads((tmp_path / "out/sweep.json").read_text())
     assert "route direct" in found["notes"][0] and found["policy"] is None
-    assert found["verdict"].startswith("Routing does not pay here")
+    assert found["verdict"].startswith("Too few to tell")
 
 
 def test_keep_routes_sets_only_numbers_and_needs_no_profile(tmp_path, no_plots):

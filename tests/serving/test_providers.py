@@ -11,6 +11,7 @@ from langchain_openai import ChatOpenAI
 from benchmarks.support.providers import KEY, PROVIDERS, THOUGHT, XAI, DeepSeek, Gemini, OpenAI, OpenRouter
 from benchmarks.support.upstream import Fail, Upstream
 from kenroute import ChatRouter, KenrouteError, Router
+from kenroute.cascades.plan import Plan
 from kenroute.models.remote import state
 from tests.serving.harness import serving
 
@@ -99,6 +100,7 @@ def test_a_tool_loop_goes_as_it_does_directly_and_costs_what_the_provider_bills(
 )
 def test_state_goes_only_to_the_model_that_made_it(policy, first, second, monkeypatch):
     cheap, strong = first(), second()
+    monkeypatch.setattr(Plan, "holders", lambda *_: [])  # or it might stay where its cache is
 
     def fails_in_the_middle(request):
         results = json.dumps(request.body).count('"tool_call_id"') + json.dumps(request.body).count("_call_output")
@@ -157,14 +159,13 @@ def test_version_1_defaults_and_empty_settings_are_adapted_once(policy, kind):
     assert sent.get("temperature") == (None if kind is OpenAI else 0)
 
 
-def test_a_setting_that_someone_chose_is_never_dropped(policy):
+def test_a_refused_temperature_is_left_out_with_a_warning(policy):
     router = Router(policy(OpenAI(), version=1))
-    assert router.ask("The capital?").answer == "Lisbon."
     for temperature in (0.2, 0):
-        with pytest.raises(KenrouteError, match=f"does not support {temperature}"):
-            router.ask("The capital?", temperature=temperature)
-    with pytest.raises(KenrouteError, match="does not support 0.2"):
-        Router(policy(OpenAI(), generation={"temperature": 0.2})).ask("The capital?")
+        result = router.ask("The capital?", temperature=temperature)
+        assert result.answer == "Lisbon." and f"refuses a temperature of {temperature}," in result.warnings[0]
+    with pytest.raises(KenrouteError, match="'stop' is not supported"):
+        router.ask("The capital?", stop="x")
 
 
 @pytest.mark.parametrize("is_langchain", [False, True])

@@ -35,7 +35,7 @@ def test_workers_pay_once_for_each_query_and_report_failures(tmp_path, data):
         record(data, out=tmp_path / "run", policy=policy, routes=["first"], budget=100)
         run = Run.open(tmp_path / "run")
         todo = shards(run, run.rows, 2)
-        assert [[row.question for row in shard.rows] for shard in todo] == [list("aabb"), list("cd")]
+        assert [sorted(row.question for row in shard.rows) for shard in todo] == [list("aabb"), list("cd")]
         worker = Worker(run.policy.to_dict(), ["first", "second"], [], [])
         done = [pickle.loads(pickle.dumps(worker.record(shard))) for shard in todo]  # as Ray would carry them
     assert (first.count, second.count) == (4, 4)

@@ -34,7 +34,8 @@ class Checks:
             wanted = {} if is_as_recorded and base.has(own) else {own: route.name}
             for rival in policy.answering[number + 1 :] if "answer_advantage" in route.verify.names() else ():
                 key = rival_key(route.name, rival.name)
-                if not (base.is_certain(key) or (is_as_recorded and base.has(key))):
+                is_certain = base.is_certain(key) and not table.routes[route.name].better.any()
+                if not (is_certain or (is_as_recorded and key in base.heads)):
                     wanted[key] = rival.name
             fitted |= {key: self._head(table, route, name, inputs) for key, name in wanted.items()}
             if agreement in inputs:
@@ -55,6 +56,9 @@ class Checks:
     def _head(self, table: Table, route: Route, predicted: str, inputs: list[Key]) -> FittedHead:
         name = predicted, route.name, route.second_opinions, tuple(inputs)
         if name not in self._heads:
+            if predicted == table.reference:  # it is right where the route's answer is no better
+                unbeaten = replace(table.routes[predicted], correct=~table.routes[route.name].better)
+                table = replace(table, routes={**table.routes, predicted: unbeaten})
             rows = table.routes[route.name].graded & table.routes[predicted].graded
             if rows.tobytes() not in self._fitters:
                 self._fitters[rows.tobytes()] = Fitter(table, rows)

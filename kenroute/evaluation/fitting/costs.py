@@ -35,6 +35,8 @@ def cost_head(
     rows, cost = columns.graded, _unpaid(table, route, paid)
     if sizes is None or not sizes.present[rows].all() or not cost[rows].any():
         return None
+    if columns.cache and table.chains and table.chains.parents.max() >= 0:
+        cost = cost + columns.cache.read * columns.cache.per_token / table.cost_scale  # a warm cache is taken off later
     size, length = sizes.values[:, 0], columns.output_tokens
     x = np.column_stack([size, length])[rows]
     line = LinearRegression(positive=True).fit(x, cost[rows])

@@ -12,6 +12,7 @@ from kenroute.evaluation.fitting.costs import PROMPT_BYTES, cost_head, cost_line
 from kenroute.evaluation.runs.columns import Table
 from kenroute.fitting.heads import WIDE, FittedHead, Fitter, predict
 from kenroute.policies.fingerprints import query_traits, signal_fingerprint
+from kenroute.signals.evidence import Context
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import needs_of
 from kenroute.signals.signal import Key, Keys
@@ -153,8 +154,9 @@ def _select(table: Table, fit: Fit, routes: Sequence[str], keys: Sequence[Key], 
     head = "route_confidence" if before_answer else f"answer_confidence@{routes[0]}"
     while True:
         blocks = [tuple(key for key in chosen if unit in table.signals[key].work) for unit in units(chosen)]
-        # A wide reading of an answer costs no model call, but time and room: it must at least do no harm.
-        wide = [key for key in chosen if key.scope and table.signals[key].values.shape[1] > WIDE]
+        # A wide reading of an answer or a context costs no model call, but time and room: it must at least do no harm.
+        wide = [key for key in chosen if key.scope or needs_of(key) is Context]
+        wide = [key for key in wide if table.signals[key].values.shape[1] > WIDE]
         if not (blocks or wide):
             return chosen
         now, verdicts = loss(chosen), []

@@ -83,6 +83,12 @@ def quality(scores: np.ndarray, correct: np.ndarray, groups: np.ndarray, *, prob
     }
 
 
+def standard_error(values: np.ndarray, groups: np.ndarray) -> float:
+    """Of their mean, where a group's rows go together."""
+    sums = np.bincount(np.unique(groups, return_inverse=True)[1], values - values.mean())
+    return float(np.sqrt((sums**2).sum()) / len(values))
+
+
 class Bootstrap:
     """Resamples whole groups. Every statistic sees the same draws, so the intervals of differences are paired."""
 

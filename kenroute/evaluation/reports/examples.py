@@ -4,7 +4,7 @@ import numpy as np
 
 from kenroute.evaluation.reports.figures import Changes
 from kenroute.evaluation.runs.columns import Table
-from kenroute.evaluation.runs.run import RunRow
+from kenroute.evaluation.runs.run import RunRow, links_of
 from kenroute.evaluation.search.simulation import Outcomes
 from kenroute.records import Json
 from kenroute.signals.signal import Key
@@ -53,7 +53,10 @@ def changes(table: Table, outcomes: Outcomes) -> Changes:
                 "baseline_answer": _answer(table, row, table.large),
             }
         )
-    return Changes(len(table), len(worse), int((outcomes.correct & ~before).sum()), examples)
+    better = int((outcomes.score(table) > before).sum())
+    conversations = np.array(links_of(table.rows).firsts)
+    counts = [len(np.unique(some)) for some in (conversations, conversations[worse])]
+    return Changes(len(table), len(worse), better, counts[0], counts[1], examples)
 
 
 def _answer(table: Table, row: RunRow, route: str) -> str:

@@ -18,7 +18,7 @@ class Figures:
     """Of one policy."""
 
     quality: Interval  # accuracy or agreement
-    gain: Interval
+    gain: Interval  # wins less losses, beside the baseline
     cost: Interval
     cost_share: Interval
     saving_per_1000: Interval
@@ -53,6 +53,7 @@ class Pick(Compared):
     routes: list[Json]  # as in a policy file
     cost_weight: float | None
     calls: dict[str, float]  # by route: the share of the rows on which it is paid
+    waits: Interval  # the share of the requests that wait for a second call
 
     @property
     def chooses(self) -> bool:
@@ -103,12 +104,16 @@ class Changes:
     rows: int
     worse: int
     better: int
+    conversations: int
+    conversations_worse: int  # those that hold a worse step
     examples: list[Json]
 
 
 @dataclass(frozen=True)
 class Report(Summary):
     measure: str  # "accuracy" or "agreement"
+    counts_wins: bool  # a judge's, so that a gain can be had under "agreement" too
+    usual_loss: float  # what counts as matching the baseline
     grader: str
     logged_grades: float  # the share of the grades that came with the rows
     unit: str
@@ -120,6 +125,7 @@ class Report(Summary):
     actions: dict[str, str]
     target: dict[str, float]
     sets: dict[str, Summary]
+    applications: dict[str, Figures]  # of the featured policy
     frontier: dict[str, list[Figures]]
     two_routes: list[Json]
     reliability: dict[str, list[Json]]
@@ -132,6 +138,11 @@ class Report(Summary):
     mistakes: list[Json]
     changes: Changes
     notes: list[str]
+
+    @property
+    def quality(self) -> str:
+        """What a gain is of."""
+        return "judged quality" if self.counts_wins else self.measure
 
     @property
     def featured(self) -> Pick:

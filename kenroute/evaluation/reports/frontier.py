@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from kenroute.evaluation.fitting.statistics import Interval
 from kenroute.evaluation.reports.figures import Figures, Report
 from kenroute.evaluation.reports.mixes import Point, hull
 
@@ -46,8 +47,10 @@ def frontier(axes: Axes, report: Report) -> None:
     is_log = axes.get_xscale() == "log"
 
     def at(figures: Figures) -> Point:
-        cost, quality = figures.point
-        return cost * scale, quality
+        return figures.cost["value"] * scale, height(figures)["value"]
+
+    def height(figures: Figures) -> Interval:
+        return figures.gain if report.counts_wins else figures.quality
 
     for name, points in report.frontier.items():
         label, line, colour = _CURVES[name]
@@ -59,7 +62,7 @@ def frontier(axes: Axes, report: Report) -> None:
         x, y = np.array([at(point) for point in points]).T
         axes.plot(x, y, line, color=colour, label=label, marker="o" if name == "routed" else "", markersize=3)
         if name == "routed":
-            low, high = [one.quality["low"] for one in points], [one.quality["high"] for one in points]
+            low, high = [height(one)["low"] for one in points], [height(one)["high"] for one in points]
             axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
     singles = {name: at(point) for name, point in report.always.items()}
     x, y = np.array([singles[name] for name in hull(singles)]).T
@@ -82,7 +85,8 @@ def frontier(axes: Axes, report: Report) -> None:
         axes.set_xlim(left=0)
     axes.set_ylim(top=min(axes.get_ylim()[1], 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel(f"{report.measure} on {report.rows:,} held-out queries")
+    measure = "wins less losses" if report.counts_wins else report.measure
+    axes.set_ylabel(f"{measure} on {report.rows:,} held-out queries")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
     _label(axes, marks)
 

@@ -18,14 +18,12 @@ from kenroute.evaluation.fitting.statistics import (
 from kenroute.evaluation.reports.figures import Compared, Curve, Figures, Pick, RandomMix, Summary
 from kenroute.evaluation.reports.mixes import best_mix, best_mix_scores
 from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.losses import usual_loss
 from kenroute.evaluation.search.picking import Trial, Tried
 from kenroute.evaluation.search.simulation import Outcomes
-from kenroute.evaluation.search.targets import AGREEMENT_GOAL
 from kenroute.policies.schema import Policy
 from kenroute.records import Json
 from kenroute.signals.signal import Key
-
-MAX_SETS = 100  # the largest are reported
 
 
 class Scorecard:
@@ -34,7 +32,7 @@ class Scorecard:
     def __init__(self, table: Table, rows: np.ndarray | bool = True) -> None:
         self._table, self._rows = table, np.broadcast_to(rows, len(table))
         self.draws = Bootstrap(table.groups[self._rows])
-        self._routes = {name: self._means([r.cost, r.correct]).T for name, r in table.routes.items()}
+        self._routes = {name: self._means([r.cost, r.score]).T for name, r in table.routes.items()}
         self._large_cost, self._large_right = self._routes[table.large]
 
     def of_pick(self, policy: Policy, tried: Tried) -> Pick:
@@ -44,10 +42,11 @@ class Scorecard:
             routes=[one.model_dump(exclude_unset=True, exclude={"generation"}, mode="json") for one in policy.routes],
             cost_weight=policy.gate.cost_weight if reads else None,
             calls=tried.calls(self._table),
+            waits=interval(self._means([tried.called.sum(axis=1) > 1])[:, 0]),
         )
 
     def _compared(self, outcomes: Outcomes) -> Compared:
-        cost, right = self._means([outcomes.cost, outcomes.correct]).T
+        cost, right = self._means([outcomes.cost, outcomes.score(self._table)]).T
         mixed = best_mix_scores(list(self._routes.values()), cost[:, None])[:, 0]
         points = {name: (float(point[0, 0]), float(point[1, 0])) for name, point in self._routes.items()}
         shares = best_mix(points, float(cost[0]))
@@ -58,11 +57,11 @@ class Scorecard:
     def of(self, outcomes: Outcomes) -> Figures:
         answered, checked = outcomes.route >= 0, outcomes.checked(self._table)
         columns = [outcomes.cost, outcomes.correct, ~answered, outcomes.escalated, checked, checked & ~outcomes.correct]
-        cost, right, abstained, escalated, graded, wrong = self._means(columns).T
+        score, cost, right, abstained, escalated, graded, wrong = self._means([outcomes.score(self._table), *columns]).T
         taken = outcomes.route[self._rows]
         return Figures(
             quality=interval(right),
-            gain=interval(right - self._large_right),
+            gain=interval(score - self._large_right),
             cost=interval(cost),
             cost_share=interval(ratio(cost, self._large_cost)),
             saving_per_1000=interval(1000 * (self._large_cost - cost)),
@@ -78,8 +77,8 @@ class Scorecard:
 
     def frontier(self, curve: Sequence[Outcomes]) -> Curve:
         """A point between two neighbouring policies is reached by mixing them at random."""
-        costs, rights = self._means([one.cost for one in curve]), self._means([one.correct for one in curve])
-        goal = np.full(len(costs), AGREEMENT_GOAL) if self._table.reference else self._large_right
+        costs, rights = self._means([one.cost for one in curve]), self._means([one.score(self._table) for one in curve])
+        goal = self._large_right - usual_loss(self._table)
         rising = np.maximum.accumulate(costs, axis=1)
         match = np.array([first_reach(*draw) for draw in zip(rising, rights, goal, strict=True)])
         at_cost = [
@@ -110,10 +109,9 @@ class Scorecard:
         return self.draws.means(np.array([column[self._rows] for column in columns], float))
 
 
-def by_set(table: Table, trial: Trial) -> dict[str, Summary]:
-    names, sets = np.unique([row.set for row in table.rows], return_inverse=True)
-    largest = sorted(np.argsort(-np.bincount(sets), kind="stable")[:MAX_SETS]) if len(names) > 1 else []
-    return {str(names[n]) or "(no set)": Scorecard(table, sets == n).summary(trial) for n in largest}
+def by_application(table: Table) -> dict[str, Scorecard]:
+    apart = table.by_application
+    return {name: Scorecard(table, apart[name]) for name in sorted(apart)} if len(apart) > 1 else {}
 
 
 def always(table: Table, name: str) -> Outcomes:
@@ -127,7 +125,7 @@ def oracle(table: Table) -> Outcomes:
     """Knows the grades: takes the cheapest route that is right, or else the cheapest."""
     each = [always(table, name) for name in table.routes]
     penalty = 1 + max(one.cost.max() for one in each)
-    best = np.argmin([one.cost + penalty * (2 - one.correct - (one.route >= 0)) for one in each], axis=0)
+    best = np.argmin([one.cost + penalty * (3 - one.score(table) - (one.route >= 0)) for one in each], axis=0)
     columns = zip(*(vars(one).values() for one in each), strict=True)
     return Outcomes(*(np.array(column)[best, np.arange(len(table))] for column in columns))
 

@@ -1,8 +1,5 @@
 """A run as columns, one entry per row, for fitting and searching."""
 
-import hashlib
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +10,18 @@ import numpy as np
 
 from kenroute.cascades.needs import Work
 from kenroute.errors import InputError, KenrouteError
-from kenroute.evaluation.runs.run import Run, RunRow
+from kenroute.evaluation.runs.applications import applications_of
+from kenroute.evaluation.runs.caches import Cache, Chains, cache_unit, found_cold, measured_cache
+from kenroute.evaluation.runs.groups import groups_of
+from kenroute.evaluation.runs.run import Run, RunRow, links_of
 from kenroute.fitting.readings import Costs, Grades, Readings, SignalColumns
-from kenroute.grading.final import Final, final_answer, same_answer
+from kenroute.grading.final import Final, same_answer
 from kenroute.policies.fingerprints import in_policy
 from kenroute.policies.schema import Policy, Route
+from kenroute.records import Json, Usage
 from kenroute.signals.signal import Key
+
+_MOST_SETS = 100
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,15 @@ class RouteColumns(Grades):
     cut: np.ndarray  # broken only by a token limit of ours, which the last route may still serve
     calls: np.ndarray  # it calls a tool
     output_tokens: np.ndarray  # 0 where a log does not say
-    work: Costs
+    better: np.ndarray  # than the reference's answer, by a judge
+    work: Costs  # where the route has served the whole conversation
     has_text: bool  # on most rows, which a log of grades alone has not
+    cache: Cache | None = None
+
+    @property
+    def score(self) -> np.ndarray:
+        """1 for a right answer or a tie, 0 for a wrong or a worse one, and 2 for a better one."""
+        return self.correct + self.better.astype(float)
 
     @property
     def cost(self) -> np.ndarray:
@@ -51,10 +61,21 @@ class Table(Readings):
     small: str
     agreements: "Agreements"  # on all of the run's rows
     places: np.ndarray  # each row's place among those
+    applications: np.ndarray  # the name of each row's
+    chains: Chains | None  # None where no cache plays a part
 
     @property
     def reference(self) -> str | None:
         return self.run.grading.reference
+
+    @property
+    def best(self) -> str:
+        return max(self.routes, key=lambda name: (self.routes[name].score.mean(), -self.routes[name].mean_cost))
+
+    @cached_property
+    def by_application(self) -> dict[str, np.ndarray]:
+        """The rows of each, the largest first."""
+        return {name: self.applications == name for name, _ in Counter(self.applications).most_common(_MOST_SETS)}
 
     @property
     def large_cost(self) -> float:
@@ -70,13 +91,14 @@ class Table(Readings):
         routes = {}
         for name, route in self.routes.items():
             arrays: dict[str, Any] = {k: v[mask] for k, v in vars(route).items() if isinstance(v, np.ndarray)}
-            routes[name] = replace(route, **arrays, work=cut(route.work))
+            routes[name] = replace(route, **arrays, work=cut(route.work), cache=route.cache and route.cache.take(mask))
         signals = {
             key: SignalColumns(s.present[mask], s.values[mask], s.shape, cut(s.work)) for key, s in self.signals.items()
         }
         rows = [self.rows[i] for i in np.flatnonzero(mask).tolist()]
-        groups, places = self.groups[mask], self.places[mask]
-        return replace(self, rows=rows, groups=groups, routes=routes, signals=signals, places=places)
+        own: Json = {name: getattr(self, name)[mask] for name in ("groups", "places", "applications")}
+        chains = self.chains and self.chains.take(mask)
+        return replace(self, rows=rows, routes=routes, signals=signals, chains=chains, **own)
 
     def recorded_as(self, policy: Policy, route: Route) -> str | None:
         """The table's name for a route of this policy. A second opinion needs no route there, but has one here."""
@@ -121,11 +143,11 @@ class Table(Readings):
         return replace(self, large=baseline, small=_small(self.policy, self.routes, baseline))
 
 
-def tabulate(run: Run) -> Table:
+def tabulate(run: Run, among: Sequence[RunRow] | None = None) -> Table:
     """The rows that have a grade on some route."""
-    recorded = run.policy.all_routes
-    grades = {row.key: [run.grade(row, route.name) for route in recorded] for row in run.rows}
-    rows = [row for row in run.rows if any(grade is not None for grade in grades[row.key])]
+    recorded, among = run.policy.all_routes, run.rows if among is None else among
+    grades = {row.key: [run.grade(row, route.name) for route in recorded] for row in among}
+    rows = [row for row in among if any(grade is not None for grade in grades[row.key])]
     if not rows:
         raise InputError(f"{run.folder} has no graded answer yet; run `kenroute record` to its end")
     routes = {}
@@ -143,9 +165,26 @@ def tabulate(run: Run) -> Table:
     larger = [route for route in policy.routes if route.model != policy.gate_model] or policy.routes
     large = max(reversed(larger), key=lambda route: routes[route.name].mean_cost).name
     large = str(run.grading.reference) if run.grading.reference in routes else large
-    groups, small = np.array([_group(row) for row in rows], np.int64), _small(policy, routes, large)
-    table = Table(policy, groups, routes, signals, run, rows, large, small, Agreements(run, rows), np.arange(len(rows)))
+    links = links_of(rows)
+    groups, chains = groups_of(rows, links), None
+    if max(links.parents) >= 0 or any(o.get("cached_tokens") for row in rows for o in row.outcomes.values()):
+        chains = Chains.of(rows, links)
+        routes = {name: _with_cache(run, rows, name, route, chains) for name, route in routes.items()}
+    known = (Agreements(run, rows), np.arange(len(rows)), applications_of(rows, groups), chains)
+    table = Table(policy, groups, routes, signals, run, rows, large, _small(policy, routes, large), *known)
     return table.with_opinions(policy)
+
+
+def _with_cache(run: Run, rows: Sequence[RunRow], name: str, route: RouteColumns, chains: Chains) -> RouteColumns:
+    spec = run.policy.models[run.policy.model_of(name)]
+    if spec.in_process or not spec.rates or run.policy.cost_unit != "usd":
+        return route
+    usages = [draft.usage if (draft := run.draft(row, name)) else Usage() for row in rows]
+    is_logged = np.array([name in row.outcomes for row in rows])
+    cache, correction = measured_cache(usages, is_logged, spec.rates, chains, found_cold(rows))
+    if not cache.per_token.any():
+        return route
+    return replace(route, cache=cache, work={**route.work, cache_unit(name): correction})
 
 
 def _route(run: Run, rows: Sequence[RunRow], name: str, marks: Sequence[bool | None]) -> RouteColumns:
@@ -158,6 +197,7 @@ def _route(run: Run, rows: Sequence[RunRow], name: str, marks: Sequence[bool | N
         cut=np.array([bool(draft and draft.is_only_cut) for draft in drafts]),
         calls=np.array([bool(draft and draft.tool_calls) for draft in drafts]),
         output_tokens=np.array([draft.usage.output_tokens if draft else 0 for draft in drafts], float),
+        better=np.array([bool(run.wins) and run.grade_key(row, name) in run.wins for row in rows]),
         work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),
         has_text=sum(row.has_text(name) for row in rows) > len(rows) / 2,
     )
@@ -188,13 +228,6 @@ def _costs(works: Sequence[Work]) -> Costs:
     return {unit: np.array([work.get(unit, 0.0) for work in works]) for unit in units}
 
 
-def _group(row: RunRow) -> int:
-    """Repeats of a question, however cased or spaced, and the turns of one conversation share this."""
-    opening = str(next((message for message in row.messages if message["role"] == "user"), row.messages[-1])["content"])
-    text = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", opening).casefold()).strip(" ?!.")
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
-
-
 class Agreements:
     """Which routes gave the same final answer. Each is worked out on first use, since most never are."""
 
@@ -213,9 +246,5 @@ class Agreements:
 
     def _of(self, route: str) -> list[Final | None]:
         if route not in self._finals:
-            drafts = (self._run.draft(row, route) if row.has_text(route) else None for row in self._rows)
-            self._finals[route] = [
-                final_answer(draft.text, draft.tool_calls, row.question) if draft and not draft.error else None
-                for row, draft in zip(self._rows, drafts, strict=True)
-            ]
+            self._finals[route] = [self._run.final(row, route) for row in self._rows]
         return self._finals[route]

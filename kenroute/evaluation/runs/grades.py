@@ -1,8 +1,9 @@
 """Grades the answers of a run that have no grade yet."""
 
 import json
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,33 @@ from kenroute.cascades.needs import Draft
 from kenroute.cascades.spending.meter import Meter
 from kenroute.concurrency import blocking, gathered, in_thread
 from kenroute.errors import InputError, KenrouteError, RemoteError
-from kenroute.evaluation.runs.recorder import Errand, Recorder
-from kenroute.evaluation.runs.run import RunRow
-from kenroute.grading.final import final_answer, same_answer
+from kenroute.evaluation.runs.recorder import Recorder
+from kenroute.evaluation.runs.run import RunRow, conversations_of
+from kenroute.grading.final import Final, final_answer, is_right, needs_a_judge, same_answer
 from kenroute.grading.judge import comparison_messages, judge_messages, parse_grade, parse_preference
-from kenroute.grading.words import GRADERS, MAX_REFERENCE_WORDS, too_long_to_match, ungradable
+from kenroute.grading.words import MAX_REFERENCE_WORDS, ungradable
 from kenroute.messages.queries import Message, Query, Settings
 from kenroute.models.backend import Prompt
 from kenroute.records import Json
 
-PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference, in both orders
+PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference
 _VERDICT = Settings(max_tokens=2048, temperature=0.0)  # room for a judge that reasons first
 _LOCAL_VERDICT = Settings(max_tokens=16, temperature=0.0)
 _MOST_PROSE = 0.2  # of the reference's answers; past this, those that words can grade no longer stand for the rest
-Prompts = list[list[Message]]  # the judge's prompts about one answer
+_TRIAL = 24  # comparisons in both orders, which show whether the judge merely favours one place
+
+
+@dataclass
+class _Case:
+    """One distinct answer for the judge, and the grades that follow from its verdict."""
+
+    final: Final
+    golds: list[str]
+    prompts: list[list[Message]]  # of a comparison: with the answer as A, and as B
+    keys: list[str]
+
+    def covers(self, key: str, final: Final, golds: list[str]) -> bool:
+        return key in self.keys or (golds == self.golds and same_answer(final, self.final))
 
 
 class Grader:
@@ -32,7 +46,7 @@ class Grader:
         self._failed: set[str] = set()  # grades, which the next recording asks for again
         self._is_prose: dict[str, bool] = {}  # the reference's answer, by row
         self._matched: set[str] = set()  # the grades that this recording made by matching words
-        self._compared = self._contradictions = 0
+        self._doubled = self._compared = self._contradictions = 0  # comparisons in both orders: begun, ended
 
     def check(self, rows: Sequence[RunRow]) -> None:
         """Refuse to match words where the reference writes paragraphs."""
@@ -40,8 +54,8 @@ class Grader:
         if grading.judge or not grading.reference:
             return
         for row in rows:
-            if row.key not in self._is_prose and (golds := self._run.golds(row)):
-                self._is_prose[row.key] = too_long_to_match(grading.grader, final_answer(golds[0]).said)
+            if row.key not in self._is_prose and (final := self._run.final(row, grading.reference)):
+                self._is_prose[row.key] = needs_a_judge(final, grading.grader)
         if (count := sum(self._is_prose.values())) > _MOST_PROSE * len(self._is_prose):
             raise InputError(
                 f"{count:,} of {len(self._is_prose):,} answers of {grading.reference} have over {MAX_REFERENCE_WORDS} "
@@ -55,7 +69,8 @@ class Grader:
         if self._contradictions:
             notes.append(
                 f"the judge preferred whichever answer stood in one place in {self._contradictions:,} of "
-                f"{self._compared:,} comparisons. Those count as worse; if they are many, use a stronger judge"
+                f"{self._compared:,} comparisons in both orders. Those count as worse; "
+                "if they are many, use a stronger judge"
             )
         return notes
 
@@ -63,7 +78,8 @@ class Grader:
         run, grading = self._run, self._run.grading
         self.check(rows)
         grades: dict[str, bool] = {}
-        asked: dict[str, Prompts] = {}
+        wins: list[str] = []
+        cases: dict[str, list[_Case]] = defaultdict(list)  # by query
         for row in rows:
             for route in run.policy.all_routes:
                 if self._is_prose.get(row.key) or self._is_settled(row, route.name):
@@ -74,16 +90,34 @@ class Grader:
                 if not grading.reference and ungradable(grading.grader, golds):
                     continue
                 found = self._graded(row, draft, golds)
-                if not isinstance(found, bool):
-                    asked[key] = found
+                if isinstance(found, bool):
+                    self._matched.add(key)
+                    if found != run.grades.get(key):
+                        grades[key] = found
                     continue
-                self._matched.add(key)
-                if found != run.grades.get(key):
-                    grades[key] = found
-        run.add_grades(grades)
-        if grading.judge and asked:
-            errands = deque[Errand](partial(self._judge, grading.judge, key, one) for key, one in asked.items())
+                final, asked = final_answer(draft.text, draft.tool_calls, row.question), cases[row.query]
+                if earlier := self._judged_alike(row, final):
+                    grades[key] = run.grades[earlier]
+                    wins += [key] if earlier in run.wins else []
+                elif case := next((one for one in asked if one.covers(key, final, golds)), None):
+                    case.keys.append(key)
+                else:
+                    asked.append(_Case(final, golds, found, [key]))
+        run.add_grades(grades, wins=wins)
+        if grading.judge and cases:
+            # A conversation's cases go in order, since the judge has a cache too.
+            turns = ([case for row in one for case in cases.pop(row.query, ())] for one in conversations_of(rows))
+            errands = [[partial(self._judge, grading.judge, case) for case in own] for own in turns]
             blocking(self._recorder.in_turn({grading.judge: errands}))
+
+    def _judged_alike(self, row: RunRow, final: Final) -> str | None:
+        """The grade of another route that gave this row the same final answer."""
+        run = self._run
+        for route in run.policy.all_routes:
+            key = run.grade_key(row, route.name)
+            if key in run.grades and (other := run.final(row, route.name)) and same_answer(final, other):
+                return key
+        return None
 
     def _is_settled(self, row: RunRow, route: str) -> bool:
         """Matching words is free, so a grade that an earlier recording made that way is made again."""
@@ -95,28 +129,33 @@ class Grader:
         key = run.grade_key(row, route)
         return key in self._matched or key not in run.grades
 
-    def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | Prompts:
+    def _graded(self, row: RunRow, draft: Draft, golds: list[str]) -> bool | list[list[Message]]:
         """The grade, or what the judge must be asked for it."""
         grading = self._run.grading
         reference = self._run.draft(row, grading.reference) if grading.reference else None
-        if reference and (reference.tool_calls or draft.tool_calls or not grading.judge):
-            finals = [final_answer(one.text, one.tool_calls, row.question) for one in (draft, reference)]
-            same = same_answer(finals[0], finals[1], grading.grader)
-            if same or grading.grader != PAIRWISE:
-                return same
+        if reference:
+            ours, theirs = (final_answer(one.text, one.tool_calls, row.question) for one in (draft, reference))
+            if not grading.judge:
+                return same_answer(ours, theirs, grading.grader)
+            if (is_same := same_answer(ours, theirs)) or (
+                grading.grader != PAIRWISE and "call" in (ours.kind, theirs.kind)
+            ):
+                return is_same
+            if draft.fault and not reference.fault and not draft.is_only_cut:
+                return False
         elif not draft.text.strip():
             return False
         if grading.grader == PAIRWISE:
-            ours, theirs = _shown(draft), _shown(reference) if reference else golds[0]
-            if ours.strip() == theirs.strip():
+            first, second = _shown(draft), _shown(reference) if reference else golds[0]
+            if first.strip() == second.strip():
                 return True
             conversation = [_without_media(message) for message in row.parsed().messages]
-            return [comparison_messages(conversation, ours, theirs), comparison_messages(conversation, theirs, ours)]
+            return [comparison_messages(conversation, first, second), comparison_messages(conversation, second, first)]
         if grading.judge:
             return [judge_messages(row.question, draft.text, golds)]
-        return GRADERS[grading.grader](draft.text, golds)
+        return is_right(draft.text, golds, grading.grader)
 
-    async def _judge(self, judge: str, key: str, prompts: Prompts) -> None:
+    async def _judge(self, judge: str, case: _Case) -> None:
         recorder, policy = self._recorder, self._run.policy
         settings = _LOCAL_VERDICT if policy.in_process(judge) else _VERDICT
 
@@ -132,30 +171,43 @@ class Grader:
                 await ticket.account.written()
 
         costs: list[float] = []
-        grade = self._verdict(await gathered(map(ask, prompts)))
+        places = self._places(case)
+        said = await gathered(ask(case.prompts[place]) for place in places)
+        score = self._score(dict(zip(places, said, strict=True)))
         recorder.spent += sum(costs)
-        if recorder.lasts("the judge", grade):
-            await in_thread(self._run.add_grades, {key: grade}, sum(costs))
+        if recorder.lasts("the judge", score) and isinstance(score, int):
+            grades = dict.fromkeys(case.keys, score >= 0)
+            await in_thread(self._run.add_grades, grades, sum(costs), list(grades) if score > 0 else [])
         else:
-            self._failed.add(key)
+            self._failed.update(case.keys)
 
-    def _verdict(self, said: Sequence[Any]) -> bool | KenrouteError:
-        for reply in said:
+    def _places(self, case: _Case) -> list[int]:
+        """Where the answer is to stand. A random place favours no side, as long as wins count too."""
+        if len(case.prompts) == 1:
+            return [0]
+        is_trusted = self._doubled >= _TRIAL and self._contradictions <= self._compared / 2
+        if is_trusted and self._run.grading.counts_wins:
+            return [int(case.keys[0], 16) % 2]
+        self._doubled += 1
+        return [0, 1]
+
+    def _score(self, said: Mapping[int, Any]) -> int | KenrouteError:
+        """1 for better, 0 for right or as good, and -1 for wrong or worse in any order."""
+        scores = []
+        for place, reply in said.items():
             if isinstance(reply, KenrouteError):
                 return reply
-        grade = self._preferred(said) if len(said) == 2 else parse_grade(said[0])
-        if grade is None:
-            return RemoteError(f"it gave no verdict ({said[0][:60]!r}); try a stronger judge")
-        return grade
-
-    def _preferred(self, texts: Sequence[str]) -> bool | None:
-        """An answer passes if it loses in neither order, so a judge that favours one place passes nothing."""
-        as_first, as_second = map(parse_preference, texts)
-        if as_first is None or as_second is None:
-            return None
-        self._compared += 1
-        self._contradictions += as_first == as_second != "tie"
-        return as_first != "B" and as_second != "A"
+            if self._run.grading.grader == PAIRWISE:
+                score = {"AB"[place]: 1, "tie": 0, "BA"[place]: -1}.get(parse_preference(reply) or "")
+            else:
+                score = {True: 0, False: -1, None: None}[parse_grade(reply)]
+            if score is None:
+                return RemoteError(f"it gave no verdict ({reply[:60]!r}); try a stronger judge")
+            scores.append(score)
+        if len(scores) == 2:
+            self._compared += 1
+            self._contradictions += sorted(scores) == [-1, 1]
+        return min(*scores, int(self._run.grading.counts_wins))
 
 
 def _shown(draft: Draft) -> str:

@@ -17,7 +17,7 @@ from kenroute.storage import PRIVATE, adopt, is_unchanged, make_private, output,
 from kenroute.textfiles import reading
 
 FORMAT = "kenroute-run"
-VERSION = 2
+VERSION = 3
 _OPENING = b'{"kind":'  # of every entry; other text is somebody's own, and is never cut away
 
 
@@ -43,7 +43,7 @@ class Journal:
             version = manifest["version"] if manifest["format"] == FORMAT else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self.damaged(f"run.json cannot be read: {error}") from None
-        if version not in (1, VERSION):
+        if version not in (1, 2, VERSION):
             raise InputError(
                 f"the run {self.folder} has format version {version}, newer than this kenroute reads; upgrade it"
             )

@@ -1,16 +1,23 @@
 """Which signals a recording keeps."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from kenroute.errors import InputError, known
+from kenroute.evaluation.runs.run import RunRow
+from kenroute.measures.pool import context_of
 from kenroute.policies.checks import why_unsuited
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.evidence import AnswerGeometry
+from kenroute.signals.methods import context
 from kenroute.signals.profile import Profile
 from kenroute.signals.registry import REGISTRY, STUDIED
 from kenroute.signals.signal import Key, Signal
 
 EMBEDDING = Key("query_embedding")
+_OTHER_ROWS = 10
 _EMBEDDED_ROWS = 100  # on fewer, a probe learns nothing from an embedding
 
 
@@ -28,6 +35,7 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
         **dict.fromkeys(("structured", "pasted_passages", "tool_results"), False),  # the same on all rows of most runs
         # What only the default's heads read.
         **dict.fromkeys(("prompt_state", "assessment_state", "new_word_shape", "answer_end_state"), takes_all),
+        **dict.fromkeys((signal.name for signal in context.SIGNALS), False),  # see `varying_context`
         "prompt_bytes": bool(hosted),
         EMBEDDING.name: takes_all or (has_choice and rows >= _EMBEDDED_ROWS),
     }
@@ -51,6 +59,17 @@ def recorded_keys(policy: Policy, routes: Sequence[Route], asked: Sequence[str],
         if name != "all" and all(key.name != name for key in keys):
             raise InputError(f"{name} suits none of these routes (it may need a local model or passages); leave it out")
     return [key for key in dict.fromkeys(keys) if key.name != "agreement"]  # a sweep reads that from the answers
+
+
+def varying_context(rows: Sequence[RunRow]) -> list[Key]:
+    """The signals of a request's context that tell some of these rows from others."""
+    contexts = [context_of(row.parsed()) for row in rows[:: 1 + len(rows) // 500]]
+    keys = []
+    for signal in context.SIGNALS:
+        values = Counter(np.asarray(signal.compute(one, None)).tobytes() for one in contexts)
+        if len(contexts) - max(values.values()) >= _OTHER_ROWS:
+            keys.append(Key(signal.name))
+    return keys
 
 
 def read_by(policy: Policy) -> set[Key]:

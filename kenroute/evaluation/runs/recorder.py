@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 
@@ -17,7 +17,7 @@ from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.ticket import Batch, Ticket
 from kenroute.concurrency import blocking, gathered, in_thread
 from kenroute.errors import BudgetError, KenrouteError, SignalError, Unsupported
-from kenroute.evaluation.runs.run import Finding, Run, RunRow
+from kenroute.evaluation.runs.run import Finding, Run, RunRow, conversations_of
 from kenroute.evaluation.runs.twins import shared_answers, twin_draft
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Query
@@ -59,6 +59,13 @@ class Recorder:
             else:
                 self._captured[key.scope].append(key)
 
+    def drop(self, routes: Collection[str]) -> None:
+        """The run goes on without these routes. Their answers stay stored."""
+        policy = self.run.policy
+        self.run.policy = policy.changed(routes=tuple(route for route in policy.routes if route.name not in routes))
+        self.run.save_manifest()
+        self.routes = [route for route in self.routes if route not in routes]
+
     def unprobed(self, row: RunRow) -> set[Kind]:
         """What the gate has yet to be asked about this row."""
         return {needs_of(key) for key in self._missing(self._before.get("gate", ()), row.query)}
@@ -90,23 +97,26 @@ class Recorder:
             return False
         return True
 
-    async def in_turn(self, errands: Mapping[str, deque[Errand]]) -> None:
-        """Each model gets as many of its errands at once as it takes. When cancelled, those in flight still finish."""
+    async def in_turn(self, errands: Mapping[str, Sequence[Sequence[Errand]]]) -> None:
+        """Each model runs as many lists of errands at once as it takes. If cancelled, those in flight still end."""
+        ended = asyncio.Event()
 
-        async def serve(queue: deque[Errand]) -> None:
+        async def serve(queue: deque[Sequence[Errand]]) -> None:
             while queue:
-                await queue.popleft()()
+                for errand in queue.popleft():
+                    if ended.is_set():
+                        return
+                    await errand()
 
         tasks = []
-        for model, queue in errands.items():
-            spec = self.run.policy.models[model]
+        for model, lists in errands.items():
+            spec, queue = self.run.policy.models[model], deque(lists)
             at_once = getattr(spec, "concurrency", BATCH if spec.in_process else _AT_ONCE)
             tasks += [asyncio.create_task(serve(queue)) for _ in range(min(at_once, BATCH))]
         try:
             await asyncio.shield(asyncio.gather(*tasks))
         finally:
-            for queue in errands.values():
-                queue.clear()
+            ended.set()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _record(self, rows: Sequence[RunRow], tickets: Tickets) -> None:
@@ -118,7 +128,9 @@ class Recorder:
         }
         local = [route for route in todos if policy.in_process(policy.model_of(route))]
         if not self.refusal:
-            await self._buy({route: await self._admitted(route, todos[route]) for route in todos if route not in local})
+            await self._buy(
+                rows, {route: await self._admitted(route, todos[route]) for route in todos if route not in local}
+            )
         for route, todo in todos.items():
             if route in local:
                 await self._generate(route, await self._admitted(route, todo))
@@ -163,14 +175,17 @@ class Recorder:
             if self.lasts(str(key), reading.value, Unsupported, SignalError):
                 finding.readings[key] = reading
 
-    async def _buy(self, todos: Mapping[str, Tickets]) -> None:
-        """All hosted routes at once, row by row and a call at a time, so that a kill loses only the calls in flight."""
-        errands: dict[str, deque[Errand]] = defaultdict(deque)
-        for query in dict.fromkeys(chain(*todos.values())):
-            for route, tickets in todos.items():
-                if query in tickets:
-                    model = self.run.policy.model_of(route)
-                    errands[model].append(partial(self._generate, route, {query: tickets[query]}))
+    async def _buy(self, rows: Sequence[RunRow], todos: Mapping[str, Tickets]) -> None:
+        """All hosted routes at once, and a call at a time, so that a kill loses only the calls in flight.
+
+        A conversation's turns go in order, so that each finds in the provider's cache what it would in service.
+        """
+        errands: dict[str, list[list[Errand]]] = defaultdict(list)
+        waiting = {route: dict(tickets) for route, tickets in todos.items()}
+        for conversation in conversations_of(rows) if todos else ():
+            for route, left in waiting.items():
+                turns = [{row.query: ticket} for row in conversation if (ticket := left.pop(row.query, None))]
+                errands[self.run.policy.model_of(route)].append([partial(self._generate, route, one) for one in turns])
         earlier = len(self.failures)
         await self.in_turn(errands)
         for route, tickets in todos.items():

@@ -9,6 +9,7 @@ from kenroute.errors import InputError, suggest
 from kenroute.evaluation.runs.entries import has_tokens
 from kenroute.evaluation.runs.run import Grading, RunRow
 from kenroute.evaluation.runs.spending import USUAL_ANSWER, answer_cost
+from kenroute.evaluation.sources.conversations import in_common
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED, LoggedOutcome
 from kenroute.evaluation.sources.questions.rows import Row
 from kenroute.grading.words import ungradable
@@ -28,7 +29,8 @@ _ORIGIN = ("model", "provider")  # the fields of an outcome that a run does not 
 def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note) -> list[RunRow]:
     """The rows that can be graded. The others are named, and cost nothing."""
     names, routes = [route.name for route in policy.all_routes], _routes_by_name(policy)
-    rows, skipped, repeats = [], [], Counter[str]()
+    rows: list[RunRow] = []
+    skipped, repeats = [], Counter[str]()
     replaced = Counter[tuple[str, str | None]]()
     for row in given:
         by_route = {routes[name]: logged for name, logged in row.outcomes.items() if name in routes}
@@ -44,13 +46,14 @@ def run_rows(given: Sequence[Row], policy: Policy, grading: Grading, note: Note)
             continue
         query = parse_query(row.query, row.documents)
         messages = [message.to_openai() for message in query.messages]
+        if rows and (count := in_common(messages, rows[-1].messages)):
+            messages[:count] = rows[-1].messages[:count]
         documents = None if query.documents is None else list(map(_stored, query.documents))
         name = digest([messages, documents, row.settings] if row.settings else [messages, documents])
         repeats[name] += 1
         key = f"{name}-{repeats[name]}"
-        rows.append(
-            RunRow(key, name, row.id, messages, documents, list(row.answers), row.set, outcomes, dict(row.settings))
-        )
+        known = (list(row.answers), row.set, outcomes, dict(row.settings), row.conversation, row.time)
+        rows.append(RunRow(key, name, row.id, messages, documents, *known))
     strangers = sorted({name for row in given for name in row.outcomes} - {*routes, UNNAMED})
     if strangers:
         note(f"the policy has no route '{strangers[0]}', so its outcomes are ignored; {suggest(strangers[0], names)}")

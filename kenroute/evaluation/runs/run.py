@@ -26,12 +26,15 @@ from kenroute.evaluation.runs.entries import (
     work_entry,
 )
 from kenroute.evaluation.runs.journal import Journal
+from kenroute.evaluation.sources.conversations import Call, Links, in_common, link
+from kenroute.grading.final import Final, final_answer
 from kenroute.measures.case import Spend
+from kenroute.messages.conversation import Trail, trail_of
 from kenroute.messages.queries import Query, parse_query
 from kenroute.policies.fingerprints import Fingerprint
 from kenroute.policies.loading import parse_policy
 from kenroute.policies.schema import Policy
-from kenroute.records import Json, without
+from kenroute.records import Json, filled, without
 from kenroute.signals.registry import REGISTRY
 from kenroute.signals.signal import Key
 from kenroute.storage import PathLike, digest
@@ -45,6 +48,7 @@ class Grading:
     judge: str | None = None  # the policy's name for the judge
     judge_model: str | None = None
     reference: str | None = None  # the route whose answers stand in for gold ones
+    counts_wins: bool = False  # the judge also says where an answer is better than the reference's
 
     @property
     def measure(self) -> str:
@@ -53,7 +57,7 @@ class Grading:
     def __str__(self) -> str:
         name = f"judge {self.judge_model}" if self.judge else self.grader
         if self.grader == "pairwise":
-            name += " in both orders"
+            name += " side by side" if self.counts_wins else " in both orders"
         return f"{name}, against route {self.reference}" if self.reference else name
 
 
@@ -69,7 +73,9 @@ class RunRow:
     answers: list[str] = field(default_factory=list)
     set: str = ""
     outcomes: dict[str, Json] = field(default_factory=dict)  # by route: a LoggedOutcome's fields
-    settings: Json = field(default_factory=dict)  # the request's tools, tool_choice and response_format
+    settings: Json = field(default_factory=dict)  # of the request
+    conversation: str = ""  # its id, where the file gives one
+    time: float | None = None  # in seconds
 
     def parsed(self) -> Query:
         return parse_query(self.messages, self.documents, **self.settings)
@@ -82,6 +88,18 @@ class RunRow:
     @cached_property
     def question(self) -> str:
         return parse_query(self.messages).question
+
+    @cached_property
+    def trail(self) -> Trail:
+        return trail_of(self.parsed())
+
+
+def links_of(rows: Sequence[RunRow]) -> Links:
+    return link([Call(row.trail, row.conversation, row.time) for row in rows])
+
+
+def conversations_of(rows: Sequence[RunRow]) -> list[list[RunRow]]:
+    return [[rows[number] for number in numbers] for numbers in links_of(rows).conversations()]
 
 
 _ROW_FIELDS = [one.name for one in fields(RunRow)]
@@ -112,7 +130,9 @@ class Run:
         self.readings: dict[Key, dict[str, Reading]] = defaultdict(dict)  # by signal and query
         self.seconds: dict[str, dict[str, float]] = defaultdict(dict)  # by query and unit of work
         self.grades: dict[str, bool] = {}  # by a digest of all that the grade rests on
+        self.wins: set[str] = set()  # those of the grades whose answer is better than the reference's
         self._rows: dict[str, RunRow] = {}
+        self._last_messages: list[Json] = []  # a row's entry `repeats` so many of the entry's before it
         self._repriced: Collection[str] = ()
         self._migrated: list[Finding] = []  # of a version 1 run, until it is next written
         self._lock = threading.Lock()
@@ -137,7 +157,7 @@ class Run:
 
     def use(self, policy: Policy, repriced: Collection[str] = ()) -> None:
         """Price all work by this policy. For the models in `repriced`, that overrules the costs that a log gave."""
-        self.policy, self._repriced = policy, repriced
+        self.policy, self._repriced = policy, {*self._repriced, *repriced}
 
         def at_our_price(spend: Spend) -> Spend:
             return replace(spend, usage=replace(spend.usage, reported_cost=None)) if spend.model in repriced else spend
@@ -170,11 +190,13 @@ class Run:
 
     def set_rows(self, file: str, rows: Sequence[RunRow], kept: Iterable[str] = ()) -> None:
         """Make these the rows of a data file, after those of its earlier rows whose keys are in `kept`."""
-        entries: list[Json] = [
-            {"kind": "row", **{name: getattr(row, name) for name in _ROW_FIELDS}}
-            for row in rows
-            if self._rows.get(row.key) != row
-        ]
+        entries: list[Json] = []
+        earlier: list[Json] = []
+        for row in rows:
+            if self._rows.get(row.key) != row:
+                count, earlier = in_common(row.messages, earlier), row.messages
+                entry = {"kind": "row", **{name: getattr(row, name) for name in _ROW_FIELDS}}
+                entries.append(entry | {"messages": row.messages[count:]} | filled({"repeats": count}))
         keys = list(dict.fromkeys([*kept, *(row.key for row in rows)]))
         if keys != self.files.get(file):
             entries.append({"kind": "file", "file": file, "rows": keys})
@@ -214,8 +236,9 @@ class Run:
             self.drafts[finding.route][finding.query] = finding.draft
         self.seconds[finding.query] = finding.seconds | self.seconds[finding.query]
 
-    def add_grades(self, grades: Mapping[str, bool], cost: float = 0.0) -> None:
-        self._write([{"kind": "grades", "grades": dict(grades), "cost": cost}] if grades else [])
+    def add_grades(self, grades: Mapping[str, bool], cost: float = 0.0, wins: Sequence[str] = ()) -> None:
+        entry = {"kind": "grades", "grades": dict(grades), "cost": cost, **filled({"wins": list(wins)})}
+        self._write([entry] if grades else [])
 
     def forget(self, keys: Sequence[Key]) -> None:
         self._write([{"kind": "forget", "signals": [str(key) for key in keys]}] if keys else [])
@@ -224,7 +247,7 @@ class Run:
         """The route's answer, logged or generated. None if it is not recorded yet."""
         if logged := row.outcomes.get(route):
             draft = logged_draft(self.policy, route, logged, repriced=self.policy.model_of(route) in self._repriced)
-            if row.settings and row.has_text(route):
+            if not row.settings.keys().isdisjoint(("tools", "response_format")) and row.has_text(route):
                 fault = broken(row.parsed().settings, draft.text, draft.tool_calls, draft.finish_reason)
                 return replace(draft, broken=fault)
             return draft
@@ -258,7 +281,12 @@ class Run:
         reference = self.draft(row, grading.reference) if grading.reference else None
         if reference and (draft.tool_calls or reference.tool_calls):
             basis.append([[[call.name, call.arguments] for call in one.tool_calls] for one in (draft, reference)])
-        return digest(basis)
+        return digest([*basis, "wins"] if grading.counts_wins else basis)
+
+    def final(self, row: RunRow, route: str) -> Final | None:
+        """None where the run lacks the answer's text."""
+        draft = self.draft(row, route) if row.has_text(route) else None
+        return final_answer(draft.text, draft.tool_calls, row.question) if draft and not draft.error else None
 
     def grade(self, row: RunRow, route: str) -> bool | None:
         if route == self.grading.reference:
@@ -285,11 +313,13 @@ class Run:
     def _apply(self, entry: Json) -> None:
         kind = entry["kind"]
         if kind == "row":
-            self._rows[entry["key"]] = RunRow(**without(entry, ["kind"]))
+            self._last_messages = self._last_messages[: entry.get("repeats", 0)] + entry["messages"]
+            self._rows[entry["key"]] = RunRow(**without(entry, ["kind", "repeats"]) | {"messages": self._last_messages})
         elif kind == "file":
             self.files[entry["file"]] = entry["rows"]
         elif kind == "grades":
             self.grades |= entry["grades"]
+            self.wins.update(entry.get("wins", ()))
         elif kind == "forget":
             for text in entry["signals"]:
                 self.readings.pop(Key.parse(text), None)

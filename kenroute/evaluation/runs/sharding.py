@@ -10,7 +10,7 @@ from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.runs.grades import Grader
 from kenroute.evaluation.runs.recorder import BATCH, Recorder
-from kenroute.evaluation.runs.run import Finding, Run, RunRow
+from kenroute.evaluation.runs.run import Finding, Run, RunRow, conversations_of
 from kenroute.measures.workbench import Workbench
 from kenroute.models.specs import ModelSpec
 from kenroute.policies.loading import parse_policy
@@ -79,19 +79,22 @@ class Worker:
 
 
 def shards(run: Run, rows: Sequence[RunRow], workers: int, most: int = BATCH) -> list[Shard]:
-    """Repeats of a query stay together, since they share one answer."""
-    by_query: dict[str, list[RunRow]] = {}
-    for row in rows:
-        by_query.setdefault(row.query, []).append(row)
-    size = min(most, math.ceil(len(by_query) / workers))
+    """A conversation stays together, and so do repeats of a query, since they share one answer."""
+    size = min(most, math.ceil(len({row.query for row in rows}) / workers))
     found: list[Shard] = []
-    for number, query in enumerate(by_query):
-        if number % size == 0:
-            found.append(shard := Shard([], []))
-        shard.rows.extend(by_query[query])
-        readings = {key: known[query] for key, known in run.readings.items() if query in known}
-        shard.known.append(Finding(query, readings, seconds=run.seconds[query]))
-        shard.known.extend(Finding(query, {}, route, drafts.get(query)) for route, drafts in run.drafts.items())
+    holders: dict[str, Shard] = {}  # by query
+    count = size  # of queries in the last shard
+    for conversation in conversations_of(rows):
+        if count >= size and any(row.query not in holders for row in conversation):
+            found.append(Shard([], []))
+            count = 0
+        for row in conversation:
+            if (query := row.query) not in holders:
+                holders[query], count = found[-1], count + 1
+                readings = {key: known[query] for key, known in run.readings.items() if query in known}
+                found[-1].known.append(Finding(query, readings, seconds=run.seconds[query]))
+                found[-1].known.extend(Finding(query, {}, route, one.get(query)) for route, one in run.drafts.items())
+            holders[query].rows.append(row)
     return found
 
 

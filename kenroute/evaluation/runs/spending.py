@@ -79,7 +79,8 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
         taken = [row for row in tested if not refusal(bench, route, Case(row.parsed()))]
         if taken:
             counts[name] = len(todo) * len(taken) // len(tested)
-            costs = [answer_cost(bench, route, row, lengths.get(name, length)) for row in _sample(taken)]
+            usual = lengths.get(name, length)
+            costs = [answer_cost(bench, route, row, usual, _cached_share(row)) for row in _sample(taken)]
             found.cost += float(np.mean(costs)) * counts[name]
             found.models.add(route.model)
             is_bounded &= policy.generation_of(route).max_tokens is not None
@@ -103,21 +104,29 @@ def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:
     return found
 
 
-def answer_cost(bench: Workbench, route: Route, row: RunRow, length: int) -> float:
-    """A generous guess: full passages, and the longest answer, or `length` tokens where there is no limit."""
+def answer_cost(bench: Workbench, route: Route, row: RunRow, length: int, cached_share: float = 0.0) -> float:
+    """A generous guess: full passages, and the longest answer, or `length` tokens where the policy sets no limit."""
     prompt = prompt_for(bench, route, Case(row.parsed()))
     tokens = measure(prompt).tokens
     if route.retriever:
         retriever = bench.policy.retrievers[route.retriever]
         tokens += max(retriever.top_k * _PASSAGE_TOKENS, retriever.read_tokens or 0)
-    return price(bench.policy, Spend(route.model, Usage(tokens, prompt.settings.max_tokens or length)), bench)
+    limit = prompt.settings.max_tokens or length
+    written = min(limit, length) if "max_tokens" in row.settings else limit  # an application's limit is seldom reached
+    usage = Usage(tokens, written, cached_tokens=int(cached_share * tokens))
+    return price(bench.policy, Spend(route.model, usage), bench)
 
 
-def batch_size(left: float, spent: float, rows_bought: int) -> int:
-    """Under a budget: about half as many rows as the money left will finish, so that little goes to half-done rows."""
-    if not rows_bought:
+def _cached_share(row: RunRow) -> float:
+    logged = [one for one in row.outcomes.values() if one.get("input_tokens")]
+    return max(((one.get("cached_tokens") or 0) / one["input_tokens"] for one in logged), default=0.0)
+
+
+def batch_size(left: float, spent: float, bought: int) -> int:
+    """In conversations: about half as many as the money left will finish, so that little goes to half-done ones."""
+    if not bought:
         return 1
-    return int(np.clip(left / (spent / rows_bought) / 2, 1, min(BATCH, 4 * rows_bought))) if spent else BATCH
+    return int(np.clip(left / (spent / bought) / 2, 1, min(BATCH, 4 * bought))) if spent else BATCH
 
 
 def _usual_lengths(recorder: Recorder, rows: Sequence[RunRow]) -> dict[str, int]:
@@ -153,7 +162,8 @@ def _judgements(recorder: Recorder, rows: Sequence[RunRow], length: int) -> list
     run, calls = recorder.run, []
     if not run.grading.judge:
         return []
-    orders = 2 if run.grading.grader == "pairwise" else 1
+    shown = 2 if run.grading.grader == "pairwise" else 1  # answers
+    orders = 1 if run.grading.counts_wins else shown
     routes = [route.name for route in run.policy.all_routes if route.name != run.grading.reference]
     asked = {row.key for row in rows}
     for row in run.rows:
@@ -161,5 +171,5 @@ def _judgements(recorder: Recorder, rows: Sequence[RunRow], length: int) -> list
             draft = run.draft(row, route)
             has_answer = not draft.error if draft else row.key in asked and route in recorder.routes
             if has_answer and row.has_text(route) and run.grade(row, route) is None:
-                calls += [Usage(_prompt_tokens(row) + orders * length, _VERDICT_TOKENS)] * orders
+                calls += [Usage(_prompt_tokens(row) + shown * length, _VERDICT_TOKENS)] * orders
     return calls

@@ -104,6 +104,8 @@ def arrange(table: Table, profile: Profile, predictions: Predictions, routes: Se
 
 def recorded_plan(table: Table, policy: Policy, profile: Profile) -> Plan | None:
     """None unless the run and the profile hold the answers and the signals that the policy reads."""
+    if any(route.stream and route.verify for route in policy.routes):
+        return None
     try:
         plan = Plan(policy, profile)
     except PolicyError:
@@ -125,7 +127,9 @@ def rounded(values: Iterable[float]) -> list[float]:
 
 def gated(route: Route, when: str | None = None, verify: str | None = None) -> Route:
     """The route with a lower bound on these signals, and no other condition."""
-    keys = route.model_dump(include={"name", "model", "retriever", "generation", "verify_after"}, exclude_unset=True)
+    keys = route.model_dump(
+        include={"name", "model", "retriever", "generation", "verify_after", "stream"}, exclude_unset=True
+    )
     keys |= {stage: _at_least(name) for stage, name in (("when", when), ("verify", verify)) if name}
     return Route.model_validate(keys)
 

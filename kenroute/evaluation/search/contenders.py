@@ -21,7 +21,7 @@ class Contenders:
     def __init__(self, table: Table, predictions: Predictions) -> None:
         self._table, self._predictions = table, predictions
         self.cost = {name: route.mean_cost for name, route in table.routes.items()}
-        self.accuracy = {name: float(route.correct.mean()) for name, route in table.routes.items()}
+        self.accuracy = {name: float(route.score.mean()) for name, route in table.routes.items()}
         self.routes = self.by_cost(route.name for route in table.policy.routes if route.retriever is None)
 
     def by_cost(self, names: Iterable[str]) -> tuple[str, ...]:
@@ -50,7 +50,8 @@ class Contenders:
         """The routes whose answers are cheap enough to look at and throw away."""
         limit = _DRAFT_SHARE * self.cost[self.by_accuracy(self.routes)[-1]]
         reference = self._table.reference
-        return [name for name in self.ranked if self.cost[name] <= limit and name != reference][:_DRAFTERS]
+        names = [name for name in self.ranked if name != reference and not self._table.policy.route(name).stream]
+        return [name for name in names if self.cost[name] <= limit][:_DRAFTERS]
 
     @cached_property
     def speakers(self) -> list[str]:
@@ -74,6 +75,7 @@ class Contenders:
         chance = np.nan_to_num([chances[name] for name in names])  # [routes, rows], as are the rest
         expected = np.array([self._expected_cost(name) for name in names])
         right = GRADE_SHARE * np.array([table.routes[name].correct for name in names]) + (1 - GRADE_SHARE) * chance
+        right = right + np.array([table.routes[name].better for name in names])
         cost = np.array([table.routes[name].cost for name in names])
         refused = np.array([table.routes[name].refused for name in names])
         found = []
@@ -96,4 +98,7 @@ class Contenders:
 
     def _expected_cost(self, route: str) -> np.ndarray:
         predicted = column(self._table, self._predictions, Key("expected_cost", route))
-        return np.where(np.isnan(predicted), self.cost[route], predicted * self._table.cost_scale)
+        scale = self._table.cost_scale
+        if self._table.routes[route].cache and np.nansum(predicted) > 0:  # it is of a cold call
+            scale = self.cost[route] / np.nanmean(predicted)
+        return np.where(np.isnan(predicted), self.cost[route], predicted * scale)

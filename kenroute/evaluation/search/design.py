@@ -204,4 +204,7 @@ class Designer:
             evens.append(even[np.isfinite(even) & (even > 0)])
         pooled = np.concatenate(evens)
         levels = np.linspace(0.02, 0.98, _WEIGHTS - 1)
-        return np.unique([0.0, *rounded(np.quantile(pooled, levels) if len(pooled) else [])])
+        weights = np.quantile(pooled, levels) if len(pooled) else np.zeros(0)
+        if len(pooled) and self._table.chains:  # a warm cache shrinks the differences in cost
+            weights = np.r_[weights[::2], np.geomspace(weights[0] / 3, weights[-1] * 20, _WEIGHTS // 2)]
+        return np.unique([0.0, *rounded(weights)])

@@ -19,7 +19,7 @@ from kenroute.evaluation.search.finishing import finished, marking_verified, wit
 from kenroute.evaluation.search.replay import replay
 from kenroute.evaluation.search.search import Search, screened
 from kenroute.evaluation.search.simulation import Outcomes, Predictions, Simulation
-from kenroute.evaluation.search.targets import Target, goal
+from kenroute.evaluation.search.targets import Target
 from kenroute.fitting.heads import predict
 from kenroute.policies.schema import Policy, Route
 from kenroute.signals.profile import Profile
@@ -128,6 +128,18 @@ class Picker:
         outcomes, seconds = self.replay(policy, table) if by_loop else (simulation.outcomes(), np.zeros(len(table)))
         return Tried(outcomes, seconds, simulation.called())
 
+    def promised(self, policy: Policy, cross_fitted: Tried) -> Tried:
+        """The bill is this very policy's, by left-out predictions: the folds' policies may cost more or less.
+
+        Its own quality is flattered by having been picked, so the folds' stands wherever that is lower.
+        """
+        fit = self._checks.fit_for(policy)
+        simulation = Simulation(Plan(policy, fit.profile), self.table, fit.left_out, {})
+        own, folds = simulation.outcomes(), cross_fitted.outcomes
+        if folds.score(self.table).sum() < own.score(self.table).sum():
+            own = replace(own, route=folds.route, correct=folds.correct)
+        return Tried(own, cross_fitted.seconds, simulation.called())
+
     def _scout(self, contenders: Contenders) -> Designer:
         """On a large run, designs are grown on a sample, and only the best of them are measured on all rows."""
         sample = self.table.groups <= np.sort(self.table.groups)[_DESIGN_ROWS]
@@ -145,7 +157,7 @@ class Picker:
         """The cheapest policy as good as the large route, the best for no more than its cost, and the target's."""
         cost = self.table.large_cost
         targets = {
-            "match": Target(min_accuracy=goal(self.table), max_abstain=target.max_abstain),
+            "match": target.matching(self.table),
             "same_cost": Target(max_cost=cost, max_abstain=target.max_abstain),
         }
         if target.given() and target.max_error is None:

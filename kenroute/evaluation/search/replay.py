@@ -9,10 +9,13 @@ import numpy as np
 from kenroute.cascades.checkpoint import rest_unit
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Read, Reading
 from kenroute.cascades.plan import Plan
+from kenroute.cascades.staying import Stay
 from kenroute.cascades.walk import Walk
 from kenroute.errors import SignalError, Unsupported
+from kenroute.evaluation.runs.caches import cache_unit
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.simulation import Outcomes
+from kenroute.evaluation.search.warming import Warming
 from kenroute.policies.schema import Policy
 from kenroute.signals.profile import Profile
 from kenroute.signals.signal import Key, Values
@@ -46,8 +49,8 @@ class Replayed:
         return Reading(float(shares.values[self._row, 0])) if shares and shares.present[self._row] else None
 
 
-def walked(plan: Plan, row: Replayed, *, decide_only: bool = False) -> Walk:
-    walk = Walk(plan)
+def walked(plan: Plan, row: Replayed, *, decide_only: bool = False, stay: Stay | None = None) -> Walk:
+    walk = Walk(plan, stay)
     steps = walk.go(decide_only=decide_only)
     reply: object = None
     with suppress(StopIteration):
@@ -80,13 +83,27 @@ def replay(policy: Policy, profile: Profile, table: Table) -> tuple[Outcomes, np
     names = {route.name: table.recorded_as(policy, route) for route in policy.all_routes}
     numbers, small = list(table.routes), table.policy.model_of(table.small)
     larger = {route.name for route in policy.all_routes if route.model != small}
-    found = []
-    for row in range(len(table)):
-        walk, timed = walked(plan, Replayed(table, names, row)), table.run.seconds[table.rows[row].query]
+    found, warming = {}, Warming(table, set(table.routes), 1) if table.chains else None
+    for row in np.concatenate(table.chains.levels).tolist() if table.chains else range(len(table)):
+        walk = walked(plan, Replayed(table, names, row), stay=_stay(plan, names, warming, row) if warming else None)
+        timed, cost = table.run.seconds[table.rows[row].query], walk.cost
+        if warming:
+            called, surcharges = {str(names[route]): True for route in walk.drafts}, warming.surcharges([row])
+            for name in called.keys() & surcharges.keys():
+                cost += table.routes[name].work[cache_unit(name)][row] + surcharges[name].item()
+            warming.note([row], called, {walk.route.name: True} if walk.route else {})
         number, is_correct = -1, False
         if walk.route:
             number, is_correct = numbers.index(walk.route.name), table.routes[walk.route.name].correct[row]
         seconds = sum(timed.get(unit, 0.0) for unit in walk.work)
-        found.append((number, is_correct, walk.cost, not larger.isdisjoint(walk.drafts), seconds))
-    *outcomes, times = (np.array([one[column] for one in found]) for column in range(5))
+        found[row] = number, is_correct, cost, not larger.isdisjoint(walk.drafts), seconds
+    *outcomes, times = (np.array([found[row][column] for row in range(len(table))]) for column in range(5))
     return Outcomes(*outcomes), times
+
+
+def _stay(plan: Plan, names: Mapping[str, str | None], warming: Warming, row: int) -> Stay:
+    warm = {route: warming.share(str(names[route]), [row]).item() for route in plan.rates}
+    holder = next(
+        (r.name for r in plan.policy.answering if r.name in warm and warming.holds(r.name, [row]).any()), None
+    )
+    return Stay(warming.sizes[row], warm, holder, warming.last_output(holder, row).item() if holder else 0)

@@ -3,12 +3,13 @@
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
 from kenroute.evaluation.runs.columns import Table
 from kenroute.evaluation.search.candidates import Candidates
+from kenroute.evaluation.search.losses import Losses
 from kenroute.evaluation.search.simulation import Predictions, Simulation
 from kenroute.policies.schema import Policy
 from kenroute.signals.signal import Key, rival_key
@@ -28,12 +29,20 @@ class Search:
 
     def __init__(self, table: Table, predictions: Predictions, grids: Sequence[Candidates]) -> None:
         self.table, self._grids = table, grids
-        step, totals = max(1, _CELLS // len(table)), []
+        self.losses = Losses(table)
+        amounts = cache(lambda route: self.losses.amounts(route).astype(np.float32))
+        step, totals, sums = max(1, _CELLS // len(table)), [], []
         for one in grids:
             chances = predictions if one.predictions is None else one.predictions
             for start in range(0, len(one), step):
                 simulation = Simulation(one.plan, table, chances, one.some(start, start + step))
-                totals.append(_totals(simulation, table, chances, min(step, len(one) - start)))
+                count = min(step, len(one) - start)
+                totals.append(_totals(simulation, table, chances, count))
+                taken = (rows.astype(np.float32) @ amounts(route) for route, rows in simulation.taken.items())
+                sums.append(sum(taken, np.zeros((count, 1))))
+        self.sums = np.concatenate(sums)  # for `losses`
+        self.baseline = float(table.routes[table.large].score.mean())
+        self.gain = self.sums[:, 0] / len(table) - self.baseline
         means = np.concatenate(totals).T / len(table)
         self.answered, self.accuracy, self.expected = means[:3]
         self.checked, self.checked_right = means[3:5]  # answers that a grader saw, which a reference's are not
@@ -78,10 +87,11 @@ def _amounts(table: Table, route: str, chances: Iterable[np.ndarray | None]) -> 
     """[rows, 5]: what taking the route adds to each total. Later chances, where known, overrule earlier ones."""
     correct = table.routes[route].correct.astype(float)
     chance = correct
-    for values in chances:
+    for values in chances if route != table.reference else ():
         if values is not None:
             chance = np.where(np.isnan(values), chance, values)
-    amounts = np.column_stack([np.ones(len(table)), correct, GRADE_SHARE * correct + (1 - GRADE_SHARE) * chance])
+    expected = GRADE_SHARE * correct + (1 - GRADE_SHARE) * chance + table.routes[route].better
+    amounts = np.column_stack([np.ones(len(table)), correct, expected])
     return np.hstack([amounts, amounts[:, :2] * (route != table.reference)]).astype(np.float32)
 
 
@@ -120,6 +130,7 @@ def _totals(simulation: Simulation, table: Table, predictions: Predictions, sett
         for rows, chances in _by_evidence(simulation, route, predictions):
             totals[:, :5] += rows.astype(np.float32) @ _amounts(table, route, chances)
     totals[:, 5] = simulation.escalated.sum(axis=1)
+    totals[:, 6] = simulation.surcharge().sum(axis=1)
     for paid, cost in simulation.payments():
         totals[:, 6] += paid.astype(np.float32) @ cost.astype(np.float32)
     return totals

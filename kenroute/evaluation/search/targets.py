@@ -7,11 +7,12 @@ import numpy as np
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.runs.columns import Table
+from kenroute.evaluation.search.losses import NOISE, Losses, usual_loss
 from kenroute.evaluation.search.search import HANDICAP, Search
 from kenroute.policies.schema import Policy
 
-AGREEMENT_GOAL = 0.95  # a reference agrees with itself, so matching it outright would mean always calling it
-_BOUNDS = ("min_accuracy", "max_cost", "escalate_share", "max_abstain", "max_error")
+_BOUNDS = ("min_accuracy", "max_cost", "escalate_share", "max_abstain", "max_error", "max_loss")
+_UNASKED_LOSS_PRICE = 5
 _SLACK = 1e-5  # relative; the search adds in float32
 
 
@@ -29,6 +30,9 @@ class Target:
     delta: float = 0.1  # the chance that the certificate is wrong
     keep_routes: bool = False
     match: bool = False
+    max_loss: float | None = None  # of quality beside the baseline, in points
+    must_stream: bool = False
+    loss_price: float = 1  # a point of quality is given up only for this many of the bill
     is_percent: bool = False  # `max_cost` is in percent of the baseline's, until `for_run` knows that
 
     def __post_init__(self) -> None:
@@ -38,6 +42,9 @@ class Target:
             if name == "max_cost":
                 if not value >= 0:
                     raise InputError(f"max_cost is {value:g}; give a cost of 0 or more")
+            elif name == "max_loss":
+                if not 0 <= value <= 100:
+                    raise InputError(f"max_loss is {value:g}; give points from 0 to 100, such as 2")
             elif not 0 <= value <= 1 or (name == "max_error" and value in (0, 1)):
                 hint = f"; did you mean {value / 100:g}?" if 1 < value <= 100 else ""
                 raise InputError(f"{name} is {value:g}; give a share between 0 and 1{hint}")
@@ -60,7 +67,13 @@ class Target:
 
     @property
     def only_matches(self) -> bool:
-        return self.match and self.given().keys() <= {"max_abstain"}
+        return (self.match or self.max_loss is not None) and self.given().keys() <= {"max_abstain", "max_loss"}
+
+    def matching(self, table: Table) -> "Target":
+        """The cheapest that is as good as the baseline."""
+        if self.max_loss is not None:
+            return Target(max_loss=self.max_loss, max_abstain=self.max_abstain)
+        return Target(max_loss=100 * usual_loss(table), max_abstain=self.max_abstain, loss_price=_UNASKED_LOSS_PRICE)
 
     @property
     def leading(self) -> str:
@@ -71,7 +84,7 @@ class Target:
         cost, abstain = self.max_cost, self.max_abstain
         if cost and self.is_percent:
             cost *= table.large_cost / 100
-        if abstain is None and (self.match or (self.max_error and table.reference)):
+        if abstain is None and (self.match or self.max_loss is not None or (self.max_error and table.reference)):
             abstain = 0.0  # a doubtful query goes to the baseline, so the aim is thrift
         return replace(self, max_cost=cost, max_abstain=abstain, is_percent=False)
 
@@ -79,13 +92,16 @@ class Target:
         """The route to use without a router: the best within the cost, or the cheapest that is good enough."""
         cost = {name: route.cost.mean() for name, route in table.routes.items()}
         cheapest_first = sorted(cost, key=lambda name: cost[name])
-        quality = {name: table.routes[name].correct.mean() for name in cheapest_first}
-        if self.max_cost is not None and self.min_accuracy is None:
+        quality = {name: table.routes[name].score.mean() for name in cheapest_first}
+        if self.min_accuracy is not None:
+            allowed = [name for name in quality if table.routes[name].correct.mean() >= self.min_accuracy][:1]
+        elif self.max_cost is not None:
             allowed = [name for name in quality if cost[name] <= self.max_cost * (1 + _SLACK)] or cheapest_first[:1]
         else:
-            least = goal(table) if self.min_accuracy is None else self.min_accuracy
-            allowed = [name for name in quality if quality[name] >= least][:1] or cheapest_first
-        return max(allowed, key=lambda name: quality[name])
+            losses, loss = Losses(table), self.matching(table).max_loss or 0
+            gaps = losses.shortfall(np.array([losses.amounts(name).sum(axis=0) for name in quality]), loss / 100)
+            allowed = [name for name, gap in zip(quality, gaps, strict=True) if not gap or name == table.large][:1]
+        return max(allowed or cheapest_first, key=lambda name: quality[name])
 
     def shortfall(self, search: Search) -> np.ndarray:
         """How far each candidate is from the bounds: 0 where it meets them all."""
@@ -98,11 +114,16 @@ class Target:
             gaps.append(search.escalated - self.escalate_share)
         if self.max_abstain is not None:
             gaps.append(1 - search.answered - self.max_abstain)
+        if self.max_loss is not None:
+            gaps.append(search.losses.shortfall(search.sums, self.max_loss / 100))
         return np.where(np.array(gaps) > 1e-9, gaps, 0).sum(axis=0)
 
     def preference(self, search: Search) -> np.ndarray:
         """Higher is better. With a floor on quality, the cheapest; with a ceiling on spending, the most accurate."""
         cost = search.cost / search.table.baseline_cost
+        if self.max_loss is not None:
+            gain = np.minimum(search.gain, search.expected - search.baseline)
+            return -cost - 4 * HANDICAP * search.thresholds + self.loss_price * np.minimum(gain, 0)
         if self.min_accuracy is not None or (self.max_error is not None and self.max_abstain is not None):
             return -cost - 4 * HANDICAP * search.thresholds
         if list(self.given()) == ["max_abstain"]:
@@ -113,8 +134,11 @@ class Target:
         """The best candidate and True, or else the nearest and False."""
         shortfall = self.shortfall(search)
         allowed = shortfall == shortfall.min()
-        if self.min_accuracy is not None:
-            steady = allowed & (search.expected >= self.min_accuracy - _SLACK)
+        floor = self.min_accuracy
+        if self.max_loss is not None:
+            floor = search.baseline - (self.max_loss / 100 or NOISE)
+        if floor is not None:
+            steady = allowed & (search.expected >= floor - _SLACK)
             allowed = steady if steady.any() else allowed
         return int(np.argmax(np.where(allowed, self.preference(search), -np.inf))), bool(shortfall.min() == 0)
 
@@ -128,8 +152,3 @@ class Target:
                 f"{search.escalated[best]:.1%} and abstains on {1 - search.answered[best]:.1%}; loosen the target"
             )
         return search.policy(best)
-
-
-def goal(table: Table) -> float:
-    """The quality that counts as matching the baseline."""
-    return AGREEMENT_GOAL if table.reference else float(table.routes[table.large].correct.mean())

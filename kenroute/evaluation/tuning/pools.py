@@ -1,7 +1,7 @@
 """The models that `tune` chooses among, with their servers and prices: from the log, the options and the table."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 from kenroute.errors import InputError, known
 from kenroute.evaluation.edits import Edits
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, UNNAMED
-from kenroute.models.prices import Price
+from kenroute.models.prices import Price, listing_of
 from kenroute.models.providers import (
     ELSEWHERE,
     FORMS,
@@ -20,8 +20,11 @@ from kenroute.models.providers import (
     logged_entry,
     model_entry,
     names_server,
+    price_of,
+    priced_at,
 )
-from kenroute.records import Json, Usage
+from kenroute.models.shutdowns import is_shut_down, shutdown_of
+from kenroute.records import Json, Usage, filled, without
 from kenroute.telling import Note, counted
 
 NO_URL = "http://put-the-url-here.invalid/v1"  # no such host can exist
@@ -35,10 +38,11 @@ class Pool:
         self.logged = Counter(name for row in rows for name in row.get("outcomes", ()) if name != UNNAMED)
         self.models: dict[str, Json] = {}  # by their names in the log, or else as they were given
         self.candidates: list[str] = []  # all but a judge that is only that
+        self.outdated: set[str] = set()  # by their names in the policy: the table's price has changed since the log
         self.unfillable: set[int] = set()  # the rows that lack the answer of a model with no known server
 
-    def add_logged(self, without: Sequence[str]) -> None:
-        dropped = {self.known(name, self.logged, "logged model") for name in without}
+    def add_logged(self, left_out: Sequence[str]) -> None:
+        dropped = {self.known(name, self.logged, "logged model") for name in left_out}
         rare = [name for name, count in self.logged.items() if count < _RARE * len(self._rows)]
         if rare:
             self._note(f"left out, with under {_RARE:.0%} of the rows: {', '.join(rare[:8])}. --model brings one in")
@@ -106,10 +110,20 @@ class Pool:
         """A gateway takes each name as the log or the user spells it. No provider's key goes to it."""
         for name, entry in self.models.items():
             if "name" in entry:
-                entry.pop("api_key_env", None)
-                entry |= {"url": url, "name": self._model_of(name)}
-                if api_key_env:
-                    entry["api_key_env"] = api_key_env
+                moved = without(entry, ["api_key_env"]) | {"url": url, "name": self._model_of(name)}
+                self.models[name] = priced_at(moved | filled({"api_key_env": api_key_env}), price_of(entry))
+
+    def drop_shut_down(self, prices: Mapping[str, Price], needed: Collection[str | None]) -> None:
+        """A model that is given a price may be served by someone else."""
+        for name in [name for name in self.candidates if name not in needed and not self.find(name, prices)]:
+            if is_shut_down(self.models[name]):
+                day = shutdown_of(self.models.pop(name))
+                self.candidates.remove(name)
+                self._note(
+                    f"left out {name}, which was shut down on {day}. If you can still call it, give its --prices"
+                )
+        if len(self.candidates) < 2:
+            raise InputError("the models to compare have been shut down; name others with --model")
 
     def set_prices(self, given: Mapping[str, Price]) -> dict[str, Price]:
         """The given price, else the table's if it explains the log's bill, else one fitted to that bill.
@@ -124,26 +138,38 @@ class Pool:
                 entry["price"] = given[spelt].model_dump(exclude_none=True)
             elif price := self._edits.models.get(label_of(name), {}).get("price"):
                 entry["price"] = price
-            elif "name" in entry and (fitted := self._logged_price(name, entry.get("price"))):
+            elif "name" in entry and (fitted := self._logged_price(name, entry)):
                 entry["price"] = fitted
-        if unknown := [name for name, entry in self.models.items() if "name" in entry and "price" not in entry]:
+        if unknown := [name for name, entry in self.models.items() if "name" in entry and not price_of(entry)]:
             raise InputError(
                 f"no price is known for {', '.join(unknown)}. Give --prices a JSON or YAML file such as "
                 f'{{"{unknown[0]}": {{"input_per_million": 0.5, "output_per_million": 2}}}}'
             )
         return taken
 
-    def _logged_price(self, name: str, listed: Json | None) -> Json | None:
+    def _logged_price(self, name: str, entry: Json) -> Json | None:
         calls = [call for call in self._outcomes(name) if {"cost", "input_tokens", "output_tokens"} <= call.keys()]
         if not calls:
             return None
         usages, costs = [Usage(**{k: call.get(k, 0) for k in COUNTS}) for call in calls], [c["cost"] for c in calls]
-        if listed and abs(sum(map(Price(**listed).of, usages)) - sum(costs)) <= _PRICE_SLACK * sum(costs):
-            return None
-        tokens = np.array([[u.input_tokens - u.cached_tokens, u.output_tokens, u.cached_tokens] for u in usages]) / 1e6
-        rates = nnls(tokens, np.array(costs))[0]
-        names = ["input_per_million", "output_per_million", *(["cached_per_million"] if tokens[:, 2].any() else [])]
-        price = {key: float(f"{rate:.4g}") for key, rate in zip(names, rates, strict=False)}
+        if today := price_of(entry):
+            if _explain([today], usages, costs):
+                return None
+            if _explain(listing_of(entry["name"], entry.get("url")).prices(), usages, costs):
+                self.outdated.add(label_of(name))
+                self._note(f"the price of {name} has changed since the log, so its calls count at today's")
+                return None
+        tokens = {
+            "input_per_million": [u.input_tokens - u.cached_tokens - u.cache_write_tokens for u in usages],
+            "output_per_million": [u.output_tokens for u in usages],
+            "cached_per_million": [u.cached_tokens for u in usages],
+            "cache_write_per_million": [u.cache_write_tokens for u in usages],
+        }
+        names = [key for number, key in enumerate(tokens) if number < 2 or any(tokens[key])]
+        rates = nnls(np.array([tokens[key] for key in names]).T / 1e6, np.array(costs))[0]
+        price = {key: float(f"{rate:.4g}") for key, rate in zip(names, rates, strict=True)}
+        if not any(tokens["input_per_million"]):  # every token went through the cache
+            price["input_per_million"] = float(f"{price.get('cache_write_per_million', 0) / 1.25:.4g}")
         self._note(
             f"the price of {name} comes from the log's costs: ${price[names[0]]:g} and ${price[names[1]]:g} a million "
             "tokens in and out. --prices overrules it"
@@ -168,10 +194,21 @@ class Pool:
         """One plain route for each candidate, the cheapest first."""
 
         def rate(name: str) -> float:
-            price = self.models[name].get("price", {})
-            return price.get("input_per_million", 0) + price.get("output_per_million", 0)
+            price = price_of(self.models[name])
+            return price.input_per_million + price.output_per_million if price else 0
 
         names = sorted(self.models, key=rate)
         models = {label_of(n): ({"url": NO_URL} if "name" in self.models[n] else {}) | self.models[n] for n in names}
         routes = [{"name": label_of(name), "model": label_of(name)} for name in names if name in self.candidates]
         return {"version": 2, "cost_unit": "usd", "models": models, "routes": routes}
+
+
+def _explain(prices: Sequence[Price], usages: Sequence[Usage], costs: Sequence[float]) -> bool:
+    """Whether these prices give the log's bill, with each call at the nearest of them."""
+    if any(usage.cache_write_tokens for usage in usages):
+        prices = [*prices, *(price.for_an_hour() for price in prices)]
+    if not prices:
+        return False
+    errors = np.array([[price.of(usage) for usage in usages] for price in prices]) - costs
+    nearest = np.abs(errors).min(axis=0).sum()
+    return bool(min(nearest, np.abs(errors.sum(axis=1)).min()) <= _PRICE_SLACK * sum(costs))

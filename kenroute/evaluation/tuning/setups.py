@@ -62,6 +62,7 @@ def from_models(
     judge = judge and pool.add(judge, as_candidate=False)
     if url:
         pool.use_gateway(url, api_key_env)
+    pool.drop_shut_down(prices, [base, judge])
     pool.check_servers(judge)
     taken = pool.set_prices(prices)
     policy = pool.policy()

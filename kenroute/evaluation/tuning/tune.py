@@ -8,6 +8,7 @@ from typing import Any
 
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.edits import read_edits
+from kenroute.evaluation.fitting.selection import MIN_ROWS
 from kenroute.evaluation.folders import (
     CANDIDATES,
     CANDIDATES_HEADER,
@@ -19,6 +20,7 @@ from kenroute.evaluation.folders import (
     claim_folder,
 )
 from kenroute.evaluation.recording import check_run_folder, record
+from kenroute.evaluation.reports.headline import ENOUGH
 from kenroute.evaluation.runs.prices import Prices, price_file, read_prices
 from kenroute.evaluation.runs.run import Run
 from kenroute.evaluation.runs.spending import check_budget
@@ -27,14 +29,17 @@ from kenroute.evaluation.search.targets import Target
 from kenroute.evaluation.sources.logs.importing import import_logs, paths_of
 from kenroute.evaluation.sweeping import sweep_into, swept_rows
 from kenroute.evaluation.tuning.pools import NO_URL, Pool
-from kenroute.evaluation.tuning.setups import check_prices, describe, from_models, from_policy, grading_for
+from kenroute.evaluation.tuning.screening import hopeless
+from kenroute.evaluation.tuning.setups import Setup, check_prices, describe, from_models, from_policy, grading_for
+from kenroute.models.shutdowns import ending_note
 from kenroute.policies.loading import load_policy, locate, parse_policy, save_policy
 from kenroute.records import Json
 from kenroute.storage import PathLike, output, sole_writer
 from kenroute.telling import Note, OnProgress, counted, unheard
 
 LIMIT = 30_000  # rows; more would add little to a fit, and much to the bill
-_ENOUGH = 0.95  # of the rows; with fewer, the failures are an outage and not a few hard prompts
+_NEEDED = f"{MIN_ROWS} at least, and about {ENOUGH} for a clear verdict"
+_COMPLETE = 0.95  # of the rows; with fewer, the failures are an outage and not a few hard prompts
 
 
 def tune(
@@ -59,6 +64,8 @@ def tune(
     escalate_share: float | None = None,
     max_abstain: float | None = None,
     max_error: float | None = None,
+    max_loss: float | None = None,
+    must_stream: bool = False,
     delta: float = 0.1,
     keep_routes: bool = False,
     confirm: Callable[[float], bool] | None = None,
@@ -69,7 +76,7 @@ def tune(
 
     The candidates are the log's models and `models`, or else the routes of `policy`. Only answers that neither the log
     nor `out` holds are paid for, up to `budget` dollars. Paid work needs that, or `confirm`, as in `record`.
-    With no target, the policy is the cheapest that is as good as the baseline.
+    With no target, the policy is the cheapest that is as good as the baseline, or within `max_loss` points of it.
     """
     folder, models = Path(out), [models] if isinstance(models, str) else models
     if policy and (models or without or url):
@@ -77,7 +84,8 @@ def tune(
     if api_key_env and not url:
         raise InputError("--api-key-env names the key for --url; give that too")
     check_budget(budget)
-    target = Target.parse(min_accuracy, max_cost, escalate_share, max_abstain, max_error, delta, keep_routes, True)
+    bounds = (min_accuracy, max_cost, escalate_share, max_abstain, max_error)
+    target = Target.parse(*bounds, delta, keep_routes, True, max_loss, must_stream)
     given = read_prices(prices) if prices else {}
     rows_file, candidates, run = folder / ROWS, folder / CANDIDATES, folder / RUN
     reads = [*paths_of(data), price_file(prices)]
@@ -101,9 +109,7 @@ def tune(
         )
         rows = _outline(rows_file)
         if len(rows) < MIN_QUESTIONS:
-            raise InputError(
-                f"{counted(len(rows), 'row')} can be used, and tuning takes {MIN_QUESTIONS} at least; add more"
-            )
+            raise InputError(f"{counted(len(rows), 'row')} can be used, and tuning takes {_NEEDED}; add more")
         pool = Pool(rows, on_note, edits)
         if policy:
             setup = from_policy(pool, policy, given, baseline, judge)
@@ -123,13 +129,17 @@ def tune(
             save_policy(checked, draft, f"{CANDIDATES_HEADER} It writes this file on every run.")
         grading = grading_for(rows, setup, grader, on_note)
         describe(rows, setup, on_note)
+        _check_enough(rows, setup, on_note)
 
+        if not (policy or keep_routes):
+            grading["_screen"] = partial(hopeless, setup.baseline)
         recording = partial(record, rows_file, out=run, policy=candidates, budget=budget, confirm=confirm, **grading)
         spent = _record(recording, run, on_note, partial(on_progress, "recording"))
         notes: list[str] = []
-        table = swept_rows(run, setup.prices or None, setup.baseline, True, notes)
+        table = swept_rows(run, setup.prices or None, setup.baseline, True, notes, pool.outdated)
         found = sweep_into(folder, table, target, notes, partial(on_progress, "sweeping"))
     written = load_policy(folder / POLICY).to_dict()["models"]
+    found["notes"] += filter(None, (ending_note(entry) for entry in written.values()))
     if unplaced := [name for name, entry in written.items() if entry.get("url") == NO_URL]:
         found["notes"].append(
             f"the provider of {', '.join(unplaced)} is not known: before serving, put the `url` into policy.yaml, "
@@ -138,12 +148,23 @@ def tune(
     return found | {"spent": spent}
 
 
+def _check_enough(rows: Sequence[Json], setup: Setup, note: Note) -> None:
+    """Before anything is bought."""
+    count = len({row["conversation_id"] or number for number, row in enumerate(rows)})
+    held = counted(count, "conversation" if count < len(rows) else "row")
+    is_paid = setup.judge or any(setup.outcome(row, route) is None for row in rows for route in setup.names)
+    if count < (MIN_ROWS if is_paid else MIN_QUESTIONS):
+        raise InputError(f"nothing was spent. {held} are too few: tuning takes {_NEEDED}. Add more, or raise --limit")
+    if count < ENOUGH:
+        note(f"{held} are few: it takes about {ENOUGH} to see a change of three points, and {9 * ENOUGH:,} to see one")
+
+
 def _record(recording: Callable[..., Any], run: Path, note: Note, advance: OnProgress) -> float | None:
     """What was spent, if no call failed. Real traffic has a few prompts that some model always refuses."""
     try:
         summary = recording(on_note=note, on_progress=advance)
     except KenrouteError as error:
-        if isinstance(error, InputError) or _complete_share(run) < _ENOUGH:
+        if isinstance(error, InputError) or _complete_share(run) < _COMPLETE:
             raise
         note(str(error))
         return None
@@ -171,5 +192,6 @@ def _outline(path: Path) -> list[Json]:
         for row in map(json.loads, file):
             for outcome in row.get("outcomes", {}).values():
                 outcome.pop("answer", None)
-            rows.append({"answers": row.get("answers", []), "outcomes": row.get("outcomes", {})})
+            defaults: Json = {"answers": [], "outcomes": {}, "conversation_id": ""}
+            rows.append({name: row.get(name, default) for name, default in defaults.items()})
     return rows

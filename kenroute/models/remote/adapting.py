@@ -1,20 +1,21 @@
 """The request that a URL model gets, and what its refusals have taught about that.
 
-Only our own additions, spellings, fields that ask for nothing and a policy's temperature of 0 are ever changed. Any
-other setting goes out as it is, and its refusal fails the route.
+Only our own additions, spellings, hints and the sampling settings are ever changed. Any other setting goes out as it
+is, and its refusal fails the route.
 """
 
 import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+from kenroute.messages.conversation import CACHE_MARKS, unmarked
 from kenroute.messages.queries import Message, Turns, leading_system
 from kenroute.models.remote.apis import APIS, Api, completions, responses
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
 from kenroute.models.remote.replies.reply import Reply
 from kenroute.models.remote.spec import RemoteSpec
-from kenroute.records import Json
+from kenroute.records import Json, filled, without
 from kenroute.storage import digest
 
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
@@ -51,6 +52,8 @@ class Adapter:
             fields.pop("top_logprobs", None)
         for name in spec.omit:
             fields.pop(name, None)
+        if "no marks" in self._needs:
+            fields = without(fields, CACHE_MARKS) | filled({"tools": list(map(unmarked, fields.get("tools", ())))})
         body = self.api.request(prompt, fields, self._reply.streamed)
         if self.api is completions and "max_tokens" in body:
             body[self._limit_name()] = body.pop("max_tokens")
@@ -72,6 +75,8 @@ class Adapter:
             self._needs.add("signature")
         elif "reasoning_content" in said and re.search(r"missing|required|passed back", said):
             self._needs.add("reasoning")
+        elif names(said, "cache_control") and "no marks" not in self._needs:
+            self._needs.add("no marks")
         elif names(said, "developer"):
             self._needs.add("system role")
         elif _ONE_SYSTEM.search(said) and _one_system(given) != given:
@@ -111,6 +116,9 @@ class Adapter:
 
     def _turn(self, message: Message) -> Message:
         extra, calls, answered = dict(message.extra), list(message.tool_calls), message.tool_call_id
+        if "no marks" in self._needs:
+            extra = without(extra, CACHE_MARKS)
+            message = replace(message, parts=tuple(without(part, CACHE_MARKS) for part in message.parts))
         if "system role" in self._needs and message.role == "system":
             extra.pop("role", None)
         if "reasoning" in self._needs and message.role == "assistant" and not extra.get("reasoning_content"):

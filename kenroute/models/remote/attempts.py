@@ -107,8 +107,8 @@ class AttemptingBackend(Backend):
 
         self._cool_down.succeeded()
         self._learned.helped(prompt, lessons)
-        if prompt.settings.temperature == 0 and lessons.is_left_out(prompt, "temperature", prompt.settings.temperature):
-            warning = f"{self.name} refuses a temperature of 0, so it was left out"
+        for name, value in lessons.unheeded(prompt).items():
+            warning = f"{self.name} refuses a {name} of {str(value).removesuffix('.0')}, so it was left out"
             answer = replace(answer, warnings=(*answer.warnings, warning))
         return conversation.marked(answer)
 

@@ -13,6 +13,7 @@ from kenroute.models.remote.tokens import other_fields
 from kenroute.records import Json, without
 from kenroute.storage import digest
 
+PREFERENCES = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "reasoning_effort")
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
 _REFUSED = re.compile(
     r"unsupported|support|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed|enabled|available|accepted)"
@@ -45,6 +46,13 @@ class Lessons:
             if may_go(prompt, name, value) and names(said, name):
                 self.left_out[name] = digest(value)
 
+    def unheeded(self, prompt: Prompt) -> Json:
+        """The settings that asked for something, and were left out."""
+        given = {name: getattr(prompt.settings, name) for name in PREFERENCES if name in self.left_out}
+        return {
+            n: value for n, value in given.items() if value != _NEUTRAL.get(n) and self.is_left_out(prompt, n, value)
+        }
+
     def is_left_out(self, prompt: Prompt, name: str, value: object) -> bool:
         return name in self.left_out and self.left_out[name] == digest(value) and may_go(prompt, name, value)
 
@@ -75,11 +83,11 @@ def names(said: str, field: str) -> bool:
 
 
 def may_go(prompt: Prompt, name: str, value: object) -> bool:
-    """Whether the request means the same to its caller without this field."""
+    """Whether the caller would rather have an answer without this field than none."""
     if name in ("logprobs", "include"):
         return not other_fields(prompt).get(name)
-    if name == "temperature" and value == 0:
-        return name in prompt.defaults
+    if name in PREFERENCES:
+        return True
     is_neutral = name in _NEUTRAL and _NEUTRAL[name] == value
     return is_neutral or name in ("stream_options", *BOOKKEEPING_FIELDS)
 

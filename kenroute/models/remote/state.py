@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from kenroute.messages.conversation import CACHE_MARKS
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.failures import StatusError
@@ -22,7 +23,6 @@ _PORTABLE = ("role", "content", "refusal", "function_call", "cache_control", "pr
 _NOT_STATE = {*_PORTABLE, "annotations"}
 _STATE_WORDS = ("signature", "encrypted", "reasoning", "thinking", "item with id")  # in a refusal
 _THINKING_PARTS = ("thinking", "redacted_thinking")
-_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")  # clients move these from turn to turn
 _UNREAD = set(BOOKKEEPING_FIELDS) - {"user", "safety_identifier", "prediction"}
 _MOST_BYTES = 32 * 2**20
 _TURN_BYTES = 1000  # what an entry takes beside its state
@@ -100,14 +100,14 @@ class Conversation:
         """For each position, and for the end, a digest of all that the model was told before it."""
         settings = self._prompt.settings
         fields = without(settings.extra_body or {}, _UNREAD)
-        tools = [without(tool, _CACHE_MARKS) for tool in settings.tools]
+        tools = [without(tool, CACHE_MARKS) for tool in settings.tools]
         told = hashlib.sha256(ascii([tools, settings.response_format, fields]).encode())
         places = [told.digest()]
         for turn in self._prompt.messages:
             text = turn.text.encode(errors="surrogatepass")
             parts = [part for part in turn.parts or turn.media if part["type"] != "text"]
             calls = [(call.id, call.type, call.name, call.arguments) for call in turn.tool_calls]
-            blocks = [block and without(block, _CACHE_MARKS) for block in parts + _blocks(turn)]
+            blocks = [block and without(block, CACHE_MARKS) for block in parts + _blocks(turn)]
             told.update(ascii([turn.role, turn.name, turn.tool_call_id, len(text), calls, blocks]).encode())
             told.update(text)
             places.append(told.digest())

@@ -8,7 +8,7 @@ from kenroute.cascades.live import drive
 from kenroute.cascades.needs import Draft, fixed
 from kenroute.cascades.plan import Plan
 from kenroute.concurrency import in_thread
-from kenroute.grading.final import final_answer, same_answer
+from kenroute.grading.final import agrees, final_answer
 from kenroute.messages.queries import Query
 from kenroute.records import Result
 from kenroute.router.operations.drift import DriftWatch
@@ -19,7 +19,7 @@ from kenroute.router.results import outcome_of
 
 @dataclass(frozen=True)
 class Comparison:
-    """`agrees` is None unless a cheap answer and the large model's were both there to compare."""
+    """`agrees` is None unless a cheap answer and the large model's were both there, and were no paragraphs."""
 
     outcome: Result
     cheap_route: str | None
@@ -43,7 +43,7 @@ class Comparer:
         if self._options.shadow:
             return "shadow"
         audit = self._options.audit
-        if audit and served.route not in self._exempt and not served.tool_calls and self._dice.random() < audit.share:
+        if audit and served.route not in self._exempt and self._dice.random() < audit.share:
             return "audit"
         return None
 
@@ -68,10 +68,10 @@ class Comparer:
         return Comparison(second, cheap.route, self._agree(query, cheap, large) if is_compared else None, spent)
 
     def _agree(self, query: Query, cheap: Result, large: Result) -> bool | None:
-        if any(result.route is None or result.tool_calls or not result.answer.strip() for result in (cheap, large)):
+        if any(result.route is None or not (result.tool_calls or result.answer.strip()) for result in (cheap, large)):
             return None
-        ours, theirs = (final_answer(one.said, question=query.question) for one in (cheap, large))
-        return same_answer(ours, theirs, self._options.grader)
+        ours, theirs = (final_answer(one.said, one.tool_calls, query.question) for one in (cheap, large))
+        return agrees(ours, theirs, self._options.grader)
 
 
 def _unchecked(plan: Plan, served: str | None) -> Plan:

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from kenroute.messages.conversation import unmarked
+
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 OSLO = {"city": "Oslo"}
@@ -100,7 +102,8 @@ SAVED = [lambda value: value, json.dumps, repr, lambda value: json.dumps(json.du
 @pytest.mark.parametrize("dialect", REQUESTS)
 def test_each_dialect_gives_the_same_prompt(imported, dialect, saved):
     [row] = imported([observation(saved(REQUESTS[dialect]))])
-    assert (row.query, row.settings) == (TURNS, {"tools": [TOOL]})
+    assert (list(map(unmarked, row.query)), row.settings) == (TURNS, {"tools": [TOOL]})
+    assert ("cache_control" in str(row.query)) == (dialect == "anthropic")
 
 
 THOUGHT = {"text": "hm", "thought": True}

@@ -2,13 +2,16 @@ import json
 
 import pytest
 
+from benchmarks.support.agents import chance
 from benchmarks.support.upstream import Fail, Say, Upstream
 from kenroute import Router
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation import tune
 from kenroute.evaluation.reports import report
 from kenroute.grading.judge import parse_preference
+from kenroute.models.prices import listed_price
 from kenroute.policies.loading import load_policy
+from kenroute.records import Usage
 from tests.support.commands import kenroute
 
 PRICES = {
@@ -44,7 +47,7 @@ def write(path, records):
     return path
 
 
-def log(tmp_path, rows=24, model="big", answer=lambda n: str(2 * n), **more):
+def log(tmp_path, rows=32, model="big", answer=lambda n: str(2 * n), **more):
     """A LiteLLM log of one model, at 100 dollars a million tokens."""
     calls = [
         {
@@ -78,18 +81,22 @@ def graded_rows(tmp_path, models, rows=40):
 
 
 def test_the_estimate_follows_a_candidates_own_answers(tmp_path):
-    with Upstream(Say("0", usage=(10, 5000))) as thinker, pytest.raises(KenrouteError, match=r"cost about 0\.5"):
+    with Upstream(Say("0", usage=(10, 5000))) as thinker, pytest.raises(KenrouteError, match=r"cost about 0\.7"):
         tune(log(tmp_path), out=tmp_path / "out", models=[f"small@{thinker.url}"], prices=PRICES, budget=0.1)
 
 
 def test_a_complete_log_needs_no_key_and_the_verdict_names_one_model(tmp_path):
-    rows = graded_rows(tmp_path, {"gpt-4o": lambda n: n % 10 > 0, "gpt-4o-mini": lambda n: n % 2 == 1})
+    hard = sorted(range(100), key=chance)
+    rows = graded_rows(
+        tmp_path, {"gpt-5.5": lambda n: n not in hard[:10], "gpt-5.6-luna": lambda n: n not in hard[:50]}, 100
+    )
     done = kenroute("tune", rows, "--out", tmp_path / "out")
-    assert done.code == 0 and done.out.startswith("Routing does not pay here: use gpt-4o alone")
-    assert "90.0% accuracy at $0.075 per 1,000" in done.out and "gpt-4o-mini costs 6% of that" in done.out
+    assert done.code == 0 and done.out.startswith("Routing does not pay here: use gpt-5.5 alone")
+    dollars = f"${1000 * listed_price('gpt-5.5').of(Usage(10, 5)):.3f}"
+    assert f"90.0% accuracy at {dollars} per 1,000" in done.out and "To spend less, gpt-5.6-luna costs" in done.out
     [spec] = load_policy(tmp_path / "out/policy.yaml").models.values()
-    assert (spec.url, spec.api_key_env) == ("https://api.openai.com/v1", "OPENAI_API_KEY")
-    assert "$0.075 → $0.075" in (tmp_path / "out/report.html").read_text()
+    assert (spec.url, spec.api_key_env, spec.price) == ("https://api.openai.com/v1", "OPENAI_API_KEY", None)
+    assert f"{dollars} → {dollars}" in (tmp_path / "out/report.html").read_text()
 
 
 def test_the_best_mix_goes_through_a_route_in_the_middle(tmp_path):
@@ -114,17 +121,17 @@ def test_only_the_gaps_are_bought_within_the_budget_and_once(tmp_path):
     notes, data = [], log(tmp_path, 200)
     with Upstream(lambda request: Say(str(2 * number(request)), usage=(10, 990))) as server:  # half a cent a call
         options = {"out": tmp_path / "out", "models": ["small"], "url": server.url, "on_note": notes.append}
-        options |= {"prices": {"small": PRICES["small"]}, "limit": 28}
+        options |= {"prices": {"small": PRICES["small"]}, "limit": 32}
         with pytest.raises(KenrouteError, match="budget covers too few rows"):
             tune(data, budget=0, **options)
-        assert any("28 by small" in note for note in notes)
+        assert any("32 by small" in note for note in notes)
         with pytest.raises(KenrouteError, match="nothing was spent"):
             tune(data, confirm=lambda dollars: False, **options)
         assert server.count == 0
         found = tune(data, budget=0.1, **options)
         assert 10 <= found["rows"] == server.count <= 20 and found["spent"] == pytest.approx(server.count * 0.005)
         found = tune(data, budget=1, **options)
-        assert len({request.question for request in server.requests}) == server.count == found["rows"] == 28
+        assert len({request.question for request in server.requests}) == server.count == found["rows"] == 32
         assert {request.body["model"] for request in server.requests} == {"small"}
     assert (found["large"], found["measure"], routes(tmp_path / "out")) == ("big", "agreement", ["big"])
     assert any("price of big comes from the log's costs: $100 and $100" in note for note in notes)
@@ -136,12 +143,14 @@ def test_a_prompt_that_a_model_always_refuses_costs_only_its_row(tmp_path):
         router = Router(tmp_path / "out/policy.yaml")
         assert router.ask(question(21)).answer == "42"
         router.close()
-    assert found["rows"] == 23 and routes(tmp_path / "out") == ["small"]
-    assert found["verdict"].startswith("Routing does not pay here: use small alone")
+    assert found["rows"] == 31 and routes(tmp_path / "out") == ["small"]
+    assert found["verdict"].startswith(
+        "Too few to tell whether routing pays (31 rows, where it takes about 300): use small"
+    )
 
 
 def test_paragraphs_are_refused_before_anything_is_bought(tmp_path):
-    with Upstream() as server, pytest.raises(InputError, match="24 of 24 answers of big .* --judge"):
+    with Upstream() as server, pytest.raises(InputError, match="32 of 32 answers of big .* --judge"):
         tune(
             log(tmp_path, answer=lambda n: ESSAY),
             out=tmp_path / "out",
@@ -154,7 +163,7 @@ def test_paragraphs_are_refused_before_anything_is_bought(tmp_path):
 
 
 @pytest.mark.parametrize("is_fair, passing", [(True, 0.75), (False, 0.0)])
-def test_the_judge_sees_both_orders(tmp_path, is_fair, passing):
+def test_the_judge_sees_both_orders_until_it_is_trusted(tmp_path, is_fair, passing):
     def model(request):
         if request.body["model"] == "small":
             return "No idea." if number(request) % 4 == 0 else f"In short: {ESSAY}"
@@ -166,9 +175,9 @@ def test_the_judge_sees_both_orders(tmp_path, is_fair, passing):
     with Upstream(model) as server:
         options = {"models": ["small"], "judge": "judge", "url": server.url, "prices": PRICES, "on_note": notes.append}
         found = tune(log(tmp_path, answer=lambda n: ESSAY), out=tmp_path / "out", budget=100, **options)
-    assert sorted(orders) == [False] * 24 + [True] * 24
-    assert found["always"]["small"]["agreement"]["value"] == passing and "both orders" in found["grader"]
-    assert any("24 of 24 comparisons" in note for note in notes) != is_fair
+    assert len(orders) == (32 + 24 if is_fair else 64) and 24 <= sum(orders) <= 32
+    assert found["always"]["small"]["agreement"]["value"] == passing and found["counts_wins"]
+    assert any("32 of 32 comparisons" in note for note in notes) != is_fair
     assert list(load_policy(tmp_path / "out/policy.yaml").models) == ["big"]
 
 
@@ -195,28 +204,28 @@ def test_tool_calls_are_asked_for_and_compared(tmp_path):
         call = {"id": "1", "type": "function", "function": {"name": "double", "arguments": f'{{"n":{n},"x":0}}'}}
         return [{"role": "user", "content": question(n)}, {"role": "assistant", "tool_calls": [call]}]
 
-    data = write(tmp_path / "train.jsonl", [{"messages": chat(n), "tools": tools} for n in range(20)])
+    data = write(tmp_path / "train.jsonl", [{"messages": chat(n), "tools": tools} for n in range(40)])
     with Upstream(
-        lambda request: Say(None, tool_calls=[("double", {"x": 0, "n": min(number(request), 14)})])
+        lambda request: Say(None, tool_calls=[("double", {"x": 0, "n": min(number(request), 29)})])
     ) as server:
         found = tune(
             data, out=tmp_path / "out", baseline="big", models=["small"], url=server.url, prices=PRICES, budget=100
         )
-    assert server.count == 20 and server.requests[0].body["tools"] == tools
+    assert server.count == 40 and server.requests[0].body["tools"] == tools
     assert [message["role"] for message in server.requests[0].body["messages"]] == ["user"]
     assert found["always"]["small"]["agreement"]["value"] == 0.75
     assert 35e-4 < found["always"]["big"]["cost"]["value"] < 55e-4  # the file has no counts: the texts and the tool
 
 
 def test_a_policys_routes_are_the_candidates(tmp_path, write_policy):
-    (tmp_path / "golds.csv").write_text("question,answer\n" + "".join(f"{question(n)},{2 * n}\n" for n in range(24)))
+    (tmp_path / "golds.csv").write_text("question,answer\n" + "".join(f"{question(n)},{2 * n}\n" for n in range(32)))
     with Upstream(lambda request: f"Twice {number(request)} is not {2 * number(request)} but -1") as server:
         models = {key: {"url": server.url, "name": name} for key, name in (("a", "small"), ("b", "big"))}
         policy = write_policy(version=2, models=models, routes=[{"name": f"by-{k}", "model": k} for k in models])
         found = tune(
             [log(tmp_path), tmp_path / "golds.csv"], out=tmp_path / "out", policy=policy, prices=PRICES, budget=100
         )
-    assert (server.count, found["large"], found["grader"]) == (24, "by-b", "number")
+    assert (server.count, found["large"], found["grader"]) == (32, "by-b", "number")
     assert [one["accuracy"]["value"] for one in found["always"].values()] == [0, 1]
 
 
@@ -224,7 +233,7 @@ def test_a_policys_routes_are_the_candidates(tmp_path, write_policy):
     "options, why",
     [
         ({}, "only big; add models"),
-        ({"models": ["small"]}, "small has 24 rows to answer, and its provider is not known"),
+        ({"models": ["small"]}, "small has 32 rows to answer, and its provider is not known"),
         ({"models": ["small@http://127.0.0.1:9/v1"]}, "no price is known for small"),
         ({"models": ["small"], "policy": "default"}, "leave out --model"),
         ({"without": ["bug"]}, "did you mean 'big'"),
@@ -239,14 +248,14 @@ def test_mistakes_are_named_before_any_call(tmp_path, options, why):
 
 def test_a_route_does_not_inherit_another_models_answers(tmp_path, write_policy):
     outcomes = {"a": {"correct": True, "cost": 1, "model": "old"}, "b": {"correct": True, "cost": 1, "model": "big"}}
-    rows = [{"question": question(n), "answer": str(2 * n), "outcomes": outcomes} for n in range(12)]
+    rows = [{"question": question(n), "answer": str(2 * n), "outcomes": outcomes} for n in range(30)]
     notes = []
     with Upstream("no idea") as server:
         models = {"a": {"url": server.url, "name": "small"}, "b": {"url": server.url, "name": "big"}}
         policy = write_policy(models=models, routes=[{"name": key, "model": key} for key in models])
         options = {"policy": policy, "prices": PRICES, "budget": 9, "on_note": notes.append}
         found = tune(write(tmp_path / "rows.jsonl", rows), out=tmp_path / "out", **options)
-    assert server.count == 12 and found["always"]["a"]["accuracy"]["value"] == 0
+    assert server.count == 30 and found["always"]["a"]["accuracy"]["value"] == 0
     assert f"a: answers come from {server.url}" in notes
 
 

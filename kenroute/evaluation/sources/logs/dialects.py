@@ -8,6 +8,7 @@ from typing import Any
 
 from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, at, first, nested
 from kenroute.messages import anthropic, responses
+from kenroute.messages.conversation import marks_in
 from kenroute.messages.fields import Fields, image_part, pdf_part, text_part
 from kenroute.messages.queries import ROLES
 from kenroute.records import Json, ToolCall, as_text, filled
@@ -98,7 +99,7 @@ def _message(item: Json) -> list[Json]:
     """One message, after those of any tool results that it holds as parts."""
     role = item["role"].lower()
     role = _ROLES.get(role, role)
-    message = {"role": role, "content": _content(item, is_result=role == "tool")}
+    message = {"role": role, "content": _content(item, is_result=role == "tool"), **marks_in(item)}
     listed = item.get("tool_calls") or item.get("toolCalls") or item.get("function_call")
     calls = list(map(_tool_call, _listed(nested(listed)))) if listed else []
     if not calls and item.keys().isdisjoint(_CONTENTS):
@@ -108,7 +109,7 @@ def _message(item: Json) -> list[Json]:
         parts, inner_calls, results = _sorted(_listed(message["content"]))
         if results and not parts:
             return results
-        only_text = all(part["type"] == "text" for part in parts)
+        only_text = all(part["type"] == "text" and not marks_in(part) for part in parts)
         message["content"] = "\n".join(part["text"] for part in parts) if only_text else parts
         calls = calls or inner_calls  # LangChain lists them twice
     if calls:
@@ -172,7 +173,7 @@ def _typed(part: Any) -> Json:
 def _text(part: Json) -> Json:
     for key in ("text", "content", "refusal"):
         if isinstance(part.get(key), str):
-            return text_part(part[key])
+            return text_part(part[key]) | marks_in(part)
     raise LeftOut(UNKNOWN)
 
 
@@ -223,12 +224,12 @@ def chat_tools(tool: Json) -> list[Json]:
         return chat_tools(tool["toolSpec"] | {"inputSchema": at(tool, "toolSpec", "inputSchema", "json")})
     if "function" in tool or "custom" in tool:
         return [tool]
-    kind = tool.get("type") or "function"
+    kind, marks = tool.get("type") or "function", marks_in(tool)
     if kind in ("function", "custom"):  # only what every dialect has, so that their prompts join
         schema = first(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
         tool = filled(Fields(tool).only("name", "description", "format") | {"parameters": schema})
         tool["type"] = "function" if schema else kind
-    return responses.Tools([Fields(tool)]).definitions
+    return [one | marks for one in responses.Tools([Fields(tool)]).definitions]
 
 
 def gemini_format(config: Any) -> Json | None:

@@ -36,6 +36,8 @@ class LoggedCall:
     documents: list[Any] | None = None
     set: str = ""
     provider: str | None = None  # whose server answered, if the log shows it
+    conversation: str = ""
+    time: float | None = None  # in seconds
 
 
 class Score(NamedTuple):

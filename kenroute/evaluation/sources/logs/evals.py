@@ -16,8 +16,9 @@ from kenroute.evaluation.sources.logs.entries import (
     at,
     first,
 )
-from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of, settings_of
+from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of
 from kenroute.evaluation.sources.logs.scores import passed
+from kenroute.evaluation.sources.logs.settings import settings_of
 from kenroute.evaluation.sources.reading.lines import MAX_RECORD
 from kenroute.records import Json, as_text
 from kenroute.textfiles import read_text

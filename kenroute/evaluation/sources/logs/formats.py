@@ -31,6 +31,7 @@ def row_calls(row: Row) -> Iterator[LoggedCall]:
         raise LeftOut(f"rows that cannot be used ({row.error.partition(': ')[2]})")
     messages = [{"role": "user", "content": row.query}] if isinstance(row.query, str) else prompt_of(row.query)
     shared: Json = {"answers": list(row.answers), "documents": row.documents, "set": row.set, "label": row.id}
+    shared |= {"conversation": row.conversation, "time": row.time}
     if not row.outcomes:
         yield LoggedCall(messages, settings=dict(row.settings), **shared)
     for model, logged in row.outcomes.items():

@@ -17,7 +17,8 @@ from kenroute.evaluation.sources.logs.entries import (
     first,
     nested,
 )
-from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of, settings_of
+from kenroute.evaluation.sources.logs.messages import outcome_of, prompt_of
+from kenroute.evaluation.sources.logs.settings import settings_of
 from kenroute.messages.fields import Fields
 from kenroute.models.providers import provider_shown
 from kenroute.records import Json

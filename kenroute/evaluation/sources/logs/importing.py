@@ -1,6 +1,5 @@
 """`import`: the logs and evals of other tools, as one question file with outcomes."""
 
-import json
 import os
 import sqlite3
 from collections import Counter
@@ -11,15 +10,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kenroute.errors import InputError, KenrouteError
+from kenroute.evaluation.sources.logs.context import with_context
 from kenroute.evaluation.sources.logs.entries import Origin
-from kenroute.evaluation.sources.logs.formats import READ, format_of, is_logged
+from kenroute.evaluation.sources.logs.formats import QUESTIONS, READ, format_of, is_logged
 from kenroute.evaluation.sources.logs.joining import Joiner
-from kenroute.evaluation.sources.questions.rows import MAX_BYTES, Row, read_rows
+from kenroute.evaluation.sources.logs.sampling import sampled
+from kenroute.evaluation.sources.questions.rows import Row, read_rows
 from kenroute.evaluation.sources.reading.fields import Numbered
 from kenroute.evaluation.sources.reading.files import records, suffix_of
 from kenroute.records import Json, as_text
-from kenroute.storage import PathLike, claim, digest, output
-from kenroute.telling import Note, OnProgress, counted, unheard
+from kenroute.storage import PathLike, claim, output
+from kenroute.telling import Note, OnProgress, unheard
 from kenroute.textfiles import whole
 
 TUNED = "candidates.yaml"  # marks a folder that `tune` wrote, whose tables would read as questions
@@ -43,8 +44,8 @@ def import_logs(
     """Join log files, or folders of them, into the question file `out`. Returns counts of what was read and left out.
 
     `model` names the model where a log does not. `score` is the score that grades an answer, which passes at
-    `pass_mark`. `limit` keeps that many rows, drawn at random but the same each time. With `reads_text`, a .txt file
-    may be one question a line. `besides` are files and folders that are not taken from a folder of logs.
+    `pass_mark`. `limit` keeps that many rows, as whole conversations drawn at random, the same each time. With
+    `reads_text`, a .txt file may be one question a line. `besides` are paths that are not taken from a folder of logs.
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit is {limit}; give 1 or more")
@@ -74,7 +75,7 @@ def import_logs(
             joiner.match_batches()
             joiner.grade(score, pass_mark, on_note)
             rows = joiner.rows(model, lambda share: advance(share * size / 3))
-            summary = _write(_sampled(rows, limit, on_note) if limit else rows, target, joiner)
+            summary = _write(sampled(rows, limit, on_note) if limit else rows, target, joiner)
     except sqlite3.OperationalError as error:
         raise KenrouteError(f"cannot join the logs: {error}. Free space, or point TMPDIR at a larger disk") from None
     advance(size / 3 + 1000)
@@ -131,7 +132,12 @@ def _read(found: Iterator[Numbered], path: Path, joiner: Joiner) -> Iterator[str
         if isinstance(record, str):
             joiner.leave_out(f"rows that cannot be read ({record})", origin)
         elif kind := format_of(record):
-            joiner.add(kind.read(record, origin), str(origin), kind.is_graded)
+            entries = kind.read(record, origin)
+            joiner.add(
+                entries if kind.is_graded or kind is QUESTIONS else with_context(entries, record),
+                str(origin),
+                kind.is_graded,
+            )
             yield kind.name
         else:
             joiner.leave_out("records in no known format", origin)
@@ -165,27 +171,3 @@ def _write(rows: Iterable[Json], target: Path, joiner: Joiner) -> Json:
             why = "; ".join(joiner.losses()) or f"these are read: {READ}"
             raise InputError(f"the logs hold no usable call; {why}")
     return {"rows": count, "with_gold": golds, "models": {name: dict(figures) for name, figures in models.items()}}
-
-
-def _sampled(rows: Iterable[Json], limit: int, note: Note) -> Iterator[Json]:
-    """Shuffled, and no more than a question file may hold.
-
-    A row's lot follows from its prompt, so a larger limit or a longer log keeps the rows that were already paid for.
-    """
-    with closing(sqlite3.connect("")) as db:
-        db.executescript("create table rows (lot real, row text); create index rows_by_lot on rows (lot)")
-        last, repeat, total, taken, size = "", 0, 0, 0, 0
-        for row in rows:
-            prompt = digest(row.get("question") or row["messages"])
-            last, repeat, total = prompt, repeat + 1 if prompt == last else 0, total + 1
-            lot = int(digest([prompt, repeat]), 16) / 2**64
-            db.execute("insert into rows values (?, ?)", (lot, json.dumps(row)))
-        for (text,) in db.execute("select row from rows order by lot limit ?", (limit,)):
-            size += len(text) + 1
-            if size > MAX_BYTES:
-                break
-            taken += 1
-            yield json.loads(text)
-        if taken < total:
-            why = "--limit changes that" if taken == limit else f"a question file holds {MAX_BYTES / 1e6:,.0f} MB"
-            note(f"took {taken:,} of {counted(total, 'row')}, drawn at random; {why}")

@@ -18,10 +18,12 @@ from kenroute.evaluation.sources.logs.entries import (
 )
 from kenroute.evaluation.sources.logs.scores import PASS_MARK, chosen_score, passed
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED
+from kenroute.evaluation.sources.questions.rows import SETTINGS
+from kenroute.messages.conversation import unmarked
 from kenroute.messages.fields import FieldError
 from kenroute.messages.queries import parse_query
 from kenroute.models.providers import ELSEWHERE
-from kenroute.records import Json
+from kenroute.records import Json, filled, not_null, without
 from kenroute.storage import digest
 from kenroute.telling import Note
 
@@ -32,7 +34,7 @@ pragma cache_size = -16000;
 create table bodies (body text);
 create table prompts (prompt text unique, question text, body integer);
 create table calls (id text unique, prompt text, model text, outcome text, about text, request text, source text);
-create table requests (request text, model text, prompt text, is_answered default 0);
+create table requests (request text, model text, prompt text, about text, is_answered default 0);
 create table unanswered (request text primary key);
 create table targets (target text, call integer);
 create table scores (target text, name text, value text);
@@ -45,6 +47,7 @@ _MARKS = {"redacted-by-litellm": REDACTED, "litellm_truncated": CUT, "<truncated
 _MARKS |= {"[base64_data truncated": CUT, "@@@langfuseMedia:": CUT, "__REDACTED__": REDACTED}
 _MARKS |= {"<fully masked due to": REDACTED}
 _MARKS |= {'"[REDACTED]"': REDACTED, '"<redacted>"': REDACTED}  # in quotes: a whole message, not a masked name in one
+_LABELS = ("id", "set", "conversation_id", "settings")  # of a call, which play no part in joining
 _REASONS = 40  # kinds of trouble that are told apart
 
 
@@ -100,14 +103,17 @@ class Joiner:
             if any(turn.get("tool_calls") for turn in turns):  # other models would be paid to answer without them
                 raise LeftOut(NO_TOOLS)
         prompt = None if entry.messages is None else self._prompt(entry)
+        about = {"id": entry.label or entry.id, "set": entry.set, "answers": entry.answers}
+        about |= filled({"conversation_id": entry.conversation, "settings": without(entry.settings, SETTINGS)})
+        about |= not_null({"time": entry.time})
         if entry.request and entry.outcome is None:
-            self._db.execute("insert into requests values (?, ?, ?, 0)", (entry.request, entry.model, prompt))
+            asked = (entry.request, entry.model, prompt, json.dumps(about))
+            self._db.execute("insert into requests values (?, ?, ?, ?, 0)", asked)
             return
         # Some servers give every reply one id, so a copy is a call with the same id, prompt and answer.
         answer = entry.outcome and entry.outcome.get("answer")
         name = digest([entry.id, prompt or entry.request, answer]) if entry.id else None
-        about = json.dumps({"id": entry.label or entry.id, "set": entry.set, "answers": entry.answers})
-        values = (name, prompt, entry.model, outcome, about, entry.request, source)
+        values = (name, prompt, entry.model, outcome, json.dumps(about), entry.request, source)
         added = self._db.execute("insert or ignore into calls values (?, ?, ?, ?, ?, ?, ?)", values)
         if not added.rowcount:
             raise LeftOut("copies of a call that was already read")
@@ -123,11 +129,13 @@ class Joiner:
         except InputError as error:
             raise LeftOut(f"calls whose prompt cannot be used ({error})") from None
         bare = {"question": query.question.strip()}
-        body: Json = {"messages": call.messages}
-        if len(query.messages) == 1 and not query.messages[0].media:
-            body = dict(bare)
-        body |= call.settings | ({"documents": call.documents} if call.documents is not None else {})
-        name = digest(body)
+        is_bare = len(query.messages) == 1 and not query.messages[0].media
+        rest = {name: value for name, value in call.settings.items() if name in SETTINGS}
+        rest |= not_null({"documents": call.documents})
+        body = (bare if is_bare and not query.messages[0].parts else {"messages": call.messages}) | rest
+        # One model's log may have cache marks where another's has none.
+        plain = bare if is_bare else {"messages": list(map(unmarked, call.messages or ()))}
+        name = digest(plain | rest | filled({"tools": list(map(unmarked, rest.get("tools", ())))}))
         if not self._db.execute("select 1 from prompts where prompt = ?", (name,)).fetchone():
             place = self._db.execute("insert into bodies values (?)", (_checked(body),)).lastrowid
             question = None if query.history else digest(bare)
@@ -140,13 +148,14 @@ class Joiner:
         has_output = db.execute("select 1 from calls where request != '' union select 1 from unanswered").fetchone()
         replies = db.execute("select rowid, request, model, source from calls where request != '' order by rowid")
         for call, request, model, source in replies:
-            asked = db.execute("select model, prompt from requests where request = ?", (request,)).fetchall()
-            prompts = {prompt for _, prompt in asked}
+            asked = db.execute("select model, prompt, about from requests where request = ?", (request,)).fetchall()
+            prompts = {prompt: about for _, prompt, about in asked}
             if len(prompts) > 1:  # a reply names the model as it was asked for, or with a date after it
-                nearest = max((name for name, _ in asked if model.startswith(name)), key=len, default=None)
-                prompts = {prompt for name, prompt in asked if name == nearest}
+                nearest = max((name for name, *_ in asked if model.startswith(name)), key=len, default=None)
+                prompts = {prompt: about for name, prompt, about in asked if name == nearest}
             if len(prompts) == 1:
-                db.execute("update calls set prompt = ? where rowid = ?", (prompts.pop(), call))
+                change = "update calls set prompt = ?, about = json_patch(about, ?) where rowid = ?"
+                db.execute(change, (*prompts.popitem(), call))
             elif asked:
                 self.leave_out(
                     "Batch replies whose custom_id several prompts share (import each batch alone first)", source
@@ -154,12 +163,11 @@ class Joiner:
             else:
                 self.leave_out("Batch replies without their request (add the input file)", source)
             db.execute("update requests set is_answered = 1 where request = ?", (request,))
-        waiting = "select request, prompt from requests where not is_answered and request not in unanswered"
-        for request, prompt in db.execute(waiting):
+        waiting = "select request, prompt, about from requests where not is_answered and request not in unanswered"
+        for request, prompt, about in db.execute(waiting):
             if has_output:
                 self.leave_out("Batch requests without a reply", request)
             else:
-                about = json.dumps({"id": request, "set": "", "answers": []})
                 db.execute("insert into calls values (null, ?, '', 'null', ?, '', '')", (prompt, about))
 
     def grade(self, asked: str | None, mark: float | None, note: Note) -> None:
@@ -243,6 +251,7 @@ def _row(body: Json, known: Json, calls: dict[str, tuple[str, str]]) -> Json:
     abouts += [known] if known else []
     if not answers and (reply := outcomes.get(UNNAMED, {}).get("answer", "").strip()):
         answers = [reply]
-    labels = {key: next((about[key] for about in abouts if about[key]), "") for key in ("id", "set")}
+    labels = {key: next((about[key] for about in abouts if about.get(key)), "") for key in _LABELS}
     row = labels | body | {"answers": answers, "outcomes": outcomes}
-    return {key: value for key, value in row.items() if value or key in body}
+    times = [about["time"] for about in abouts if "time" in about]
+    return {key: value for key, value in row.items() if value or key in body} | ({"time": times[0]} if times else {})

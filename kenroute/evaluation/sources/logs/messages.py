@@ -9,8 +9,6 @@ from typing import Any
 from kenroute.evaluation.sources.logs.dialects import (
     as_chat,
     chat_messages,
-    chat_tools,
-    gemini_format,
     is_message,
     pair_results,
 )
@@ -26,18 +24,15 @@ from kenroute.evaluation.sources.logs.entries import (
     nested,
 )
 from kenroute.evaluation.sources.questions.outcomes import COUNTS, tool_calls
-from kenroute.messages import responses
-from kenroute.messages.fields import Fields
 from kenroute.messages.thinking import split_thinking
 from kenroute.models.remote.replies import logprobs
 from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.usage import read_usage
-from kenroute.records import Json, filled, not_null
+from kenroute.records import Json, not_null
 
 _PROMPTS = ("input", "prompt", "prompts", "contents")
 _SYSTEMS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
 _FINISHES = ("finish_reason", "finishReason", "stop_reason", "stopReason")
-_STORED = ("previous_response_id", "conversation", "cachedContent", "cached_content")  # turns that the provider keeps
 # JSON, or an object as some language prints it, whole or cut short, with a field that wraps a model's words.
 _STRUCTURE = re.compile(
     r"""\s*+"?(?:[\[{]|\(["']|[A-Za-z][\w.]*+\(\w++=|\w++=["'\[]|data: ?\{|<[\w.]++ object)"""
@@ -81,46 +76,6 @@ def _system_content(system: Any) -> Any:
     """Text, which may happen to be JSON, or parts."""
     parts = at(system, "parts") or nested(system)
     return parts if not isinstance(system, str) or at(parts, 0, "type") == "text" else system
-
-
-def settings_of(request: Any) -> Json:
-    """The tools and the output format, in OpenAI's chat form."""
-    request = nested(request)
-    if not isinstance(request, dict):
-        return {}
-    if first(request, *_STORED) or at(request, "prompt", "id"):
-        raise LeftOut(NO_HISTORY)
-    config = first(request, "config", "generationConfig", "generation_config")  # Gemini's
-    listed = request.get("tools") or at(config, "tools") or at(request, "toolConfig", "tools")
-    offered = [tool for tool in map(nested, nested(listed) or ()) if isinstance(tool, dict)]
-    offered += nested(request.get("functions")) or ()
-    tools = [one for tool in offered for one in chat_tools(tool)]
-    choice = _tool_choice(nested(first(request, "tool_choice", "toolChoice")))
-    form = request.get("response_format") or at(request, "text", "format") or gemini_format(config)
-    form = _response_format(nested(form or at(request, "output_config", "format")))
-    return filled({"tools": tools, "tool_choice": tools and choice, "response_format": form})
-
-
-def _tool_choice(choice: Any) -> Any:
-    if name := first(choice, "name", "toolName"):
-        kind = "custom" if choice.get("type") == "custom" else "function"
-        return {"type": kind, kind: {"name": name}}
-    if at(choice, "type") in ("auto", "any", "required", "none"):
-        choice = choice["type"].replace("any", "required")
-    return None if choice == "auto" else choice
-
-
-def _response_format(form: Any) -> Json | None:
-    kind = at(form, "type")
-    if not form or "text" in (form, kind):
-        return None
-    if kind == "json_object" or at(form, "json_schema"):
-        return form
-    if kind in ("object", "array"):
-        form = {"type": "json_schema", "schema": form}
-    elif kind != "json_schema":
-        raise LeftOut(UNKNOWN)
-    return responses.response_format(Fields({"name": "reply", **form}))
 
 
 def outcome_of(reply: Any, usage: Any = None, cost: Any = None) -> Json:

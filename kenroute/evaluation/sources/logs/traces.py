@@ -19,7 +19,8 @@ from kenroute.evaluation.sources.logs.entries import (
     first,
     nested,
 )
-from kenroute.evaluation.sources.logs.messages import is_envelope, outcome_of, prompt_of, settings_of, tokens_of
+from kenroute.evaluation.sources.logs.messages import is_envelope, outcome_of, prompt_of, tokens_of
+from kenroute.evaluation.sources.logs.settings import settings_of
 from kenroute.models.providers import provider_shown
 from kenroute.records import Json, as_text
 
@@ -185,11 +186,12 @@ def span(record: Json, origin: Origin) -> Iterator[LoggedCall | Score]:
     usage["cached_tokens"] = found.get("usage.cache_read.input_tokens")
     usage["cache_write_tokens"] = found.get("usage.cache_creation.input_tokens")
     usage["reasoning_tokens"] = found.get("usage.reasoning.output_tokens")
+    asked = {name.removeprefix("request."): value for name, value in found.items() if name.startswith("request.")}
     yield LoggedCall(
         prompt_of(nested(found["input.messages"]), found.get("system_instructions")),
         model,
         outcome_of(at(found["output.messages"], 0), usage),
-        settings_of({"tools": found.get("tool.definitions")}),
+        settings_of(asked | {"tools": found.get("tool.definitions")}),
         id=own,
         targets=(found.get("response.id") or "", first(record, *_TRACE) or ""),
         provider=provider_shown(found.get("server.address")),

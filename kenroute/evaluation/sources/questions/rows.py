@@ -5,27 +5,30 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
+from kenroute.evaluation.sources.conversations import in_common, repeated_size
 from kenroute.evaluation.sources.questions.outcomes import UNNAMED, LoggedOutcome, logged_outcomes, tool_calls
 from kenroute.evaluation.sources.reading.fields import (
     ANSWER_KEYS,
+    CONVERSATION_KEYS,
     QUESTION_KEYS,
     is_given,
     loads,
+    moment,
     plain,
     printed,
     structured,
 )
 from kenroute.evaluation.sources.reading.files import records
-from kenroute.messages.queries import parse_query
+from kenroute.messages.queries import Settings, parse_query
 from kenroute.records import Json, distinct
 from kenroute.textfiles import check_size, whole
 
-MAX_BYTES = 200_000_000
+MAX_BYTES = 200_000_000  # without the messages that a row repeats from the one before it
+MAX_FILE_BYTES = 4_000_000_000
 MAX_ROWS = 1_000_000
 SETTINGS = ("tools", "tool_choice", "response_format")  # those that decide what a right answer is
 _NO_QUESTION = "the row has no question; give it under question, query, prompt or messages"
@@ -46,26 +49,39 @@ class Row:
     documents: list[Any] | None = None
     line: int = 0  # in a JSON array, the item's number
     error: str | None = None
-    settings: Json = field(default_factory=dict)  # tools, tool_choice and response_format, as logged
+    settings: Json = field(default_factory=dict)  # of the request, as logged
+    conversation: str = ""
+    time: float | None = None  # in seconds
 
 
 def read_rows(path: Path) -> list[Row]:
     """Read JSONL, JSON, CSV, TSV, Excel or a question a line. Trouble with the file as a whole raises InputError."""
     path = Path(path)
+    rows: list[Row] = []
+    first: Json | str = {}
+    repeated = 0
 
     def advance(done: int, characters: int) -> None:
-        check_size(path, max(characters, path.stat().st_size), MAX_BYTES)
+        check_size(path, max(characters, path.stat().st_size), MAX_FILE_BYTES)
+        check_size(path, characters - repeated, MAX_BYTES)
 
-    found = list(islice(records(path, advance=advance), MAX_ROWS + 1))
-    if len(found) > MAX_ROWS:
-        raise InputError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit; split it")
-    rows = [parse_row(str(place), line, fields) for place, (line, fields) in enumerate(found, 1)]
+    for place, (line, fields) in enumerate(records(path, advance=advance), 1):
+        if place > MAX_ROWS:
+            raise InputError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit; split it")
+        row = parse_row(str(place), line, fields)
+        if not rows:
+            first = fields
+        elif isinstance(row.query, list) and isinstance(earlier := rows[-1].query, list):
+            count = in_common(row.query, earlier)
+            row.query[:count] = earlier[:count]
+            repeated += repeated_size(earlier, count)
+        rows.append(row)
     if not rows:
         raise InputError(f"{path} has no questions; add some")
     if all(row.error == f"line {row.line}: {_NO_QUESTION}" for row in rows):
-        names = ", ".join(list(found[0][1])[:12]) or "none"
+        names = ", ".join(list(first)[:12]) or "none"
         raise InputError(f"{path} has no field named question, query, prompt or messages (found: {names}); rename one")
-    if all(row.error for row in rows) and "kenroute_log" in found[0][1]:
+    if all(row.error for row in rows) and "kenroute_log" in first:
         raise InputError(f"{path}, {rows[0].error}")
     return rows
 
@@ -82,7 +98,7 @@ def parse_row(place: str, line: int, fields: Json | str) -> Row:
         if system := fields.get("system_prompt") or (is_given(fields.get("messages")) and fields.get("system")):
             turns = [{"role": "user", "content": query}] if isinstance(query, str) else query
             query = query and [{"role": "system", "content": plain(system)}, *turns]
-        settings = {key: _setting(fields[key], key) for key in SETTINGS if is_given(fields.get(key))}
+        settings = settings_in(fields)
         last = parse_query(query, documents, **settings).messages[-1]
         answers, outcomes = gold_answers(fields), logged_outcomes(fields)
         if "kenroute_log" in fields:
@@ -97,10 +113,22 @@ def parse_row(place: str, line: int, fields: Json | str) -> Row:
             outcomes[model] = LoggedOutcome(answer=last.text, tool_calls=calls)
             if model == UNNAMED and not answers and last.text.strip():
                 answers = (last.text.strip(),)
-        return Row(name, query, answers, group, outcomes, documents, line, settings=settings)
+        conversation = next(filter(None, (_label(fields.get(key)) for key in CONVERSATION_KEYS)), "")
+        time = moment(fields.get("time") or fields.get("timestamp"))
+        return Row(name, query, answers, group, outcomes, documents, line, None, settings, conversation, time)
     except (InputError, RecursionError) as error:
         why = error if isinstance(error, InputError) else "the row is nested too deeply; flatten it"
         return Row(name, "", set=group, line=line, error=f"line {line}: {why}")
+
+
+def settings_in(fields: Json) -> Json:
+    """Those under `settings`, and those that have a field of their own."""
+    others = plain(structured(fields.get("settings"), "settings")) or {}
+    if not isinstance(others, dict):
+        raise InputError('settings must be an object, such as {"temperature": 0}')
+    if "kenroute_log" in fields:  # in another file, `temperature` may be the weather
+        others = {key: plain(fields[key]) for key in Settings.__dataclass_fields__ if key in fields}
+    return {key: _setting(fields[key], key) for key in SETTINGS if is_given(fields.get(key))} | others
 
 
 def _check_decision(fields: Json) -> None:

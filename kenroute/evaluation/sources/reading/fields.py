@@ -5,6 +5,8 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +18,7 @@ ANSWER_KEYS = (
     *("answers", "answer", "gold_answers", "gold_answer", "gold", "ground_truth", "expected_answer"),
     *("correct_answers", "correct_answer", "reference_answer", "expected_output"),
 )
+CONVERSATION_KEYS = ("conversation_id", "session_id", "thread_id")
 UNIQUE_KEYS = (*QUESTION_KEYS, "answer", "answers")  # given twice, either could be meant
 PLURALS = {"questions": "question", "queries": "query", "prompts": "prompt"}
 Numbered = tuple[int, Json | str]  # a line number, and the record's fields or why it cannot be read
@@ -107,3 +110,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, list):
         return [plain(item) for item in value]
     return value
+
+
+def moment(value: Any) -> float | None:
+    """In seconds, from an ISO date or a count of seconds, milliseconds or nanoseconds. None if it is neither."""
+    with suppress(TypeError, ValueError, OverflowError):
+        count = float(value)
+        return next((count / unit for unit in (1, 1e3, 1e6, 1e9) if 0 <= count / unit < 1e11), None)
+    with suppress(TypeError, ValueError, OverflowError):
+        time = datetime.fromisoformat(value)
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return None

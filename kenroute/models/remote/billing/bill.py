@@ -6,12 +6,13 @@ not billed. So a token limit is always sent, and a reply that nobody waits for i
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from kenroute.concurrency import in_thread
+from kenroute.messages.conversation import marks_an_hour
 from kenroute.models.backend import Ceiling, Generation
 from kenroute.models.prices import Price
 from kenroute.models.remote.billing.bounds import most_input
@@ -184,11 +185,7 @@ class Bill:
 
     @cached_property
     def _caches_for_an_hour(self) -> bool:
-        blocks = [self._fields, *self._fields.get("tools", ())]
-        for message in self._prompt.messages:
-            blocks += [message.extra, *message.parts]
-        marks = (block.get("cache_control") for block in blocks if block and isinstance(block, Mapping))
-        return any(isinstance(mark, Mapping) and mark.get("ttl") == "1h" for mark in marks)
+        return marks_an_hour(self._prompt.messages, self._fields)
 
 
 def _size(usage: Usage) -> float:

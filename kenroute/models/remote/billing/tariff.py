@@ -6,7 +6,6 @@ from kenroute.models.prices import Listing, Price
 from kenroute.records import Usage
 
 TIERS = ("flex", "priority", "fast")
-_HOUR_CACHE = 2  # times the input's rate, for what is kept an hour
 
 
 @dataclass
@@ -29,8 +28,7 @@ def full_cost(listing: Listing, rates: Price, usage: Usage, extras: Extras) -> f
     dearer = extras.audio_read * max(listing.fee("input_audio_mtok") - rates.input_per_million, 0)
     dearer += extras.audio_written * max(listing.fee("output_audio_mtok") - rates.output_per_million, 0)
     if extras.caches_for_an_hour:
-        usual = rates.cache_write_per_million or rates.input_per_million
-        dearer += usage.cache_write_tokens * max(_HOUR_CACHE * rates.input_per_million - usual, 0)
+        cost = rates.for_an_hour().of(usage)
     cost += dearer / 1e6
     plain, special = listing.price(), listing.price(extras.tier)
     if plain and special and plain.of(usage):
