@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kenroute.errors import Cancelled, DeadlineError
 
@@ -66,6 +66,7 @@ class Call:
     deadline: float = math.inf  # on `clock`
     cancel: CancelEvent = field(default_factory=CancelEvent)
     on_text: Callable[[str], None] | None = None  # receives text once it is safe to show
+    on_piece: Callable[[Any], None] | None = None  # for a server: thinking, and a reply in its client's own API
     caller_loop: "AbstractEventLoop | None" = None  # an async caller's, to which its LangChain models may be tied
     in_batch: bool = False
     clock: Clock = field(default_factory=Clock)

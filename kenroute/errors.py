@@ -29,6 +29,10 @@ class TooLong(Unsupported):
     """The prompt does not fit a model's context."""
 
 
+class NotCarried(Unsupported):
+    """The request holds something that only a model of its own API can take."""
+
+
 class ModelError(KenrouteError):
     """A local model cannot be fetched, loaded or run."""
 

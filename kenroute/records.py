@@ -178,6 +178,7 @@ class Result(Decision):
     # The provider's own fields on its message, such as reasoning_content. Send them back with that turn.
     state: Json = field(default_factory=dict)
     usage: Usage = Usage()  # of every draft, the rejected ones too
+    answer_usage: Usage = Usage()  # of the one that was served
     certificate: Mapping[str, Any] | None = None  # the policy's error guarantee, where it covers this query
     checked_tokens: int | None = None  # of the answer, that `verify` saw: all, or the first under `verify_after`
 

@@ -25,7 +25,7 @@ SCALE, STEPS = 50, 60
 
 
 def made_up(_):
-    return agents.coding(160, "tuned"), agents.coding(160, "served"), agents.coder, 1
+    return agents.coding(400, "tuned"), agents.coding(400, "served"), agents.coder, 1
 
 
 def applications(_):
@@ -48,12 +48,12 @@ def traces(path):
 
 
 def dojo(path):
-    """Two runs of each task. No task is both tuned on and served."""
+    """Eight runs of each task, by different models. Half of them are tuned on."""
     tasks, replies, found = {}, {}, ([], [])
     for number, run in enumerate(read_jsonl(path)):
         tasks.setdefault(run["id"], []).append((number, run))
     for place, runs in enumerate(tasks.values()):
-        for number, run in runs[:2]:
+        for turn, (number, run) in enumerate(runs[:8]):
             messages, steps = run["messages"], []
             names = sorted({call["function"]["name"] for one in messages for call in one.get("tool_calls") or ()})
             # The runs lack their tools' definitions, which make up most of the first prompt.
@@ -64,7 +64,7 @@ def dojo(path):
                     replies.setdefault(json.dumps([names, *map(text_of, messages[:at])]), messages[at])
                     request = {"messages": with_mark(messages[:at])} | ({"tools": tools} if tools else {})
                     steps.append((60 * number + 3 * at, request))
-            found[place % 2].append(steps)
+            found[(place + turn) % 2].append(steps)
 
     def answer(body):
         names = [tool["function"]["name"] for tool in body.get("tools", ())]

@@ -2,8 +2,9 @@
 
     python -m benchmarks.speed.proxy --litellm PATH_OF_THE_LITELLM_COMMAND [--only cpu|threads|waits] [--json FILE]
 
-cpu: both servers pass requests to one tier that answers after 200 ms. They take turns, and each turn's CPU time is
-divided by its requests. threads: the threads of a process in which 16, then 200, `aask` calls wait for that tier.
+cpu: both servers, and a bare relay that parses nothing, pass requests to one tier that answers after 200 ms.
+They take turns, and each turn's CPU time is divided by its requests.
+ threads: the threads of a process in which 16, then 200, `aask` calls wait for that tier.
 waits: 16 clients share a tier that takes 1 s and is given 4 calls at a time.
 
 LiteLLM can fetch its price table when it starts, so the script moves into a network namespace with no way out.
@@ -15,36 +16,34 @@ import asyncio
 import json
 import multiprocessing
 import os
+import re
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import httpx
 import psutil
 
-from benchmarks.support.servers import answers, running
+from benchmarks.support.servers import answers, isolate, running
 from benchmarks.support.timing import report_targets
 from kenroute import Router
 
 ANSWER = "Dracula was written by Bram Stoker and published in 1897."
 KEY = "sk-a-key-for-this-benchmark"
 CLIENTS = (16, 200)
-CPU_SHARE = 0.4
+CASES = {  # clients, whether it is streamed, whether it is large
+    "short": (16, False, False),
+    "short, streamed": (16, True, False),
+    "100,000 tokens and 50 tools, streamed": (16, True, True),
+}
+CPU_SHARE = 0.1
 MORE_THREADS = 4  # for 200 calls, over those for 16
 SLOWEST_WAIT = 1.5
-
-
-def isolate():
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        if "--inside" in sys.argv:
-            sys.exit("the network namespace has an interface other than loopback")
-        os.execvp("unshare", ["unshare", "--net", "--map-root-user", sys.executable, *sys.orig_argv[1:], "--inside"])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 async def read_message(reader):
@@ -84,7 +83,7 @@ def run_tier(listener, seconds):
             while True:
                 _, body = await read_message(reader)
                 await asyncio.sleep(seconds)
-                writer.write(replies[bool(json.loads(body or "{}").get("stream"))])
+                writer.write(replies[bool(re.search(rb'"stream": ?true', body))])
         except (asyncio.IncompleteReadError, ConnectionError):
             writer.close()
 
@@ -138,7 +137,25 @@ def litellm_server(folder, url, command):
     return proxy([command, "--config", config], 8002, "/health/liveliness", folder, **variables)
 
 
-async def load(port, clients, each, stream=False):
+def relay_server(folder, url):
+    return proxy([sys.executable, "-m", "benchmarks.support.relay", url], 8003, "/health", folder)
+
+
+@cache
+def agents_request():
+    """The fields of an agent's request of 100,000 tokens, 50 tools among them, up to its last message."""
+    words = "Return the value of each item in the list, or None if the path has no such name.\n"
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "string", "description": words} for n in range(5)}}
+    tools = [{"name": f"tool_{n}", "description": words * 4, "parameters": schema} for n in range(50)]
+    turns = [{"role": "system", "content": words * 150}, {"role": "user", "content": "Fix the tests."}]
+    for n in range(60):
+        call = {"id": f"call_{n}", "type": "function", "function": {"name": "tool_1", "arguments": f'{{"p0": "{n}"}}'}}
+        turns += [{"role": "assistant", "content": None, "tool_calls": [call]}]
+        turns += [{"role": "tool", "tool_call_id": call["id"], "content": f"{n} — {words * 68}"}]
+    return f'"tools": {json.dumps([{"type": "function", "function": tool} for tool in tools])}, "messages": {json.dumps(turns)[:-1]}, '
+
+
+async def load(port, clients, each, stream=False, is_large=False):
     """Every client sends `each` requests, one after another. Gives the seconds that each request took."""
 
     async def client(number):
@@ -146,7 +163,8 @@ async def load(port, clients, each, stream=False):
         waits = []
         for turn in range(each):
             message = {"role": "user", "content": f"Who wrote Dracula? ({number}, {turn})"}
-            body = json.dumps({"model": "tier", "messages": [message], "stream": stream})
+            opening = agents_request() if is_large else '"messages": ['
+            body = f'{{"model": "tier", "stream": {json.dumps(stream)}, {opening}{json.dumps(message)}]}}'
             head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
             start = time.perf_counter()
             writer.write(f"{head}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
@@ -160,14 +178,14 @@ async def load(port, clients, each, stream=False):
     return [wait for waits in await asyncio.gather(*map(client, range(clients))) for wait in waits]
 
 
-def cpu_ms_a_request(server, clients, requests, stream):
+def cpu_ms_a_request(server, clients, requests, *form):
     port, process = server
 
     def spent():
         return sum(sum(one.cpu_times()[:2]) for one in [process, *process.children(recursive=True)])
 
     before = spent()
-    count = len(asyncio.run(load(port, clients, -(-requests // clients), stream)))
+    count = len(asyncio.run(load(port, clients, -(-requests // clients), *form)))
     time.sleep(0.2)  # for what a server does after its reply, such as logging the cost
     return (spent() - before) * 1000 / count
 
@@ -181,24 +199,25 @@ def cpu(options, folder):
     with ExitStack() as stack:
         url = stack.enter_context(tier(0.2))
         servers = {"kenroute": stack.enter_context(kenroute_server(folder, url, max(CLIENTS)))}
+        servers["relay"] = stack.enter_context(relay_server(folder, url))
         if options.litellm:
             servers["litellm"] = stack.enter_context(litellm_server(folder, url, options.litellm))
-        for stream in (False, True):
-            for clients in CLIENTS:
-                requests = max(options.requests, 2 * clients)
-                times = {name: [] for name in servers}
-                for server in servers.values():
-                    cpu_ms_a_request(server, clients, clients, stream)  # opens connections and finishes imports
-                for _ in range(options.rounds):
-                    for name, server in servers.items():
-                        times[name].append(cpu_ms_a_request(server, clients, requests, stream))
-                case = f"{clients} clients, {'streamed' if stream else 'whole'}"
-                report[case] = {f"{name}_ms": spread(values) for name, values in times.items()}
-                if options.litellm:
-                    share = spread([ours / theirs for ours, theirs in zip(*times.values(), strict=True)])
-                    report[case]["share"] = share
-                    targets[f"{case}: at most {CPU_SHARE} of LiteLLM's CPU time"] = share["median"] <= CPU_SHARE
-                print(f"  measured {case}: {json.dumps(report[case])}", file=sys.stderr, flush=True)
+        for case, (clients, *form) in CASES.items():
+            requests = max(options.requests, 2 * clients)
+            times = {name: [] for name in servers}
+            for server in servers.values():
+                cpu_ms_a_request(server, clients, clients, *form)  # opens connections and finishes imports
+            for _ in range(options.rounds):
+                for name, server in servers.items():
+                    times[name].append(cpu_ms_a_request(server, clients, requests, *form))
+            report[case] = {f"{name}_ms": spread(values) for name, values in times.items()}
+            for name in servers.keys() - {"kenroute"}:
+                ratios = [ours / theirs for ours, theirs in zip(times["kenroute"], times[name], strict=True)]
+                report[case][f"over_{name}"] = spread(ratios)
+            if options.litellm:
+                share = report[case]["over_litellm"]["median"]
+                targets[f"{case}: at most {CPU_SHARE} of LiteLLM's CPU time"] = share <= CPU_SHARE
+            print(f"  measured {case}: {json.dumps(report[case])}", file=sys.stderr, flush=True)
     return report, targets
 
 

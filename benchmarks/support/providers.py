@@ -294,9 +294,11 @@ class OpenAI(Provider):
             return f"event: response.{kind}\ndata: {json.dumps({'type': f'response.{kind}', **fields})}\n\n".encode()
 
         yield named("created", response=response | {"status": "in_progress", "output": [], "usage": None}), 0
-        for word in re.findall(r"\s*\S+", turn.text):
-            yield named("output_text.delta", delta=word, item_id="m_1", output_index=1, content_index=0), count(word)
         for index, item in enumerate(response["output"]):
+            yield named("output_item.added", item=item, output_index=index), 0
+            at = {"item_id": "m_1", "output_index": index, "content_index": 0, "logprobs": [], "sequence_number": 0}
+            for word in re.findall(r"\s*\S+", turn.text) if item["type"] == "message" else ():
+                yield named("output_text.delta", delta=word, **at), count(word)
             yield named("output_item.done", item=item, output_index=index), 0
         yield named(response["status"], response=response), turn.said if turn.call else 0
 

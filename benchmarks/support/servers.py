@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -63,3 +64,12 @@ def served(policy):
             httpx.Client(base_url=url, limits=limits, trust_env=False) as client,
         ):
             yield client, psutil.Process(process.pid)
+
+
+def isolate():
+    """Starts the script again in a network namespace that has only loopback."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        if "--inside" in sys.argv:
+            sys.exit("the network namespace has an interface other than loopback")
+        os.execvp("unshare", ["unshare", "--net", "--map-root-user", sys.executable, *sys.orig_argv[1:], "--inside"])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

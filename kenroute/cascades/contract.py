@@ -6,6 +6,7 @@ from typing import Any
 
 from kenroute.concurrency import in_thread
 from kenroute.messages.queries import Settings
+from kenroute.messages.written_calls import holds_a_mark
 from kenroute.records import ToolCall
 
 EMPTY = "the answer is empty"
@@ -17,6 +18,8 @@ def broken(settings: Settings, text: str, tool_calls: Sequence[ToolCall], finish
         fault: str | None = EMPTY
     elif finish_reason == "content_filter" and not tool_calls:
         return None  # a refusal is an answer, in whatever form was asked for
+    elif not tool_calls and settings.tools and settings.tool_choice != "none" and holds_a_mark(text):
+        fault = "it writes a tool call as text, which cannot be read"
     else:
         fault = _in_calls(settings, tool_calls) or (None if tool_calls else _in_json(settings.response_format, text))
     if finish_reason == "length" and (fault or tool_calls):

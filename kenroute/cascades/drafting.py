@@ -16,6 +16,7 @@ from kenroute.errors import BudgetError, KenrouteError
 from kenroute.measures.answers import passages_for, prompt_for
 from kenroute.measures.case import Answered, Case, Measured, Spend
 from kenroute.measures.inside.capture import capture_for
+from kenroute.messages.native import Piece, Relayed
 from kenroute.models.backend import Generation, Prompt
 from kenroute.policies.prompts import answer_messages
 from kenroute.records import Passage, Usage
@@ -28,7 +29,8 @@ class Outlet:
     """Passes a draft's text to the caller. It does not refer to the case, which would keep the case's cache alive."""
 
     def __init__(self, case: Case) -> None:
-        self._on_text = case.call.on_text
+        self._on_text, self._on_piece = case.call.on_text, case.call.on_piece
+        self._pieces: list[Piece] = []
         self._held, self._is_open = "", False
         self._lock = threading.Lock()  # a local model writes from its own thread
         self.released = False
@@ -43,7 +45,17 @@ class Outlet:
 
     def open(self) -> None:
         self._is_open = True
+        for piece in self._pieces:
+            self.show(piece)
         self.write("")
+
+    def show(self, piece: Piece) -> None:
+        """Thinking alone does not bind: another route's text may still follow it."""
+        if not self._is_open:
+            self._pieces.append(piece)
+        elif self._on_piece:
+            self.released |= isinstance(piece, Relayed)
+            self._on_piece(piece)
 
 
 class Drafting:
@@ -162,6 +174,7 @@ class Drafting:
             checked=self._checked(),
             broken=await self._fault(prompt, answer),
             version=answer.version,
+            is_opaque=answer.is_opaque,
         )
 
     def _failed(self, error: KenrouteError) -> Draft:
@@ -173,6 +186,7 @@ class Drafting:
             self._meter.attach(prompt_for(self._ticket.bench, self._route, self._ticket, passages)),
             capture=capture_for(self._policy, {needs_of(key) for key in self._captured}),
             on_text=self._outlet.write if may_stream else None,
+            on_piece=self._outlet.show if may_stream and self._ticket.call.on_piece else None,
             watch=self._checkpoint.watch if self._checkpoint else None,
             watch_after=self._route.verify_after or 0,
         )
@@ -188,6 +202,8 @@ class Drafting:
 
     async def _fault(self, prompt: Prompt, answer: Generation) -> str | None:
         """A limit that the caller or the policy chose is meant. An answer whose start was accepted is final."""
+        if answer.is_opaque and not answer.tool_calls:
+            return None
         fault = await abroken(prompt.settings, answer.text, answer.tool_calls, answer.finish_reason)
         if fault or answer.finish_reason != "length" or self._checked():
             return fault

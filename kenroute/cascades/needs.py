@@ -96,11 +96,12 @@ class Draft(Done):
     checked: tuple[int, int] | None = None  # under `verify_after`: the characters and tokens that `verify` sees
     broken: str | None = None  # how it breaks the request's contract
     version: str = ""  # the model behind the alias `model`, where its server names one
+    is_opaque: bool = False  # it holds something that only its caller can read
 
     @property
     def fault(self) -> str | None:
         """Why it cannot be served. Logs and older runs hold no `broken`, but an empty answer shows."""
-        return self.broken or (None if self.text.strip() or self.tool_calls else EMPTY)
+        return self.broken or (None if self.text.strip() or self.tool_calls or self.is_opaque else EMPTY)
 
     @property
     def has_fixed_cost(self) -> bool:

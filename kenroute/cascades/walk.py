@@ -7,7 +7,7 @@ from typing import Any
 from kenroute.cascades.needs import Admit, Answer, Consult, Draft, Finish, Need, Read, Reading
 from kenroute.cascades.plan import ADVANTAGES, ASSESSMENT, Plan, score_keys
 from kenroute.cascades.staying import Stay, is_false_thrift
-from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, TooLong, Unsupported
+from kenroute.errors import Cancelled, DeadlineError, KenrouteError, NoMemory, RemoteError, TooLong, Unsupported
 from kenroute.policies.conditions import Condition
 from kenroute.policies.schema import Route
 from kenroute.records import Outcome, Step, T, Usage, is_json
@@ -167,7 +167,7 @@ class Walk:
 
         if draft.fault:
             return self._take_broken(route, draft, draft.fault)
-        if draft.tool_calls and not self.plan.verifies_calls(route):
+        if (draft.tool_calls and not self.plan.verifies_calls(route)) or (draft.is_opaque and not draft.text.strip()):
             return self._serve(route, draft, "it calls a tool")
         if not (route.verify or route.verified_if):
             return self._serve(route, draft, "it has no `verify`")
@@ -268,13 +268,16 @@ class Walk:
         failures = [error for error in self.errors.values() if not isinstance(error, Unsupported)]
         if self._is_judged:  # a model that cannot fit is no outage: the other routes are the service
             failures = [error for error in failures if not isinstance(error, NoMemory)]
+        is_too_long = any(isinstance(error, TooLong) for error in self.errors.values())
+        if is_too_long and failures and all(isinstance(e, RemoteError) and not e.retryable for e in failures):
+            return TooLong(f"no route can take this query ({story})")  # a shorter one would be served
         if failures:
             last = next((error for error in reversed(failures) if error.retryable), failures[-1])
             advice = "Retrying may help." if last.retryable else "Retrying will not help."
             message = f"no route gave an answer ({story}). {advice}"
             return type(last)(message, retryable=last.retryable, retry_after=last.retry_after)
         if self.errors and not self._is_judged:
-            kind = TooLong if any(isinstance(error, TooLong) for error in self.errors.values()) else Unsupported
+            kind = TooLong if is_too_long else Unsupported
             return kind(f"no route can take this query ({story})")
         return None
 

@@ -19,7 +19,7 @@ from kenroute.storage import checksum, write_text
 _BLOCKS = ("limits", "operations", "abstain")
 # These say how a model is reached and billed, and nothing about what it answers.
 _MODEL_KEYS = (
-    *("url", "api_key_env", "api", "price", "parameters", "timeout_seconds", "retries", "cooldown_seconds"),
+    *("url", "api_key_env", "api", "headers", "price", "parameters", "timeout_seconds", "retries", "cooldown_seconds"),
     *("concurrency", "context_tokens", "max_tokens_field", "omit", "device", "threads"),
 )
 _MEMORY = f".{POLICY}.fitted"  # the policy as it would be with no edits

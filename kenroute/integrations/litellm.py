@@ -1,14 +1,18 @@
 """A routing plug-in for LiteLLM: kenroute chooses the model, and LiteLLM calls it. Nothing here imports LiteLLM."""
 
 import logging
+import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kenroute.errors import KenrouteError, PolicyError, suggest
-from kenroute.policies.schema import Policy
+from kenroute.policies.schema import Policy, Route
 from kenroute.router.router import Router
 from kenroute.storage import PathLike
 
+_OUTAGES = ("RateLimit", "Timeout", "Connection", "Unavailable", "InternalServer", "BadGateway", "Authentication")
+_REST = 10  # seconds for which a deployment that failed is left alone
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +32,11 @@ class RoutingPlugin:
                     f"route '{route.name}' has {'`verify`' if route.verify else 'a retriever'}, and a plug-in only "
                     "chooses a model before the call. Route by `when` alone, or list `kenroute serve` as a deployment"
                 )
+            if "structured" in route.signal_names:
+                raise PolicyError(
+                    f"route '{route.name}' tests `structured`, and LiteLLM shows a plug-in no tools; remove it"
+                )
+        self._failed: dict[str, float] = {}  # by deployment: when it last did
         self._names = {route.model: self._policy.models[route.model].model_name for route in self._policy.answering}
         for model, name in (deployments or {}).items():
             if model not in self._names:
@@ -52,8 +61,23 @@ class RoutingPlugin:
         else:
             route = self._policy.route(decision.route) if decision.route else route
             context.signals["kenroute"] = decision.to_dict()
-        context.candidate_models = self._deployments(route.model, candidates)
+        context.candidate_models = self._in_service(route, candidates, context.metadata.get("previous_models") or ())
         return context
+
+    def _in_service(self, chosen: Route, candidates: Sequence[str], attempts: Sequence[Mapping[str, Any]]) -> list[str]:
+        """LiteLLM asks again for each retry, and names the attempts that failed. The next route then steps in."""
+        now, tried = time.monotonic(), {attempt.get("model") for attempt in attempts}
+        if attempts and any(kind in str(attempts[-1].get("exception_type")) for kind in _OUTAGES):
+            self._failed[str(attempts[-1].get("model"))] = now
+        routes = self._policy.answering
+        order = [*routes[routes.index(chosen) :], *reversed(routes[: routes.index(chosen)])]
+        groups = [self._deployments(route.model, candidates) for route in order]
+        if None in tried:  # LiteLLM had no deployment to call, since those that were chosen are cooling down
+            groups = groups[min(len(attempts), len(groups) - 1) :]
+        for group in groups:
+            if left := [one for one in group if one not in tried and self._failed.get(one, -math.inf) < now - _REST]:
+                return left
+        return groups[len(attempts) % len(groups)]
 
     def _deployments(self, model: str, candidates: Sequence[str]) -> list[str]:
         name = self._names[model]

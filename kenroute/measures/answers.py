@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kenroute.errors import KenrouteError, TooLong, Unsupported
+from kenroute.errors import KenrouteError, NotCarried, TooLong, Unsupported
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
 from kenroute.messages.queries import Query
@@ -30,6 +30,7 @@ def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Pa
         seed=int(digest([query.question, len(query.messages), route.name, query.settings.seed]), 16),
         fixed=prompts.fixed_messages(spec, grounded=bool(passages)),
         resume=case.resume,
+        native=query.native,
         defaults=prompts.unchosen(spec, query.settings),
     )
 
@@ -37,7 +38,13 @@ def prompt_for(bench: Workbench, route: Route, case: Case, passages: Sequence[Pa
 def refusal(bench: Workbench, route: Route, case: Case) -> Unsupported | None:
     if route.retriever and case.query.documents is None and not bench.has_retriever(route.retriever):
         return nothing_to_search(route.retriever)
-    return bench.backend(route.model).refusal(prompt_for(bench, route, case))
+    backend, prompt = bench.backend(route.model), prompt_for(bench, route, case)
+    native = prompt.native
+    if native and native.gaps.uncarried and (route.retriever or not backend.passes_through(prompt)):
+        return NotCarried(
+            f"{native.gaps.uncarried[0]} reaches only a model with `api: {native.api}` and no added prompt"
+        )
+    return backend.refusal(prompt)
 
 
 def passages_for(bench: Workbench, route: Route, cases: Sequence[Case]) -> list[Measured]:

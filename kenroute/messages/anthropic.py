@@ -1,16 +1,24 @@
 """The blocks and tools of Anthropic's Messages API, in the form of chat completions."""
 
+import re
+
 from kenroute.messages.fields import Fields, image_part, pdf_part, text_part
-from kenroute.messages.transcript import PACKED, AssistantTurn, Transcript
+from kenroute.messages.transcript import CLAUDE_THINKING, PACKED, AssistantTurn, Transcript
 from kenroute.records import Json, ToolCall, as_text
+from kenroute.storage import digest
 
 ROLES = ("user", "assistant", "system")
+_BILLING = "x-anthropic-billing-header:"  # it differs by conversation, and so would spoil another model's cache
+# Tools that Anthropic runs itself, and the blocks that show their work. The assistant's text says what came of it.
+_HOSTED = re.compile(r"web_|code_execution|tool_search|advisor")
+_HOSTED_WORK = re.compile(r"(server|mcp)_tool_use|\w+_tool_result")
 
 
 def conversation(request: Fields) -> list[Json]:
     transcript = Transcript()
     if request.get("system", str, list):
-        transcript.add("system", _parts_under(request, "system"))
+        parts = _parts_under(request, "system")
+        transcript.add("system", [part for part in parts if not part.get("text", "").startswith(_BILLING)])
     for message in request.each("messages"):
         role = message.one_of("role", *ROLES)
         content = message.need("content", str, list)
@@ -38,10 +46,14 @@ def _add_to_reply(turn: AssistantTurn, block: Fields) -> None:
         turn.calls.append(ToolCall(block.need("id", str), block.need("name", str), arguments))
     elif kind in ("thinking", "redacted_thinking"):
         state = block.get("signature", str) or block.get("data", str) or ""
-        if state.startswith(PACKED):  # any other is Claude's, and no other model can read it
+        if state.startswith(PACKED):
             turn.unpack(state, block)
+        elif block.gaps is not None:  # a log's is of no use to other models
+            turn.fields[CLAUDE_THINKING] = [*turn.fields.get(CLAUDE_THINKING, ()), block.given]
+    elif kind == "compaction" and isinstance(block.given.get("content"), str):
+        turn.said.append(block.given["content"])
     else:
-        raise block.error(f"an assistant's '{kind[:40]}' block is not supported; leave it out")
+        block.pass_by(f"an assistant's '{kind[:40]}' block", is_hint=bool(_HOSTED_WORK.fullmatch(kind)))
 
 
 def _output(result: Fields) -> list[Json]:
@@ -73,8 +85,11 @@ def chat_parts(block: Fields) -> list[Json]:
         return [text_part(block.get("text", str) or "")]
     if kind == "search_result":
         return _heading(block, "title", "context", "source") + _parts_under(block, "content")
+    if kind == "tool_reference":  # every tool is offered from the start
+        return [text_part(f"The tool {block.get('tool_name', str)} is ready to be called.")]
     if kind not in ("image", "document"):
-        raise block.error(f"a '{kind[:40]}' block is not supported; send it as text")
+        block.pass_by(f"a '{kind[:40]}' block")
+        return [text_part(f"[{kind[:40]}]")]
     heading = _heading(block, "title", "context")
     match block.get("source", dict):
         case {"type": "text", "data": str(text)} if kind == "document":
@@ -85,6 +100,9 @@ def chat_parts(block: Fields) -> list[Json]:
             url = f"data:{form};base64,{data}"
         case {"type": "url", "url": str(url)}:
             pass
+        case {"type": "file", "file_id": str(name)}:
+            block.pass_by("a file that Anthropic has stored")
+            return [{"type": "file", "file": {"file_id": name}}]
         case _:
             raise block.error("give the content itself as its source, as base64 data or text, or its URL")
     if kind == "image":
@@ -100,9 +118,11 @@ def _heading(block: Fields, *names: str) -> list[Json]:
 def tool_definition(tool: Fields) -> Json:
     kind = tool.get("type", str)
     if kind not in (None, "custom"):
-        raise tool.error(f"only Claude knows the tool '{kind[:40]}'; define it with an input_schema")
+        tool.pass_by(f"Claude's own tool '{kind[:40]}'", is_hint=bool(_HOSTED.match(kind)))
+        return tool.given
     function = {"name": tool.need("name", str), **tool.only("description", "strict")}
-    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)}}
+    function["parameters"] = tool.need("input_schema", dict)
+    return {"type": "function", "function": function, **tool.only("cache_control")}
 
 
 def tool_choice(choice: Fields) -> str | Json | None:
@@ -119,6 +139,11 @@ def response_format(form: Fields) -> Json | None:
         return None
     # Not `strict`: OpenAI then refuses optional properties, which Anthropic allows. The reply is checked anyway.
     return {"type": "json_schema", "json_schema": {"name": "output", "schema": form.need("schema", dict)}}
+
+
+def call_id(given: str) -> str:
+    """In the form that Claude insists on."""
+    return given if re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", given) else f"call_{digest(given)}"
 
 
 def effort(budget: int | None) -> str | None:

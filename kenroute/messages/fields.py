@@ -1,5 +1,6 @@
 """A request's JSON objects, read so that an error names the field at fault."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from kenroute.errors import InputError
@@ -16,19 +17,28 @@ _KINDS = {
 
 
 class FieldError(InputError):
-    def __init__(self, field: str, trouble: str) -> None:
-        super().__init__(f"{field or 'the body'}: {trouble}")
-        self.field = field or None
+    def __init__(self, place: str, trouble: str) -> None:
+        super().__init__(f"{place or 'the body'}: {trouble}")
+        self.field = place or None
+
+
+@dataclass
+class Gaps:
+    """What a request holds that has no form in chat completions."""
+
+    uncarried: list[str] = field(default_factory=list)  # and without which it would mean something else
+    size: int = 0  # of all of it, in characters
 
 
 class Fields:
     """A JSON object and its place in the request, such as `input.0`. A null counts as left out."""
 
-    def __init__(self, given: Any, place: str = "") -> None:
+    def __init__(self, given: Any, place: str = "", gaps: Gaps | None = None) -> None:
         if not isinstance(given, dict):
             raise FieldError(place, "it must be a JSON object")
         self.given = given
         self.place = place
+        self.gaps = gaps
 
     def get(self, name: str, *kinds: type) -> Any:
         value = self.given.get(name)
@@ -49,18 +59,26 @@ class Fields:
         return word
 
     def inner(self, name: str) -> "Fields":
-        return Fields(self.get(name, dict) or {}, self._place_of(name))
+        return Fields(self.get(name, dict) or {}, self._place_of(name), self.gaps)
 
     def each(self, name: str) -> list["Fields"]:
         place = self._place_of(name)
         items = self.get(name, list) or ()
-        return [Fields(item, f"{place}.{number}") for number, item in enumerate(items)]
+        return [Fields(item, f"{place}.{number}", self.gaps) for number, item in enumerate(items)]
 
     def only(self, *names: str) -> Json:
         return {name: self.given[name] for name in names if self.given.get(name) is not None}
 
     def without(self, *names: str) -> Json:
         return {name: value for name, value in self.given.items() if value is not None and name not in names}
+
+    def pass_by(self, what: str, *, is_hint: bool = False) -> None:
+        """Only a model of the request's own API will see this. Where there can be none, it is an error."""
+        if self.gaps is None:
+            raise self.error(f"{what} is not supported")
+        self.gaps.size += len(str(self.given))
+        if not is_hint:
+            self.gaps.uncarried.append(f"{what} at {self.place}" if self.place else what)
 
     def error(self, trouble: str, name: str = "") -> FieldError:
         return FieldError(self._place_of(name), trouble)

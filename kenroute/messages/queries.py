@@ -8,6 +8,7 @@ from typing import Any
 
 from kenroute.errors import InputError, known, unknown
 from kenroute.messages.fields import text_part
+from kenroute.messages.native import Native
 from kenroute.records import Json, Passage, ToolCall, without
 from kenroute.textfiles import whole
 
@@ -16,9 +17,9 @@ MAX_LISTED = 10_000  # messages, tools, documents or stop words
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "function": "tool"}
 # The SDKs add these to the messages and calls that they return, and a caller sends them back unawares.
-_SDK_KEYS = {"parsed", "index", "annotations"}
-_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", *_SDK_KEYS}
-_CALL_KEYS = {"id", "type", "function", "custom", *_SDK_KEYS}
+SDK_KEYS = {"parsed", "parsed_arguments", "index", "annotations"}
+_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", *SDK_KEYS}
+_CALL_KEYS = {"id", "type", "function", "custom", *SDK_KEYS}
 # Reading a reply and keeping the spend caps depend on these.
 RESERVED_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "max_output_tokens")
 # Request fields that cannot change what the answer says.
@@ -108,6 +109,7 @@ class Query:
     messages: Turns
     settings: Settings = Settings()
     documents: tuple[Passage, ...] | None = None  # passages that the caller has already retrieved
+    native: Native | None = field(default=None, compare=False, repr=False)
 
     @property
     def turn(self) -> int:

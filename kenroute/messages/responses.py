@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kenroute.messages.fields import Fields, image_part, text_part
+from kenroute.messages.fields import Fields, Gaps, image_part, text_part
 from kenroute.messages.transcript import PACKED, Transcript
 from kenroute.records import Json, ToolCall
 
@@ -11,19 +11,23 @@ REPLY_MARK = "_kenroute_of_"  # joins a provider's id for an item, which may be 
 _CALLS = {"function_call": "function", "custom_tool_call": "custom"}
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 OWN_ITEMS = (*_CALLS, *_OUTPUTS, "reasoning")  # the types that no chat message has
+TOOL_LISTS = ("additional_tools", "tool_search_output")  # items that offer more tools
+# The assistant's text says what came of these.
+_HOSTED_WORK = ("web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call", "mcp_list_tools")
+_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search")  # tools
 _LONGEST_NAMESPACE = 256  # characters; it is repeated for each of its tools
 
 
-def conversation(items: list[Any], instructions: str | None = None) -> list[Json]:
+def conversation(items: list[Any], instructions: str | None = None, gaps: Gaps | None = None) -> list[Json]:
     transcript = Transcript()
     if instructions:
         transcript.add("system", [text_part(instructions)])
-    for item in Fields({"input": items}).each("input"):
+    for item in Fields({"input": items}, gaps=gaps).each("input"):
         kind = item.get("type", str) or "message"
         if kind == "message":
             _add_message(transcript, item)
         elif kind in _CALLS:
-            name = _flat_name(item.get("namespace", str), item.need("name", str))
+            name = flat_name(item.get("namespace", str), item.need("name", str))
             arguments = item.get("arguments", str) or item.get("input", str) or ""
             transcript.assistant().calls.append(ToolCall(item.need("call_id", str), name, arguments, _CALLS[kind]))
         elif kind in _OUTPUTS:
@@ -31,7 +35,7 @@ def conversation(items: list[Any], instructions: str | None = None) -> list[Json
         elif kind == "reasoning":
             _add_reasoning(transcript, item)
         else:
-            raise item.error(f"a '{kind[:40]}' item is not supported; send what it says as a message")
+            item.pass_by(f"a '{kind[:40]}' item", is_hint=kind in (*TOOL_LISTS, *_HOSTED_WORK))
     return transcript.messages()
 
 
@@ -48,7 +52,7 @@ def _add_message(transcript: Transcript, message: Fields) -> None:
         if part["type"] == "refusal":
             turn.fields["refusal"] = part["refusal"]
         elif part["type"] != "text":
-            raise message.error("an assistant's message holds only text; send the rest as the user's", "content")
+            message.pass_by("an assistant's message that holds more than text")
         elif part["text"]:
             turn.said.append(part["text"])
 
@@ -83,6 +87,12 @@ def chat_part(part: Fields) -> Json:
             return image_part(url, **part.only("detail"))
         case {"type": "input_file"}:
             return {"type": "file", "file": part.only("file_id", "filename", "file_data", "file_url")}
+        case {"type": "input_image", "file_id": str(name)}:
+            part.pass_by("an image that OpenAI has stored")
+            return {"type": "file", "file": {"file_id": name}}
+        case {"type": str(kind)} if kind not in ("input_text", "input_image"):
+            part.pass_by(f"a '{kind[:40]}' part")
+            return text_part(f"[{kind[:40]}]")
     raise part.error("give input_text with text, input_image with image_url, or input_file")
 
 
@@ -93,10 +103,13 @@ class Tools:
         self.definitions: list[Json] = []
         self.names: dict[str, Json] = {}  # the namespace and name, by the joined one
         for tool in tools:
-            if tool.get("type", str) == "namespace":
+            kind = tool.get("type", str) or ""
+            if kind == "namespace":
                 self._add_namespace(tool)
-            else:
-                self.definitions.append(_nested(tool))
+                continue
+            if tool.gaps and kind not in ("function", "custom"):
+                tool.pass_by(f"the tool '{kind[:40]}'", is_hint=kind.startswith(_HOSTED))
+            self.definitions.append(_nested(tool))
 
     def _add_namespace(self, group: Fields) -> None:
         namespace = group.need("name", str)
@@ -104,7 +117,7 @@ class Tools:
             raise group.error(f"it may have {_LONGEST_NAMESPACE} characters", "name")
         for tool in group.each("tools"):
             name = tool.need("name", str)
-            flat = _flat_name(namespace, name)
+            flat = flat_name(namespace, name)
             self.names[flat] = {"name": name, "namespace": namespace}
             self.definitions.append(_nested(Fields(tool.given | {"name": flat}, tool.place)))
 
@@ -143,5 +156,5 @@ def _under_type(fields: Fields, kind: str) -> Json:
     return {"type": kind, kind: fields.without("type")}
 
 
-def _flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace and namespace != "functions" else name

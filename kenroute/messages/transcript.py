@@ -6,6 +6,7 @@ from kenroute.messages.bodies import decoded, encoded
 from kenroute.messages.fields import Fields, text_part
 from kenroute.records import Json, Result, ToolCall
 
+CLAUDE_THINKING = "claude_thinking"  # the field of a chat message that holds such blocks
 PACKED = "kenroute1."  # with the format's version
 
 
@@ -13,8 +14,10 @@ def pack(result: Result, state: Json) -> str:
     """A provider's fields on the message and its calls, for a format that sends back only one opaque string."""
     calls = {call.id: call.extra for call in result.tool_calls if call.extra}
     state = {name: value for name, value in state.items() if name != "annotations"}  # they are for the caller
-    if not (state or calls):
-        return ""
+    return packed(state, calls) if state or calls else ""
+
+
+def packed(state: Json, calls: Json) -> str:
     return PACKED + base64.urlsafe_b64encode(encoded({"message": state, "calls": calls})).decode()
 
 

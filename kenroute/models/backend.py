@@ -9,6 +9,7 @@ import numpy as np
 from kenroute.calls import Call
 from kenroute.concurrency import blocking, gathered, interruptible
 from kenroute.errors import KenrouteError, Unsupported
+from kenroute.messages.native import Native, Piece
 from kenroute.messages.queries import Settings, Turns
 from kenroute.models.prices import Price
 from kenroute.records import Json, ToolCall, Usage
@@ -52,6 +53,8 @@ class Prompt:
     fixed: Turns = ()  # the policy's own opening turns, which a local model caches
     resume: object = None  # the gate's reading of this prompt, which a local model continues from
     on_text: Callable[[str], None] | None = None  # if set, text goes here as it is decoded
+    on_piece: Callable[[Piece], None] | None = None  # the same for thinking, and for events that pass through
+    native: Native | None = None
     # Called around each attempt. `reserve` gets the most that it can use and may raise BudgetError; `settle` gets
     # what it used. A back end that never calls `settle` is billed for the usage of its Generation.
     # For a Ceiling, `reserve` may return the token limit to send, and then stands until `settle`, however late that is.
@@ -87,6 +90,8 @@ class Generation:
     state: Json = field(default_factory=dict)  # the provider's own fields on its message
     version: str = ""  # the model that a server says has answered, where that is not the name that it was asked by
     is_cut_by_us: bool = False  # it ended at a token limit that neither the caller nor the policy chose
+    pieces: tuple[Piece, ...] = ()  # for the caller, if this answer is served
+    is_opaque: bool = False  # it passes through, and holds something that we cannot read
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,10 @@ class Backend:
     def refusal(self, prompt: Prompt) -> Unsupported | None:
         """Why this model cannot take the prompt, found without generating or loading weights."""
         return None
+
+    def passes_through(self, prompt: Prompt) -> bool:
+        """Whether the model gets the request as its client sent it."""
+        return False
 
     async def answer(self, prompt: Prompt) -> Generation:
         """Runs on the shared loop, and stops when its task is cancelled. Raises KenrouteError."""

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from kenroute.models.prices import Price, listed_price, listing_of
 from kenroute.records import Json, filled, without
 
-# By the price table's id: the OpenAI-compatible endpoint, and the variable in which its own SDK looks for the key.
+# By the price table's id: the endpoint, and the variable in which its own SDK looks for the key.
 PROVIDERS: dict[str, tuple[str, str | None]] = {
     "openai": ("https://api.openai.com/v1", "OPENAI_API_KEY"),
     "anthropic": ("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"),
@@ -132,6 +132,8 @@ def _hosted(provider: str, name: str) -> Json:
         return {"url": url, "name": name, "price": FREE}
     if provider == "openai":
         url = os.environ.get("OPENAI_BASE_URL") or url
+    if provider == "anthropic":
+        return _entry(name, os.environ.get("ANTHROPIC_BASE_URL") or url, key) | {"api": "messages"}
     return _entry(name, url, key)
 
 

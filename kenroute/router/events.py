@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
 
 from kenroute.calls import Call, CancelEvent
 from kenroute.concurrency import refuse_to_block, running_loop, spawn
@@ -22,9 +23,11 @@ class Events:
     A route with `verify` gives no text until its answer has passed. A failure is raised as KenrouteError.
     """
 
-    def __init__(self, work: Callable[[Call], Awaitable[Decision | KenrouteError]], *, stream: bool) -> None:
+    def __init__(
+        self, work: Callable[[Call], Awaitable[Decision | KenrouteError]], *, stream: bool, pieces: bool = False
+    ) -> None:
         self.request_id = uuid.uuid4().hex
-        self._work, self._stream = work, stream
+        self._work, self._stream, self._pieces = work, stream, pieces
         self._context = contextvars.copy_context()  # the asker's, which their retriever may read
         self._cancel = CancelEvent()
         self._queue: deque[Event] = deque()
@@ -45,6 +48,11 @@ class Events:
     def is_answered(self) -> bool:
         """Whether `result` is there already, even if some text is still unread."""
         return isinstance(self._outcome, Decision)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the next event is there already."""
+        return bool(self._queue)
 
     def close(self) -> None:
         self._cancel.set()
@@ -83,7 +91,10 @@ class Events:
         if not self._is_started:
             self._is_started = True
             on_text = self._put_text if self._stream else None
-            call = Call(self.request_id, cancel=self._cancel, on_text=on_text, caller_loop=caller_loop)
+            on_piece = self._put if self._pieces else None
+            call = Call(
+                self.request_id, cancel=self._cancel, on_text=on_text, on_piece=on_piece, caller_loop=caller_loop
+            )
             self._context.run(spawn, self._run(call))
 
     async def _run(self, call: Call) -> None:
@@ -105,7 +116,10 @@ class Events:
 
     def _put_text(self, text: str) -> None:
         self._has_text = True
-        self._queue.append(text)
+        self._put(text)
+
+    def _put(self, event: Any) -> None:
+        self._queue.append(event)
         self._notify()
 
     def _notify(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kenroute.cascades.needs import Draft
 from kenroute.cascades.walk import Walk
-from kenroute.errors import TooLong, Unsupported
+from kenroute.errors import NotCarried, RemoteError, TooLong, Unsupported
 from kenroute.measures.case import Case
 from kenroute.messages.queries import BOOKKEEPING_FIELDS
 from kenroute.models.backend import Generation
@@ -34,7 +34,7 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
         route=route,
         signals=walk.signals,
         steps=tuple(walk.steps),
-        warnings=distinct([*notices, *walk.warnings, *_unused(case, walk), *caveats]),
+        warnings=distinct([*notices, *walk.warnings, *_passed_over(walk), *_unused(case, walk), *caveats]),
         cost=Cost(walk.cost, policy.cost_unit, case.call.clock.now() - started, walk.work),
         request_id=case.call.id,
         policy_hash=policy_hash,
@@ -59,8 +59,19 @@ def outcome_of(walk: Walk, case: Case, started: float, policy_hash: str = "", no
         logprobs=said.raw_logprobs,
         state=said.state,
         usage=walk.usage,
+        answer_usage=draft.usage,
         certificate=certificate,
     )
+
+
+def _passed_over(walk: Walk) -> list[str]:
+    """Or a cheap route could fail on every request, and only the bill would show it."""
+    lines = []
+    for route, error in walk.errors.items():
+        was_asked = route in walk.drafts and walk.drafts[route].error is error
+        if was_asked or isinstance(error, NotCarried | RemoteError):
+            lines.append(f"route {route} was passed over: {error}")
+    return lines
 
 
 def _citations(case: Case, route: str | None) -> tuple[Citation, ...]:

@@ -21,6 +21,7 @@ from kenroute.records import Decision, Result
 from kenroute.router.events import AnswerStream, Events
 from kenroute.router.opening import open_policy, with_models, with_retriever
 from kenroute.router.operations.decision_log import Ending
+from kenroute.router.operations.failing import Failing
 from kenroute.router.operations.operator import Observer, Operator
 from kenroute.router.plans import Plans
 from kenroute.router.resources import Resources
@@ -82,6 +83,7 @@ class Router:
             if not self.policy.in_process(route.model):
                 self._bench.backend(route.model)  # what it lacks is said now, not at the first query
         self._operator = Operator(self._plans, self._resources, _observer or Observer())
+        self._failing = Failing()
         self._drift = self._operator.drift
         self._has_callers_models = bool(models)
         self._serving: dict[Any, Call] = {}  # by task
@@ -175,7 +177,9 @@ class Router:
         if route is not None and all(one.name != route for one in self.policy.answering):
             raise InputError(self.policy.why_not_answering(str(route)))
         dismiss_callers_team()
-        return Events(partial(self._serve, parsed, {}, decide_only, route), stream=stream)
+        return Events(
+            partial(self._serve, parsed, {}, decide_only, route), stream=stream, pieces=parsed.native is not None
+        )
 
     async def _serve(
         self, query: Query | KenrouteError, batch: Batch, decide_only: bool, pinned: str | None, call: Call
@@ -195,6 +199,10 @@ class Router:
             if self._drift and not only:
                 self._drift.see(query, walk.predicted)
             outcome = outcome_of(walk, ticket, started, self.policy.hash, self._notices)
+            self._failing.see(walk)
+            if call.on_piece and walk.route and not decide_only:
+                for piece in ticket.answered[walk.route.name].generation.pieces:
+                    call.on_piece(piece)
         except KenrouteError as error:
             outcome = error
         finally:

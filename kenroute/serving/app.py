@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kenroute.records import Json
 from kenroute.serving.apis.chat import Chat, Decide
+from kenroute.serving.apis.counting import CountMessages, CountResponses
 from kenroute.serving.apis.messages import Messages
 from kenroute.serving.apis.responses import Responses
 from kenroute.serving.apis.wire import MODEL, Wire
@@ -18,7 +19,7 @@ from kenroute.serving.exchange import Endpoint
 from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
-_APIS: tuple[type[Wire], ...] = (Chat, Responses, Messages, Decide)
+_APIS: tuple[type[Wire], ...] = (Chat, Responses, Messages, Decide, CountMessages, CountResponses)
 
 
 def create_app(service: Service) -> FastAPI:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +16,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from kenroute.concurrency import in_thread
-from kenroute.errors import Cancelled
+from kenroute.errors import Cancelled, KenrouteError
 from kenroute.messages.bodies import encoded
+from kenroute.messages.native import Piece
 from kenroute.router.events import Events
-from kenroute.serving.apis.wire import Frames, Wire
+from kenroute.serving.apis.wire import Wire
 from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
@@ -104,7 +106,7 @@ class _Exchange:
     async def _read(self, body: bytes) -> Wire:
         """A request that holds or names many bytes is read on a thread, so that the others do not wait."""
         client = self._request.client
-        opened = partial(self._api, body, self._service.stored, client.host if client else "")
+        opened = partial(self._api, body, self._service.stored, client.host if client else "", self._request.headers)
         if len(body) <= _QUICK_BYTES:
             wire = opened()
             if wire.named_bytes() <= _QUICK_BYTES:
@@ -138,6 +140,8 @@ class _Exchange:
     async def _answer(self, wire: Wire) -> None:
         if self._is_stopped:
             raise Cancelled("the server is stopping")
+        if reply := wire.at_once():
+            return await self._respond(reply, 200, {})
         events = self._events = self._service.router.events(
             wire.query, stream=wire.stream, decide_only=wire.decide_only, route=self._service.route_named(wire.model)
         )
@@ -147,21 +151,32 @@ class _Exchange:
         if wire.stream:
             helpers.append(asyncio.create_task(self._keep_alive(wire)))
         rest = ""  # text that comes with the result, and so can still be written as a refusal
+        frames: list[bytes] = []  # events that are there at once go in one write
         try:
             async for event in events:
-                if isinstance(event, str) and events.is_answered:
+                if isinstance(event, Piece):
+                    frames += wire.piece(event)
+                elif isinstance(event, str) and events.is_answered:
                     rest += event
                 elif isinstance(event, str):
-                    await self._write(wire, wire.text(event))
+                    frames += wire.text(event)
                     wire.has_text = True
+                if frames and not events.has_more and not events.is_answered:
+                    await self._write(wire, frames)
+                    frames = []
+        except KenrouteError:
+            if frames:
+                await self._write(wire, frames)
+            raise
         finally:
             for helper in helpers:
                 helper.cancel()
         result: Any = events.result  # a Decision for the wire that asked for one
         if wire.stream:
-            await self._write(wire, wire.closing(result, rest), last=True)
+            await self._write(wire, chain(frames, wire.closing(result, rest)), last=True)
         else:
-            await self._respond(wire.whole(result), 200, {})
+            cost = {"x-litellm-response-cost": str(result.cost.total)} if result.cost.unit == "usd" else {}
+            await self._respond(wire.whole(result), 200, cost)
 
     def _stop(self) -> None:
         self._is_stopped = True
@@ -187,7 +202,7 @@ class _Exchange:
         await self._begin(status, headers | {"content-type": "application/json", "content-length": str(len(data))})
         await self._send({"type": "http.response.body", "body": data})
 
-    async def _write(self, wire: Wire, frames: Frames, *, last: bool = False) -> None:
+    async def _write(self, wire: Wire, frames: Iterable[bytes], *, last: bool = False) -> None:
         """The headers wait for the first text or keep-alive, so that an early failure still gets its own status."""
         self._written_at = time.monotonic()
         async with self._writing:

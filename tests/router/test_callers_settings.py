@@ -39,7 +39,7 @@ def certified(tmp_path):
         (CUT, {"max_tokens": 5}, "length limit"),
         (Say("Sto", finish="length", logprob=-3), {"max_tokens": 5}, "length limit"),  # cut, then rejected
         (LONG, {"max_tokens": 1000}, "length limit"),  # the policy would have cut it
-        (WHOLE, {"max_tokens": 5000}, "length limit"),  # it pushes the first route out
+        (WHOLE, {"max_tokens": 5000}, None),  # it is lowered to what the first route has room for
         (WHOLE, {"extra_body": {"user": "u", "store": True}}, None),
         (WHOLE, {"extra_body": {"top_k": 5}}, "other request fields"),
         (WHOLE, {"reasoning_effort": "none"}, "reasoning effort"),

@@ -113,9 +113,8 @@ def test_a_limit_of_ours_comes_down_to_what_the_server_takes(serve, capped):
 
     router = capped(server := serve(at_most_8192), request=5)
     assert router.ask("Hi").answer == router.ask("Hi").answer == "ok"
-    assert [request.body["max_tokens"] for request in server.requests] == [32768, 16384, 8192, 8192]
-    with pytest.raises(RemoteError, match="valid range"):
-        router.ask("Hi", max_tokens=9000)
+    assert [request.body["max_tokens"] for request in server.requests] == [32768, 8192, 8192]
+    assert router.ask("Hi", max_tokens=9000).answer == "ok"
 
 
 BROKEN = {

@@ -26,10 +26,10 @@ def policy(tmp_path, monkeypatch):
     return write_policy(tmp_path, {"small": model, "large": model}, routes=routes)
 
 
-async def run(plugin, text, candidates=GROUP):
+async def run(plugin, text, candidates=GROUP, **metadata):
     messages = [{"role": "user", "content": text}]
     return await plugin.run(
-        SimpleNamespace(structured_messages=messages, candidate_models=list(candidates), signals={})
+        SimpleNamespace(structured_messages=messages, candidate_models=list(candidates), signals={}, metadata=metadata)
     )
 
 
@@ -67,3 +67,18 @@ async def test_a_route_that_abstains_gives_way_to_the_last_model(tmp_path):
     routes = [guard, {"name": "small", "model": "small"}]
     context = await run(RoutingPlugin(write_policy(tmp_path, {"small": dead_url()}, routes=routes)), "Hi")
     assert (context.candidate_models, context.signals["kenroute"]["action"]) == (GROUP[:2], "abstain")
+
+
+async def test_after_a_failure_the_next_route_steps_in(policy):
+    plugin, group = RoutingPlugin(policy), GROUP[1:3]
+    failed = [{"model": group[0], "exception_type": "RateLimitError"}]
+    assert (await run(plugin, "Hi", group, previous_models=failed)).candidate_models == group[1:]
+    assert (await run(plugin, "Hi", group)).candidate_models == group[1:]  # for a while
+    cooling = [{"model": None, "exception_type": "ValueError"}]
+    assert (await run(RoutingPlugin(policy), "Hi", group, previous_models=cooling)).candidate_models == group[1:]
+
+
+def test_a_policy_that_needs_to_see_tools_is_refused(tmp_path):
+    routes = [{"name": "a", "model": "small", "when": {"structured": {"below": 1}}}]
+    with pytest.raises(PolicyError, match="no tools"):
+        RoutingPlugin(write_policy(tmp_path, {"small": dead_url()}, routes=routes))

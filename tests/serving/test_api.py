@@ -25,7 +25,8 @@ def test_a_completion_carries_the_result(scripted):
     raw = scripted().openai.chat.completions.with_raw_response.create(**ASK)
     reply = openai.types.chat.ChatCompletion.model_validate(json.loads(raw.text))
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("Bram Stoker", "stop")
-    assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens) == ("large-model", 20, 30)
+    assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens) == ("large-model", 10, 15)
+    assert reply.kenroute["usage"]["input_tokens"] == 20
     assert [step["outcome"] for step in reply.kenroute["steps"]] == ["rejected", "accepted"]
     assert reply.kenroute["request_id"] == raw.headers["x-request-id"] == reply.id.removeprefix("chatcmpl-")
     assert len(reply.kenroute["policy_hash"]) == 16
@@ -37,7 +38,7 @@ def test_the_callers_messages_and_settings_reach_the_tier(scripted):
     client.chat(messages=messages, max_completion_tokens=7, temperature=0.3, stop="END", seed=4, user="u", n=1)
     sent = client.large.requests[-1].body
     assert sent["messages"] == messages
-    assert [sent[name] for name in ("max_tokens", "temperature", "stop", "seed")] == [7, 0.3, ["END"], 4]
+    assert [sent[name] for name in ("max_completion_tokens", "temperature", "stop", "seed")] == [7, 0.3, "END", 4]
 
 
 def test_a_rejected_draft_never_streams_and_usage_comes_once(scripted):
@@ -47,7 +48,7 @@ def test_a_rejected_draft_never_streams_and_usage_comes_once(scripted):
     *raw, end = events(response)
     chunks = [openai.types.chat.ChatCompletionChunk.model_validate(chunk) for chunk in raw]
     assert "".join(c.choices[0].delta.content or "" for c in chunks[:-1]) == "Bram\u2028Stoker 😀"
-    assert [c.usage.total_tokens for c in chunks if c.usage] == [30] and chunks[-1].choices == [] and end == "[DONE]"
+    assert [c.usage.total_tokens for c in chunks if c.usage] == [15] and chunks[-1].choices == [] and end == "[DONE]"
     assert chunks[-2].choices[0].finish_reason == "stop" and chunks[-2].kenroute["action"] == "escalate"
     assert not any(chunk.usage or not chunk.choices for chunk in client.chat(stream=True))
 
@@ -107,10 +108,10 @@ async def test_langchain_openai(scripted):
 
     llm = ChatOpenAI(base_url=scripted().url, api_key="unused", model="gpt-4o", stream_usage=True, max_retries=0)
     reply = llm.invoke("Who wrote Dracula?")
-    assert (reply.content, reply.usage_metadata["total_tokens"]) == ("Bram Stoker", 30)
+    assert (reply.content, reply.usage_metadata["total_tokens"]) == ("Bram Stoker", 15)
     chunks = [chunk async for chunk in llm.astream("Who wrote Dracula?")]
     whole = sum(chunks[1:], chunks[0])
-    assert (whole.content, whole.usage_metadata["total_tokens"]) == ("Bram Stoker", 30)
+    assert (whole.content, whole.usage_metadata["total_tokens"]) == ("Bram Stoker", 15)
     scripted('{"name": "Bram Stoker"}')
     assert llm.with_structured_output(Author).invoke("Who wrote Dracula?") == Author(name="Bram Stoker")
     scripted(Say(None, tool_calls=(("Author", {"name": "Stoker"}),)))
@@ -178,9 +179,9 @@ def test_usage_details_log_probabilities_and_state_reach_the_caller(scripted, st
         reply = client.chat(logprobs=True)
     assert (reply.choices[0].message.content, reply.choices[0].message.reasoning_content) == ("Hi", "Hm.")
     assert [entry.logprob for entry in reply.choices[0].logprobs.content] == [-0.5]
-    usage = reply.usage  # with the rejected draft's 10 and 5
-    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (110, 60)
-    assert (usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens) == (45, 30)
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (100, 60)
+    assert (usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens) == (40, 30)
 
 
 @pytest.mark.parametrize("stream", [False, True])

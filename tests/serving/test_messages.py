@@ -40,7 +40,7 @@ def test_a_message_carries_the_answer_and_the_usage(scripted, stream):
     message = reply(scripted(large=saying({"content": "Bram Stoker", "reasoning_content": "Hm."})), stream)
     assert ([block.text for block in message.content], message.stop_reason) == (["Bram Stoker"], "end_turn")
     usage = message.usage  # Anthropic's input_tokens leaves the cached ones out
-    assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (50, 60, 45)
+    assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (40, 60, 40)
 
 
 def test_replies_and_events_have_the_sdks_types(scripted):
@@ -175,7 +175,7 @@ def test_the_key_may_come_in_x_api_key(tmp_path):
         ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "messages.0.content.0.tool_use_id"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "messages.0.content.0"),
         ({"messages": [{"role": "user", "content": [{"type": "container_upload"}]}]}, "messages.0.content.0"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0"),
         ({"tool_choice": {"type": "required"}}, "tool_choice.type"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
     ],
@@ -183,7 +183,8 @@ def test_the_key_may_come_in_x_api_key(tmp_path):
 )
 def test_what_cannot_be_served_is_refused_by_name(shared, fields, param):
     response = post(shared, **fields)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    error = response.json()["error"]
+    assert response.status_code == 400 and param in (error["param"] or error["message"])
 
 
 def test_a_route_that_abstains_is_no_model(tmp_path):

@@ -219,6 +219,7 @@ def test_a_langchain_agent_carries_the_state_in_its_messages(policy, kind, monke
 def responses_turn(client, history, stream):
     tool = {"type": "function", "name": "count", "parameters": {"type": "object"}}
     ask = {"model": "any", "input": history, "instructions": "Be brief.", "tools": [tool], "store": False}
+    ask["include"] = ["reasoning.encrypted_content"]
     if stream:
         with client.openai.responses.stream(**ask) as events:
             response = events.get_final_response()

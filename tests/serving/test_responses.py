@@ -52,7 +52,7 @@ def test_a_response_carries_the_result_and_the_usage(scripted, stream):
     assert (response.output_text, response.status, response.model) == ("Bram Stoker", "completed", "large-model")
     assert [step["outcome"] for step in response.kenroute["steps"]] == ["rejected", "accepted"]
     usage = response.usage
-    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens, usage.total_tokens) == (110, 60, 155)
+    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens, usage.total_tokens) == (100, 60, 140)
     assert usage.output_tokens_details.reasoning_tokens == 30
 
 
@@ -107,7 +107,7 @@ def test_the_request_reaches_a_chat_model_whole(scripted):
 
 @both
 def test_custom_tools_and_namespaces(scripted, stream):
-    patch = {"id": "c2", "type": "custom", "custom": {"name": "patch", "input": "*** Begin"}}
+    patch = {"id": "c2", "type": "function", "function": {"name": "patch", "arguments": '{"input": "*** Begin"}'}}
     spaced = CALL | {"function": CALL["function"] | {"name": "maps__weather"}}
     client = scripted(saying({"tool_calls": [spaced | {"index": 0}, patch | {"index": 1}]}, "tool_calls"))
     grammar = {"syntax": "lark", "definition": "start: /.+/"}
@@ -127,7 +127,7 @@ def test_custom_tools_and_namespaces(scripted, stream):
     reply(scripted("Done."), stream, tools=tools, input=items)
     sent = client.small.requests[-1].body
     assert sent["messages"][1]["tool_calls"] == [spaced, patch]
-    assert sent["tools"][1]["custom"]["format"] == {"type": "grammar", "grammar": grammar}
+    assert grammar["definition"] in sent["tools"][1]["function"]["description"]
 
 
 @both
@@ -206,4 +206,5 @@ def test_failures(scripted):
 )
 def test_what_cannot_be_served_is_refused_by_name(shared, fields, param):
     response = post(shared, **fields)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    error = response.json()["error"]
+    assert response.status_code == 400 and param in (error["param"] or error["message"])

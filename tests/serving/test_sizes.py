@@ -63,14 +63,14 @@ def test_what_references_name_is_measured_before_it_is_put_back(alone):
 
 def test_a_providers_own_id_names_nothing_here_and_goes_back_to_it(tmp_path):
     thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "private"}
-    said = {"type": "message", "content": [{"type": "output_text", "text": "ok"}]}
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "ok"}]}
     with Upstream(Fail(200, {"output": [thought, said]})) as provider:
         policy = write_policy(tmp_path, {"a": {"url": provider.url, "api": "responses"}})
         with serving(policy) as client:
             question = {"role": "user", "content": "Who?"}
-            named = [{"id": item["id"]} for item in respond(client, [question]).json()["output"]]
+            first = respond(client, [question]).json()
             assert respond(client, [question, {"id": "rs_1"}, question]).status_code == 400
-            assert respond(client, [question, *named, question]).status_code == 200
+            assert respond(client, [question], previous_response_id=first["id"]).status_code == 200
     assert provider.requests[-1].body["input"][1] == thought
 
 

@@ -110,7 +110,7 @@ class Pool:
         """A gateway takes each name as the log or the user spells it. No provider's key goes to it."""
         for name, entry in self.models.items():
             if "name" in entry:
-                moved = without(entry, ["api_key_env"]) | {"url": url, "name": self._model_of(name)}
+                moved = without(entry, ["api_key_env", "api"]) | {"url": url, "name": self._model_of(name)}
                 self.models[name] = priced_at(moved | filled({"api_key_env": api_key_env}), price_of(entry))
 
     def drop_shut_down(self, prices: Mapping[str, Price], needed: Collection[str | None]) -> None:

@@ -1,7 +1,7 @@
-"""The request that a URL model gets, and what its refusals have taught about that.
+"""The request that a URL model gets: fitted to its known quirks, and to what its refusals have taught.
 
-Only our own additions, spellings, hints and the sampling settings are ever changed. Any other setting goes out as it
-is, and its refusal fails the route.
+Spellings, hints, limits and the sampling settings give way. Anything else goes out as it is, and its refusal fails the
+route. In the caller's own API, the request is the caller's but for those changes.
 """
 
 import re
@@ -9,131 +9,199 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from kenroute.messages.conversation import CACHE_MARKS, unmarked
-from kenroute.messages.queries import Message, Turns, leading_system
-from kenroute.models.remote.apis import APIS, Api, completions, responses
+from kenroute.messages.queries import Message, Settings
+from kenroute.models.backend import Prompt
+from kenroute.models.remote import quirks
+from kenroute.models.remote.apis import APIS, completions, messages
 from kenroute.models.remote.failures import StatusError
 from kenroute.models.remote.lessons import Lessons, names
-from kenroute.models.remote.replies.reply import Reply
+from kenroute.models.remote.reshaping import as_functions, insisting, one_system, reshaped
 from kenroute.models.remote.spec import RemoteSpec
 from kenroute.records import Json, filled, without
-from kenroute.storage import digest
 
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported parameter|extra.(inputs|forbidden)")
-_ONE_SYSTEM = re.compile(r"system (message|prompt|role)|roles must alternate")
+_ONE_SYSTEM = re.compile(r"system.? (message|prompt|role)|role .?system|roles must alternate")
+_CALL_ID = re.compile(r"(tool.?(calls?|use)|call)(\[\d+\]|\.\d+)?.id\b")
 _ADDED = {"stream_options", "include", "store"}  # by the wire formats
-_NEW_NAME_HOSTS = ("api.openai.com", ".openai.azure.com")
-_NEW_NAME_MODELS = re.compile(r"gpt-[5-9]|o[1-9]\b")
-# What Google and DeepSeek accept on a turn that another model made.
-_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_NO_REASONING = " "
+_OPENAI = ("api.openai.com", ".openai.azure.com")
+_NO_TOOLS_IN_CHAT = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 
 
 class Adapter:
     """For one attempt."""
 
-    def __init__(self, spec: RemoteSpec, reply: Reply, lessons: Lessons) -> None:
-        self._spec = spec
-        self._reply = reply
-        self._lessons = lessons
-        self._needs = lessons.needs
+    def __init__(self, spec: RemoteSpec, prompt: Prompt, lessons: Lessons) -> None:
+        self._spec, self._prompt, self._lessons = spec, prompt, lessons
+        self._quirks, self._host = quirks.quirks_of(spec.name), urlsplit(spec.url).hostname or ""
+        self.name = "responses" if "responses" in lessons.needs else spec.api or self._usual_api()
+        self.api = APIS[self.name]
+        self.crosses = bool(prompt.native and prompt.native.api != self.name)
+        self.passes = self._passes()
+        self.changes: list[str] = []  # of which the caller is to be warned
 
     @property
-    def api(self) -> Api:
-        return responses if "responses" in self._needs else APIS[self._spec.api]
+    def headers(self) -> dict[str, str]:
+        own = self._prompt.native.headers if self._prompt.native and not self.crosses else {}
+        return {**self.api.HEADERS, **own}
 
-    def body(self) -> Json:
-        spec, prompt = self._spec, self._reply.prompt
-        if self._needs:
-            messages = _one_system(prompt.messages) if "one system" in self._needs else prompt.messages
-            prompt = replace(prompt, messages=tuple(map(self._turn, messages)))
-        offered = self._offered()
-        fields = {"model": spec.name, **spec.extra_body, **self._lessons.kept(prompt, offered)}
-        if "logprobs" in spec.omit or ("logprobs" in offered and "logprobs" not in fields):
-            fields.pop("top_logprobs", None)
-        for name in spec.omit:
-            fields.pop(name, None)
-        if "no marks" in self._needs:
-            fields = without(fields, CACHE_MARKS) | filled({"tools": list(map(unmarked, fields.get("tools", ())))})
-        body = self.api.request(prompt, fields, self._reply.streamed)
-        if self.api is completions and "max_tokens" in body:
-            body[self._limit_name()] = body.pop("max_tokens")
-        for name in _ADDED & body.keys() - spec.extra_body.keys():
-            if name in spec.omit or self._lessons.is_left_out(prompt, name, body[name]):
+    def body(self, limit: int, streamed: bool) -> Json:
+        """`limit` is in tokens, or 0 for none."""
+        spec, needs, self.changes = self._spec, self._needs(), []
+        offered = self._offered(limit)
+        fields = without(self._fitted(offered, needs), spec.omit)
+        turns = self._prompt.messages
+        if (
+            "tool_choice" in fields
+            and fields["tool_choice"] != offered["tool_choice"]
+            and fields["tool_choice"] == "auto"
+        ):
+            turns = (*turns, Message("user", insisting(offered["tool_choice"])))
+        prompt = replace(self._prompt, messages=reshaped(turns, needs))
+        if self.passes and prompt.native:
+            asked = _fields(prompt.native.settings)
+            changed = {name: fields.get(name) for name in asked | fields if asked.get(name) != fields.get(name)}
+            body = self.api.passed(prompt, changed, needs, streamed)
+            body = {**spec.extra_body, **body, "model": spec.name}
+        else:
+            fields = {"model": spec.name, **without(spec.extra_body, spec.omit), **fields}
+            body = self.api.request(prompt, fields, needs, streamed)
+        if self.api is completions:
+            self._name_limit(body, needs)
+        for name in ({*_ADDED, *self.api.HINTS, *spec.omit} & body.keys()) - (spec.extra_body.keys() - {*spec.omit}):
+            if name in spec.omit or self._lessons.has_lost(name, body[name]):
                 del body[name]
         return body
 
-    def learn(self, refusal: StatusError) -> bool:
+    def learn(self, refusal: StatusError, limit: int, streamed: bool) -> bool:
         """Take note of a refusal of the body. True if the next one differs."""
-        body = self.body()
-        said, given = refusal.said, self._reply.prompt.messages
-        may_move = "messages" in body and self._spec.api is None and not refusal.quotes_request
-        if may_move and re.search(r"/responses|responses api", said):
-            self._needs.add("responses")
-        elif _refuses_limit_name(said, body):
-            self._needs ^= {"other limit name"}
-        elif re.search(r"thought.?signature", said) and re.search(r"missing|required", said):
-            self._needs.add("signature")
-        elif "reasoning_content" in said and re.search(r"missing|required|passed back", said):
-            self._needs.add("reasoning")
-        elif names(said, "cache_control") and "no marks" not in self._needs:
-            self._needs.add("no marks")
-        elif names(said, "developer"):
-            self._needs.add("system role")
-        elif _ONE_SYSTEM.search(said) and _one_system(given) != given:
-            self._needs.add("one system")
-        elif re.search(r"tool.?calls?(\[\d+\])?.id\b", said) and re.search(r"length|too long|pattern", said):
-            self._needs.add("short ids")
-        else:
-            sent = self._offered() | {name: body[name] for name in _ADDED & body.keys()}
+        body, lessons, said = self.body(limit, streamed), self._lessons, refusal.said
+        if need := self._need_shown(refusal, body):
+            lessons.needs ^= {need} if need == "other limit name" else {need} - lessons.needs
+        elif "signature" not in said:
+            added = {name: body[name] for name in {*_ADDED, *self.api.HINTS} & body.keys()}
             if "include" in body and "encrypted" in said and "not supported" in said:
                 said += " include"
-            self._lessons.leave_out(said, self._reply.prompt, sent)
-        return self.body() != body
+            if names(said, "effort") or names(said, "reasoning"):
+                said += " reasoning_effort"
+            if "expected" in said and "thinking" in said:  # of this conversation, whose last turn another model made
+                said, lessons.is_doubtful = f"{said} unsupported context_management", True
+            sent = self._fitted(self._offered(limit), self._needs())
+            lessons.leave_out(said, self._prompt, sent | added, self._hints())
+        return Adapter(self._spec, self._prompt, lessons).body(limit, streamed) != body
 
-    def _limit_name(self) -> str:
-        spec = self._spec
-        is_new = spec.max_tokens_field == "max_completion_tokens"
-        if "max_tokens_field" not in spec.model_fields_set:
-            host = urlsplit(spec.url).hostname or ""
-            is_new = host.endswith(_NEW_NAME_HOSTS) or bool(_NEW_NAME_MODELS.match(spec.name))
-        if "other limit name" in self._needs:
-            is_new = not is_new
-        return "max_completion_tokens" if is_new else "max_tokens"
+    def _need_shown(self, refusal: StatusError, body: Json) -> str | None:
+        said, given, needs = refusal.said, self._prompt.messages, self._needs()
+        may_move = self.api is completions and self._spec.api is None and not refusal.quotes_request
+        has_others = any("function" not in tool for tool in self._prompt.settings.tools)
+        shown = {
+            "responses": may_move and re.search(r"/responses|responses api", said),
+            "other limit name": _refuses_limit_name(said, body),
+            "signature": re.search(r"thought.?signature", said) and re.search(r"missing|required", said),
+            "reasoning": "reasoning_content" in said and re.search(r"missing|required|passed back", said),
+            quirks.NO_MARKS: names(said, "cache_control"),
+            "system role": names(said, "developer"),
+            quirks.ONE_SYSTEM: _ONE_SYSTEM.search(said) and one_system(given) != given,
+            quirks.SHORT_IDS: _CALL_ID.search(said) and re.search(r"length|too long|pattern", said),
+            quirks.NO_FORCING: names(said, "tool_choice") and _is_forced(self._prompt.settings.tool_choice),
+            quirks.FUNCTIONS_ONLY: has_others and re.search(r"custom|tools?\W+\d*\W*(type|function)|tool type", said),
+            quirks.NO_BUDGET: self.api is messages and names(said, "enabled") and "adaptive" in said,
+            quirks.BUDGET: self.api is messages and names(said, "adaptive"),
+        }
+        return next(
+            (n for n, is_shown in shown.items() if is_shown and (n not in needs or n == "other limit name")), None
+        )
 
-    def _offered(self) -> Json:
+    def _usual_api(self) -> str:
+        if self._host == "api.anthropic.com":
+            return "messages"
+        prompt = self._prompt
+        needs_it = prompt.settings.tools and _NO_TOOLS_IN_CHAT.match(self._spec.name)
+        is_callers = prompt.native and prompt.native.api == "responses"
+        return "responses" if self._host == _OPENAI[0] and (needs_it or is_callers) else "chat"
+
+    def _passes(self) -> bool:
+        """Not where the policy has added to the prompt. An assistant's turn may have had its state put back."""
+        native, turns = self._prompt.native, self._prompt.messages
+        if not (native and native.body) or self.crosses or len(turns) != len(native.messages):
+            return False
+        if self.name == "responses" and self._needs() & {quirks.FUNCTIONS_ONLY, quirks.ONE_SYSTEM, quirks.SHORT_IDS}:
+            return False
+        return all(a is b or a.role == "assistant" or a == b for a, b in zip(turns, native.messages, strict=True))
+
+    def _needs(self) -> set[str]:
+        needs = {*self._quirks.needs, *self._lessons.needs}
+        if self.crosses and not self._quirks.is_by_openai:
+            needs |= {quirks.ONE_SYSTEM, quirks.FUNCTIONS_ONLY}
+        if "cache_control" in self._spec.omit:
+            needs.add(quirks.NO_MARKS)
+        elif self.api is messages:
+            needs.discard(quirks.NO_MARKS)
+        return needs
+
+    def _hints(self) -> set[str]:
+        """What may go if it is refused, besides what always may. Another API's fields were not meant for this one."""
+        is_foreign = self.crosses or (self.api is messages and not self._prompt.native)
+        return {*self.api.HINTS, *((self._prompt.settings.extra_body or ()) if is_foreign else ())}
+
+    def _offered(self, limit: int) -> Json:
         """The fields that the prompt asks for."""
-        settings, capture = self._reply.prompt.settings, self._reply.prompt.capture
-        given = replace(settings, max_tokens=self._reply.limit or None, responses_body=None).given()
-        given |= given.pop("extra_body", {})
-        if not settings.tools and "tools" not in self._spec.extra_body:  # servers refuse these two on their own
-            given.pop("tool_choice", None)
-            given.pop("parallel_tool_calls", None)
+        settings, capture = self._prompt.settings, self._prompt.capture
+        given = _fields(replace(settings, max_tokens=limit or None))
         if capture.logprobs or capture.top_k:
             given["logprobs"] = True
         if capture.top_k:
             given["top_logprobs"] = capture.top_k
         return given
 
-    def _turn(self, message: Message) -> Message:
-        extra, calls, answered = dict(message.extra), list(message.tool_calls), message.tool_call_id
-        if "no marks" in self._needs:
-            extra = without(extra, CACHE_MARKS)
-            message = replace(message, parts=tuple(without(part, CACHE_MARKS) for part in message.parts))
-        if "system role" in self._needs and message.role == "system":
-            extra.pop("role", None)
-        if "reasoning" in self._needs and message.role == "assistant" and not extra.get("reasoning_content"):
-            extra["reasoning_content"] = _NO_REASONING
-        if "signature" in self._needs and calls and "extra_content" not in calls[0].extra:
-            calls[0] = replace(calls[0], extra={**calls[0].extra, "extra_content": _NO_SIGNATURE})
-        if "short ids" in self._needs:  # Mistral takes nine letters or digits, and OpenAI forty
-            calls, answered = [replace(call, id=_short(call.id)) for call in calls], answered and _short(answered)
-        return replace(message, extra=extra, tool_calls=tuple(calls), tool_call_id=answered)
+    def _fitted(self, offered: Json, needs: set[str]) -> Json:
+        fields = self._lessons.kept(self._prompt, offered, self._hints())
+        if "logprobs" in self._spec.omit or ("logprobs" in offered and "logprobs" not in fields):
+            fields.pop("top_logprobs", None)
+        if "reasoning_effort" in fields:
+            fields["reasoning_effort"] = self._quirks.effort(fields["reasoning_effort"])
+            if fields["reasoning_effort"] is None:
+                del fields["reasoning_effort"]
+        for name in fields.keys() & ({"temperature", "top_p"} if quirks.NO_SAMPLING in needs else set()):
+            if (value := fields.pop(name)) != 1:
+                self.changes.append(f"refuses a {name} of {value:g}, so it was left out")
+        if quirks.NO_MARKS in needs:
+            fields = without(fields, CACHE_MARKS) | filled({"tools": tuple(map(unmarked, fields.get("tools", ())))})
+        if "tools" in fields:
+            self._fit_tools(fields, needs)
+        if not (fields.get("tools") or self.passes or "tools" in self._spec.extra_body):
+            fields = without(fields, ("tools", "tool_choice", "parallel_tool_calls"))  # servers refuse these alone
+        return fields
+
+    def _fit_tools(self, fields: Json, needs: set[str]) -> None:
+        tools, choice = fields["tools"], fields.get("tool_choice")
+        is_limited = quirks.FUNCTIONS_ONLY in needs or (self.api is messages and not self._prompt.native)
+        if is_limited or self.crosses:
+            hosted = [str(tool.get("type"))[:40] for tool in tools if tool.keys().isdisjoint(("function", "custom"))]
+            kept = as_functions(tools) if is_limited else [t for t in tools if t.keys() & {"function", "custom"}]
+            fields["tools"] = tuple(kept)
+            self.changes += [f"cannot run the tool {kind}, so it was not offered" for kind in hosted]
+            if is_limited and isinstance(choice, dict) and "custom" in choice:
+                fields["tool_choice"] = {"type": "function", "function": choice["custom"]}
+        if quirks.NO_FORCING in needs and _is_forced(choice):
+            fields["tool_choice"] = "auto"
+
+    def _name_limit(self, body: Json, needs: set[str]) -> None:
+        spec, spellings = self._spec, ("max_tokens", "max_completion_tokens")
+        is_new = spec.max_tokens_field == spellings[1]
+        if "max_tokens_field" not in spec.model_fields_set:
+            is_callers = self.passes and self._prompt.native and spellings[1] in self._prompt.native.body
+            is_new = bool(self._host.endswith(_OPENAI) or quirks.NEW_LIMIT_NAME in needs or is_callers)
+        if limits := [body.pop(name) for name in spellings if body.get(name)]:
+            body[spellings[is_new != ("other limit name" in needs)]] = limits[0]
 
 
-def _one_system(messages: Turns) -> Turns:
-    """With the leading system messages joined, since some chat templates take only one."""
-    texts = [message.text for message in leading_system(messages)]
-    return (Message("system", "\n\n".join(texts)), *messages[len(texts) :]) if len(texts) > 1 else messages
+def _fields(settings: Settings) -> Json:
+    given = replace(settings, responses_body=None).given()
+    return {**without(given, ["extra_body"]), **given.get("extra_body", {})}
+
+
+def _is_forced(choice: object) -> bool:
+    return choice in ("required", "any") or (isinstance(choice, dict) and choice.get("type") != "allowed_tools")
 
 
 def _refuses_limit_name(said: str, body: Json) -> bool:
@@ -142,7 +210,3 @@ def _refuses_limit_name(said: str, body: Json) -> bool:
     if "max_tokens" in body:
         return bool(re.search(r"instead|support|deprec", said))
     return "max_completion_tokens" in body and bool(_UNKNOWN.search(said))
-
-
-def _short(id: str) -> str:
-    return id if len(id) == 9 and id.isalnum() else digest(id)[:9]

@@ -13,8 +13,10 @@ from kenroute.models.remote.failures import RateLimited, StatusError, TimedOut, 
 from kenroute.models.remote.habits import Habits
 from kenroute.models.remote.lessons import Learned, Lessons
 from kenroute.models.remote.pacing import LONGEST_WAIT, MOST_LIMITS, CoolDown, Pace, backoff
+from kenroute.models.remote.quirks import quirks_of
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.models.remote.state import Conversation
+from kenroute.models.remote.state import MARK, Conversation
+from kenroute.models.remote.tokens import measure
 
 _MOST_CHANGES = 12  # to one request; a server names one refused field at a time
 _SMALLEST_CEILING = 1024
@@ -51,6 +53,11 @@ class AttemptingBackend(Backend):
         """Add to the lessons. True if the next attempt will differ."""
         raise NotImplementedError
 
+    def _limit(self, prompt: Prompt, wanted: int, lessons: Lessons) -> int:
+        """Brought within what the model takes. 0 stands for none."""
+        room = self._terms.context - measure(prompt).tokens if wanted and self._terms.context else wanted
+        return min(wanted, max(room, 1), lessons.ceiling)
+
     async def answer(self, prompt: Prompt) -> Generation:
         if refusal := self.refusal(prompt):
             raise refusal
@@ -58,19 +65,22 @@ class AttemptingBackend(Backend):
         self._cool_down.check(prompt)
         conversation = Conversation(prompt, self._maker)
         lessons = self._learned.lessons_for(prompt)
+        lessons.ceiling = min(lessons.ceiling, quirks_of(self.name).most_output or lessons.ceiling)
         is_retried_there = self.retries_itself and not prompt.cap
         pace = self._pace(0 if is_retried_there else self._retries)
         # A caller who has waited through the client's own retries takes the next route. A batch slows down.
         is_paced = prompt.call.in_batch or not is_retried_there
         chosen = prompt.settings.max_tokens
-        limit = chosen + self._terms.thinking if chosen else self._terms.limit
+        wanted = chosen + self._terms.thinking if chosen else self._terms.limit
         ticket = next(pace.tickets)
         retries = limits = 0
         while True:
             async with pace.turn(prompt.call, ticket) if is_paced else nullcontext():
                 if not retries:
                     self._cool_down.check(prompt)  # again: the model may have died while this row queued
-                reply = Reply(conversation.addressed, self.name, self._habits, limit)
+                limit = self._limit(prompt, wanted, lessons)
+                reply = Reply(conversation.addressed, self.name, self._habits, limit, {MARK: self._maker})
+                reply.limit_is_ours = limit != wanted
                 bill = Bill(reply, self._terms, lessons.ceiling)
                 try:
                     answer = await bill.around(partial(self._send, reply, lessons))
@@ -122,12 +132,13 @@ class AttemptingBackend(Backend):
         """Whether the failure was a refusal, which costs nothing, and has shown what to send instead."""
         if not reply.free or lessons.changes == _MOST_CHANGES:
             return False
-        can_lower = reply.limit_is_ours and reply.limit > _SMALLEST_CEILING and not error.retryable
-        if can_lower and (isinstance(error, TooLong) or _LIMIT_TOO_HIGH.match(getattr(error, "said", ""))):
-            # No table says how high a limit each server takes.
-            lessons.ceiling = 2 ** ((reply.limit - 1).bit_length() - 1)
-            # Another caller's own limit must reach the server as it is.
-            lessons.is_doubtful |= bool(reply.prompt.settings.max_tokens)
+        can_lower, said = reply.limit > _SMALLEST_CEILING and not error.retryable, getattr(error, "said", "")
+        is_overflow = isinstance(error, TooLong)
+        if can_lower and ((is_overflow and reply.limit_is_ours) or _LIMIT_TOO_HIGH.match(said or str(error).lower())):
+            named = [int(number) for number in re.findall(r"\b\d{4,7}\b", said.replace(",", ""))]
+            halved = 2 ** ((reply.limit - 1).bit_length() - 1)
+            lessons.ceiling = max((n for n in named if _SMALLEST_CEILING <= n < reply.limit), default=halved)
+            lessons.is_doubtful |= is_overflow  # a shorter prompt leaves more room
         elif not isinstance(error, StatusError) or not (
             self._learn(error, reply, lessons) or conversation.drops_unknown_state(error)
         ):

@@ -17,6 +17,9 @@ from kenroute.models.remote.tokens import measure
 from kenroute.models.remote.transport import Transport
 from kenroute.storage import digest
 
+_SHORTEST_ANSWER = 256  # tokens; a higher limit is lowered to what the context leaves
+_USUAL_LIMIT = 32_000  # where an API needs one
+
 
 class RemoteBackend(AttemptingBackend):
     def __init__(self, spec: RemoteSpec) -> None:
@@ -33,13 +36,16 @@ class RemoteBackend(AttemptingBackend):
         if not spec.images and prompt.media:
             return Unsupported(f"{self.name} takes text only (images: false)")
         if spec.context_tokens:
-            needed = measure(prompt).tokens + (prompt.settings.max_tokens or 0)
+            needed = measure(prompt).tokens + min(prompt.settings.max_tokens or 0, _SHORTEST_ANSWER)
             if needed > spec.context_tokens:
                 return TooLong(
-                    f"the prompt and max_tokens come to about {needed:,} tokens, and {self.name} takes "
+                    f"the prompt and a short answer come to about {needed:,} tokens, and {self.name} takes "
                     f"{spec.context_tokens:,}; shorten it or add a model with a larger context"
                 )
         return None
+
+    def passes_through(self, prompt: Prompt) -> bool:
+        return Adapter(self.spec, prompt, self._learned.lessons_for(prompt)).passes
 
     def load(self) -> None:
         """Check the key, the proxy and the certificates. Nothing is sent."""
@@ -47,18 +53,26 @@ class RemoteBackend(AttemptingBackend):
         _ = self._transport.options
 
     def _learn(self, refusal: StatusError, reply: Reply, lessons: Lessons) -> bool:
-        return Adapter(self.spec, reply, lessons).learn(refusal)
+        return Adapter(self.spec, reply.prompt, lessons).learn(refusal, reply.limit, reply.streamed)
+
+    def _limit(self, prompt: Prompt, wanted: int, lessons: Lessons) -> int:
+        needs_one = not wanted and Adapter(self.spec, prompt, lessons).name == "messages"
+        return super()._limit(prompt, _USUAL_LIMIT if needs_one else wanted, lessons)
 
     async def _send(self, reply: Reply, lessons: Lessons) -> None:
-        adapter = Adapter(self.spec, reply, lessons)
+        adapter = Adapter(self.spec, reply.prompt, lessons)
         try:
-            body = json.dumps(adapter.body(), allow_nan=False).encode()
+            body = json.dumps(adapter.body(reply.limit, reply.streamed), allow_nan=False).encode()
+        except Unsupported:
+            reply.free = True
+            raise
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             reply.free = True
             problem = f"the request has a wrong shape or is not valid JSON ({error!r})"
             raise InputError(f"{problem}; check its tools and content parts") from None
         api, is_first = adapter.api, True
-        async with aclosing(self._transport.post(api.PATH, body, reply)) as events:
+        reply.passes, reply.changes = adapter.passes, adapter.changes
+        async with aclosing(self._transport.post(api.PATH, adapter.headers, body, reply)) as events:
             async for data, whole in events:
                 self._read(reply, api, data, whole, is_first)
                 is_first = False

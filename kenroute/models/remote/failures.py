@@ -23,6 +23,8 @@ _OVERFLOW = re.compile(
     r"context[ _](length|size|window|limit)|maximum context|(prompt|input) (is )?too long|maximum (prompt|model) length"
     r"|maximum number of tokens allowed|input tokens? (count )?.{0,20}exceed|reduce the length of the (messages|prompt)"
     r"|`inputs` tokens \+|model token limit|range of input length|request_too_large|max_model_len"
+    r"|(prompt|input|message)\w* (token count|tokens?|length)\b.{0,30}(exceed|over the|too l)|too many (input )?tokens"
+    r"|exceeds? (the )?(\w+'s |available |maximum )*(context|token limit)|longer than the (model|maximum)"
 )
 _BAD_KEY = re.compile(r"api[ _-]?key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key")
 _FILTERED = re.compile(
@@ -47,6 +49,7 @@ _STATUSES = {  # for an error inside a 200, which may have no number
     "permission_error": 403,
     "not_found_error": 404,
     "model_not_found": 404,
+    "rate_limit_error": 429,
 }
 _FIXES = {
     400: "check the settings, or the model's api, tools, images and omit keys",

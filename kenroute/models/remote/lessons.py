@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,14 +38,14 @@ class Lessons:
         self.changes += 1
         self.is_doubtful |= not isinstance(refusal, StatusError) or refusal.quotes_request or refusal.retryable
 
-    def kept(self, prompt: Prompt, fields: Json) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if not self.is_left_out(prompt, name, value)}
+    def kept(self, prompt: Prompt, fields: Json, hints: Container[str] = ()) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if not self.is_left_out(prompt, name, value, hints)}
 
-    def leave_out(self, said: str, prompt: Prompt, sent: Json) -> None:
-        """From now on, those of the fields that the server names and that may go."""
+    def leave_out(self, said: str, prompt: Prompt, sent: Json, hints: Container[str] = ()) -> None:
+        """From now on, those of the fields that the server names and that may go, as the `hints` may."""
         for name, value in sent.items():
-            if may_go(prompt, name, value) and names(said, name):
-                self.left_out[name] = digest(value)
+            if (name in hints or may_go(prompt, name, value)) and names(said, name):
+                self.left_out[name] = _kind_of(name, value)
 
     def unheeded(self, prompt: Prompt) -> Json:
         """The settings that asked for something, and were left out."""
@@ -53,8 +54,16 @@ class Lessons:
             n: value for n, value in given.items() if value != _NEUTRAL.get(n) and self.is_left_out(prompt, n, value)
         }
 
-    def is_left_out(self, prompt: Prompt, name: str, value: object) -> bool:
-        return name in self.left_out and self.left_out[name] == digest(value) and may_go(prompt, name, value)
+    def is_left_out(self, prompt: Prompt, name: str, value: object, hints: Container[str] = ()) -> bool:
+        return self.has_lost(name, value) and (name in hints or may_go(prompt, name, value))
+
+    def has_lost(self, name: str, value: object) -> bool:
+        return name in self.left_out and self.left_out[name] == _kind_of(name, value)
+
+
+def _kind_of(name: str, value: object) -> str:
+    """An id or a key differs from one request to the next, and it is the field that is refused."""
+    return "" if name in BOOKKEEPING_FIELDS and name not in ("store", "service_tier") else digest(value)
 
 
 class Learned:
@@ -97,4 +106,5 @@ def _kind(prompt: Prompt) -> str:
     others = without(other_fields(prompt), BOOKKEEPING_FIELDS)
     tools = {str(tool.get("type")) for tool in settings.tools}
     media = {str(part["type"]) for part in prompt.media}
-    return digest([list(settings.given()), settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])
+    api = prompt.native and prompt.native.api
+    return digest([api, list(settings.given()), settings.reasoning_effort, repr(others), sorted(tools), sorted(media)])

@@ -1,4 +1,4 @@
-"""How a policy describes an OpenAI-compatible server."""
+"""How a policy describes a model behind a URL."""
 
 import re
 from typing import Any, Literal
@@ -25,7 +25,10 @@ class RemoteSpec(ModelSpec):
     url: str
     name: str = Field(min_length=1)
     api_key_env: str | None = None
-    api: Literal["chat", "responses"] | None = None  # None: chat, until the server says to use Responses
+    api: Literal["chat", "responses", "messages"] | None = (
+        None  # None: by the host, or chat until the server says otherwise
+    )
+    headers: dict[str, str] = {}
     timeout_seconds: float | None = Field(None, gt=0)  # of silence
     retries: int = Field(2, ge=0, le=10)
     cooldown_seconds: float = Field(30, ge=0)
@@ -88,6 +91,15 @@ class RemoteSpec(ModelSpec):
         if random or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ValueError(f"this is not the name of a variable, such as LARGE_KEY; {_USE_ENV}")
         return name
+
+    @field_validator("headers")
+    @classmethod
+    def _plain_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        if secret := next(filter(_SECRET.fullmatch, headers), None):
+            raise ValueError(f"'{secret}' would keep a key in the policy; {_USE_ENV}")
+        if not all(re.fullmatch(r"[\w-]+: [ -~]*", f"{name}: {value}", re.A) for name, value in headers.items()):
+            raise ValueError("give each header a name and one line of ASCII")
+        return {name.lower(): value for name, value in headers.items()}
 
     @field_validator("omit")
     @classmethod

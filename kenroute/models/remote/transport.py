@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import io
 import os
+import re
 import ssl
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -66,15 +67,21 @@ class Transport:
                 raise RemoteError(f"cannot read the certificates ({error}); check the SSL_CERT_* variables") from None
         return options
 
-    async def post(self, path: str, body: bytes, reply: Reply) -> AsyncGenerator[tuple[bytes, bool], None]:
+    async def post(
+        self, path: str, own_headers: dict[str, str], body: bytes, reply: Reply
+    ) -> AsyncGenerator[tuple[bytes, bool], None]:
         """Yields (data, whole): one whole body, or each event of a stream. Closing it drops the connection."""
         key = self.key()
-        headers = {"content-type": "application/json"}
-        if key:
+        headers = {"content-type": "application/json", **own_headers, **self.spec.headers}
+        if key and path == "/messages":
+            headers["x-api-key"] = key
+        if key and not (path == "/messages" and self._url.hostname == "api.anthropic.com"):
             headers["authorization"] = f"Bearer {key}"
             if "api-version=" in self._url.query:  # Azure's dated URLs
                 headers["api-key"] = key
-        base = self._url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
+        base = re.sub(r"/(chat/completions|responses|messages)$", "", self._url.path.rstrip("/"))
+        if path == "/messages" and not base.endswith("/v1"):  # Anthropic's clients are given the URL without it
+            base += "/v1"
         url = self._url._replace(path=base + path, fragment="").geturl()
         loop = asyncio.get_running_loop()
         # A model says nothing while it thinks, or until a reply that is not streamed is whole.

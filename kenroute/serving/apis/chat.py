@@ -3,13 +3,15 @@
 from typing import Any
 from urllib.parse import quote
 
-from kenroute.records import Citation, Decision, Json, Result
-from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, event, openai_usage
+from kenroute.messages.native import Thought
+from kenroute.records import Citation, Decision, Json, Result, filled, without
+from kenroute.serving.apis.wire import MODEL, Frames, Wire, cited, event, openai_usage, with_cost
 
 _SETTINGS = (
     *("max_tokens", "seed", "stop", "frequency_penalty", "presence_penalty"),
     *("tools", "tool_choice", "response_format", "reasoning_effort"),
 )
+_THINKING = ("reasoning_content", "reasoning", "reasoning_text", "thinking", "reasoning_details")
 _CHUNK = "chat.completion.chunk"
 
 
@@ -24,6 +26,11 @@ class Chat(Wire):
         "modalities": (["text"], "answers are text"),
         "audio": (None, "answers are text"),
     }
+
+    _thought_in = ""  # the field in which thinking has been streamed
+
+    def as_sent(self) -> Json:
+        return {} if self._functions else super().as_sent()
 
     def messages(self) -> list[Any]:
         self._functions = self.body.each("functions")  # the older form of tools
@@ -51,27 +58,33 @@ class Chat(Wire):
             message |= {"content": None, "refusal": result.answer}
         elif result.tool_calls:
             message["content"] = result.answer or None
-        return self._ending("chat.completion", result, message=message) | {"usage": _usage(result)}
+        return self._ending("chat.completion", result, message=message) | {"usage": self._usage(result)}
 
     def opening(self) -> Frames:
         yield self._chunk({"role": "assistant", "content": None if self.query.settings.response_format else ""})
+
+    def thought(self, thought: Thought) -> Frames:
+        if thought.text:
+            self._thought_in = thought.field
+            yield self._chunk({thought.field: thought.text})
 
     def text(self, text: str) -> Frames:
         yield self._chunk({"content": text})
 
     def closing(self, result: Result, rest: str) -> Frames:
-        if rest:
-            field = "refusal" if self.refuses(result) and rest == result.answer else "content"
-            yield self._chunk({field: rest}, result.model)
-        beside = self._beside_text(result)
+        beside = without(self._beside_text(result), [self._thought_in])
         calls = beside.pop("tool_calls", ())
-        if beside:
-            yield self._chunk(beside, result.model)
+        thinking = {name: beside.pop(name) for name in _THINKING if name in beside}
+        if result.thinking and not (thinking or self._thought_in or self.has_text):
+            thinking = {_THINKING[0]: result.thinking}
+        field = "refusal" if self.refuses(result) and rest == result.answer else "content"
+        for delta in filter(None, (thinking, filled({field: rest}), beside)):
+            yield self._chunk(delta, result.model)
         for index, call in enumerate(calls):
             yield self._chunk({"tool_calls": [call | {"index": index}]}, result.model)
         yield event(self._ending(_CHUNK, result, delta={}))
         if self._includes_usage:
-            yield event(self._reply(_CHUNK, result.model, []) | {"usage": _usage(result)})
+            yield event(self._reply(_CHUNK, result.model, []) | {"usage": self._usage(result)})
         yield b"data: [DONE]\n\n"
 
     def _beside_text(self, result: Result) -> Json:
@@ -91,7 +104,14 @@ class Chat(Wire):
         if self._functions and result.finish_reason == "tool_calls":
             reason = "function_call"
         choice = {"index": 0, **said, "finish_reason": reason, "logprobs": result.logprobs}
-        return self._reply(kind, result.model, [choice]) | {"kenroute": self.report(result)}
+        others = without(self.passed or {}, ("choice", "usage"))
+        choice = (self.passed or {}).get("choice", {}) | choice
+        return others | self._reply(kind, result.model, [choice]) | {"kenroute": self.report(result)}
+
+    def _usage(self, result: Result) -> Json:
+        usage = openai_usage(result, "prompt_tokens", "completion_tokens")
+        own = (self.passed or {}).get("usage") or {}
+        return with_cost(usage, result, without(own, usage) if isinstance(own, dict) else None)
 
     def _chunk(self, delta: Json, model: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": None, "logprobs": None}
@@ -135,9 +155,3 @@ def _annotation(citation: Citation, place: str) -> Json:
     url = quote(citation.source, safe="/:?&=%#") + (f"#page={citation.page}" if citation.page else "")
     span = {"start_index": citation.start, "end_index": citation.end}
     return {"type": "url_citation", "url_citation": {**span, "url": url, "title": place}}
-
-
-def _usage(result: Result) -> Json:
-    usage = openai_usage(result, "prompt_tokens", "completion_tokens")
-    cost = result.usage.reported_cost
-    return usage if cost is None else usage | {"cost": cost}

@@ -12,6 +12,7 @@ from kenroute.records import Json
 from kenroute.serving.failures import HttpError
 
 MAX_BYTES = 64 * 2**20
+_RANDOM_ID = 20  # characters; a provider's shorter id may be a mere count, which another caller could name
 _ENTRY_BYTES = 400  # a name and its place in the tables
 
 
@@ -32,7 +33,9 @@ class Stored:
         self._lock = threading.Lock()
 
     def put(self, name: str, previous: str | None, given: list[Any], output: list[Json], caller: str) -> None:
-        entries = {("item", item["id"]): _Entry(encoded(item)) for item in output}
+        entries = {
+            ("item", item["id"]): _Entry(encoded(item)) for item in output if len(str(item.get("id"))) >= _RANDOM_ID
+        }
         entries["response", name] = _Entry(encoded([*given, *output]), previous)
         with self._lock:
             for key, entry in entries.items():

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from kenroute.messages.bodies import decoded, encoded
-from kenroute.messages.fields import Fields
+from kenroute.messages.fields import Fields, Gaps
+from kenroute.messages.native import Native, Passed, Piece, Thought
 from kenroute.messages.queries import Query, parse_query
-from kenroute.records import Citation, Json, Result
+from kenroute.records import Citation, Json, Result, not_null, without
 from kenroute.serving.apis.stored import Stored
 from kenroute.serving.failures import HttpError
 
@@ -24,16 +25,21 @@ class Wire(ABC):
     path: ClassVar[str]
     name: ClassVar[str]  # in the metrics
     id_header: ClassVar[str] = "x-request-id"
+    passed_headers: ClassVar[tuple[str, ...]] = ()  # to a model of this API
     decide_only: ClassVar[bool] = False
     known: ClassVar[tuple[str, ...]]  # the fields that are not passed on as they are
     refused: ClassVar[Mapping[str, tuple[Any, str]]]  # by field: the value that asks for nothing, and what to do
     query: Query
     request_id = ""  # set once the router has the query
     has_text = False  # whether the stream has sent any
+    is_relaying = False  # a provider's events, in place of our own
+    passed: Json | None = None  # the reply of a model that speaks this API
 
-    def __init__(self, raw: bytes, stored: Stored, caller: str) -> None:
+    def __init__(self, raw: bytes, stored: Stored, caller: str, headers: Mapping[str, str]) -> None:
         """`caller` is the client's address."""
-        self.body = Fields(decoded(raw))
+        self.gaps = Gaps()
+        self.body = Fields(decoded(raw), gaps=self.gaps)
+        self._headers = {name: headers[name] for name in self.passed_headers if name in headers}
         self.stored, self.caller = stored, caller
         self.created = int(time.time())
         self.stream = bool(self.body.get("stream", bool)) and not self.decide_only
@@ -53,15 +59,47 @@ class Wire(ABC):
         temperature = self.body.get("temperature", int, float)
         if not 0 <= (temperature or 0) <= 2:
             raise self.body.error("give a number from 0 to 2", "temperature")
-        self.query = parse_query(
-            self.messages(),
+        query = parse_query(
+            self.messages() or [("user", what) for what in self.gaps.uncarried],
             **self.settings(),
             **self.body.only("documents"),
             temperature=temperature,
             top_p=self.body.get("top_p", int, float),
             extra_body=self.others,
         )
+        native = Native(
+            "chat" if self.decide_only else self.name,
+            self.as_sent(),
+            self._headers,
+            self.gaps,
+            query.messages,
+            query.settings,
+        )
+        self.query = replace(query, native=native)
         return self
+
+    def as_sent(self) -> Json:
+        """The body for a model of this API. Empty if it cannot go as it is."""
+        return without(self.body.given, ["documents"])
+
+    def at_once(self) -> Json | None:
+        """The reply, where it needs no model."""
+        return None
+
+    def piece(self, piece: Piece) -> list[bytes]:
+        if isinstance(piece, Thought):
+            return [] if self.has_text else list(self.thought(piece))
+        if isinstance(piece, Passed):
+            self.passed = piece.body
+            return []
+        self.is_relaying = True
+        return [frame for one in piece.events for frame in self.relayed(one)]
+
+    @abstractmethod
+    def thought(self, thought: Thought) -> Frames: ...
+
+    def relayed(self, given: Json) -> Frames:
+        yield named_event(given["type"], given)
 
     @abstractmethod
     def messages(self) -> list[Any]:
@@ -103,7 +141,8 @@ class Wire(ABC):
 
     def report(self, result: Result) -> Result:
         """The reply's `kenroute` field, less the bulky parts that have a place of their own in every format."""
-        return replace(result, warnings=(*result.warnings, *self.warnings), state={}, logprobs=None)
+        warnings = result.warnings if self.passed is not None else (*result.warnings, *self.warnings)
+        return replace(result, warnings=warnings, state={}, logprobs=None)
 
 
 def cited(result: Result) -> Iterator[tuple[Citation, str]]:
@@ -115,7 +154,7 @@ def cited(result: Result) -> Iterator[tuple[Citation, str]]:
 
 def openai_usage(result: Result, read: str, written: str) -> Json:
     """OpenAI's two APIs differ only in what they call the tokens that were read and written."""
-    used = result.usage
+    used = result.answer_usage
     return {
         read: used.input_tokens,
         written: used.output_tokens,
@@ -125,9 +164,15 @@ def openai_usage(result: Result, read: str, written: str) -> Json:
     }
 
 
+def with_cost(usage: Json, result: Result, own: Any = None) -> Json:
+    """`cost` is that of every draft, where LiteLLM and OpenRouter's clients look. `own` is the provider's block."""
+    cost = result.cost.total if result.cost.unit == "usd" else result.usage.reported_cost
+    return (usage | own if isinstance(own, dict) else usage) | not_null({"cost": cost})
+
+
 def event(body: Json) -> bytes:
     return b"data: %s\n\n" % encoded(body)
 
 
-def named_event(kind: str, **fields: Any) -> bytes:
-    return b"event: %s\n" % kind.encode() + event({"type": kind, **fields})
+def named_event(kind: str, body: Json | None = None, /, **fields: Any) -> bytes:
+    return b"event: %s\n" % "".join(kind.split()).encode(errors="replace") + event(body or {"type": kind, **fields})

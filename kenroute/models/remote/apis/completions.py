@@ -2,26 +2,57 @@
 
 from typing import Any
 
+from kenroute.messages.queries import SDK_KEYS, Message
+from kenroute.messages.transcript import CLAUDE_THINKING
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.replies.pieces import merge
 from kenroute.models.remote.replies.reply import Reply
-from kenroute.records import Json
+from kenroute.records import Json, not_null, without
 
 PATH = "/chat/completions"
+HEADERS: Json = {}
+HINTS = ()
+_REPLY = ("id", "object", "created", "model", "choices", "error")
+_CHOICE = ("index", "message", "delta", "finish_reason", "logprobs")
 _READ = ("role", "content", "tool_calls", "refusal", "index", "token_id", "channel")  # the rest is the provider's state
 _THINKING = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 
 
-def request(prompt: Prompt, fields: Json, streamed: bool) -> Json:
-    """`fields` holds the model's name and the settings."""
-    messages = [message.to_openai() for message in prompt.messages]
-    for message in messages:
-        message.pop("reasoning_items", None)  # the Responses API's own
-    body = {"model": fields["model"], "messages": messages, **fields}
+def request(prompt: Prompt, fields: Json, needs: set[str], streamed: bool) -> Json:
+    return _streaming({"model": fields["model"], "messages": list(map(_message, prompt.messages)), **fields}, streamed)
+
+
+def passed(prompt: Prompt, changed: Json, needs: set[str], streamed: bool) -> Json:
+    native = prompt.native
+    assert native
+    sent = {
+        id(read): given
+        for read, given in zip(native.messages, native.body["messages"], strict=True)
+        if _is_clean(given)
+    }
+    read = {index: turn for index, turn in enumerate(native.messages) if turn.role in ("assistant", "system")}
+    turns = (read[at] if read.get(at) == turn else turn for at, turn in enumerate(prompt.messages))
+    body = without(native.body, [*changed, "max_completion_tokens"] if "max_tokens" in changed else changed)
+    body |= not_null(changed) | {"messages": [sent.get(id(turn)) or _message(turn) for turn in turns]}
+    return _streaming(body, streamed)
+
+
+def _is_clean(given: Json) -> bool:
+    """Whether it is free of what an SDK adds to a reply, and a caller sends back unawares."""
+    calls = given.get("tool_calls") or ()
+    blocks = [given, *calls, *(call.get("function") or {} for call in calls)]
+    return given["role"] != "assistant" or all(SDK_KEYS.isdisjoint(block) for block in blocks)
+
+
+def _message(message: Message) -> Json:
+    return without(message.to_openai(), ("reasoning_items", CLAUDE_THINKING))  # the other APIs' own
+
+
+def _streaming(body: Json, streamed: bool) -> Json:
     if streamed:
-        body |= {"stream": True, "stream_options": {**body.get("stream_options", {}), "include_usage": True}}
+        body |= {"stream": True, "stream_options": {**(body.get("stream_options") or {}), "include_usage": True}}
     else:
-        body.pop("stream_options", None)
+        body = without(body, ("stream", "stream_options") if body.get("stream") else ("stream_options",))
     return body
 
 
@@ -39,11 +70,15 @@ def read(reply: Reply, body: Json, whole: bool) -> None:
     """Take a whole completion or one chunk. A wrong shape raises TypeError, LookupError or AttributeError."""
     reply.count(body.get("usage") or (body.get("x_groq") or {}).get("usage"))
     reply.served_by(body.get("model"), body.get("service_tier"))
+    if reply.passes:
+        reply.body |= not_null(without(body, _REPLY))
     if not (whole or body.get("choices")):
         return
     choice = body["choices"][0]
     if whole and not (choice.get("finish_reason") or isinstance(choice["message"], dict)):
         raise TypeError
+    if reply.passes and (others := not_null(without(choice, _CHOICE))):
+        reply.body["choice"] = reply.body.get("choice", {}) | others
     reply.count(choice.get("usage"))  # Moonshot
     if isinstance(logprobs := choice.get("logprobs"), dict):
         reply.logprobs += logprobs.get("content") or ()
@@ -58,12 +93,12 @@ def read(reply: Reply, body: Json, whole: bool) -> None:
 def _read_message(reply: Reply, message: Json, *, is_whole: bool) -> None:
     content = message.get("content")
     if isinstance(content, list):
-        reply.thinking += "".join(_text(part.get("thinking")) for part in content if part.get("type") == "thinking")
+        reply.think("".join(_text(part.get("thinking")) for part in content if part.get("type") == "thinking"))
         content = _text(content)
     if state := {key: value for key, value in message.items() if key not in _READ and value is not None}:
-        shown = next((state[key] for key in _THINKING if state.get(key) and isinstance(state[key], str)), "")
+        name = next((key for key in _THINKING if state.get(key) and isinstance(state[key], str)), _THINKING[0])
         details = state.get("reasoning_details") or ()
-        reply.thinking += shown or "".join(_text(one.get("text") or one.get("summary")) for one in details)
+        reply.think(state.get(name) or "".join(_text(one.get("text") or one.get("summary")) for one in details), name)
         if is_whole:
             reply.state |= {key: value for key, value in state.items() if value not in ([], {})}
         else:

@@ -111,7 +111,7 @@ class Bill:
             if not is_short and _size(self._bound(0)) <= 1.01 * _size(base):
                 break
             self._prompt.settle(Usage())
-        reply.limit_is_ours = granted != reply.limit
+        reply.limit_is_ours |= granted != reply.limit
         reply.limit = granted
         return worst
 

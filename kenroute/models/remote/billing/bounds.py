@@ -23,7 +23,7 @@ _MOST_SEARCHES = 30
 # Tools that the provider runs itself, and fields that name something which it has stored.
 _HOSTED_TOOL = re.compile(r"web_|(file|x|google|collections)_search|code_|mcp|image_generation|url_context")
 _UNSEEN_FIELDS = {"web_search_options", "search_parameters", "plugins", "previous_response_id", "conversation"}
-_UNSEEN_FIELDS |= {"prompt", "cached_content"}
+_UNSEEN_FIELDS |= {"prompt", "cached_content", "container", "mcp_servers"}
 _NOT_AN_IMAGE = re.compile(r"^data:(?!image/)|^[^?#]{1,2000}\.(pdf|mp4|mov|webm|mp3|wav)($|[?#])", re.I)
 
 
@@ -50,6 +50,7 @@ def most_input(prompt: Prompt, fields: Json, name: str, context: int) -> Input:
     slices = () if text.isascii() else (text[at : at + 128] for at in range(0, len(text), 128))
     tokens = max(size_of(text), sum(size_of(unicodedata.normalize("NFKC", one)) for one in slices)) + TEMPLATE_TOKENS
 
+    tokens += prompt.native.gaps.size if prompt.native else 0
     tools = [tool for tool in fields.get("tools") or () if isinstance(tool, Mapping)]
     if tools or "response_format" in fields:
         tokens += _TOOL_PREAMBLE_TOKENS

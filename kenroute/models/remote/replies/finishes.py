@@ -1,7 +1,8 @@
 """Why a reply ended, from the many words that servers have for it."""
 
 _WORDS = {
-    "stop": "stop eos eos_token end_turn stop_sequence complete completed tool_calls tool_call tool_use function_call",
+    "stop": "stop eos eos_token end_turn stop_sequence complete completed tool_calls tool_call tool_use function_call "
+    "pause_turn compaction",
     "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete",
     "content_filter": "content_filter refusal safety recitation guardrail_intervened prohibited_content blocklist spii",
     "stopped": "stopped",

@@ -4,9 +4,12 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kenroute.errors import RemoteError, TooLong
+from kenroute.messages.native import Passed, Relayed, Thought
+from kenroute.messages.written_calls import written_calls
 from kenroute.models.backend import Generation, Prompt
 from kenroute.models.remote.billing.tariff import TIERS, Extras
 from kenroute.models.remote.habits import Habits
@@ -15,6 +18,7 @@ from kenroute.models.remote.replies.finishes import finish_of
 from kenroute.models.remote.replies.pieces import ToolCalls
 from kenroute.models.remote.replies.text import ArrivingText
 from kenroute.models.remote.replies.usage import read_audio, read_usage
+from kenroute.models.remote.reshaping import as_offered
 from kenroute.models.remote.tokens import MEDIA_TOKENS, context_for, estimate_tokens, fills_a_context, measure, was_cut
 from kenroute.records import Json, Usage
 from kenroute.textfiles import whole
@@ -29,6 +33,8 @@ class Reply:
     heard = False  # the server sent its headers
     free = False  # known not to be billed
     limit_is_ours = False
+    passes = False  # to its caller as it is, since both speak one API
+    _has_relayed = False
     _is_wanted = True
     _is_watched = False
 
@@ -37,9 +43,11 @@ class Reply:
     usage: Usage | None = None  # the provider's own
     thinking = ""  # what came in fields of its own
     refusal = ""
+    has_unknown = False  # blocks or items
     _version = ""
 
-    def __init__(self, prompt: Prompt, name: str, habits: Habits, limit: int) -> None:
+    def __init__(self, prompt: Prompt, name: str, habits: Habits, limit: int, mark: Json) -> None:
+        """`mark` says whose its state is."""
         self.prompt = prompt
         self.name = name
         self.habits = habits
@@ -50,9 +58,12 @@ class Reply:
         is_awaited = prompt.call.on_text and not (prompt.capture.logprobs and prompt.settings.tools)
         self.streamed = bool(prompt.on_text or prompt.watch or is_awaited)
         # A listed model refuses a prompt that does not fit.
-        self.text = ArrivingText(
-            prompt, habits, may_be_cut=not habits.listing.seller and self.size.tokens > habits.context
-        )
+        self._may_be_cut = not habits.listing.seller and self.size.tokens > habits.context
+        self._mark, self._on_piece = mark, prompt.on_piece
+        self.text = ArrivingText(prompt, habits, self._may_be_cut, self._show_thought)
+        self.body: Json = {}  # in the API's own form
+        self.changes: list[str] = []  # to the request
+        self._events: list[Json] | None = None  # that are still to be relayed
         self.calls = ToolCalls()
         self.state: Json = {}
         self.logprobs: list[Any] = []  # entries in OpenAI's form
@@ -62,11 +73,11 @@ class Reply:
     @property
     def released(self) -> bool:
         """Whether text has been passed on, after which nothing may be retried."""
-        return self.text.has_sent or self._is_watched
+        return self.text.has_sent or self._is_watched or self._has_relayed
 
     @property
     def has_output(self) -> bool:
-        return bool(self.text.content or self.thinking or self.refusal or self.calls)
+        return bool(self.text.content or self.thinking or self.refusal or self.calls or self.has_unknown)
 
     @property
     def has_stalled(self) -> bool:
@@ -75,6 +86,26 @@ class Reply:
 
     def write(self, text: str) -> None:
         self.text.write(text, bool(self.thinking))
+
+    def think(self, text: str, field: str = "reasoning_content", *, is_state: bool = False) -> None:
+        self.thinking += text
+        if text or is_state:
+            self._show_thought(text, field)
+
+    def relay(self, event: Json, *, binds: bool) -> None:
+        """Events are held until one says something, so that an empty reply can still give way."""
+        if not (self.passes and self.prompt.call.on_text and self._is_wanted):
+            return
+        self._events = self._events or []
+        self._events.append(event)
+        self.text.on_text = None
+        if self._on_piece and (binds or self._has_relayed) and not self._may_be_cut:
+            events, self._events, self._has_relayed = self._events, [], True
+            self._on_piece(Relayed(events))
+
+    def _show_thought(self, text: str, field: str = "reasoning_content") -> None:
+        if self._on_piece and self.text.on_text and not self.text.has_sent:
+            self._on_piece(Thought(text, partial(_marked, self.state, self._mark), field))
 
     def count(self, block: Any) -> None:
         """Servers that report usage on every chunk give running totals, so the last one wins."""
@@ -133,8 +164,14 @@ class Reply:
         self.habits.context = max(self.habits.context, context_for(self.size.tokens))
 
         inline, text = self.text.finish(finish)
+        calls, tools, passes = self.calls.finished(), prompt.settings.tools, self.passes
+        if tools and not (calls or self._has_relayed) and prompt.settings.tool_choice != "none":
+            text, calls = written_calls(text, tools)
+            passes &= not calls
+        calls = tuple(as_offered(call, tools) for call in calls)
+        self.text.send(self.text.answer if self.text.has_sent and not calls else text)
         text = text or whole(self.refusal)
-        calls = self.calls.finished()
+        held = (Relayed(self._events),) if self._events else ()
         entries = [] if calls else self._entries(text)
         caller_wants_logprobs = self.logprobs and (prompt.settings.extra_body or {}).get("logprobs")
         answer = Generation(
@@ -150,6 +187,8 @@ class Reply:
             state=self.state,
             version=self._version,
             is_cut_by_us=finish == "length" and self.limit_is_ours,
+            pieces=(*held, Passed(self.body)) if passes else (),
+            is_opaque=passes and self.has_unknown,
         )
         if usage:
             self.habits.note(self.size, usage, self._seen_tokens())
@@ -159,9 +198,10 @@ class Reply:
         return replace(answer, warnings=tuple(f"{self.name} {warning}" for warning in self._warnings(answer, said)))
 
     def _warnings(self, answer: Generation, said: str) -> Iterator[str]:
+        yield from self.changes
         if finish_of(said) is None:
             yield "gave an unknown finish reason, so its answer may not be whole"
-        if not answer.text and not answer.tool_calls:
+        if not (answer.text or answer.tool_calls or answer.is_opaque):
             hint = "; a reasoning model may need thinking_tokens" if answer.finish_reason == "length" else ""
             yield f"returned no text{hint}"
         if self.usage is None and self.prompt.cap:
@@ -197,3 +237,7 @@ class Reply:
         thought = min(hidden + estimate_tokens(self.thinking + self.text.splitter.thinking), written)
         read = round(self.size.tokens * habits.input_ratio) + self.size.media * MEDIA_TOKENS
         return Usage(read, written, int(read * habits.cached_share), reasoning_tokens=thought)
+
+
+def _marked(state: Json, mark: Json) -> Json:
+    return state | mark if state else {}
