@@ -152,7 +152,8 @@ def agents_request():
         call = {"id": f"call_{n}", "type": "function", "function": {"name": "tool_1", "arguments": f'{{"p0": "{n}"}}'}}
         turns += [{"role": "assistant", "content": None, "tool_calls": [call]}]
         turns += [{"role": "tool", "tool_call_id": call["id"], "content": f"{n} — {words * 68}"}]
-    return f'"tools": {json.dumps([{"type": "function", "function": tool} for tool in tools])}, "messages": {json.dumps(turns)[:-1]}, '
+    offered = json.dumps([{"type": "function", "function": tool} for tool in tools])
+    return f'"tools": {offered}, "messages": {json.dumps(turns)[:-1]}, '
 
 
 async def load(port, clients, each, stream=False, is_large=False):

@@ -35,12 +35,14 @@ async def abroken(settings: Settings, text: str, tool_calls: Sequence[ToolCall],
 
 
 def _in_calls(settings: Settings, calls: Sequence[ToolCall]) -> str | None:
+    allowed, is_required = _choice(settings.tool_choice)
+    if not (calls or is_required):
+        return None
     groups = (tool["tools"] if isinstance(tool.get("tools"), list) else [tool] for tool in settings.tools)  # namespaces
     offered = {_definition(tool).get("name"): _definition(tool) for tools in groups for tool in tools}
-    allowed, is_required = _choice(settings.tool_choice)
     if not calls:
         # A provider runs its own tools, such as a search, and shows no call for them.
-        return "it calls no tool, and tool_choice requires one" if is_required and offered and all(offered) else None
+        return "it calls no tool, and tool_choice requires one" if offered and all(offered) else None
     if len(calls) > 1 and settings.parallel_tool_calls is False:
         return f"it makes {len(calls)} tool calls, and parallel_tool_calls is false"
     for call in calls:
@@ -55,8 +57,8 @@ def _in_calls(settings: Settings, calls: Sequence[ToolCall]) -> str | None:
 
 
 def _definition(tool: Any) -> Mapping[str, Any]:
-    inner = tool.get("function") or tool.get("custom") or tool if isinstance(tool, Mapping) else None
-    return inner if isinstance(inner, Mapping) and isinstance(inner.get("name"), str) else {}
+    inner = tool.get("function") or tool.get("custom") or tool if isinstance(tool, (dict, Mapping)) else None
+    return inner if isinstance(inner, (dict, Mapping)) and isinstance(inner.get("name"), str) else {}
 
 
 def _choice(choice: Any) -> tuple[list[Any] | None, bool]:

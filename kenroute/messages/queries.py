@@ -258,7 +258,9 @@ def _is_list_of(value: object, kind: type) -> bool:
 
 def _as_chat(query: Sequence[Any]) -> Iterator[Any]:
     for raw in query:
-        if hasattr(raw, "additional_kwargs"):  # LangChain's
+        if type(raw) is dict:
+            yield raw
+        elif hasattr(raw, "additional_kwargs"):  # LangChain's
             from kenroute.messages.langchain import chat_messages
 
             yield from chat_messages(raw)
@@ -271,14 +273,14 @@ def _as_chat(query: Sequence[Any]) -> Iterator[Any]:
 def _message(raw: Any) -> Message:
     if isinstance(raw, Message):
         return raw
-    if not isinstance(raw, Mapping):
+    if not isinstance(raw, (dict, Mapping)):
         raise InputError(f"a message is a mapping with 'role' and 'content', not {type(raw).__name__}")
     role = str(raw.get("role"))
     if role not in ROLES:
         raise InputError(unknown("message role", role[:40], ROLES))
     text, media, parts = _content(raw.get("content"))
     try:
-        calls = tuple(map(_tool_call, raw.get("tool_calls") or ()))
+        calls = tuple(map(_tool_call, raw["tool_calls"])) if raw.get("tool_calls") else ()
     except (KeyError, TypeError, AttributeError):
         raise InputError("a tool call needs 'id' and 'function': {'name', 'arguments'}") from None
     extra = _others(raw, _MESSAGE_KEYS)

@@ -9,6 +9,7 @@ from typing import Any
 from kenroute.records import Json, ToolCall, as_text, parsed
 
 MARKS = ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|python_tag|>")
+_LONGEST = max(map(len, MARKS))
 _MARK = re.compile("|".join(map(re.escape, MARKS)))
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.S)  # Qwen's form
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
@@ -30,8 +31,8 @@ def sure_length(text: str) -> int:
         return start
     if len(text) < 40 and re.fullmatch(r'\s*(`{0,3}|```j?s?o?n?\s*)\[?\s*(\{\s*("\w*)?)?', text):
         return 0
-    ends = range(max(len(text) - len(max(MARKS, key=len)), 0), len(text))
-    return next((at for at in ends if any(mark.startswith(text[at:]) for mark in MARKS)), len(text))
+    last = max(text.rfind("<", -_LONGEST), text.rfind("[", -_LONGEST))
+    return last if last >= 0 and any(mark.startswith(text[last:]) for mark in MARKS) else len(text)
 
 
 def written_calls(text: str, tools: Sequence[Json]) -> tuple[str, tuple[ToolCall, ...]]:

@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kenroute.concurrency import in_thread
 from kenroute.errors import Cancelled, KenrouteError
-from kenroute.messages.bodies import encoded
+from kenroute.messages.bodies import count_values, encoded
 from kenroute.messages.native import Piece
 from kenroute.router.events import Events
 from kenroute.serving.apis.wire import Wire
@@ -25,7 +25,9 @@ from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
 _CLIENT_LEFT = 499  # never sent; the metrics count it under nginx's number
-_QUICK_BYTES = 2**16  # a body up to this size is read in less time than it may wait for a thread's turn
+# A body within both of these is read in less time than it may wait for a thread's turn.
+_QUICK_BYTES = 2**20
+_QUICK_VALUES = 10_000
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -107,14 +109,14 @@ class _Exchange:
         """A request that holds or names many bytes is read on a thread, so that the others do not wait."""
         client = self._request.client
         opened = partial(self._api, body, self._service.stored, client.host if client else "", self._request.headers)
-        if len(body) <= _QUICK_BYTES:
-            wire = opened()
-            if wire.named_bytes() <= _QUICK_BYTES:
-                return wire.read()
-        return await in_thread(lambda: opened().read())
+        if len(body) > _QUICK_BYTES:
+            return await in_thread(lambda: opened().read())
+        wire = opened()
+        is_few = len(body) < 2 * _QUICK_VALUES or count_values(wire.body.given) <= _QUICK_VALUES
+        return wire.read() if is_few and wire.named_bytes() <= 2 * _QUICK_VALUES else await in_thread(wire.read)
 
     async def _body(self) -> bytes:
-        body = bytearray()
+        pieces, size = [], 0
         declared = self._request.headers.get("content-length", "")
         if declared.isdecimal():
             self._check_size(int(declared))
@@ -124,12 +126,12 @@ class _Exchange:
         try:
             async with asyncio.timeout(seconds):
                 async for piece in self._request.stream():
-                    body += piece
-                    self._check_size(len(body))
+                    pieces.append(piece)
+                    self._check_size(size := size + len(piece))
         except TimeoutError:
             message = f"the body took over {seconds:g} s to arrive"
             raise HttpError(408, "timeout", message, retryable=True) from None
-        return bytes(body)
+        return b"".join(pieces)
 
     def _check_size(self, size: int) -> None:
         limit = self._service.settings.max_body_bytes

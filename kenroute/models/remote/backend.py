@@ -4,6 +4,7 @@ import json
 from contextlib import aclosing
 
 from kenroute.errors import InputError, KenrouteError, RemoteError, TooLong, Unsupported
+from kenroute.messages.bodies import as_json
 from kenroute.models.backend import Prompt
 from kenroute.models.remote.adapting import Adapter
 from kenroute.models.remote.apis import Api
@@ -62,7 +63,8 @@ class RemoteBackend(AttemptingBackend):
     async def _send(self, reply: Reply, lessons: Lessons) -> None:
         adapter = Adapter(self.spec, reply.prompt, lessons)
         try:
-            body = json.dumps(adapter.body(reply.limit, reply.streamed), allow_nan=False).encode()
+            fields = adapter.body(reply.limit, reply.streamed)
+            body = as_json(fields) if adapter.passes else json.dumps(fields, allow_nan=False).encode()
         except Unsupported:
             reply.free = True
             raise

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from kenroute.messages.bodies import as_json
 from kenroute.messages.conversation import CACHE_MARKS
 from kenroute.messages.queries import BOOKKEEPING_FIELDS, Message
 from kenroute.models.backend import Generation, Prompt
@@ -74,7 +75,10 @@ class Conversation:
             return answer
         extras = {call.id: call.extra for call in answer.tool_calls if call.extra}
         state = answer.state if answer.tool_calls else {}  # no provider insists on getting a final answer's state back
-        _memory.add(_key(answer.text, answer.tool_calls, self._places[-1]), _Turn(self._maker, state, extras))
+        said = _said(answer.text, answer.tool_calls)
+        if answer.state or extras or answer.thinking or _memory.get(said):
+            _memory.put(said, _UNKNOWN, _TURN_BYTES)  # a turn that has none such needs no digest of its conversation
+            _memory.add(said + self._places[-1], _Turn(self._maker, state, extras))
         mark = {MARK: self._maker}
         calls = tuple(replace(call, extra={**call.extra, **mark}) if call.extra else call for call in answer.tool_calls)
         state = {**answer.state, **mark} if answer.state.keys() - _NOT_STATE else answer.state
@@ -85,7 +89,8 @@ class Conversation:
         for number, turn in enumerate(turns):
             if turn.role != "assistant" or not (turn.extra or turn.parts or turn.tool_calls):
                 continue
-            known = _memory.get(_key(turn.text, turn.tool_calls, self._places[number])) or _UNKNOWN
+            said = _said(turn.text, turn.tool_calls)
+            known = (_memory.get(said) and _memory.get(said + self._places[number])) or _UNKNOWN
             blocks = _blocks(turn)
             if not (any(blocks) or turn.parts or known.state or known.extras):
                 continue  # nothing to add, and nothing to take away
@@ -101,14 +106,14 @@ class Conversation:
         settings = self._prompt.settings
         fields = without(settings.extra_body or {}, _UNREAD)
         tools = [without(tool, CACHE_MARKS) for tool in settings.tools]
-        told = hashlib.sha256(ascii([tools, settings.response_format, fields]).encode())
+        told = hashlib.sha256(as_json([tools, settings.response_format, fields]))
         places = [told.digest()]
         for turn in self._prompt.messages:
             text = turn.text.encode(errors="surrogatepass")
             parts = [part for part in turn.parts or turn.media if part["type"] != "text"]
             calls = [(call.id, call.type, call.name, call.arguments) for call in turn.tool_calls]
             blocks = [block and without(block, CACHE_MARKS) for block in parts + _blocks(turn)]
-            told.update(ascii([turn.role, turn.name, turn.tool_call_id, len(text), calls, blocks]).encode())
+            told.update(as_json([turn.role, turn.name, turn.tool_call_id, len(text), calls, blocks]))
             told.update(text)
             places.append(told.digest())
         return places
@@ -130,7 +135,7 @@ def _with_state(turn: Message, known: _Turn, is_foreign: bool) -> Message:
     return replace(turn, tool_calls=tuple(calls), parts=tuple(parts), extra=joined(turn.extra, known.state))
 
 
-def _key(text: str, calls: Sequence[ToolCall], place: bytes) -> bytes:
+def _said(text: str, calls: Sequence[ToolCall]) -> bytes:
     """Arguments are left out, since clients parse them and write them again."""
-    said = [calls[0].id, calls[0].name] if calls else text.strip()
-    return hashlib.sha256(place + ascii(said).encode()).digest()
+    said = f"{calls[0].id}\0{calls[0].name}" if calls else text.strip()
+    return hashlib.sha256(said.encode(errors="surrogatepass")).digest()

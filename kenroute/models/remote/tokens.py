@@ -1,10 +1,10 @@
 """Token counts for a model whose tokenizer we do not have."""
 
-import json
 import math
 import re
 from typing import NamedTuple
 
+from kenroute.messages.bodies import as_json
 from kenroute.messages.thinking import split_thinking
 from kenroute.models.backend import Prompt
 from kenroute.records import Json, Usage
@@ -25,7 +25,7 @@ class PromptGuess(NamedTuple):
 
 
 def size_of(text: str) -> int:
-    return len(text.encode(errors="replace"))
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def estimate_tokens(text: str) -> int:
@@ -34,12 +34,14 @@ def estimate_tokens(text: str) -> int:
 
 def measure(prompt: Prompt) -> PromptGuess:
     schemas = prompt.settings.tools, prompt.settings.response_format
-    pieces = [json.dumps(schema, default=str) for schema in schemas if schema]
+    pieces = []
     for message in prompt.messages:
-        pieces += [message.text, str(message.extra.get("reasoning_content", ""))]
+        pieces.append(message.text)
+        if "reasoning_content" in message.extra:
+            pieces.append(str(message.extra["reasoning_content"]))
         for call in message.tool_calls:
-            pieces += [call.id, call.name, call.arguments]
-    size = size_of("".join(pieces))
+            pieces.append(call.id + call.name + call.arguments)
+    size = sum(map(size_of, pieces)) + sum(len(as_json(schema)) for schema in schemas if schema)
     return PromptGuess(size, math.ceil(size / BYTES_PER_TOKEN) + 4 * len(prompt.messages), len(prompt.media))
 
 

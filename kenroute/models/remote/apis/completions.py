@@ -1,5 +1,6 @@
 """OpenAI's chat completions format: the request's body, and the reading of a reply."""
 
+from itertools import chain
 from typing import Any
 
 from kenroute.messages.queries import SDK_KEYS, Message
@@ -25,23 +26,20 @@ def request(prompt: Prompt, fields: Json, needs: set[str], streamed: bool) -> Js
 def passed(prompt: Prompt, changed: Json, needs: set[str], streamed: bool) -> Json:
     native = prompt.native
     assert native
-    sent = {
-        id(read): given
-        for read, given in zip(native.messages, native.body["messages"], strict=True)
-        if _is_clean(given)
-    }
-    read = {index: turn for index, turn in enumerate(native.messages) if turn.role in ("assistant", "system")}
-    turns = (read[at] if read.get(at) == turn else turn for at, turn in enumerate(prompt.messages))
+    turns = []
+    for turn, read, given in zip(prompt.messages, native.messages, native.body["messages"], strict=False):
+        is_as_sent = (turn is read or turn == read) and (turn.role != "assistant" or _is_clean(given))
+        turns.append(given if is_as_sent else _message(turn))
+    turns += map(_message, prompt.messages[len(turns) :])
     body = without(native.body, [*changed, "max_completion_tokens"] if "max_tokens" in changed else changed)
-    body |= not_null(changed) | {"messages": [sent.get(id(turn)) or _message(turn) for turn in turns]}
+    body |= not_null(changed) | {"messages": turns}
     return _streaming(body, streamed)
 
 
 def _is_clean(given: Json) -> bool:
     """Whether it is free of what an SDK adds to a reply, and a caller sends back unawares."""
     calls = given.get("tool_calls") or ()
-    blocks = [given, *calls, *(call.get("function") or {} for call in calls)]
-    return given["role"] != "assistant" or all(SDK_KEYS.isdisjoint(block) for block in blocks)
+    return SDK_KEYS.isdisjoint(chain(given, *calls, *[call.get("function") or () for call in calls]))
 
 
 def _message(message: Message) -> Json:

@@ -21,7 +21,7 @@ class ArrivingText:
         self._habits = habits
         self._may_be_cut = may_be_cut
         self._may_be_thinking = habits.may_start_inside_thinking()
-        self._may_echo = any("/think" in m.text for m in prompt.messages if m.role != "assistant")
+        self._messages = prompt.messages
         self._marks = marks_for("".join(m.text for m in prompt.messages if m.role in ("system", "user")))
         self.splitter = ThinkingSplitter(self._marks, opened=habits.starts_inside_thinking)
         self._half = ""  # an emoji can arrive as two JSON escapes in two events
@@ -57,8 +57,11 @@ class ArrivingText:
         is_telling = self.content and (thinking or reason not in ("stopped", "length"))
         if reason == "length" and self._habits.starts_inside_thinking and not (thinking or self.has_sent):
             thinking, answer = answer, ""  # cut before the block that its template opened could close
-        elif is_telling and not self._may_echo:  # a mark that is only echoed says nothing of the model
-            self._habits.note_start(starts_inside(self.content, self._marks))
+        elif is_telling:
+            is_inside = starts_inside(self.content, self._marks)
+            may_echo = is_inside and any("/think" in m.text for m in self._messages if m.role != "assistant")
+            if not may_echo:  # a mark that is only echoed says nothing of the model
+                self._habits.note_start(is_inside)
         self._think(thinking)
         return thinking, answer
 
