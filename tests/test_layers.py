@@ -26,6 +26,7 @@ LAYERS = [
     "router",
     "integrations",
     "evaluation",
+    "learning",
     "serving",
     "cli",
 ]

@@ -96,7 +96,7 @@ def litellm_log(provider, model, conversations):
 
 def served(policy, provider, conversations):
     """Each request with its result. The router's memory goes by the provider's clock."""
-    clock, found = SimpleNamespace(monotonic=lambda: provider.now), []
+    clock, found = SimpleNamespace(time=lambda: provider.now), []
     with mock.patch("kenroute.router.warmth.time", clock), Router(policy) as router:
         for provider.now, request in in_time(conversations):
             settings = {name: value for name, value in request.items() if name != "messages"}

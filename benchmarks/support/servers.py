@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -64,6 +65,15 @@ def served(policy):
             httpx.Client(base_url=url, limits=limits, trust_env=False) as client,
         ):
             yield client, psutil.Process(process.pid)
+
+
+@contextmanager
+def redis_server(folder, port, *options):
+    """Gives its URL on loopback. It stores nothing."""
+    program, log = shutil.which("redis-server") or "valkey-server", folder / "redis.log"
+    words = [program, "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder, *options]
+    with running(words, log, lambda: "Ready to accept" in log.read_text()):
+        yield f"redis://127.0.0.1:{port}"
 
 
 def isolate():

@@ -15,7 +15,20 @@ import typer
 from kenroute.cli.terminal.console import note, print_plainly
 from kenroute.errors import InputError, KenrouteError
 
-COMMANDS = ("ask", "decide", "init", "check", "index", "import", "tune", "record", "calibrate", "sweep", "serve")
+COMMANDS = (
+    "ask",
+    "decide",
+    "init",
+    "check",
+    "index",
+    "import",
+    "tune",
+    "record",
+    "calibrate",
+    "sweep",
+    "serve",
+    "report",
+)
 
 
 def _print_version(wanted: bool) -> None:

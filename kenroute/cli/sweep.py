@@ -38,7 +38,10 @@ def _target(
         bool, typer.Option("--keep-routes", help="Keep the policy's routes and conditions; set only their numbers.")
     ] = False,
 ) -> None:
-    """The options that `sweep` and `tune` share."""
+    """The options that `sweep`, `tune` and `serve` share."""
+
+
+NO_TARGET = {name: option.default for name, option in inspect.signature(_target).parameters.items()}
 
 
 def with_target(command: Callable[..., None]) -> Callable[..., None]:

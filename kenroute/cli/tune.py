@@ -11,6 +11,11 @@ from kenroute.cli.record import Bars, asking
 from kenroute.cli.sweep import show, with_target
 from kenroute.cli.terminal.console import note
 
+UrlOption = Annotated[
+    str | None, typer.Option("--url", metavar="URL", help="A gateway that serves all the models, such as LiteLLM.")
+]
+ApiKeyOption = Annotated[str | None, typer.Option(metavar="NAME", help="The variable with the gateway's key.")]
+
 
 @with_target
 def tune(
@@ -25,12 +30,8 @@ def tune(
     without: Annotated[
         list[str] | None, typer.Option(metavar="M", help="Leave out a logged model. Repeatable.")
     ] = None,
-    url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="A gateway that serves all the models, such as LiteLLM.")
-    ] = None,
-    api_key_env: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The variable with the gateway's key.")
-    ] = None,
+    url: UrlOption = None,
+    api_key_env: ApiKeyOption = None,
     policy: Annotated[
         str | None, typer.Option(metavar="P", help="Take this policy's routes as the candidates.")
     ] = None,

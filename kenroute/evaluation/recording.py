@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from kenroute.cascades.spending.budget import Budget
 from kenroute.errors import InputError, KenrouteError, ModelError, known
 from kenroute.evaluation.runs.entries import LOGGED
 from kenroute.evaluation.runs.grades import PAIRWISE, Grader
@@ -54,6 +55,7 @@ def record(
     on_note: Note = unheard,
     on_progress: OnProgress = unheard,
     _screen: Screen | None = None,
+    _within: Budget | None = None,
 ) -> Json:
     """Run the routes on a file of questions and keep signals, answers, grades and costs in the folder `out`.
 
@@ -107,7 +109,7 @@ def record(
             screen()  # an earlier call may have ruled some out
             needed = estimate(recorder, rows)
             on_note(needed.line)
-            recorder.budget = allowed(plan, needed, budget, confirm, on_note)
+            recorder.budget = allowed(plan, needed, budget, confirm, on_note, _within)
             if ray_workers:
                 from kenroute.evaluation.runs.sharding import record_sharded
 

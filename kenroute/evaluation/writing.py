@@ -40,6 +40,7 @@ def write_policy(policy: Policy, picker: Picker, table: Table, aim: str, folder:
     edits = read_edits(folder, run.policy)
     policy = _with_operated_routes(policy.changed(gate=Gate.model_validate(gate)), edits, run.policy)
     used = {policy.gate_model, *(route.model for route in policy.all_routes)}
+    used.add(edits.blocks.get("operations", {}).get("judge") or policy.operations.judge or policy.gate_model)
     fitted = policy.changed(models={name: spec for name, spec in policy.models.items() if name in used}).to_dict()
     source = f"{folder / POLICY} is left as it is, since its edits do not suit the new policy"
     policy = parse_policy(_without_blanks(edits.applied_to(fitted)), folder, source)

@@ -27,6 +27,24 @@ def comparison_messages(conversation: Sequence[Json], first: str, second: str) -
     return [Message("system", _COMPARE), Message("user", f"{case}\n\nWhich reply is better: A, B or tie?")]
 
 
+def both_orders(messages: Sequence[Message], ours: str, theirs: str) -> list[list[Message]]:
+    """The prompts with our answer as A, and as B."""
+    conversation = list(map(_without_media, messages))
+    return [comparison_messages(conversation, ours, theirs), comparison_messages(conversation, theirs, ours)]
+
+
+def _without_media(message: Message) -> Json:
+    shown: Json = {"role": message.role, "content": message.text + " [attachment]" * len(message.media)}
+    if message.tool_calls:
+        shown["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
+    return shown
+
+
+def parse_gain(text: str, place: int) -> int | None:
+    """1 if the answer in this place, 0 for A, was preferred, 0 for a tie, and -1 if the other was."""
+    return {"AB"[place]: 1, "tie": 0, "BA"[place]: -1}.get(parse_preference(text) or "")
+
+
 def parse_preference(text: str) -> str | None:
     """A, B or tie, from a line that holds nothing else or from the opening words. None if the judge gave none."""
     text = text.rpartition("</think>")[2].strip()

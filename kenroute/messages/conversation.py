@@ -9,6 +9,7 @@ from kenroute.messages.queries import Message, Query, leading_system
 from kenroute.records import Json, without
 
 CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")  # clients move these from turn to turn
+CACHE_FIELDS = ("cache_control", "prompt_cache_key", "prompt_cache_retention")  # of a request
 _STEPS_BACK = 4  # a log may lack a call, and another replica may have served one
 
 

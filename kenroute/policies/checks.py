@@ -47,6 +47,8 @@ def _unknown_names(policy: Policy) -> Iterator[Problem]:
     for keys, name in compared.items():
         if isinstance(name, str) and name not in answering:
             yield ("operations", *keys), policy.why_not_answering(name)
+    if operations.judge is not None and operations.judge not in policy.models:
+        yield ("operations", "judge"), unknown("model", operations.judge, policy.models)
     if not policy.answering:
         yield ("routes",), "every route abstains; add one with a `model`"
     if policy.gate.model is not None and policy.gate.model not in policy.models:

@@ -44,8 +44,13 @@ def locate(policy: PathLike | None) -> Path:
     )
 
 
-def load_policy(policy: PathLike | None, *, supplied: Collection[str] = (), needs_profile: bool = True) -> Policy:
-    """`supplied` names the models that the caller replaces. Recording passes needs_profile=False."""
+def load_policy(
+    policy: PathLike | None, *, supplied: Collection[str] = (), needs_profile: bool = True, shares_cap: bool = False
+) -> Policy:
+    """`supplied` names the models that the caller replaces. Recording passes needs_profile=False.
+
+    With `shares_cap`, a server keeps the spend, so the file need name no ledger.
+    """
     path = locate(policy)
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -54,6 +59,8 @@ def load_policy(policy: PathLike | None, *, supplied: Collection[str] = (), need
     except OSError as error:
         raise PolicyError(f"cannot read {path}: {error.strerror}") from error
     data, lines = parse_yaml(raw, str(path))
+    if shares_cap and isinstance(data, dict) and isinstance(data.get("limits"), dict):
+        data["limits"].setdefault("ledger", "ledger.json")
     return parse_policy(data, path.parent, str(path), lines, supplied=supplied, needs_profile=needs_profile)
 
 

@@ -23,6 +23,7 @@ class Operations(Options):
     shadow: str | None = None  # the route that serves every query meanwhile
     audit: Audit | None = None
     grader: Literal["contains", "exact", "f1", "number"] = "contains"  # what counts as agreement
+    judge: str | None = None  # a model that says which of two differing answers is better
     drift: Drift = Drift()
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """What every plan of a router shares: its models, its retrievers and its budget."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from kenroute.calls import Call
 from kenroute.cascades.plan import Plan
@@ -22,7 +22,7 @@ class Resources:
     stock: Stock
     budget: Budget
     timeout: float  # seconds for a request
-    warmth: Warmth = field(default_factory=Warmth)
+    warmth: Warmth
 
     def ticket(
         self, plan: Plan, query: Query, call: Call, batch: Batch, will_answer: bool, spent: float = 0.0

@@ -2,13 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 from kenroute.calls import Call, CancelEvent
 from kenroute.cascades.live import drive
+from kenroute.cascades.needs import Draft
 from kenroute.cascades.spending.budget import Budget
 from kenroute.cascades.ticket import Batch
 from kenroute.concurrency import blocking, gathered, running_loop, shared_loop
@@ -20,13 +21,13 @@ from kenroute.policies.schema import Policy
 from kenroute.records import Decision, Result
 from kenroute.router.events import AnswerStream, Events
 from kenroute.router.opening import open_policy, with_models, with_retriever
-from kenroute.router.operations.decision_log import Ending
 from kenroute.router.operations.failing import Failing
-from kenroute.router.operations.operator import Observer, Operator
+from kenroute.router.operations.operator import Operator
+from kenroute.router.operations.requests import Ended, Ending, Observer
 from kenroute.router.plans import Plans
 from kenroute.router.resources import Resources
 from kenroute.router.results import outcome_of
-from kenroute.router.warmth import Visit
+from kenroute.router.warmth import Visit, Warmth
 from kenroute.storage import PathLike
 
 Question = str | Sequence[Any] | Query  # a question, or chat messages
@@ -61,7 +62,9 @@ class Router:
         docs: PathLike | Sequence[PathLike] | None = None,
         timeout: float | None = None,
         max_retries: int | None = None,
-        _observer: Observer | None = None,
+        _observers: Sequence[Observer] = (),
+        _budget: Callable[[Policy], Budget] = Budget.of,
+        _warmth: Warmth | None = None,
         _pack_weights: bool = True,
     ) -> None:
         if timeout is not None and not timeout > 0:
@@ -76,13 +79,13 @@ class Router:
             self._policy, retrievers = with_retriever(self._policy, retriever)
         stock = Stock(models, retrievers, pack_weights=_pack_weights, max_retries=max_retries)
         timeout = timeout or self.policy.limits.deadline_seconds or math.inf
-        self._resources = Resources(stock, Budget.of(self.policy), timeout)
+        self._resources = Resources(stock, _budget(self.policy), timeout, _warmth or Warmth())
         self._bench = Workbench(self.policy, stock)
         self._plans = Plans(self._bench)
         for route in self.policy.all_routes:
             if not self.policy.in_process(route.model):
                 self._bench.backend(route.model)  # what it lacks is said now, not at the first query
-        self._operator = Operator(self._plans, self._resources, _observer or Observer())
+        self._operator = Operator(self._plans, self._resources, _observers)
         self._failing = Failing()
         self._drift = self._operator.drift
         self._has_callers_models = bool(models)
@@ -147,6 +150,10 @@ class Router:
         """`decide` for many queries, as `ask_many` is."""
         return self._many(queries, settings, decide_only=True)
 
+    def feedback(self, request_id: str, score: float) -> None:
+        """Grade an answer, from 0 for wrong to 1 for right. It goes into the decision log, where `tune` finds it."""
+        self._operator.rate(request_id, score)
+
     def load(self) -> None:
         """Load every model and index now, so that no query waits for one."""
         self._resources.load(self._plans.own)
@@ -190,12 +197,16 @@ class Router:
         only = pinned if pinned or decide_only else self.policy.operations.shadow
         self._serving[task] = call
         outcome: Ending
+        drafts: Mapping[str, Draft] = {}
+        account = None
         try:
             plan = await self._plans.for_query(query, only, bool(pinned))
             ticket = self._resources.ticket(plan, query, call, batch, not decide_only)
             visit = Visit(self._resources.warmth, plan, ticket.query)
-            walk = await drive(plan, ticket, stay=visit.stay)
-            visit.end(walk)
+            account = ticket.account
+            walk = await drive(plan, ticket, stay=await visit.begin())
+            drafts = walk.drafts
+            await visit.end(walk)
             if self._drift and not only:
                 self._drift.see(query, walk.predicted)
             outcome = outcome_of(walk, ticket, started, self.policy.hash, self._notices)
@@ -207,7 +218,10 @@ class Router:
             outcome = error
         finally:
             del self._serving[task]
-        return self._operator.finish(query, call, outcome, call.clock.now() - started, decide_only, bool(pinned))
+        seconds = call.clock.now() - started
+        return self._operator.finish(
+            Ended(call.id, query, outcome, self.policy, seconds, decide_only, bool(pinned), drafts, account)
+        )
 
     async def _let_cancelled_end(self) -> None:
         """A request that was cancelled still settles its bill and writes its line."""

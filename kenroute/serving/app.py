@@ -6,20 +6,27 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kenroute.errors import Cancelled, KenrouteError
+from kenroute.messages.bodies import decoded
+from kenroute.messages.fields import Fields
 from kenroute.records import Json
+from kenroute.router.operations.requests import checked_feedback
 from kenroute.serving.apis.chat import Chat, Decide
 from kenroute.serving.apis.counting import CountMessages, CountResponses
 from kenroute.serving.apis.messages import Messages
 from kenroute.serving.apis.responses import Responses
 from kenroute.serving.apis.wire import MODEL, Wire
-from kenroute.serving.exchange import Endpoint
+from kenroute.serving.exchange import Endpoint, read_body
 from kenroute.serving.failures import HttpError
 from kenroute.serving.service import Service
 
 _APIS: tuple[type[Wire], ...] = (Chat, Responses, Messages, Decide, CountMessages, CountResponses)
+_FEEDBACK = "/v1/feedback"
+_FEEDBACK_BYTES = 65_536
 
 
 def create_app(service: Service) -> FastAPI:
@@ -27,7 +34,7 @@ def create_app(service: Service) -> FastAPI:
     started = datetime.now(UTC).replace(microsecond=0)
     for api in _APIS:
         app.router.routes.append(Route(api.path, Endpoint(service, api), methods=["POST"]))
-    posts = ", ".join(f"POST {api.path}" for api in _APIS)
+    posts = ", ".join(f"POST {path}" for path in (*(api.path for api in _APIS), _FEEDBACK))
 
     def model_card(name: str) -> Json:
         """OpenAI's fields, then Anthropic's."""
@@ -45,6 +52,17 @@ def create_app(service: Service) -> FastAPI:
         service.authorize(request.headers)
         service.route_named(name)
         return JSONResponse(model_card(name))
+
+    @app.post(_FEEDBACK)
+    async def feedback(request: Request) -> Response:
+        service.authorize(request.headers)
+        try:
+            body = Fields(decoded(await read_body(request, _FEEDBACK_BYTES, service.settings.upload_seconds))).given
+            request_id, score = checked_feedback(body.get("id"), body.get("score"))
+            service.router.feedback(request_id, score)
+        except (KenrouteError, ClientDisconnect) as error:
+            raise HttpError.of(error if isinstance(error, KenrouteError) else Cancelled(""), "") from None
+        return JSONResponse({"object": "feedback", "id": request_id, "score": score})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

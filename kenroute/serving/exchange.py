@@ -47,6 +47,27 @@ class Endpoint:
         await _Exchange(self.service, self.api, Request(scope, receive), send).run()
 
 
+async def read_body(request: Request, limit: int, seconds: float, other_fix: str = "") -> bytes:
+    def check(size: int) -> None:
+        if size > limit:
+            raise HttpError(413, "request_too_large", f"the body is over {limit:,} bytes; shorten it{other_fix}")
+
+    pieces, size = [], 0
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        check(int(declared))
+    if request.headers.get("content-encoding", "identity").lower() not in ("", "identity"):
+        raise HttpError(415, "unsupported_encoding", "the body is compressed; send it without Content-Encoding")
+    try:
+        async with asyncio.timeout(seconds):
+            async for piece in request.stream():
+                pieces.append(piece)
+                check(size := size + len(piece))
+    except TimeoutError:
+        raise HttpError(408, "timeout", f"the body took over {seconds:g} s to arrive", retryable=True) from None
+    return b"".join(pieces)
+
+
 class _Exchange:
     def __init__(self, service: Service, api: type[Wire], request: Request, send: Send) -> None:
         self._service, self._api, self._request, self._transmit = service, api, request, send
@@ -91,7 +112,11 @@ class _Exchange:
         try:
             self._service.authorize(self._request.headers)
             with self._service.admitted(self._stop):
-                wire = await self._read(await self._body())
+                settings = self._service.settings
+                seconds = min(settings.upload_seconds, max(self._seconds, 1))
+                body = await read_body(self._request, settings.max_body_bytes, seconds, ", or raise --max-body-bytes")
+                wire = await self._read(body)
+                del body
                 await self._answer(wire)
             return 200
         except Exception as cause:
@@ -114,30 +139,6 @@ class _Exchange:
         wire = opened()
         is_few = len(body) < 2 * _QUICK_VALUES or count_values(wire.body.given) <= _QUICK_VALUES
         return wire.read() if is_few and wire.named_bytes() <= 2 * _QUICK_VALUES else await in_thread(wire.read)
-
-    async def _body(self) -> bytes:
-        pieces, size = [], 0
-        declared = self._request.headers.get("content-length", "")
-        if declared.isdecimal():
-            self._check_size(int(declared))
-        if self._request.headers.get("content-encoding", "identity").lower() not in ("", "identity"):
-            raise HttpError(415, "unsupported_encoding", "the body is compressed; send it without Content-Encoding")
-        seconds = min(self._service.settings.upload_seconds, max(self._seconds, 1))
-        try:
-            async with asyncio.timeout(seconds):
-                async for piece in self._request.stream():
-                    pieces.append(piece)
-                    self._check_size(size := size + len(piece))
-        except TimeoutError:
-            message = f"the body took over {seconds:g} s to arrive"
-            raise HttpError(408, "timeout", message, retryable=True) from None
-        return b"".join(pieces)
-
-    def _check_size(self, size: int) -> None:
-        limit = self._service.settings.max_body_bytes
-        if size > limit:
-            message = f"the body is over {limit:,} bytes; shorten it, or raise --max-body-bytes"
-            raise HttpError(413, "request_too_large", message)
 
     async def _answer(self, wire: Wire) -> None:
         if self._is_stopped:
@@ -178,7 +179,10 @@ class _Exchange:
             await self._write(wire, chain(frames, wire.closing(result, rest)), last=True)
         else:
             cost = {"x-litellm-response-cost": str(result.cost.total)} if result.cost.unit == "usd" else {}
-            await self._respond(wire.whole(result), 200, cost)
+            reply = wire.whole(result)
+            if wire.sharing:
+                await asyncio.to_thread(wire.sharing)
+            await self._respond(reply, 200, cost)
 
     def _stop(self) -> None:
         self._is_stopped = True
@@ -209,6 +213,8 @@ class _Exchange:
         self._written_at = time.monotonic()
         async with self._writing:
             data = b"".join(frames if self._has_begun else chain(wire.opening(), frames))
+            if last and wire.sharing:
+                await asyncio.to_thread(wire.sharing)
             if not self._has_begun:
                 await self._begin(200, _STREAM_HEADERS)
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
 from types import FrameType
 
@@ -12,6 +13,7 @@ from kenroute.concurrency import in_thread, submit
 from kenroute.errors import InputError
 from kenroute.models.remote.billing.bill import unheeded
 from kenroute.serving.app import with_shortcut
+from kenroute.serving.reloading import reloading
 from kenroute.serving.service import Service
 from kenroute.serving.settings import url_of
 from kenroute.telling import Note
@@ -31,9 +33,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Answers /health while the models load. A first SIGTERM or Ctrl-C drains it, and a second ends the drain."""
+    """Answers /health while the models load. A first SIGTERM or Ctrl-C drains it, and a second ends the drain.
 
-    def __init__(self, service: Service, listener: socket.socket, note: Note) -> None:
+    SIGHUP calls `reload`, on a thread.
+    """
+
+    def __init__(
+        self, service: Service, listener: socket.socket, note: Note, reload: Callable[[], None] | None = None
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 with_shortcut(service),
@@ -50,19 +57,20 @@ class Server(uvicorn.Server):
         self._service, self._listener, self._note = service, listener, note
         self.url = url_of(*listener.getsockname()[:2])
         self._drain_until: float | None = None
+        self._reload = reload
 
     def run_until_stopped(self) -> None:
         """Raises the error of a model that cannot be loaded."""
         self._note(f"listening at {self.url}; loading the models")
         try:
-            with self.capture_signals():
+            with self.capture_signals(), reloading(self._reload, self._note):
                 loading = submit(in_thread(self._load))
                 serving = submit(self.serve([self._listener]))  # on the router's loop, so no request changes threads
                 while not serving.done():
                     wait([serving], 0.2)  # a signal that lands on another thread does not end a wait
                 serving.result()
         finally:
-            self._service.router.close(max((self._drain_until or 0) - time.monotonic(), 0))
+            self._service.close(max((self._drain_until or 0) - time.monotonic(), 0))
         if loading.done() or self._drain_until is None:
             loading.result()
 

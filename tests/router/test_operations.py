@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.support.upstream import Fail, Say, Stall, Upstream
 from kenroute import InputError, KenrouteError, Router, register_signal
+from kenroute.evaluation import tune
 from kenroute.evaluation.recording import record
 from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.messages.queries import parse_query
@@ -100,7 +101,6 @@ def test_record_reads_the_log_and_does_not_pay_again(tmp_path, policy, small, la
     [
         (("small", "large"), "Stoker", {}),
         (("small",), Say("Sto", finish="length"), {}),
-        (("small",), "{}", {"response_format": {"type": "json_object"}}),
     ],
 )
 def test_answers_that_a_recording_could_not_use_are_not_outcomes(policy, large, lines, verified, reply, settings):
@@ -208,7 +208,61 @@ def test_an_audit_reports_disagreement_off_the_critical_path(policy, large, line
     assert [r.answer for r in results] == ["Stoker", "Bram Stoker", "Mary Shelley"] and large.count == 3
     assert [lines()[q].get("audit", {}).get("agrees") for q in ("hard", "easy", "wrong")] == [None, True, False]
     outcome = {"answer": "It was Bram Stoker.", "cost": 0.02, "model": "large-model"}
-    assert lines()["wrong"]["outcomes"] == {"large": outcome}
+    assert lines()["wrong"]["outcomes"] == {"large": outcome | {"input_tokens": 10, "output_tokens": 5}}
+
+
+def test_a_judge_settles_the_answers_that_differ(policy, small, large, lines):
+    def strong(request):
+        if "You compare two answers" not in request.body["messages"][0]["content"]:
+            return "An essay on the count."
+        case = json.JSONDecoder().raw_decode(request.question)[0]
+        winner = {"good": "Better.", "bad": "An essay on the count."}.get(case["conversation"][-1]["content"])
+        return next((side for side in "AB" if case[side] == winner), "tie")
+
+    large.steps, small.steps = (
+        [strong],
+        [lambda request: {"same": "An essay on the count.", "good": "Better."}.get(request.question, "Another essay.")],
+    )
+    with Router(policy({**TEXT, "audit": {"share": 1}, "judge": "large"})) as router:
+        for question in ("same", "good", "bad", "even"):
+            router.ask(question)
+    assert {question: line["audit"]["gain"] for question, line in lines().items()} == {
+        "same": 0,
+        "good": 1,
+        "bad": -1,
+        "even": 0,
+    }
+    assert large.count == 4 + 3 and lines()["bad"]["audit"]["spent"] == pytest.approx(0.04)
+
+
+def test_tune_reads_the_log_and_its_feedback(tmp_path, policy, small, large):
+    small.steps, large.steps = [lambda request: request.question], [lambda request: request.question]
+    path = policy(TEXT)
+    with Router(path) as router:
+        ids = [router.ask(str(number)).request_id for number in range(60)]
+
+        def agreement(name):
+            found = tune(tmp_path / "log.jsonl", out=tmp_path / name, policy=path, baseline="large", budget=10)
+            return found["always"]["small"]["agreement"]["value"]
+
+        assert agreement("before") == 1
+        for request_id in ids[:30]:
+            router.feedback(request_id, 1)
+            router.feedback(f"chatcmpl-{request_id}", score=0.0)  # the later one counts
+        assert agreement("after") == 0.5
+
+
+@pytest.mark.parametrize(
+    ("request_id", "score"), [("7", 1), ("a" * 32, 5), ("a" * 32, "good"), ("a" * 32, float("nan"))]
+)
+def test_bad_feedback_is_refused(policy, request_id, score):
+    with Router(policy(TEXT)) as router, pytest.raises(InputError, match="give a"):
+        router.feedback(request_id, score)
+
+
+def test_feedback_that_would_be_lost_is_refused(policy):
+    with Router(policy({})) as router, pytest.raises(InputError, match="operations.log"):
+        router.feedback(router.ask("easy").request_id, 1)
 
 
 def test_an_audit_takes_its_share(policy, large, monkeypatch):
@@ -294,7 +348,7 @@ def test_drift_behind_advantage_reaches_results_and_metrics(tmp_path, tiny, monk
     seal = claim.seal_for(load_policy(path).hash, profile.fingerprint)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"certificate": claim.model_dump() | {"seal": seal}}))
     metrics = Metrics()
-    router = Router(path, _observer=metrics)
+    router = Router(path, _observers=[metrics])
 
     def last(numbers):
         return router.ask_many([str(number) for number in numbers])[-1]

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import anthropic
 import httpx
@@ -87,9 +87,8 @@ class Client:
 
 
 @contextmanager
-def serving(policy, *, key=None, ready=True, docs=None, **settings):
-    metrics = Metrics()
-    service = Service(Router(policy, docs=docs, _observer=metrics), metrics, ServerSettings(**settings))
+def serving(policy, *, key=None, ready=True, docs=None, state=None, **settings):
+    service = Service(Router(policy, docs=docs).policy, ServerSettings(**settings), Metrics(), state)
     server = Server(service, listen("127.0.0.1", 0), lambda text: None)
     thread = threading.Thread(target=server.run_until_stopped, daemon=True)
     thread.start()
@@ -113,5 +112,5 @@ def command(folder, *arguments, env=None, seconds=120):
     with kenroute_serve(log, arguments, os.environ | (env or {}), seconds) as (url, process):
         client = Client(url, (env or {}).get("KENROUTE_API_KEY"))
         client.process, client.log = process, log
-        yield client
-        client.close()
+        with closing(client):
+            yield client

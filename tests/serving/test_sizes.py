@@ -128,5 +128,5 @@ def test_only_what_holds_or_names_many_bytes_is_read_on_a_thread(alone, monkeypa
     monkeypatch.setattr(exchange, "in_thread", lambda work: threads.append(work) or in_thread(work))
     short = respond(alone, "Hi").json()["id"]
     assert respond(alone, "More", previous_response_id=short).status_code == 200 and not threads
-    long = respond(alone, "word " * 20_000).json()["id"]
+    long = respond(alone, "word " * 20_000, metadata={"note": " " * 2**20}).json()["id"]
     assert respond(alone, "More", previous_response_id=long).status_code == 200 and len(threads) == 2

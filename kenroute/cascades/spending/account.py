@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -34,7 +34,10 @@ class Account:
 
     def __init__(self, budget: Budget, total: float = 0.0) -> None:
         self.budget, self.total = budget, total
-        self._budgets = [budget.within, budget] if budget.within else [budget]
+        self._budgets = [budget]  # the outermost first
+        while outer := self._budgets[0].within:
+            self._budgets.insert(0, outer)
+        self._settled, self._listeners = 0.0, [one.on_spent for one in self._budgets if one.on_spent]
         self._lock = threading.Lock()
         self._writing: dict[Budget, Future[None]] = {}
 
@@ -68,6 +71,9 @@ class Account:
         if spent and not reserved:
             reserved = [Reservation()]
         with self._lock:
+            self._settled += spent
+            for listener in self._listeners if spent else ():
+                listener(spent)
             while reserved:
                 reservation = reserved.pop()
                 self.total += spent - reservation.amount
@@ -76,6 +82,13 @@ class Account:
                         hold = reservation.holds.get(budget, NO_HOLD)
                         self._writing[budget] = budget.in_order(partial(_write, budget, spent, hold))
                 spent = 0.0
+
+    def tell(self, listener: Callable[[float], None]) -> None:
+        """Of what has been paid, and of each bill that is still to come."""
+        with self._lock:
+            self._listeners.append(listener)
+            if self._settled:
+                listener(self._settled)
 
     async def written(self) -> None:
         """Wait until the ledger holds all that was settled."""

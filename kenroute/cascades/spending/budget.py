@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self, TypeVar
 
 from kenroute.calls import Call
-from kenroute.cascades.spending.ledger import Books, Ledger
+from kenroute.cascades.spending.ledger import Books, Ledger, SharedLedger
 from kenroute.concurrency import running_loop
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.models.backend import Cap
 from kenroute.policies.schema import Policy
+from kenroute.sharing import SharedState
 
 T = TypeVar("T")
 Period = Literal["hour", "day", "month"]
@@ -75,25 +76,27 @@ class Budget:
         per_request: float | None = None,
         per_period: float | None = None,
         period: Period | None = "day",
-        ledger: Path | None = None,
+        ledger: Path | Ledger | None = None,
         unit: str = "usd",
         within: "Budget | None" = None,
+        on_spent: Callable[[float], None] | None = None,
     ) -> None:
         self.per_request, self.per_period, self.period, self.unit = per_request, per_period, period, unit
-        self.ledger, self.within = ledger, within
+        self.ledger, self.within, self.on_spent = ledger, within, on_spent
         self._lock = threading.Lock()
-        self._books, self._id = Ledger(ledger, unit), uuid.uuid4().hex[:8]
+        self._books = ledger if isinstance(ledger, Ledger) else Ledger(ledger, unit)
+        self._id = uuid.uuid4().hex[:8]
         self._granted = 0.0  # when the latest reservation was
         # Both by process, since a fork keeps neither threads nor loops.
         self._writers: dict[int, ThreadPoolExecutor] = {}
         self._queues: dict[int, asyncio.Lock] = {}
 
     @classmethod
-    def of(cls, policy: Policy) -> Self:
-        limits = policy.limits
-        return cls(
-            limits.max_cost_per_request, limits.max_cost_per_period, limits.period, limits.ledger, policy.cost_unit
-        )
+    def of(cls, policy: Policy, state: SharedState | None = None) -> Self:
+        """With `state`, the spend is kept there."""
+        limits, unit = policy.limits, policy.cost_unit
+        ledger = SharedLedger(state, "cap", limits.ledger, unit) if state else limits.ledger
+        return cls(limits.max_cost_per_request, limits.max_cost_per_period, limits.period, ledger, unit)
 
     @property
     def cap(self) -> Cap | None:

@@ -1,6 +1,8 @@
 """The report's plots, as PNG bytes."""
 
 import io
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,14 +36,16 @@ def draw(report: Report) -> dict[str, bytes]:
         plots["risk_coverage"] = _risk
     if report.reliability:
         plots["reliability"] = _reliability
-    images = {}
+    sizes = dict.fromkeys(plots, (6, 4.0)) | {"frontier": (8, 4.6)}
+    return {name: picture(partial(plot, report=report), sizes[name]) for name, plot in plots.items()}
+
+
+def picture(plot: Callable[[Axes], None], inches: tuple[float, float]) -> bytes:
     with rc_context(_STYLE):
-        for name, plot in plots.items():
-            figure, image = Figure((8, 4.6) if name == "frontier" else (6, 4), layout="constrained"), io.BytesIO()
-            plot(figure.subplots(), report)
-            figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
-            images[name] = image.getvalue()
-    return images
+        figure, image = Figure(inches, layout="constrained"), io.BytesIO()
+        plot(figure.subplots())
+        figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    return image.getvalue()
 
 
 def _colour(number: int) -> str:

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from kenroute.evaluation.folders import FIGURES, SWEEP
 from kenroute.evaluation.reports.figures import Figures, Report, Summary
@@ -48,14 +48,14 @@ def _tables(report: Report) -> dict[str, list[Json]]:
     return tables
 
 
+def pages_of(package: str) -> Environment:
+    """The package's templates, which may include this one's style."""
+    loader = ChoiceLoader([PackageLoader(package, ""), PackageLoader(__package__, "")])
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+
+
 def _page(report: Report, images: dict[str, bytes], folder: Path) -> str:
-    pages = Environment(
-        loader=PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = pages_of(__package__)
     pages.filters |= {
         "shown": shown,
         "per_thousand": lambda cost: per_thousand(cost, report.unit),

@@ -197,7 +197,7 @@ def _route(run: Run, rows: Sequence[RunRow], name: str, marks: Sequence[bool | N
         cut=np.array([bool(draft and draft.is_only_cut) for draft in drafts]),
         calls=np.array([bool(draft and draft.tool_calls) for draft in drafts]),
         output_tokens=np.array([draft.usage.output_tokens if draft else 0 for draft in drafts], float),
-        better=np.array([bool(run.wins) and run.grade_key(row, name) in run.wins for row in rows]),
+        better=np.array([run.is_better(row, name) for row in rows]),
         work=_costs([draft.work if draft and not draft.error else {} for draft in drafts]),
         has_text=sum(row.has_text(name) for row in rows) > len(rows) / 2,
     )

@@ -1,28 +1,28 @@
 """Grades the answers of a run that have no grade yet."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from kenroute.cascades.judging import shown, verdict_of
 from kenroute.cascades.needs import Draft
-from kenroute.cascades.spending.meter import Meter
 from kenroute.concurrency import blocking, gathered, in_thread
 from kenroute.errors import InputError, KenrouteError, RemoteError
 from kenroute.evaluation.runs.recorder import Recorder
 from kenroute.evaluation.runs.run import RunRow, conversations_of
 from kenroute.grading.final import Final, final_answer, is_right, needs_a_judge, same_answer
-from kenroute.grading.judge import comparison_messages, judge_messages, parse_grade, parse_preference
+from kenroute.grading.judge import (
+    both_orders,
+    judge_messages,
+    parse_gain,
+    parse_grade,
+)
 from kenroute.grading.words import MAX_REFERENCE_WORDS, ungradable
-from kenroute.messages.queries import Message, Query, Settings
-from kenroute.models.backend import Prompt
-from kenroute.records import Json
+from kenroute.messages.queries import Message, Query
 
 PAIRWISE = "pairwise"  # the grader whose judge sees the answer beside the reference
-_VERDICT = Settings(max_tokens=2048, temperature=0.0)  # room for a judge that reasons first
-_LOCAL_VERDICT = Settings(max_tokens=16, temperature=0.0)
 _MOST_PROSE = 0.2  # of the reference's answers; past this, those that words can grade no longer stand for the rest
 _TRIAL = 24  # comparisons in both orders, which show whether the judge merely favours one place
 
@@ -146,29 +146,25 @@ class Grader:
         elif not draft.text.strip():
             return False
         if grading.grader == PAIRWISE:
-            first, second = _shown(draft), _shown(reference) if reference else golds[0]
+            first, second = shown(draft), shown(reference) if reference else golds[0]
             if first.strip() == second.strip():
                 return True
-            conversation = [_without_media(message) for message in row.parsed().messages]
-            return [comparison_messages(conversation, first, second), comparison_messages(conversation, second, first)]
+            return both_orders(row.parsed().messages, first, second)
         if grading.judge:
             return [judge_messages(row.question, draft.text, golds)]
         return is_right(draft.text, golds, grading.grader)
 
     async def _judge(self, judge: str, case: _Case) -> None:
-        recorder, policy = self._recorder, self._run.policy
-        settings = _LOCAL_VERDICT if policy.in_process(judge) else _VERDICT
+        recorder = self._recorder
 
         async def ask(messages: list[Message]) -> str | KenrouteError:
             ticket = recorder.ticket(Query(tuple(messages)), {})
-            prompt = Prompt(ticket.query.messages, settings, ticket.call, defaults=frozenset({"temperature"}))
             try:
-                return (await Meter(ticket, judge).ask(prompt)).text
+                return await verdict_of(judge, ticket)
             except KenrouteError as error:
                 return error
             finally:
                 costs.append(ticket.account.total)
-                await ticket.account.written()
 
         costs: list[float] = []
         places = self._places(case)
@@ -198,7 +194,7 @@ class Grader:
             if isinstance(reply, KenrouteError):
                 return reply
             if self._run.grading.grader == PAIRWISE:
-                score = {"AB"[place]: 1, "tie": 0, "BA"[place]: -1}.get(parse_preference(reply) or "")
+                score = parse_gain(reply, place)
             else:
                 score = {True: 0, False: -1, None: None}[parse_grade(reply)]
             if score is None:
@@ -208,15 +204,3 @@ class Grader:
             self._compared += 1
             self._contradictions += sorted(scores) == [-1, 1]
         return min(*scores, int(self._run.grading.counts_wins))
-
-
-def _shown(draft: Draft) -> str:
-    calls = [f"Tool call: {json.dumps(call.name)} with {call.arguments}" for call in draft.tool_calls]
-    return "\n".join([draft.text, *calls]).strip()
-
-
-def _without_media(message: Message) -> Json:
-    shown: Json = {"role": message.role, "content": message.text + " [attachment]" * len(message.media)}
-    if message.tool_calls:
-        shown["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
-    return shown

@@ -85,6 +85,11 @@ class RunRow:
         logged = self.outcomes.get(route)
         return not logged or logged.get("answer") is not None or bool(logged.get("tool_calls"))
 
+    def rating(self, route: str | None) -> bool | None:
+        """A user's feedback on the route's answer."""
+        logged = self.outcomes.get(route or "", {})
+        return logged["correct"] if logged.get("rated") else None
+
     @cached_property
     def question(self) -> str:
         return parse_query(self.messages).question
@@ -293,7 +298,21 @@ class Run:
             return True if self.golds(row) else None
         if self.grading.reference is None and (logged := row.outcomes.get(route, {}).get("correct")) is not None:
             return logged
-        return self.grades.get(self.grade_key(row, route) or "")
+        key = self.grade_key(row, route)
+        if key and row.rating(self.grading.reference) is False:
+            return True  # nothing is worse than a wrong answer
+        if key and (rating := row.rating(route)) is not None:
+            return rating
+        return self.grades.get(key or "")
+
+    def is_better(self, row: RunRow, route: str) -> bool:
+        """Than the reference's answer."""
+        own, reference = row.rating(route), row.rating(self.grading.reference)
+        if own is False or reference:
+            return False
+        if own and reference is False:
+            return self.grading.counts_wins
+        return bool(self.wins) and self.grade_key(row, route) in self.wins
 
     def _migrate(self) -> None:
         for route in self.policy.answering:

@@ -44,8 +44,10 @@ def check_budget(budget: float | None) -> None:
         raise InputError(f"budget is {budget:g}; give an amount of 0 or more")
 
 
-def allowed(policy: Policy, needed: Estimate, budget: float | None, confirm: Confirm | None, note: Note) -> Budget:
-    """Paid work is capped by what the user gave or accepted, and by the policy's own limits."""
+def allowed(
+    policy: Policy, needed: Estimate, budget: float | None, confirm: Confirm | None, note: Note, within: Budget | None
+) -> Budget:
+    """Paid work is capped by what the user gave or accepted, and by the policy's own limits or else `within`."""
     unit = policy.cost_unit
     for model in sorted(needed.models):
         if unpriced(policy, model):
@@ -63,7 +65,7 @@ def allowed(policy: Policy, needed: Estimate, budget: float | None, confirm: Con
         note(f"it will stop at {budget:.3g} {unit}: the estimate, and {MARGIN:.0%} more or else room for one call")
     if confirm and not confirm(needed.cost):
         raise InputError("nothing was spent. To spend less, give --budget or --limit")
-    return Budget(per_period=budget, period=None, unit=unit, within=Budget.of(policy))
+    return Budget(per_period=budget, period=None, unit=unit, within=within or Budget.of(policy))
 
 
 def estimate(recorder: Recorder, rows: Sequence[RunRow]) -> Estimate:

@@ -39,7 +39,7 @@ class Pool:
         self.models: dict[str, Json] = {}  # by their names in the log, or else as they were given
         self.candidates: list[str] = []  # all but a judge that is only that
         self.outdated: set[str] = set()  # by their names in the policy: the table's price has changed since the log
-        self.unfillable: set[int] = set()  # the rows that lack the answer of a model with no known server
+        self.unfillable: set[int] = set()  # the rows that lack an answer or a cost that cannot be had
 
     def add_logged(self, left_out: Sequence[str]) -> None:
         dropped = {self.known(name, self.logged, "logged model") for name in left_out}
@@ -140,12 +140,21 @@ class Pool:
                 entry["price"] = price
             elif "name" in entry and (fitted := self._logged_price(name, entry)):
                 entry["price"] = fitted
-        if unknown := [name for name, entry in self.models.items() if "name" in entry and not price_of(entry)]:
+        unpriced = [name for name, entry in self.models.items() if "name" in entry and not price_of(entry)]
+        if unknown := [name for name in unpriced if not self._goes_by_logged_costs(name)]:
             raise InputError(
                 f"no price is known for {', '.join(unknown)}. Give --prices a JSON or YAML file such as "
                 f'{{"{unknown[0]}": {{"input_per_million": 0.5, "output_per_million": 2}}}}'
             )
         return taken
+
+    def _goes_by_logged_costs(self, name: str) -> bool:
+        """Such a model is never called, so the verdict needs no price. A few gaps only cost their rows."""
+        gaps = {n for n, row in enumerate(self._rows) if not row["outcomes"].get(name, {}).get("cost")}
+        if name not in self.candidates or len(gaps) >= _RARE * len(self._rows):
+            return False
+        self.unfillable |= gaps
+        return True
 
     def _logged_price(self, name: str, entry: Json) -> Json | None:
         calls = [call for call in self._outcomes(name) if {"cost", "input_tokens", "output_tokens"} <= call.keys()]

@@ -12,10 +12,8 @@ from kenroute.evaluation.sources.questions.outcomes import UNNAMED
 from kenroute.evaluation.tuning.pools import NO_URL, Pool
 from kenroute.models.prices import Price
 from kenroute.models.providers import is_same_model, label_of
-from kenroute.policies.loading import load_policy
 from kenroute.policies.schema import Policy
 from kenroute.records import Json, without
-from kenroute.storage import PathLike
 from kenroute.telling import Note
 
 _NUMBER = re.compile(r"-?[\d,]*\.?\d+")
@@ -72,9 +70,8 @@ def from_models(
 
 
 def from_policy(
-    pool: Pool, path: PathLike, prices: Mapping[str, Price], baseline: str | None, judge: str | None
+    pool: Pool, given: Policy, prices: Mapping[str, Price], baseline: str | None, judge: str | None
 ) -> Setup:
-    given = load_policy(path, needs_profile=False)
     policy = without(given.to_dict(), ["certificate"])
     spellings = {key: {key, spec.model_name or key} for key, spec in given.models.items()}
     names = {route.name: {route.name} | spellings[route.model] for route in given.answering}

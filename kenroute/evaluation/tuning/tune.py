@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kenroute.errors import InputError, KenrouteError
+from kenroute.cascades.spending.budget import Budget
+from kenroute.errors import Cancelled, InputError, KenrouteError
 from kenroute.evaluation.edits import read_edits
 from kenroute.evaluation.fitting.selection import MIN_ROWS
 from kenroute.evaluation.folders import (
@@ -71,6 +72,8 @@ def tune(
     confirm: Callable[[float], bool] | None = None,
     on_note: Note = unheard,
     on_progress: Callable[[str, int, int], None] = unheard,
+    _within: Budget | None = None,
+    _is_pool: bool = False,
 ) -> Json:
     """Write policy.yaml and report.html into the folder `out`, from logs or question files. Returns what `sweep` does.
 
@@ -112,13 +115,12 @@ def tune(
             raise InputError(f"{counted(len(rows), 'row')} can be used, and tuning takes {_NEEDED}; add more")
         pool = Pool(rows, on_note, edits)
         if policy:
-            setup = from_policy(pool, policy, given, baseline, judge)
+            setup = from_policy(pool, load_policy(policy, needs_profile=False), given, baseline, judge)
         else:
             setup = from_models(pool, models, without, url, api_key_env, given, baseline, judge)
         if pool.unfillable:
-            on_note(
-                f"left out rows that lack the answer of a model whose provider is not known: {len(pool.unfillable):,}"
-            )
+            lack = "the answer of a model whose provider is not known, or the cost of one with no price"
+            on_note(f"left out rows that lack {lack}: {len(pool.unfillable):,}")
             with output(rows_file) as draft, rows_file.open("rb") as old, draft.open("wb") as new:
                 new.writelines(line for number, line in enumerate(old) if number not in pool.unfillable)
             rows = _outline(rows_file)
@@ -131,10 +133,11 @@ def tune(
         describe(rows, setup, on_note)
         _check_enough(rows, setup, on_note)
 
-        if not (policy or keep_routes):
+        if (_is_pool or not policy) and not keep_routes:
             grading["_screen"] = partial(hopeless, setup.baseline)
+        grading["_within"] = _within
         recording = partial(record, rows_file, out=run, policy=candidates, budget=budget, confirm=confirm, **grading)
-        spent = _record(recording, run, on_note, partial(on_progress, "recording"))
+        spent, unfinished = _record(recording, run, on_note, partial(on_progress, "recording"))
         notes: list[str] = []
         table = swept_rows(run, setup.prices or None, setup.baseline, True, notes, pool.outdated)
         found = sweep_into(folder, table, target, notes, partial(on_progress, "sweeping"))
@@ -145,7 +148,7 @@ def tune(
             f"the provider of {', '.join(unplaced)} is not known: before serving, put the `url` into policy.yaml, "
             "or tune again with --url or --model NAME@URL"
         )
-    return found | {"spent": spent}
+    return found | {"spent": spent, "unfinished": unfinished}
 
 
 def _check_enough(rows: Sequence[Json], setup: Setup, note: Note) -> None:
@@ -159,21 +162,24 @@ def _check_enough(rows: Sequence[Json], setup: Setup, note: Note) -> None:
         note(f"{held} are few: it takes about {ENOUGH} to see a change of three points, and {9 * ENOUGH:,} to see one")
 
 
-def _record(recording: Callable[..., Any], run: Path, note: Note, advance: OnProgress) -> float | None:
-    """What was spent, if no call failed. Real traffic has a few prompts that some model always refuses."""
+def _record(recording: Callable[..., Any], run: Path, note: Note, advance: OnProgress) -> tuple[float | None, int]:
+    """What was spent, if no call failed, and how many rows the budget left unfinished.
+
+    Real traffic has a few prompts that some model always refuses.
+    """
     try:
         summary = recording(on_note=note, on_progress=advance)
     except KenrouteError as error:
-        if isinstance(error, InputError) or _complete_share(run) < _COMPLETE:
+        if isinstance(error, InputError | Cancelled) or _complete_share(run) < _COMPLETE:
             raise
         note(str(error))
-        return None
+        return None, 0
     if summary["unfinished"] and summary["rows"] - summary["unfinished"] < MIN_QUESTIONS:
         raise KenrouteError(
             f"no policy was written, since the budget covers too few rows. The rest would cost about "
             f"{summary['estimate']:.3g} {summary['unit']}; give a larger --budget, or a --limit"
         )
-    return summary["spent"]
+    return summary["spent"], summary["unfinished"]
 
 
 def _complete_share(folder: Path) -> float:

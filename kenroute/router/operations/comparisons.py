@@ -1,14 +1,19 @@
-"""Shadow mode and audits: the second answer to a query, and whether the two agree."""
+"""The second answer to a query, and which of the two is better: for shadow mode, audits and the learner's watch."""
 
+import logging
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kenroute.calls import Call
+from kenroute.cascades.judging import shown, verdict_of
 from kenroute.cascades.live import drive
 from kenroute.cascades.needs import Draft, fixed
 from kenroute.cascades.plan import Plan
+from kenroute.cascades.spending.account import Account
 from kenroute.concurrency import in_thread
-from kenroute.grading.final import agrees, final_answer
+from kenroute.errors import KenrouteError
+from kenroute.grading.final import agrees, final_answer, same_answer
+from kenroute.grading.judge import both_orders, parse_gain
 from kenroute.messages.queries import Query
 from kenroute.records import Result
 from kenroute.router.operations.drift import DriftWatch
@@ -16,15 +21,19 @@ from kenroute.router.plans import UNCHECKED, Plans
 from kenroute.router.resources import Resources
 from kenroute.router.results import outcome_of
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Comparison:
-    """`agrees` is None unless a cheap answer and the large model's were both there, and were no paragraphs."""
-
     outcome: Result
     cheap_route: str | None
-    agrees: bool | None
+    gain: int | None  # of the cheap answer: 1 better, 0 as good, -1 worse. None where nothing can be said
     spent: float  # beyond what the caller's answer cost
+
+    @property
+    def agrees(self) -> bool | None:
+        return None if self.gain is None else self.gain >= 0
 
 
 class Comparer:
@@ -64,14 +73,35 @@ class Comparer:
         reused = known[second.route].spent if second.route in known else {}
         spent = sum(cost for unit, cost in walk.work.items() if unit not in reused)
         cheap, large = (second, served) if shadow else (served, second)
-        is_compared = cheap.route not in (shadow, large.route)
-        return Comparison(second, cheap.route, self._agree(query, cheap, large) if is_compared else None, spent)
+        gain = None
+        if cheap.route not in (shadow, large.route):
+            account = Account(self._resources.budget, ticket.account.total)
+            gain = await self._gain(plan, query, cheap, large, call, account)
+            spent += account.total - ticket.account.total
+        return Comparison(second, cheap.route, gain, spent)
 
-    def _agree(self, query: Query, cheap: Result, large: Result) -> bool | None:
-        if any(result.route is None or not (result.tool_calls or result.answer.strip()) for result in (cheap, large)):
+    async def _gain(
+        self, plan: Plan, query: Query, cheap: Result, large: Result, call: Call, account: Account
+    ) -> int | None:
+        if cheap.route is None or large.route is None or not (large.tool_calls or large.said.strip()):
             return None
+        if not (cheap.tool_calls or cheap.said.strip()):
+            return -1
         ours, theirs = (final_answer(one.said, one.tool_calls, query.question) for one in (cheap, large))
-        return agrees(ours, theirs, self._options.grader)
+        judge = self._options.judge
+        if not judge:
+            return {True: 0, False: -1, None: None}[agrees(ours, theirs, self._options.grader)]
+        texts = [shown(_as_draft(one)) for one in (cheap, large)]
+        if same_answer(ours, theirs) or texts[0] == texts[1]:
+            return 0
+        place = self._dice.randrange(2)  # a random place favours no side, since wins count too
+        asked = Query(tuple(both_orders(query.messages, *texts)[place]))
+        ticket = replace(self._resources.ticket(plan, asked, call, {}, True), account=account)
+        try:
+            return parse_gain(await verdict_of(judge, ticket), place)
+        except KenrouteError as error:  # the second answer is paid for, and worth keeping
+            _log.info("the judge gave no verdict: %s", error)
+            return None
 
 
 def _unchecked(plan: Plan, served: str | None) -> Plan:

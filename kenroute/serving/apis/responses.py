@@ -86,7 +86,7 @@ class Responses(Wire):
         output = self._output(result) if self.passed is None else [*self._early, *self.passed["output"]]
         if self.body.given.get("store") is not False:
             previous = self.body.get("previous_response_id", str)
-            self.stored.put(f"resp_{self.request_id}", previous, self._items, output, self.caller)
+            self.sharing = self.stored.put(f"resp_{self.request_id}", previous, self._items, output, self.caller)
         reason = self._why_incomplete(result)
         response = self._response("incomplete" if reason else "completed") | {
             "model": result.model or MODEL,

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -34,6 +34,7 @@ class Wire(ABC):
     has_text = False  # whether the stream has sent any
     is_relaying = False  # a provider's events, in place of our own
     passed: Json | None = None  # the reply of a model that speaks this API
+    sharing: Callable[[], None] | None = None  # stores the reply for other replicas
 
     def __init__(self, raw: bytes, stored: Stored, caller: str, headers: Mapping[str, str]) -> None:
         """`caller` is the client's address."""

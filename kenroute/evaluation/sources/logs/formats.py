@@ -3,18 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from kenroute.evaluation.sources.logs import evals, gateways, traces
-from kenroute.evaluation.sources.logs.entries import LeftOut, LoggedCall, Origin, Score
-from kenroute.evaluation.sources.logs.messages import prompt_of
-from kenroute.evaluation.sources.questions.outcomes import UNNAMED
-from kenroute.evaluation.sources.questions.rows import Row, parse_row
+from kenroute.evaluation.sources.logs import decisions, evals, gateways, questions, traces
+from kenroute.evaluation.sources.logs.entries import LoggedCall, Origin, Score
 from kenroute.evaluation.sources.reading.fields import QUESTION_KEYS, names_question
-from kenroute.records import Json, not_null
+from kenroute.records import Json
 
 READ = (
-    "LiteLLM logging payloads and spend logs, OpenAI Batch input and output, Langfuse exports, LangSmith runs, "
-    "OpenTelemetry GenAI spans, promptfoo results, lm-eval samples, Inspect logs, chat fine-tuning files and "
-    "question files"
+    "decision logs, LiteLLM logging payloads and spend logs, OpenAI Batch input and output, Langfuse exports, "
+    "LangSmith runs, OpenTelemetry GenAI spans, promptfoo results, lm-eval samples, Inspect logs, chat fine-tuning "
+    "files and question files"
 )
 
 
@@ -26,26 +23,8 @@ class Format:
     is_graded: bool = False  # it says itself which of its scores is the grade
 
 
-def row_calls(row: Row) -> Iterator[LoggedCall]:
-    if row.error:
-        raise LeftOut(f"rows that cannot be used ({row.error.partition(': ')[2]})")
-    messages = [{"role": "user", "content": row.query}] if isinstance(row.query, str) else prompt_of(row.query)
-    shared: Json = {"answers": list(row.answers), "documents": row.documents, "set": row.set, "label": row.id}
-    shared |= {"conversation": row.conversation, "time": row.time}
-    if not row.outcomes:
-        yield LoggedCall(messages, settings=dict(row.settings), **shared)
-    for model, logged in row.outcomes.items():
-        outcome = not_null(vars(logged))
-        if model == UNNAMED and row.answers == ((logged.answer or "").strip(),):
-            shared["answers"] = []  # the reply stands in for a gold answer only if no model is named for it
-        yield LoggedCall(messages, "" if model == UNNAMED else model, outcome, dict(row.settings), **shared)
-
-
-def _question(record: Json, origin: Origin) -> Iterator[LoggedCall]:
-    return row_calls(parse_row(str(origin.place), origin.number, record))
-
-
-QUESTIONS = Format("questions or chat fine-tuning", names_question, _question)
+QUESTIONS = Format("questions or chat fine-tuning", names_question, questions.question)
+DECISIONS = Format("kenroute decision log", decisions.is_decision, decisions.decision)
 # In the order of testing: a spend log has LiteLLM's fields too, and several have `messages`.
 FORMATS = (
     Format("LiteLLM spend log", gateways.is_spend_log, gateways.spend_log),
@@ -64,7 +43,9 @@ FORMATS = (
 
 
 def format_of(record: Json) -> Format | None:
-    if "outcomes" in record or "kenroute_log" in record:  # whatever else it has
+    if DECISIONS.knows(record):
+        return DECISIONS
+    if "outcomes" in record:  # whatever else it has
         return QUESTIONS
     if any(isinstance(record.get(key), str) for key in QUESTION_KEYS):
         return QUESTIONS
@@ -72,5 +53,5 @@ def format_of(record: Json) -> Format | None:
 
 
 def is_logged(record: Json) -> bool:
-    """Whether another tool wrote it."""
+    """Whether it is a log's, and so is read by `import`."""
     return format_of(record) not in (None, QUESTIONS)

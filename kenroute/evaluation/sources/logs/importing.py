@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from kenroute.errors import InputError, KenrouteError
 from kenroute.evaluation.sources.logs.context import with_context
 from kenroute.evaluation.sources.logs.entries import Origin
-from kenroute.evaluation.sources.logs.formats import QUESTIONS, READ, format_of, is_logged
+from kenroute.evaluation.sources.logs.formats import DECISIONS, QUESTIONS, READ, format_of, is_logged
 from kenroute.evaluation.sources.logs.joining import Joiner
 from kenroute.evaluation.sources.logs.sampling import sampled
 from kenroute.evaluation.sources.questions.rows import Row, read_rows
@@ -134,7 +134,7 @@ def _read(found: Iterator[Numbered], path: Path, joiner: Joiner) -> Iterator[str
         elif kind := format_of(record):
             entries = kind.read(record, origin)
             joiner.add(
-                entries if kind.is_graded or kind is QUESTIONS else with_context(entries, record),
+                entries if kind.is_graded or kind in (QUESTIONS, DECISIONS) else with_context(entries, record),
                 str(origin),
                 kind.is_graded,
             )

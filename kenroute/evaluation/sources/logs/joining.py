@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kenroute.errors import InputError
+from kenroute.evaluation.sources.logs.decisions import FEEDBACK
 from kenroute.evaluation.sources.logs.entries import (
     CUT,
     NO_TOOLS,
@@ -121,6 +122,7 @@ class Joiner:
         targets = {entry.id, own, *entry.targets} - {""}
         self._db.executemany("insert into targets values (?, ?)", [(target, added.lastrowid) for target in targets])
         for score, value in entry.scores.items():
+            self._has_loose_scores |= score == FEEDBACK
             self._add_score(own, score, value)
 
     def _prompt(self, call: LoggedCall) -> str:
@@ -190,6 +192,8 @@ class Joiner:
             grade = passed(json.loads(value), mark)
             if len(calls) > 1:
                 self.leave_out("scores of a trace with several calls", target)
+            elif not calls and name == FEEDBACK:
+                self.leave_out("feedback on requests that the log does not hold", target)
             elif calls and grade is None:
                 self.leave_out("scores that are neither a pass nor a failure", f"{name} = {value[:40]}")
             elif calls:
@@ -246,6 +250,12 @@ def _checked(value: Any) -> str:
 
 def _row(body: Json, known: Json, calls: dict[str, tuple[str, str]]) -> Json:
     outcomes = {model: json.loads(outcome) for model, (outcome, _) in calls.items() if model}
+    for model, outcome in list(outcomes.items()):
+        if_rated = outcome.pop("if_rated", None)  # of an answer that kenroute served
+        if if_rated is not None and "correct" in outcome:
+            outcome["rated"] = True
+        elif if_rated:
+            del outcomes[model]
     abouts = [json.loads(about) for _, about in calls.values()]
     answers = list(dict.fromkeys(gold for about in abouts for gold in about["answers"])) or known.get("answers")
     abouts += [known] if known else []

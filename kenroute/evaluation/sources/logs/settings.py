@@ -7,6 +7,7 @@ from kenroute.errors import InputError
 from kenroute.evaluation.sources.logs.dialects import chat_tools, gemini_format
 from kenroute.evaluation.sources.logs.entries import NO_HISTORY, UNKNOWN, LeftOut, at, first, nested
 from kenroute.messages import anthropic, responses
+from kenroute.messages.conversation import CACHE_FIELDS
 from kenroute.messages.fields import Fields
 from kenroute.messages.queries import parse_settings
 from kenroute.records import Json, filled, not_null, parsed
@@ -21,7 +22,6 @@ _SPELLINGS = {
     "stop": ("stop", "stop_sequences", "stopSequences"),
     "parallel_tool_calls": ("parallel_tool_calls",),
 }
-_CACHE_FIELDS = ("cache_control", "prompt_cache_key", "prompt_cache_retention")
 
 
 def settings_of(request: Any) -> Json:
@@ -38,7 +38,7 @@ def settings_of(request: Any) -> Json:
     choice = _tool_choice(nested(first(request, "tool_choice", "toolChoice")))
     form = request.get("response_format") or at(request, "text", "format") or gemini_format(config)
     form = _response_format(nested(form or at(request, "output_config", "format")))
-    cache = filled({name: nested(request.get(name)) for name in _CACHE_FIELDS})
+    cache = filled({name: nested(request.get(name)) for name in CACHE_FIELDS})
     found = {"tools": tools, "tool_choice": tools and choice, "response_format": form, "extra_body": cache}
     return filled(found | {"reasoning_effort": _effort(request)}) | _sampling(config) | _sampling(request)
 

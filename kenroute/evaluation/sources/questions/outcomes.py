@@ -32,6 +32,7 @@ class LoggedOutcome:
     tool_calls: list[dict[str, str]] | None = None  # each with name and arguments
     model: str | None = None  # who answered, where the outcome goes by a route's name
     provider: str | None = None  # whose server the log shows to have answered
+    rated: bool | None = None  # `correct` is a user's feedback, which counts beside a reference's answer too
 
 
 _FIELDS = LoggedOutcome.__dataclass_fields__
@@ -78,7 +79,7 @@ def _outcome(route: str, logged: Json) -> LoggedOutcome:
         answer = ""
     if correct is None and answer is None:
         raise InputError(f"outcomes.{route} has neither 'correct' nor 'answer'; give one")
-    known: Json = {"correct": correct, "tool_calls": calls}
+    known: Json = {"correct": correct, "tool_calls": calls, "rated": logged.get("rated") is True or None}
     for name, value in logged.items():
         if value is None:
             continue

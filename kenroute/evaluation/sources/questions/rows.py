@@ -68,6 +68,8 @@ def read_rows(path: Path) -> list[Row]:
     for place, (line, fields) in enumerate(records(path, advance=advance), 1):
         if place > MAX_ROWS:
             raise InputError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit; split it")
+        if isinstance(fields, dict) and "kenroute_log" in fields and fields.get("kind") in ("feedback", "bill"):
+            continue
         row = parse_row(str(place), line, fields)
         if not rows:
             first = fields
