@@ -209,6 +209,7 @@ class Learner:
                 self._serve_the_baseline(why)
             self._keep(why)
         elif not evidence.holds:
+            self._lessons.progress.is_promising = not self._notice.learnt
             self._keep(f"the new policy is not taken: {evidence.words}")
         else:
             has_profile = learnt.get("gate", {}).pop("profile", None)

@@ -30,6 +30,7 @@ class Progress:
     tuned_on: int = 0  # of both
     tuned_at: float = 0.0
     is_unfinished: bool = False
+    is_promising: bool = False  # routing pays, but no policy has held yet
 
 
 class Lessons:
@@ -49,7 +50,8 @@ class Lessons:
 
     @property
     def wants_more(self) -> bool:
-        return self.progress.conversations < PLENTY and not self.is_full
+        wanted = 2 * PLENTY if self.progress.is_promising else PLENTY
+        return self.progress.conversations < wanted and not self.is_full
 
     @property
     def is_stale(self) -> bool:
@@ -86,6 +88,7 @@ class Lessons:
 
     def tuned(self, count: int, *, is_unfinished: bool) -> None:
         self.progress.tuned_on, self.progress.tuned_at, self.progress.is_unfinished = count, time.time(), is_unfinished
+        self.progress.is_promising = False
 
     def start_again(self) -> None:
         self.progress = Progress(self.progress.number + 1)

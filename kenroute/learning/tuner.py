@@ -88,7 +88,7 @@ def _tune(job: Json, is_stopped: threading.Event, notes: list[str]) -> Json:
 
 def _main() -> None:
     if hasattr(os, "nice"):
-        os.nice(10)
+        os.nice(19)
     job, is_stopped, notes = json.loads(sys.stdin.buffer.readline()), threading.Event(), list[str]()
 
     def listen() -> None:

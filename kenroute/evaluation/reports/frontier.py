@@ -17,6 +17,7 @@ _CURVES = {
     "never_abstaining": ("routed, never abstaining", "--", COLOURS[5]),
     "internal_confidence": ("Internal Confidence alone", "-.", COLOURS[3]),
 }
+_MOST_LABELS = 14
 _WIDE = 30  # from this ratio between the routes' costs, a linear axis would heap the cheap ones together
 # Where a label may go, in points from its mark, and how it is aligned there.
 _PLACES = [(7, -9, "left"), (-7, -9, "right"), (7, 6, "left"), (-7, 6, "right"), (0, -17, "center"), (0, 14, "center")]
@@ -65,7 +66,8 @@ def frontier(axes: Axes, report: Report) -> None:
             low, high = [height(one)["low"] for one in points], [height(one)["high"] for one in points]
             axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
     singles = {name: at(point) for name, point in report.always.items()}
-    x, y = np.array([singles[name] for name in hull(singles)]).T
+    best = hull(singles)
+    x, y = np.array([singles[name] for name in best]).T
     along = np.union1d(x, np.geomspace(x[0], x[-1], 200)) if is_log else x  # a mix is straight in cost, not in its log
     axes.plot(along, np.interp(along, x, y), ":", color="#555555", label="best random mix")
 
@@ -75,6 +77,11 @@ def frontier(axes: Axes, report: Report) -> None:
         same = next((name for name, point in singles.items() if np.allclose(point, ours)), None)
         marks.append((f"policy.yaml: {same}" if same else "policy.yaml", ours, "D", COLOURS[4]))
         singles.pop(same or "", None)
+    if len(singles) > _MOST_LABELS:  # the table below the plot names the others
+        others = np.array([singles.pop(name) for name in list(singles) if name not in (*best, report.large)]).reshape(
+            -1, 2
+        )
+        axes.plot(*others.T, "s", color="#aaaaaa", markersize=4)
     marks += [(name, point, "s", "#222222") for name, point in singles.items()]
     if len(report.always) <= 4:  # among many routes some one is nearly always right, by luck alone
         marks.append(("oracle", at(report.oracle), "*", COLOURS[1]))

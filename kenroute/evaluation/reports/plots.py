@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from kenroute.evaluation.reports.figures import Report
 from kenroute.evaluation.reports.frontier import COLOURS, cost_axis, frontier
+from kenroute.records import Json
 from kenroute.signals.signal import Key
 
 _STYLE: dict[Any, Any] = {
@@ -81,8 +82,15 @@ def _latency(axes: Axes, report: Report) -> None:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
+def _of_main_routes(signals: Json, report: Report) -> Json:
+    """Those of the routes that answer most along the curve, since a legend has room for few."""
+    use = {name: sum(point.mix[name] for point in report.frontier["routed"]) for name in report.always}
+    main = sorted(use, key=lambda name: -use[name])[:4]
+    return {name: one for name, one in signals.items() if Key.parse(name).scope in (None, *main)} or signals
+
+
 def _risk(axes: Axes, report: Report) -> None:
-    curves = report.risk_coverage
+    curves = _of_main_routes(report.risk_coverage, report)
     names = [name for name in curves if name.startswith("answer_confidence")] or list(curves)
     for number, name in enumerate(names):
         for one, line in reversed({name.replace("answer_confidence", "glu"): ":", name: "-"}.items()):
@@ -97,8 +105,9 @@ def _risk(axes: Axes, report: Report) -> None:
 
 def _reliability(axes: Axes, report: Report) -> None:
     axes.plot([0, 1], [0, 1], ":", color="#666666")
-    routes = list(dict.fromkeys(key.scope for key in map(Key.parse, report.reliability) if key.scope))
-    for name, bins in report.reliability.items():
+    signals = _of_main_routes(report.reliability, report)
+    routes = list(dict.fromkeys(key.scope for key in map(Key.parse, signals) if key.scope))
+    for name, bins in signals.items():
         key = Key.parse(name)
         colour = _colour(routes.index(key.scope)) if key.scope else "#555555"
         bins = [one for one in bins if one["rows"] >= 10] or bins
