@@ -26,6 +26,7 @@ from benchmarks.routing.unlabelled import mean_of, usable
 from benchmarks.support.judges import JudgedPool, scored
 from benchmarks.support.servers import kenroute_serve
 from benchmarks.support.upstream import Upstream
+from kenroute.learning.watch import Watch
 
 CLIENTS, STEP, LAST = 4, 20, 700  # at once; between two looks; the requests that count as "once it has learnt"
 ENDINGS = ("serving ", "the new ", "tuning gave", "on ")  # how the server's note on a finished tuning starts
@@ -126,6 +127,19 @@ def one_order(rows, best, given, seed):
     return found, whole
 
 
+def false_alarms(stream, seed, streams=20, requests=10_000):
+    """The watch alone, on steady streams drawn from what the last policy served for rows that it had not seen."""
+    dice, alarms = random.Random(seed), 0
+    for _ in range(streams):
+        watch = Watch()
+        for cost, right, best_cost, best_right, _ in dice.choices(stream, k=requests):
+            if dice.random() < watch.share() and not watch.has_fallen:
+                is_judged = cost < best_cost and not (right and best_right)
+                watch.see(dice.choice([-1, 0, 1]) if is_judged and dice.random() < 0.3 else right - best_right, 0.0)
+        alarms += watch.has_fallen
+    return alarms
+
+
 def plot(streams, path):
     picture = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = picture.subplots()
@@ -160,6 +174,8 @@ def main():
     for name in orders[0].keys() - {"whole"}:
         values = [float(order[name]) for order in orders]
         print(f"{name}: {mean_of(values, '.3f')}; each: {', '.join(f'{value:.4g}' for value in values)}")
+    learnt = [order["whole"][: len(rows)][-LAST:].tolist() for order in orders]
+    print("alarms in 20 steady streams of 10,000:", list(map(false_alarms, learnt, given.seeds)))
     if given.plot:
         plot([order["whole"] for order in orders], given.plot)
 

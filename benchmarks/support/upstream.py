@@ -91,15 +91,15 @@ def dead_url():
 
 
 class Upstream:
-    def __init__(self, *steps, keep=True):
+    def __init__(self, *steps, keep=True, host="127.0.0.1"):
         self.steps = list(steps) or [Say()]
         self.requests = []  # empty with keep=False, for long runs
         self.count = self.peak = self.connections = self._active = 0
         self.arrived, self.dropped, self._closing = threading.Event(), threading.Event(), threading.Event()
         self._keep, self._lock = keep, threading.Lock()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _Server((host, 0), _Handler)
         self._server.upstream = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        self.url = f"http://{host}:{self._server.server_port}/v1"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def close(self):

@@ -6,6 +6,7 @@ from kenroute.evaluation.reports.headline import shown
 from kenroute.learning.watch import MARGIN
 from kenroute.records import Json
 
+_NOISE = 0.015  # how far below the allowed loss the figure may lie. The folds' policies saw fewer rows than this one
 _DOUBT = 0.03  # how far below the allowed loss the interval may reach
 
 
@@ -13,6 +14,7 @@ _DOUBT = 0.03  # how far below the allowed loss the interval may reach
 class Evidence:
     holds: bool
     words: str
+    gain: float
     allowed_loss: float
     cost_share: float
     conversations: int
@@ -35,10 +37,13 @@ def evidence_of(found: Json, max_loss: float | None) -> Evidence:
     lowest = min(*(gain["low"] for gain in gains), pick["gain"]["value"] - 3 / count)
     losing = [name for name, one in found["applications"].items() if one["gain"]["high"] < -allowed - MARGIN]
     doubt = ""
-    if min(gain["value"] for gain in gains) < -allowed - MARGIN:
+    if min(gain["value"] for gain in gains) < -allowed - _NOISE:
         doubt = "That is too large a loss"
     elif lowest < -allowed - _DOUBT:
         doubt = "That is not yet certain enough"
     elif losing:
         doubt = f"The application '{losing[0]}' would lose more"
-    return Evidence(not doubt, f"{words}. {doubt}" if doubt else words, allowed, cost["value"] or 1.0, count)
+    words = f"{words}. {doubt}" if doubt else words
+    return Evidence(
+        not doubt, words, pick["gain"]["value"], allowed, 1.0 if cost["value"] is None else cost["value"], count
+    )

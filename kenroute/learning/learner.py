@@ -203,6 +203,8 @@ class Learner:
         learnt = {key: value for key, value in load_policy(tuned / POLICY).to_dict().items() if key in LEARNT_KEYS}
         if evidence.conversations < min(self._notice.conversations, PLENTY):
             self._keep("the new tuning rests on fewer conversations than the present policy")
+        elif evidence.cost_share > self._notice.cost_share and self._watch.has_shown(evidence.gain):
+            self._keep(f"the new policy is dearer than the present one, and no better: {evidence.words}")
         elif found["picks"]["target"]["mix"].get(self.course.baseline) == 1:
             why = f"on {evidence.conversations:,} conversations, nothing cheaper is as good as the baseline"
             if self._notice.learnt:

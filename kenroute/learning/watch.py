@@ -15,6 +15,7 @@ _BETS = (0.25, 0.5, 0.9)  # for a small, a large and a total fall
 _HALF_STAKED = 200  # comparisons, by which half of all the stakes are placed
 _AFTER_A_CHANGE = 2.0  # suspicion, in lost comparisons; with this much, every conversation is compared
 _FORGETTING = 0.98
+_ENOUGH = 300  # comparisons, to set a policy beside another
 _COST_WINDOW = 250  # conversations
 
 
@@ -25,6 +26,7 @@ class Watch:
     compared: int = 0
     winnings: list[float] = field(default_factory=lambda: [0.0] * len(_BETS))
     suspicion: float = _AFTER_A_CHANGE
+    gains: list[int] = field(default_factory=lambda: [0, 0])  # of the present policy: their sum, and their number
     costs: list[list[float]] = field(default_factory=list)  # of recent conversations: as served, and at the baseline
 
     def see(self, gain: int, allowed_loss: float, turn: int = 1) -> None:
@@ -32,6 +34,7 @@ class Watch:
         bound = allowed_loss + MARGIN
         excess = (-gain - bound) / (1 + bound)  # at least -1
         self.compared += 1
+        self.gains = [self.gains[0] + gain, self.gains[1] + 1]
         stake = _HALF_STAKED / ((_HALF_STAKED + self.compared - 1) * (_HALF_STAKED + self.compared))
         pairs = zip(self.winnings, _BETS, strict=True)
         self.winnings = [(won + stake) * (1 + bet / turn * excess) for won, bet in pairs]
@@ -45,7 +48,12 @@ class Watch:
 
     def changed(self) -> None:
         """The test goes on across policies, so that its false alarms are bounded over all of them together."""
-        self.suspicion, self.costs = max(self.suspicion, _AFTER_A_CHANGE), []
+        self.suspicion, self.gains, self.costs = max(self.suspicion, _AFTER_A_CHANGE), [0, 0], []
+
+    def has_shown(self, gain: float) -> bool:
+        """Whether the present policy has done as well as that since it was taken."""
+        total, count = self.gains
+        return count >= _ENOUGH and total / count >= gain
 
     @property
     def has_fallen(self) -> bool:

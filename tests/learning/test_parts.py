@@ -76,8 +76,8 @@ def found(gain=(0, -0.01, 0.01), count=1000, application=(0, -0.01, 0.01), targe
     ("tuned", "max_loss", "holds"),
     [
         (found(), None, True),
-        (found((-0.015, -0.02, -0.01)), None, False),
-        (found((-0.015, -0.02, -0.01)), 2, True),
+        (found((-0.02, -0.025, -0.015)), None, False),
+        (found((-0.02, -0.025, -0.015)), 2, True),
         (found((0, -0.05, 0.05)), None, False),
         (found((0, 0, 0), count=60), None, False),
         (found(folds=(-0.02, -0.03, -0.01)), None, False),

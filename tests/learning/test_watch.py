@@ -60,3 +60,13 @@ def test_the_cost_is_judged_by_conversations():
     for _ in range(250):
         watch.pay(1.2, 1)
     assert watch.cost_share == pytest.approx(1.2)
+
+
+def test_a_policy_shows_its_quality_only_by_enough_comparisons_of_its_own():
+    watch = Watch()
+    for gain in [0] * 297 + [-1] * 3:
+        assert not watch.has_shown(-0.5)
+        watch.see(gain, 0.0)
+    assert watch.has_shown(-0.01) and not watch.has_shown(0)
+    watch.changed()
+    assert not watch.has_shown(-0.5)
