@@ -19,7 +19,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from logs.make import KINDS, PRICES, SYSTEM
 
-folder = Path(sys.argv[1] if len(sys.argv) > 1 else "state")
+folder = Path(sys.argv[1] if len(sys.argv) > 1 else "example-state")
 direct = build_opener(ProxyHandler({}))
 dice, asked = random.Random(0), {}  # by question: the right answer, and each model's
 

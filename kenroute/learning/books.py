@@ -84,7 +84,8 @@ class Books:
         return json.loads(found[0]["value"]) if found else None
 
     def set_fact(self, name: str, value: Any) -> None:
-        self._db.execute("replace into facts values (?, ?)", (name, json.dumps(value)))
+        query = "insert into facts values (:name, :new) on conflict do update set value = :new where value != :new"
+        self._db.execute(query, {"name": name, "new": json.dumps(value)})
 
     def add(self, line: Json) -> None:
         day, baseline = line["time"][:10], line.get("baseline") or {}

@@ -1,5 +1,6 @@
 """The one learner: keeps the books, has samples compared, starts tunings, and says which policy is to be served."""
 
+import logging
 import queue
 import shutil
 import time
@@ -32,6 +33,7 @@ from kenroute.telling import Note
 BASELINE = "the baseline"
 _WAIT = 0.05  # seconds for a line to come
 _LOOK = 1.0  # seconds between looks at the budget and the timer
+_log = logging.getLogger(__name__)
 
 
 def policy_file(number: int) -> str:
@@ -72,9 +74,8 @@ class Learner:
         if is_busy:
             with self._books.together():
                 for line in lines:
-                    self._read(line)
-                for _ in range(self._later.qsize()):
-                    self._later.get()()
+                    self._later.put(partial(self._read, line))
+                self._catch_up()
                 self._check_the_watch()
                 self._save()
             self._board.acknowledge()
@@ -90,14 +91,21 @@ class Learner:
                 self._tuner.stop()
             self._teacher.close(patience)
             with self._books.together():
-                for _ in range(self._later.qsize()):
-                    self._later.get()()
+                self._catch_up()
                 self._save()
+
+    def _catch_up(self) -> None:
+        for _ in range(self._later.qsize()):
+            try:
+                self._later.get()()
+            except Exception:  # one line should not undo the others of its batch
+                _log.exception("a line could not be put into the books")
 
     def _take_up(self, published: Notice | None) -> None:
         """Goes on from the folder, or from another replica's later policy, as far as the course is still the same."""
         course, books = self.course, self._books
-        if published and published.time > self._notice.time:
+        is_taken_over = published and published.time > self._notice.time
+        if published and is_taken_over:
             self._watch = Watch()
             self._announce(published, "another replica was the learner, and this is what it served")
         before = books.fact("course") or {"routes": {}, "aim": None, "target": course.target, "budget": None}
@@ -112,6 +120,8 @@ class Learner:
             self._serve_the_baseline("learning began")
         elif self._notice.learnt and not (suits(self._notice, course) and before["target"] == course.target):
             self._serve_the_baseline("the models or the target were changed")
+        elif not is_taken_over:
+            self._note(f"serving {policy_file(self._notice.number) if self._notice.learnt else BASELINE}, as before")
         routes = before["routes"] | routes
         books.set_fact("course", {"routes": routes, "aim": aim, "target": course.target, "budget": course.budget})
         books.set_fact("baseline", course.candidates.models[course.baseline_model].model_name or course.baseline)

@@ -109,7 +109,7 @@ def at_the_baseline(request: Ended, name: str, spec: ModelSpec) -> Json | None:
         return None
     model = spec.model_name or name
     for route, draft in request.drafts.items():
-        is_its = any(one.name == route and one.model == name for one in request.policy.all_routes)
+        is_its = any(route in (one.name, f"{one.name}+docs") and one.model == name for one in request.policy.all_routes)
         if is_its and not draft.error:
             return {"model": model, "cost": sum(draft.work.values())}
     used, messages = result.answer_usage, request.query.messages
