@@ -20,6 +20,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 from logs.make import KINDS, PRICES, SYSTEM
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "example-state")
+idle = threading.Event()
+idle.set()
 direct = build_opener(ProxyHandler({}))
 dice, asked = random.Random(0), {}  # by question: the right answer, and each model's
 
@@ -57,7 +59,17 @@ class Provider(BaseHTTPRequestHandler):
         pass
 
 
+def relay(notes):
+    for note in notes:
+        print(note, end="", flush=True)
+        if note.startswith("tuning on"):
+            idle.clear()
+        else:
+            idle.set()
+
+
 def ask(url):
+    idle.wait()  # traffic pauses for a tuning, as a slower stream would seem to
     time.sleep(0.01)
     body = {"model": "kenroute", "messages": [SYSTEM, {"role": "user", "content": new_question()}]}
     with direct.open(Request(f"{url}/chat/completions", json.dumps(body).encode())) as response:
@@ -96,10 +108,10 @@ with tempfile.TemporaryDirectory() as scratch:
                     break
             else:
                 sys.exit("the server did not start")
-            threading.Thread(target=sys.stdout.writelines, args=(server.stderr,), daemon=True).start()
-            for thousand in range(1, 7):
-                cost = sum(ask(line.split()[-1])["usage"]["cost"] for _ in range(1000))
-                print(f"requests up to {thousand},000: ${cost:.2f} for the answers", flush=True)
+            threading.Thread(target=relay, args=(server.stderr,), daemon=True).start()
+            for count in range(300, 1501, 300):
+                cost = sum(ask(line.split()[-1])["usage"]["cost"] for _ in range(300))
+                print(f"requests up to {count}: ${cost:.2f} for the answers", flush=True)
         finally:
             server.terminate()
 subprocess.run([*kenroute, "report", folder], check=True)

@@ -186,6 +186,14 @@ def test_the_remote_example_escalates(tiny, monkeypatch, capsys):
     assert "Bram Stoker\ncost:" in capsys.readouterr().out
 
 
+def test_the_learning_example_gets_cheaper(tmp_path):
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/learning.py", tmp_path / "state"], capture_output=True, text=True
+    )
+    costs = [float(cost) for cost in re.findall(r"\$([\d.]+) for the answers", done.stdout)]
+    assert done.returncode == 0 and costs[-1] < costs[0] and "Quality changed by" in done.stdout, done.stdout
+
+
 def test_the_sweep_example_writes_a_policy(write_policy, tmp_path, monkeypatch, capsys):
     def small(request):
         return "even" if len(request.question) < 20 else "unsure"

@@ -114,7 +114,6 @@ class Learner:
             shutil.rmtree(self._lessons.folder / TUNING, ignore_errors=True)  # its answers no longer stand
         aim = digest([routes, course.baseline, course.judge, course.target])
         if (aim, course.budget) != (before["aim"], before["budget"]):
-            self._lessons.progress.is_unfinished = False
             self._lessons.progress.tuned_on = 0
         if not self._notice.time:
             self._serve_the_baseline("learning began")

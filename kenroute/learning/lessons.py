@@ -16,7 +16,7 @@ PLENTY = 2000  # conversations, past which a policy improves little
 _FIRST = 150  # conversations; with fewer, no policy can be shown to hold
 _KEPT_DAYS = 30  # a full folder starts again after this long
 _REST = 120  # seconds between two tunings, unless the rows have grown by half
-_RETRY = 900  # seconds after a tuning that failed or ran out of money
+_LONGEST_REST = 3600  # it doubles with each tuning that fails or runs out of money
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Progress:
     ratings: int = 0
     tuned_on: int = 0  # of both
     tuned_at: float = 0.0
-    is_unfinished: bool = False
+    failures: int = 0  # in a row
     is_promising: bool = False  # routing pays, but no policy has held yet
 
 
@@ -63,8 +63,8 @@ class Lessons:
         count, rested = progress.conversations + progress.ratings, time.time() - progress.tuned_at
         if progress.conversations < _FIRST and not self.is_full:
             return False
-        if progress.is_unfinished:
-            return rested > _RETRY
+        if progress.failures and rested > min(_REST * 2 ** (progress.failures - 2), _LONGEST_REST):
+            return True
         if count >= 1.5 * progress.tuned_on or progress.tuned_on < PLENTY <= count:
             return count > progress.tuned_on
         return count >= 1.2 * progress.tuned_on and rested > _REST
@@ -87,8 +87,9 @@ class Lessons:
             self.progress.ratings += 1
 
     def tuned(self, count: int, *, is_unfinished: bool) -> None:
-        self.progress.tuned_on, self.progress.tuned_at, self.progress.is_unfinished = count, time.time(), is_unfinished
-        self.progress.is_promising = False
+        progress = self.progress
+        progress.tuned_on, progress.tuned_at, progress.is_promising = count, time.time(), False
+        progress.failures = min(progress.failures + 1, 10) if is_unfinished else 0
 
     def start_again(self) -> None:
         self.progress = Progress(self.progress.number + 1)

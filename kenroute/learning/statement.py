@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
+from datetime import date
 from itertools import accumulate
 from pathlib import Path
 
@@ -52,16 +53,19 @@ def _read_log(path: Path, books: Books, note: Note) -> None:
             try:
                 if (unit := line.get("cost", {}).get("unit", "usd")) != "usd":
                     raise InputError(f"{path} counts {unit}, and the report is in dollars; set `cost_unit: usd`")
+                day = date.fromisoformat(line["time"][:10]).isoformat()
                 books.add(line)
                 books.compare(line)
-                books.learnt((line.get("audit") or line.get("shadow") or {}).get("spent", 0.0), line["time"][:10])
+                books.learnt((line.get("audit") or line.get("shadow") or {}).get("spent", 0.0), day)
                 if name := line.get("baseline", {}).get("model"):
                     books.set_fact("baseline", name)
                 if line.get("policy_hash", policy) != policy:
                     policy = line["policy_hash"]
                     books.changed(policy, "the log's first request under this policy", line["time"])
                 read += 1
-            except (KeyError, TypeError, AttributeError, ZeroDivisionError):
+            except InputError:
+                raise
+            except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
                 left_out += 1
     if not read:
         raise InputError(f"{path} is no decision log; name the file of operations.log, or a folder of --learn")

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from kenroute.errors import Cancelled, KenrouteError
 from kenroute.learning.books import BOOKS, Books
 from kenroute.learning.course import Course
@@ -17,6 +19,7 @@ from kenroute.learning.spending import FOR_TUNING, learning_budget
 from kenroute.policies.loading import load_policy, save_policy
 from kenroute.records import Json, parsed
 from kenroute.sharing import SharedState
+from kenroute.storage import PRIVATE
 
 _CANDIDATES = "candidates.yaml"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -69,7 +72,8 @@ def _tune(job: Json, is_stopped: threading.Event, notes: list[str]) -> Json:
     home, lessons = Path(job["home"]), Path(job["lessons"])
     policy = load_policy(lessons / _CANDIDATES, needs_profile=False)
     state = SharedState(job["state"]) if job["state"] else None
-    with closing(Books(home / BOOKS)) as books:
+    # The tuning of a server that was killed may still be storing its last calls.
+    with FileLock(lessons / ".tuning.lock", mode=PRIVATE), closing(Books(home / BOOKS)) as books:
         within = learning_budget(FOR_TUNING * job["budget"], policy, home, state, books.learnt)
         return tune(
             lessons / ROWS,

@@ -1,5 +1,6 @@
 """`kenroute report` on a decision log."""
 
+import gzip
 import json
 import random
 from pathlib import Path
@@ -78,6 +79,16 @@ def test_the_interval_covers_the_truth_where_bad_stretches_are_sampled_more(tmp_
         quality = statement(tmp_path, lines)["quality"]
         covered += quality["low"] <= -0.085 <= quality["high"] and quality["high"] - quality["low"] < 0.12
     assert covered >= 35
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_log_that_was_saved_again_or_cut_short_gives_the_same_figures(tmp_path, encoding):
+    lines, notes = [line(day, day) for day in (1, 2, 3)], []
+    clean = statement(tmp_path, lines)
+    damaged = [*map(json.dumps, lines), "", json.dumps(line(4, 4, time="soon")), '{"kenroute_log": 1, "id']
+    (tmp_path / "log.jsonl.gz").write_bytes(gzip.compress("\r\n".join(damaged).encode(encoding)))
+    assert statement_of(tmp_path / "log.jsonl.gz", notes.append) == clean
+    assert notes == ["left out 2 lines that could not be read"]
 
 
 def test_a_log_of_version_1_claims_no_saving(tmp_path):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from benchmarks.support.upstream import Upstream
+from benchmarks.support.upstream import Say, Upstream
 from kenroute import Router
 from tests.learning.world import PRICES, World
 from tests.serving.harness import command, until
@@ -57,6 +57,18 @@ def test_it_starts_safe_gets_cheaper_survives_a_kill_and_goes_back(tmp_path):
             assert kept.decide("Repeat 1").route == "cheap"
     modes = {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "state").glob("books.*")}
     assert modes == {0o600} and stat.S_IMODE((tmp_path / "state").stat().st_mode) == 0o700
+
+
+def test_a_kill_during_a_tuning_loses_nothing_that_was_paid_for(tmp_path):
+    world = World()
+    with Upstream(lambda request: Say(world(request), delay=0.2 * (request.body["model"] == "cheap"))) as provider:
+        with command(tmp_path, *world.options(tmp_path, provider.url)) as client:
+            world.ask(client, 160)
+            until(lambda: provider.count > 170, 180)
+        with command(tmp_path, *world.options(tmp_path, provider.url)) as client:
+            until(lambda: "serving policy-1.yaml" in client.log.read_text(), 180)
+    asked = [(request.body["model"], request.question) for request in provider.requests]
+    assert len(asked) == len(set(asked)) == 320 and figures(tmp_path)["spent"] == pytest.approx(world.bill)
 
 
 def test_a_worse_model_is_never_served_and_learning_stays_within_its_budget(tmp_path):

@@ -106,6 +106,20 @@ def ports(folder):
                 assert error and error.code() == grpc.StatusCode.UNAUTHENTICATED, (line, error)
 
 
+def reloaded(folder):
+    from benchmarks.support.upstream import Upstream
+    from tests.serving.harness import command, until
+    from tests.support.tiers import write_policy
+
+    with Upstream("old") as old, Upstream("new") as new:
+        policy = write_policy(folder, {"a": old.url}, operations={"log": "log.jsonl"})
+        with command(folder, "--policy", policy, "--replicas", 1, seconds=400) as client:
+            assert client.http.post("/v1/feedback", json={"id": client.chat().id, "score": 1}).status_code == 200
+            write_policy(folder, {"a": new.url})
+            client.process.send_signal(signal.SIGHUP)
+            until(lambda: client.chat().choices[0].message.content == "new", 300)
+
+
 def sharded(folder, policy):
     import numpy as np
 
@@ -164,4 +178,6 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGALRM):  # a namespace's first process ignores signals with no handler
         signal.signal(number, lambda *_: os._exit(1))
     signal.alarm(900)
-    {"replicas": replicas, "ports": ports, "sharded": sharded, "paid": paid}[sys.argv[2]](*map(Path, sys.argv[3:]))
+    {"replicas": replicas, "ports": ports, "reloaded": reloaded, "sharded": sharded, "paid": paid}[sys.argv[2]](
+        *map(Path, sys.argv[3:])
+    )

@@ -59,6 +59,10 @@ def test_no_port_is_open_to_other_machines_without_a_token(tmp_path):
     isolated("ports", tmp_path)
 
 
+def test_sighup_replaces_the_replicas_with_no_failed_request(tmp_path):
+    isolated("reloaded", tmp_path)
+
+
 def test_a_sharded_recording_equals_a_plain_one(tmp_path, policy):
     isolated("sharded", tmp_path, policy)
 
