@@ -85,20 +85,8 @@ with tempfile.TemporaryDirectory() as scratch:
     prices.write_text(
         json.dumps({m: {"input_per_million": i, "output_per_million": o} for m, (i, o) in PRICES.items()})
     )
-    options = [
-        "--baseline",
-        "acme-large",
-        "--model",
-        "acme-mini",
-        "--model",
-        "acme-nano",
-        "--judge",
-        "acme-large",
-        "--budget",
-        "5",
-        "--port",
-        "0",
-    ]
+    options = ["--baseline", "acme-large", "--model", "acme-mini", "--model", "acme-nano", "--judge", "acme-large"]
+    options += ["--budget", "0.6", "--port", "0"]
     options += ["--learn", str(folder), "--url", f"http://127.0.0.1:{provider.server_port}/v1", "--prices", str(prices)]
     with subprocess.Popen([*kenroute, "serve", *options], stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -35,7 +35,7 @@ def statement_of(source: Path, note: Note) -> Json:
 
 def dollars(amount: float) -> str:
     sign, size = "-" if amount < 0 else "", abs(amount)
-    return f"{sign}${size:,.2f}" if size >= 0.1 or size == 0 else f"{sign}${size:.4f}"
+    return f"{sign}${size:,.2f}" if size >= 0.05 or size == 0 else f"{sign}${size:.4f}"
 
 
 def points(quality: Json) -> str:
