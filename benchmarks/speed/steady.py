@@ -3,7 +3,7 @@
 python -m benchmarks.speed.steady [--delay 0.3] [--runs 3]
 
 The stand-in answers after `--delay` seconds. Its cheap model fails on one of two subjects, so the learnt policy reads
-each prompt with the embedder. The usual wait is the median of a server on the baseline alone, which does not learn.
+each prompt with the embedder. A policy's usual wait is its median on a server that does not learn.
 """
 
 import argparse
@@ -74,11 +74,17 @@ def one_run(folder, url):
         found |= asyncio.run(waits(server, phases | {"a swap": lambda: asyncio.sleep(5), "a reload": reload}))
         process.terminate()
         process.wait()
-    usual = np.median(found["not learning"][:, 0])
+    with kenroute_serve(log, ["--policy", folder / "state/policy-1.yaml"]) as (server, _):
+        found |= asyncio.run(waits(server, {"its policy, not learning": lambda: asyncio.sleep(10)}))
     for name, rows in found.items():
-        middle, slowest = np.quantile(rows[:, 0], [0.5, 1]) / usual
-        failed = (rows[:, 1] != 200).sum()
-        print(f"{name}: {len(rows)} requests, {failed} failed; median {middle:.2f}x, slowest {slowest:.2f}x")
+        is_routing = name in ("a swap", "a reload", "its policy, not learning")
+        usual = np.median(found["its policy, not learning" if is_routing else "not learning"][:, 0])
+        middle, slowest = np.quantile(rows[:, 0], [0.5, 1])
+        print(
+            f"{name}: {len(rows)} requests, {(rows[:, 1] != 200).sum()} failed; median {middle:.2f} s, "
+            f"slowest {slowest:.2f} s, which is {slowest / usual:.2f} times the usual",
+            flush=True,
+        )
 
 
 def main():

@@ -1,10 +1,12 @@
 """`kenroute serve`."""
 
 import logging
+import os
+import sys
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,6 +20,9 @@ from kenroute.errors import InputError, KenrouteError
 from kenroute.router.operations.cluster import joins_a_cluster, require_ray
 from kenroute.serving.settings import ServerSettings, key_digest
 from kenroute.sharing import SharedState
+
+if TYPE_CHECKING:
+    from kenroute.policies.schema import Policy
 
 
 @with_target
@@ -115,6 +120,7 @@ def _serve_here(
 
             school = School(choices.read_course(shares_cap), learn, shared, metrics, note)
         policy = school.policy() if school else choices.read_policy(shares_cap)
+        _spare_a_core(policy)
         service = Service(policy, settings, metrics, shared, school)
 
         def reload() -> None:
@@ -124,3 +130,10 @@ def _serve_here(
                 service.swap(choices.read_policy(shares_cap))
 
         Server(service, listener, note, reload).run_until_stopped()
+
+
+def _spare_a_core(policy: "Policy") -> None:
+    """For the event loop, where only the embedder runs here. All its threads wait for one that lost its core."""
+    if not (policy.retrievers or any(spec.in_process for spec in policy.models.values())):
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores - 1, 1), 4)))  # torch is not imported yet

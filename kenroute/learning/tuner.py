@@ -41,7 +41,8 @@ class Tuner:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=os.environ | threads,
-            start_new_session=True,  # a terminal's signals are for the server, which then stops it in good order
+            # A terminal's signals are for the server. Not a new session, across which Linux would ignore `nice`.
+            process_group=0,
         )
         assert self._process.stdin
         self._process.stdin.write(json.dumps(job).encode() + b"\n")

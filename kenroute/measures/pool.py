@@ -3,8 +3,11 @@
 import hashlib
 import threading
 from collections.abc import Sequence
-from itertools import takewhile
+from concurrent.futures import Future
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from kenroute.measures.case import Case, Measured, Spend
 from kenroute.measures.workbench import Workbench
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from kenroute.models.encoders.embedder import Embedder
 
 _embedded, _lock = Recent[Measured](16 * 2**20), threading.Lock()
+_waiting: dict["Embedder", list[tuple[list[str], "Future[Sequence[np.ndarray]]"]]] = {}
+_embedding = threading.Lock()
 _LAST_CALLS = 3
 _CHARACTERS_A_TOKEN = 8  # more than any ordinary text has, so that a long prompt need not be tokenised whole
 
@@ -48,12 +53,33 @@ def query_embedding(bench: Workbench, _: str | None, cases: Sequence[Case]) -> l
         found = {name: known for name in names if (known := _embedded.get(name))}
     texts = {name: case.query.question for name, case in zip(names, cases, strict=True) if name not in found}
     texts = {name: _ends(embedder, text) for name, text in texts.items()}
-    for (name, text), vector in zip(texts.items(), embedder.embed(list(texts.values()), "query"), strict=True):
+    for (name, text), vector in zip(texts.items(), _with_others(embedder, list(texts.values())), strict=True):
         work = {"embedding": Spend(tflop=embedder.tflop_of([text], "query"))}
         found[name] = Measured(QueryEmbedding(vector.copy()), work)
         with _lock:
             _embedded.put(name, found[name], 2 * vector.nbytes)
     return [found[name] for name in names]
+
+
+def _with_others(embedder: "Embedder", texts: list[str]) -> Sequence[np.ndarray]:
+    """The texts of all requests that came during one call go into the next, so a busy server does not fall behind."""
+    if not texts:
+        return []
+    mine: Future[Sequence[np.ndarray]] = Future()
+    with _lock:
+        _waiting.setdefault(embedder, []).append((texts, mine))
+    with _embedding:
+        if not mine.done():
+            with _lock:
+                group = _waiting.pop(embedder)
+            try:
+                vectors = iter(embedder.embed([text for some, _ in group for text in some], "query"))
+                for some, future in group:
+                    future.set_result(list(islice(vectors, len(some))))
+            except Exception as error:
+                for _, future in group:
+                    future.set_exception(error)
+    return mine.result()
 
 
 def opinions(bench: Workbench, route: str, case: Case) -> Opinions:
