@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from transformers import BertConfig, BertModel
 from kenroute.errors import ModelError, TooLong
 from kenroute.evaluation.sources.questions.rows import read_rows
 from kenroute.grading.words import contains
+from kenroute.measures.pool import _with_others
 from kenroute.models.encoders.embedder import DEFAULT_REVISION, MULTILINGUAL, load_embedder
+from kenroute.models.encoders.packing import pack_layers
 from kenroute.records import Passage
 from kenroute.retrievers.index import IndexRetriever, describe_index
 from kenroute.retrievers.store.building import build_index
@@ -119,3 +122,20 @@ def test_a_stored_index_opens_whole(version):
         Passage("Owls hunt mice at night.", "notes.jsonl", "n1", "Owls", score=pytest.approx(1, abs=1e-4)),
         Passage("The ferry leaves at noon.", "notes.jsonl", "n2", score=pytest.approx(0, abs=0.3)),
     )
+
+
+def test_prompts_that_wait_together_each_get_their_own_vector():
+    embedder = load_embedder()
+    texts = [f"Question {number} " * (1 + number) for number in range(24)]
+    with ThreadPoolExecutor(12) as requests:
+        vectors = [some[0] for some in requests.map(lambda text: _with_others(embedder, [text]), texts)]
+    np.testing.assert_allclose(vectors, [embedder.embed([text], "query")[0] for text in texts], atol=1e-5)
+
+
+def test_packed_layers_give_the_same_for_any_number_of_rows():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.Linear(24, 8, bias=False))
+    inputs = [torch.randn(rows, tokens, 16) for rows, tokens in ((1, 1), (3, 7), (2, 32), (5, 40))]
+    with torch.inference_mode():
+        expected = list(map(model, inputs))
+        pack_layers(model)
+        torch.testing.assert_close(list(map(model, inputs)), expected)

@@ -26,6 +26,7 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_WINDOW = 8192
 MAX_UNKNOWN = 0.5  # past this share of unknown letters, a text's vector says nothing about it
 _SCRIPT_PIECES = 300  # fewer entries than this are an alphabet, not a vocabulary
+_PLAIN_LAYERS = ("bert", "roberta", "xlm-roberta", "mpnet", "distilbert")  # their code never reads a layer's weight
 _POOLING = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -194,7 +195,12 @@ class Embedder(Encoder):
     def _load_weights(self) -> Any:
         from transformers import AutoModel
 
-        return load_pretrained(AutoModel, self.name, self.folder, unused="pooler.", dtype="float32")
+        from kenroute.models.encoders.packing import pack_layers
+
+        model = load_pretrained(AutoModel, self.name, self.folder, unused="pooler.", dtype="float32")
+        if model.config.model_type in _PLAIN_LAYERS:
+            pack_layers(model)
+        return model
 
     def _forward(self, rows: list[TokenRow], skip: int) -> np.ndarray:
         """`skip` is the number of leading tokens that pooling leaves out."""
