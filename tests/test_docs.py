@@ -98,7 +98,7 @@ def section(link):
 
 def test_each_figure_in_the_readme_stands_where_it_links_to():
     text = re.sub(r"^>.*", "", PAGES[0].read_text(encoding="utf-8"), flags=re.MULTILINE)
-    figure = r"[\d.]+%? \([^()]+ to [^()]+\)"
+    figure = r"-?[\d.]+%? \([^()]+ to [^()]+\)"
     linked = re.findall(rf"\[({figure})\]\((docs/[^)]+)\)", text)
     assert len(linked) == len(re.findall(figure, text)) > 0
     assert [(shown, link) for shown, link in linked if shown not in section(link)] == []

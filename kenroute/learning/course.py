@@ -11,10 +11,11 @@ from kenroute.default.escalating import LARGE, large_entry
 from kenroute.errors import InputError
 from kenroute.evaluation.edits import Edits
 from kenroute.evaluation.runs.prices import no_price
-from kenroute.evaluation.tuning.pools import Pool
+from kenroute.evaluation.tuning.pools import NO_URL, Pool
 from kenroute.evaluation.tuning.setups import Setup, from_models, from_policy
 from kenroute.measures.workbench import Stock, Workbench
 from kenroute.models.prices import Price
+from kenroute.models.providers import FORMS
 from kenroute.policies.loading import load_policy, parse_policy
 from kenroute.policies.schema import Policy
 from kenroute.records import Json, without
@@ -124,6 +125,8 @@ def checked_course(setup: Setup, budget: float, target: Json, *, is_pool: bool) 
         for model in {route.model for route in policy.all_routes} | {setup.judge or policy.gate_model}:
             if unpriced(policy, model):
                 raise no_price(model)
+            if getattr(policy.models[model], "url", None) == NO_URL:
+                raise InputError(f"the provider of {model} is not known. {FORMS}. For a gateway, give --url")
             if not policy.in_process(model):
                 Workbench(policy, stock).backend(model).load()  # checks its key, and sends nothing
     return Course(policy, setup.baseline, setup.judge, budget, target, is_pool)

@@ -139,6 +139,7 @@ class Learner:
         if "share" not in line:
             return
         if "input" in baseline and line["route"]:
+            self._books.keep_lesson(line["id"])  # feedback may come before the comparison ends
             self._teacher.compare(line, lambda comparison: self._later.put(partial(self._compared, line, comparison)))
         else:
             self._learn_from(line, 0 if line["route"] else None)

@@ -71,7 +71,7 @@ class Lessons:
 
     def add(self, line: Json, baseline: str) -> None:
         """Only the baseline's answer is kept for reuse. A cheaper one was served just where it had passed its check."""
-        if self.is_full or self._books.is_lesson(line["id"]):
+        if self.is_full:
             return
         outcomes = {name: one for name, one in line.get("outcomes", {}).items() if name == baseline}
         row = without(line, ("outcomes", "audit", "steps", "signals", "warnings"))
@@ -80,7 +80,7 @@ class Lessons:
         self.progress.conversations += "share" in line and line["turn"] == 1
 
     def rate(self, line: Json, baseline: str) -> None:
-        if "request" in line:
+        if "request" in line and not self._books.is_lesson(line["id"]):
             self.add(line["request"], baseline)
         if self._books.is_lesson(line["id"]) and not self.is_full:
             self._rows.write(without(line, ["request"]))

@@ -48,6 +48,8 @@ class School:
             f"{folder} keeps a sample of prompts and answers: up to {MOST_BYTES / 1e6:g} MB, and tuning's copies. "
             f"Learning spends up to ${course.budget:g} a day"
         )
+        if state:
+            note(f"sampled prompts also pass through {state.place}")
         if not self._learner:
             note("another replica is the learner, and this one follows it")
 

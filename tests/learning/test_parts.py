@@ -146,3 +146,4 @@ def test_the_watch_asks_with_the_callers_tools_and_feedback_never_moves_it(store
     assert [(r.body["model"], r.body["tools"]) for r in provider.requests] == [("cheap", tools), ("strong", tools)]
     after = statement_of(stored, unheard)
     assert board.notice().learnt and (after["quality"]["compared"], after["quality"]["worse"]) == (before + 1, 0)
+    assert (stored / "lessons-1/rows.jsonl").read_text().count(result.request_id) > 500

@@ -96,8 +96,8 @@ def test_a_strong_models_answers_teach_a_local_one(tmp_path, tiny):
     assert swept["always"]["local"]["agreement"]["value"] < 0.1  # its weights are random
 
 
-URL = ["--url", "http://127.0.0.1:9/v1"]
-POOL = ["--baseline", "gpt-5.5", "--model", "gpt-5.6-luna", *URL]
+LEARN = ["--learn", "state", "--budget", "1"]
+POOL = ["--baseline", "gpt-5.5", "--model", "gpt-5.6-luna", "--url", "http://127.0.0.1:9/v1"]
 
 
 @pytest.mark.parametrize(
@@ -107,18 +107,20 @@ POOL = ["--baseline", "gpt-5.5", "--model", "gpt-5.6-luna", *URL]
         (["--max-loss", "0"], "--max-loss is for learning"),
         ([*POOL, "--learn", "state"], "--budget 5"),
         ([*POOL, "--learn", "state", "--budget", "nan"], "--budget 5"),
-        (["--model", "gpt-5.5", "--learn", "state", "--budget", "1"], "with --baseline"),
-        (["--learn", "state", "--budget", "1"], "one of --model, --policy and --escalate-to"),
-        ([*POOL, "--learn", "state", "--budget", "1", "--max-loss", "200"], "points from 0 to 100"),
-        ([*POOL, "--model", "unheard-of", "--learn", "state", "--budget", "1"], "no price is known for unheard-of"),
-        ([*POOL, "--learn", "state", "--budget", "1", "--api-key-env", "NO_SUCH_KEY"], "NO_SUCH_KEY"),
+        (["--model", "gpt-5.5", *LEARN], "with --baseline"),
+        (LEARN, "one of --model, --policy and --escalate-to"),
+        ([*POOL, *LEARN, "--max-loss", "200"], "points from 0 to 100"),
+        ([*POOL, "--model", "unheard-of", *LEARN], "no price is known for unheard-of"),
+        ([*POOL, *LEARN, "--api-key-env", "NO_SUCH_KEY"], "NO_SUCH_KEY"),
         ([*POOL, "--learn", ".", "--budget", "1"], "holds other files"),
-        ([*POOL, "--learn", "state", "--budget", "1", "--replicas", "2"], "does not run on Ray"),
+        ([*POOL, *LEARN, "--replicas", "2"], "does not run on Ray"),
+        (["--baseline", "strong", "--model", "cheap", "--prices", "prices.json", *LEARN], "provider of"),
         (["--state", "localhost"], "redis://HOST"),
     ],
 )
 def test_a_mistake_is_said_at_the_start(tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "policy.yaml").write_text("mine")
+    (tmp_path / "prices.json").write_text(json.dumps(PRICES))
     done = kenroute("serve", "--port", "0", *options)
     assert done.code and message in done.err and (tmp_path / "policy.yaml").read_text() == "mine"

@@ -281,3 +281,12 @@ def test_a_route_that_abstains_is_kept_and_is_no_candidate(tmp_path, write_polic
     found = tune(rows, out=tmp_path / "out", policy=policy, prices=PRICES)
     assert list(found["always"]) == ["small", "big"]
     assert Router(tmp_path / "out" / "policy.yaml").decide("x" * 6000).action == "abstain"
+
+
+def test_a_log_with_nearly_every_cost_gets_a_verdict_without_prices(tmp_path):
+    def row(n):
+        outcomes = {"dear": {"correct": True, "cost": 1.0}, "thrifty": {"correct": True, "cost": 0.1 if n else None}}
+        return {"question": question(n), "outcomes": outcomes}
+
+    found = tune(write(tmp_path / "tasks.jsonl", map(row, range(60))), out=tmp_path / "tuned", baseline="dear")
+    assert found["rows"] == 59 and found["picks"]["target"]["cost_share"]["value"] == pytest.approx(0.1)
