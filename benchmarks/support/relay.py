@@ -3,7 +3,7 @@
 python -m benchmarks.support.relay URL --host HOST --port PORT
 """
 
-import sys
+import argparse
 from functools import cache
 
 import aiohttp
@@ -17,7 +17,7 @@ async def app(scope, receive, send):
     while pieces[-1].get("more_body"):
         pieces.append(await receive())
     body = b"".join(piece["body"] for piece in pieces)
-    async with session().post(f"{sys.argv[1]}/chat/completions", data=body) as reply:
+    async with session().post(f"{given.url}/chat/completions", data=body) as reply:
         await send({"type": "http.response.start", "status": reply.status})
         async for data in reply.content.iter_any():
             await send({"type": "http.response.body", "body": data, "more_body": True})
@@ -25,4 +25,9 @@ async def app(scope, receive, send):
 
 
 if __name__ == "__main__":
-    uvicorn.run(app, host=sys.argv[3], port=int(sys.argv[5]), lifespan="off", access_log=False, ws="none")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, required=True)
+    given = parser.parse_args()
+    uvicorn.run(app, host=given.host, port=given.port, lifespan="off", access_log=False, ws="none")

@@ -74,12 +74,12 @@ def test_a_kill_during_a_tuning_loses_nothing_that_was_paid_for(tmp_path):
 def test_a_worse_model_is_never_served_and_learning_stays_within_its_budget(tmp_path):
     world = World()
     world.is_spoilt = True
-    with Upstream(world) as provider, command(tmp_path, *world.options(tmp_path, provider.url, 0.8)) as client:
+    with Upstream(world) as provider, command(tmp_path, *world.options(tmp_path, provider.url, 0.45)) as client:
         world.ask(client, 160)
         until(lambda: figures(tmp_path)["waiting"], 180)
         assert {reply["model"] for reply in world.ask(client, 40)} == {"strong"}
-        # A verdict reserves 0.4 and costs 0.002. All of them would come to 0.3.
-        assert 0.05 < world.bill - 200 * 0.002 < 0.25 and "nothing cheaper is as good" in client.log.read_text()
+        assert 0.05 < world.bill - 200 * 0.002 <= 0.7 * 0.45  # all the verdicts would come to 0.38
+        assert "nothing cheaper is as good" in client.log.read_text()
 
 
 def test_a_strong_models_answers_teach_a_local_one(tmp_path, tiny):

@@ -85,7 +85,9 @@ async def test_the_plug_in_falls_back_to_a_route_with_a_model(tmp_path, server):
     plugin = RoutingPlugin(write_policy(tmp_path, {"a": server.url, "b": server.url}, routes=routes))
     names = [spec.model_name for spec in plugin.router.policy.models.values()]
     messages = [{"role": "user", "content": LONG}]
-    context = await plugin.run(SimpleNamespace(candidate_models=names, structured_messages=messages, signals={}))
+    context = await plugin.run(
+        SimpleNamespace(candidate_models=names, structured_messages=messages, signals={}, metadata={})
+    )
     assert (context.candidate_models, context.signals["kenroute"]["action"]) == (names[1:], "abstain")
 
 

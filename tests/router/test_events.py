@@ -67,7 +67,8 @@ def test_closing_stops_the_model_and_is_logged(tmp_path, serve):
         with pytest.raises(Cancelled):
             list(stream)
         assert server.dropped.wait(30)
-    assert json.loads((tmp_path / "log.jsonl").read_text())["error"]["type"] == "Cancelled"
+    line, bill = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
+    assert line["error"]["type"] == "Cancelled" and (bill["kind"], bill["id"]) == ("bill", line["id"])
 
 
 async def test_waiting_for_a_url_holds_no_thread(serve, open_router):

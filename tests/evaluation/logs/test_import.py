@@ -348,7 +348,7 @@ def test_a_larger_limit_keeps_the_smaller_ones_rows(imported):
     "content", ["GET /index.html 200\nGET /a 404\n", '{"level": "info", "msg": "up"}\n', "a,b\n1,2\n", b"\x89PNG\0", ""]
 )
 def test_an_unknown_file_is_told_what_is_read(imported, content):
-    with pytest.raises(InputError, match="These are read: LiteLLM .* Inspect"):
+    with pytest.raises(InputError, match="These are read: decision logs, LiteLLM .* Inspect"):
         imported(content)
 
 

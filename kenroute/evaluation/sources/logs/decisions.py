@@ -22,9 +22,10 @@ def decision(record: Json, origin: Origin) -> Iterator[LoggedCall | Score]:
     if record.get("kind") in (FEEDBACK, "bill"):
         return
     calls = list(row_calls(parse_row(str(origin.place), origin.number, record)))
-    yield from (call for call in calls if call.model != record.get("route"))
     if not (record.get("route") and "reply" in record):
+        yield from calls
         return
+    yield from (call for call in calls if call.model != record["route"])
     # Feedback grades the served answer. One that a recording could not reuse is kept only if some comes.
     served = next((call for call in calls if call.model == record["route"]), None)
     if served and served.outcome:
