@@ -25,7 +25,7 @@ SCALE, STEPS = 50, 60
 
 
 def made_up(_):
-    return agents.coding(400, "tuned"), agents.coding(400, "served"), agents.coder, 1
+    return agents.coding(160, "tuned"), agents.coding(160, "served"), agents.coder, 1
 
 
 def applications(_):
