@@ -113,6 +113,9 @@ def at_the_baseline(request: Ended, name: str, spec: ModelSpec) -> Json | None:
         if is_its and not draft.error:
             return {"model": model, "cost": sum(draft.work.values())}
     used, messages = result.answer_usage, request.query.messages
+    if any(one.name == result.route and request.policy.in_process(one.model) for one in request.policy.answering):
+        # A local model's count includes the policy's own prompt, which the baseline would not get.
+        used = Usage(min(used.input_tokens, prompt_bytes(request.query) // 4 + 4 * len(messages)), used.output_tokens)
     cached = used.cached_tokens
     last_reply = max((n for n, message in enumerate(messages) if message.role == "assistant"), default=0)
     if last_reply and Rates.of(price).stored(used):
