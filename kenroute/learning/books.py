@@ -5,14 +5,15 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from kenroute.errors import InputError
 from kenroute.evaluation.sources.logs.decisions import served_answer
+from kenroute.evaluation.sources.logs.scores import PASS_MARK
 from kenroute.messages.queries import parse_query
 from kenroute.records import Json
+from kenroute.router.operations.decision_log import now
 from kenroute.storage import PRIVATE
 
 BOOKS = "books.sqlite"
@@ -42,10 +43,6 @@ _ADD = (
     f"insert into totals values (?, ?, ?, ?, {', '.join('?' * len(_AMOUNTS))}) on conflict do update set "
     + ", ".join(f"{name} = {name} + excluded.{name}" for name in _AMOUNTS)
 )
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 class Books:
@@ -90,7 +87,7 @@ class Books:
     def add(self, line: Json) -> None:
         day, baseline = line["time"][:10], line.get("baseline") or {}
         if line["kind"] == "feedback":
-            self._add_to_day(day, "liked" if line["score"] >= 0.5 else "disliked", 1)
+            self._add_to_day(day, "liked" if line["score"] >= PASS_MARK else "disliked", 1)
             return
         spent, is_answer = line.get("cost", {}).get("total", 0.0), "finish_reason" in line
         amounts = {"requests": is_answer, "cheap": "input" in baseline, "spent": spent}

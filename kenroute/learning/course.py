@@ -63,6 +63,11 @@ class Course:
             found[route.name] = digest([route.model, spec, route.retriever, policy.generation_of(route).model_dump()])
         return found
 
+    def has_changed(self, before: Mapping[str, str]) -> bool:
+        """Whether a route that is still here had another fingerprint."""
+        prints = self.fingerprints()
+        return any(prints.get(name, old) != old for name, old in before.items())
+
     def receivers(self) -> dict[str, list[str]]:
         """By host: the models there that get prompts."""
         policy, hosts = self.candidates, dict[str, list[str]]()

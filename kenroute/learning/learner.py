@@ -13,7 +13,7 @@ from pathlib import Path
 from kenroute.errors import BudgetError, KenrouteError
 from kenroute.evaluation.folders import POLICY, PROFILE
 from kenroute.learning.board import Board, Notice
-from kenroute.learning.books import BOOKS, Books, now
+from kenroute.learning.books import BOOKS, Books
 from kenroute.learning.course import LEARNT_KEYS, Course
 from kenroute.learning.evidence import evidence_of
 from kenroute.learning.lessons import PLENTY, TUNING, Lessons
@@ -24,7 +24,7 @@ from kenroute.learning.watch import USUAL_SHARE, Watch
 from kenroute.policies.loading import load_policy
 from kenroute.records import Json
 from kenroute.router.operations.comparisons import Comparison
-from kenroute.router.operations.decision_log import add_comparison
+from kenroute.router.operations.decision_log import add_comparison, now
 from kenroute.router.operations.requests import Observer
 from kenroute.sharing import SharedState
 from kenroute.storage import digest, sole_writer
@@ -110,7 +110,7 @@ class Learner:
             self._announce(published, "another replica was the learner, and this is what it served")
         before = books.fact("course") or {"routes": {}, "aim": None, "target": course.target, "budget": None}
         routes = course.fingerprints()
-        if any(routes.get(name, old) != old for name, old in before["routes"].items()):
+        if course.has_changed(before["routes"]):
             shutil.rmtree(self._lessons.folder / TUNING, ignore_errors=True)  # its answers no longer stand
         aim = digest([routes, course.baseline, course.judge, course.target])
         if (aim, course.budget) != (before["aim"], before["budget"]):
@@ -277,9 +277,8 @@ def suits(notice: Notice, course: Course) -> bool:
     """Whether it has a policy that was tuned against this baseline, on routes that the course still has."""
     if not notice.learnt:
         return False
-    prints, then = course.fingerprints(), notice.fingerprints or {}
     models = {
         model for route in notice.learnt["routes"] for model in (route.get("model"), *route.get("second_opinions", ()))
     }
-    is_same = all(prints.get(name, old) == old for name, old in then.items())
+    is_same = not course.has_changed(notice.fingerprints or {})
     return notice.baseline == course.baseline and is_same and models - {None} <= course.candidates.models.keys()

@@ -21,9 +21,12 @@ FORMAT_VERSION = 1
 _log = logging.getLogger(__name__)
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
 def line_of(kind: str, request_id: str, **fields: object) -> Json:
-    time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    return {"kenroute_log": FORMAT_VERSION, "id": request_id, "time": time, "kind": kind, **fields}
+    return {"kenroute_log": FORMAT_VERSION, "id": request_id, "time": now(), "kind": kind, **fields}
 
 
 def request_line(request: Ended, baseline: Json | None, *, text: bool) -> Json:
